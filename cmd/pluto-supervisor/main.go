@@ -1,0 +1,73 @@
+// Command pluto-supervisor owns Libreswan's IKE daemon, so that its crash, hang, restart or upgrade costs the traffic no more than a rekey.
+package main
+
+import (
+	"errors"
+	"fmt"
+	"os"
+	"path/filepath"
+	"runtime"
+
+	"github.com/alecthomas/kong"
+
+	"pluto-supervisor/internal/xfrm"
+)
+
+// version is set by the build.
+var version = "development"
+
+const (
+	name    = "pluto-supervisor"
+	summary = "Supervises Libreswan's pluto, so that its crash, hang, restart or upgrade costs the traffic no more than a rekey."
+
+	exitFailure = 1
+	exitUsage   = 2
+)
+
+// The veto's filter goes on a thread that is thrown away afterwards, which the main thread can't be.
+func init() { runtime.LockOSThread() }
+
+// A usageError is a command line that makes no sense.
+type usageError struct{ error }
+
+func newParser(c *cli) (*kong.Kong, error) {
+	return kong.New(c, kong.Name(name), kong.Description(summary), kong.DefaultEnvars("PLUTO_SUPERVISOR"),
+		kong.ConfigureHelp(kong.HelpOptions{Compact: true}))
+}
+
+func main() {
+	if err := xfrm.DisarmDebug(); err != nil {
+		os.Exit(fail(err))
+	}
+	if filepath.Base(os.Args[0]) == "pluto" {
+		os.Exit(asPluto(os.Args[1:]))
+	}
+	if err := execute(os.Args[1:]); err != nil {
+		os.Exit(fail(err))
+	}
+}
+
+func execute(args []string) error {
+	parser, err := newParser(&cli{})
+	if err != nil {
+		return err
+	}
+	if len(args) == 1 && args[0] == "--version" {
+		args = []string{"version"}
+	}
+	command, err := parser.Parse(args)
+	if err != nil {
+		return usageError{err}
+	}
+	return command.Run()
+}
+
+// fail prints an error, and returns the exit code for it.
+func fail(err error) int {
+	fmt.Fprintf(os.Stderr, "%s: %v\n", name, err)
+	if _, ok := errors.AsType[usageError](err); ok {
+		fmt.Fprintf(os.Stderr, "Run \"%s --help\" for the verbs, and \"%[1]s VERB --help\" for a verb's flags.\n", name)
+		return exitUsage
+	}
+	return exitFailure
+}

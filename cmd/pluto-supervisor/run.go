@@ -1,0 +1,118 @@
+package main
+
+import (
+	"cmp"
+	"errors"
+	"fmt"
+	"net"
+	"path/filepath"
+	"strings"
+	"time"
+
+	"github.com/coreos/go-systemd/v22/activation"
+
+	"pluto-supervisor/internal/libreswan"
+	"pluto-supervisor/internal/proc"
+	"pluto-supervisor/internal/rundir"
+	"pluto-supervisor/supervisor"
+)
+
+type runCommand struct {
+	plutoFlags
+	Listen         string   `placeholder:"ADDR" help:"Also serve the read-only /livez, /readyz, /convergedz, /status and /metrics on this TCP address."`
+	OnStop         string   `enum:"keep,teardown" default:"keep" help:"What SIGTERM and SIGINT do to the tunnels: keep or teardown."`
+	Preserve       string   `enum:"auto,veto,restore,off" default:"auto" help:"How SAs get past Libreswan 5's flush: auto, veto, restore or off."`
+	ProbeInterval  duration `default:"1s" help:"How often pluto is probed."`
+	ProbeTimeout   duration `default:"10s" help:"How long pluto may be silent while it shows no progress."`
+	RequestTimeout duration `default:"3s" help:"How long an accepted asynchronous request may hold its client."`
+	QueueTimeout   duration `default:"1m" help:"How long a request may wait for a recovery that makes no progress."`
+	ClaimTimeout   duration `default:"2m" help:"How long, from ready, inherited SAs wait for someone to declare their connection."`
+	keepFlag
+	WatchSecrets   bool `default:"true" negatable:"" help:"Have pluto reread its secrets when they change."`
+	WatchAddresses bool `default:"true" negatable:"" help:"Have pluto listen again when the local addresses change."`
+	logFlags
+}
+
+// plutoFlags say which pluto is meant.
+type plutoFlags struct {
+	Rundir    string   `placeholder:"DIR" help:"The run directory, if pluto's own --rundir doesn't name it (default: /run/pluto)."`
+	Execdir   string   `placeholder:"DIR" help:"Where pluto, whack and addconn are (default: /usr/libexec/ipsec)."`
+	PlutoArgs []string `arg:"" optional:"" name:"pluto-args" sep:"none" help:"Pluto's own arguments, after --."`
+}
+
+func (f plutoFlags) dir() (rundir.Dir, error) {
+	theirs := libreswan.Args(f.PlutoArgs).Value(libreswan.OptRundir, "")
+	if f.Rundir != "" && theirs != "" && filepath.Clean(f.Rundir) != filepath.Clean(theirs) {
+		return "", usageError{fmt.Errorf("--rundir is %s for the supervisor and %s for pluto: give only one", f.Rundir, theirs)}
+	}
+	return absolute(cmp.Or(f.Rundir, theirs, rundir.Default))
+}
+
+func absolute(path string) (rundir.Dir, error) {
+	abs, err := filepath.Abs(path)
+	return rundir.Dir(abs), err
+}
+
+type keepFlag struct {
+	KeepFor duration `default:"8h" help:"How long an SA may live after its pluto has gone."`
+}
+
+// A duration is longer than zero.
+type duration time.Duration
+
+func (d *duration) UnmarshalText(text []byte) error {
+	parsed, err := time.ParseDuration(string(text))
+	if err != nil || parsed <= 0 {
+		return fmt.Errorf("%q is no duration above zero: write it with a unit, such as 500ms, 30s, 2m or 8h", text)
+	}
+	*d = duration(parsed)
+	return nil
+}
+
+func (c *runCommand) Run() error {
+	args := libreswan.Args(c.PlutoArgs)
+	if len(args) > 0 && !strings.HasPrefix(args[0], "-") {
+		return usageError{fmt.Errorf("%q is no option of pluto's: after --, give only pluto's arguments, without its name", args[0])}
+	}
+	if endsAtOnce(args) {
+		return usageError{errors.New("with --help, --version or --selftest pluto exits at once: run pluto itself for those")}
+	}
+	// As the stock unit does. Without it, pluto would ignore "config setup".
+	if !args.Has(libreswan.OptConfig) {
+		c.PlutoArgs = append([]string{"--config", libreswan.DefaultConfig}, args...)
+	}
+	return c.supervise(nil)
+}
+
+func endsAtOnce(args libreswan.Args) bool {
+	return args.Has(libreswan.OptHelp) || args.Has(libreswan.OptVersion) || args.Has(libreswan.OptSelftest)
+}
+
+func (c *runCommand) supervise(started func()) error {
+	if _, _, err := net.SplitHostPort(c.Listen); c.Listen != "" && err != nil {
+		return usageError{fmt.Errorf("--listen %q is no TCP address: write HOST:PORT, such as 127.0.0.1:9642", c.Listen)}
+	}
+	dir, err := c.dir()
+	if err != nil {
+		return err
+	}
+	inherited := activation.Files(true)
+	reaper, err := proc.NewReaper()
+	if err != nil {
+		return err
+	}
+	install, err := libreswan.Locate(reaper, c.Execdir)
+	if err != nil {
+		return err
+	}
+	log, flush := c.logger()
+	defer flush()
+	return supervisor.Run(supervisor.Config{
+		Version: version, Log: log, Install: install, Dir: dir, PlutoArgs: c.PlutoArgs, Listen: c.Listen,
+		TeardownOnStop: c.OnStop == "teardown", Preserve: supervisor.Preserve(c.Preserve),
+		ProbeInterval: time.Duration(c.ProbeInterval), ProbeTimeout: time.Duration(c.ProbeTimeout),
+		RequestTimeout: time.Duration(c.RequestTimeout), QueueTimeout: time.Duration(c.QueueTimeout),
+		ClaimTimeout: time.Duration(c.ClaimTimeout), KeepFor: time.Duration(c.KeepFor),
+		WatchSecrets: c.WatchSecrets, WatchAddresses: c.WatchAddresses, Inherited: inherited, Started: started,
+	})
+}

@@ -1,0 +1,148 @@
+package main
+
+import (
+	"context"
+	"encoding/json"
+	"errors"
+	"fmt"
+	"os"
+	"os/signal"
+	"syscall"
+	"time"
+
+	"pluto-supervisor/health"
+	"pluto-supervisor/internal/proc"
+	"pluto-supervisor/supervisor"
+)
+
+type cli struct {
+	Run     runCommand     `cmd:"" help:"Own pluto, until a signal or whack --shutdown."`
+	Status  statusCommand  `cmd:"" help:"Show pluto, every connection, and the last recoveries."`
+	Probe   probeCommand   `cmd:"" help:"Exit 0 if the supervisor is live, ready or converged, and otherwise say why not."`
+	Restart restartCommand `cmd:"" help:"Restart pluto under traffic, and return when it is ready again."`
+	Hold    holdCommand    `cmd:"" help:"Outlive the pod: keep NAT-T flowing, and expire abandoned SAs."`
+	Cleanup cleanupCommand `cmd:"" help:"Remove the kernel state that a stopped pluto left."`
+	Doctor  doctorCommand  `cmd:"" help:"Say what works on this host, what doesn't, and the remedy."`
+	Version versionCommand `cmd:"" help:"Print the version."`
+}
+
+type dirFlag struct {
+	Rundir string `placeholder:"DIR" default:"/run/pluto" help:"The supervisor's run directory (default: ${default})."`
+}
+
+func (f dirFlag) client() (health.Client, error) {
+	dir, err := absolute(f.Rundir)
+	return health.Client{Dir: dir}, err
+}
+
+type statusCommand struct {
+	dirFlag
+	JSON bool `help:"Print JSON."`
+}
+
+func (c *statusCommand) Run() error {
+	client, err := c.client()
+	if err != nil {
+		return err
+	}
+	text, err := client.Status(context.Background())
+	if err != nil {
+		return err
+	}
+	if c.JSON {
+		_, err = os.Stdout.Write(text)
+		return err
+	}
+	var status health.Status
+	if err := json.Unmarshal(text, &status); err != nil {
+		return fmt.Errorf("reading the supervisor's status: %w", err)
+	}
+	return status.WriteTable(os.Stdout)
+}
+
+type probeCommand struct {
+	Probe string `arg:"" enum:"live,ready,converged" help:"live, ready or converged."`
+	dirFlag
+	Wait time.Duration `placeholder:"DURATION" help:"Keep trying for this long, also while the supervisor has yet to start."`
+}
+
+func (c *probeCommand) Run() error {
+	client, err := c.client()
+	if err == nil {
+		err = client.Probe(context.Background(), c.Probe, c.Wait)
+	}
+	if err != nil {
+		return fmt.Errorf("not %s: %w", c.Probe, err)
+	}
+	return nil
+}
+
+type restartCommand struct{ dirFlag }
+
+func (c *restartCommand) Run() error {
+	client, err := c.client()
+	if err != nil {
+		return err
+	}
+	return client.Restart(context.Background())
+}
+
+type holdCommand struct {
+	keepFlag
+	logFlags
+}
+
+func (c *holdCommand) Run() error {
+	ctx, stop := signal.NotifyContext(context.Background(), syscall.SIGTERM, syscall.SIGINT)
+	defer stop()
+	log, flush := c.logger()
+	defer flush()
+	return supervisor.Hold(ctx, log, time.Duration(c.KeepFor))
+}
+
+type cleanupCommand struct {
+	dirFlag
+	DryRun bool `help:"Only list what would be removed."`
+}
+
+func (c *cleanupCommand) Run() error {
+	dir, dirErr := absolute(c.Rundir)
+	reaper, err := proc.NewReaper()
+	if err = errors.Join(dirErr, err); err != nil {
+		return err
+	}
+	removed, err := supervisor.Cleanup(context.Background(), reaper, dir, c.DryRun)
+	verb := "removed"
+	if c.DryRun {
+		verb = "would remove"
+	}
+	for _, what := range removed {
+		fmt.Println(verb, what)
+	}
+	if len(removed) == 0 && err == nil {
+		fmt.Println("nothing to remove")
+	}
+	return err
+}
+
+type doctorCommand struct{ plutoFlags }
+
+func (c *doctorCommand) Run() error {
+	dir, dirErr := c.dir()
+	reaper, err := proc.NewReaper()
+	if err = errors.Join(dirErr, err); err != nil {
+		return err
+	}
+	doctor := health.Doctor{Reaper: reaper, ExecDir: c.Execdir, Dir: dir, PlutoArgs: c.PlutoArgs}
+	if !health.WriteFindings(os.Stdout, doctor.Examine(context.Background())) {
+		return errors.New("tunnels won't work until the failures above are mended")
+	}
+	return nil
+}
+
+type versionCommand struct{}
+
+func (versionCommand) Run() error {
+	fmt.Println(name, version)
+	return nil
+}

@@ -1,0 +1,176 @@
+package health
+
+import (
+	"fmt"
+	"maps"
+	"slices"
+	"sync"
+	"time"
+)
+
+const (
+	// loopLimit is how long the supervisor's loop may be busy before it counts as stuck.
+	loopLimit = 3 * time.Minute
+	// failureLimit is how long pluto may fail to start before a new supervisor is worth a try.
+	failureLimit = 5 * time.Minute
+	// keptRecoveries bounds the history.
+	keptRecoveries = 10
+)
+
+// Facts are what the verdicts are drawn from. Slices are replaced, never changed in place.
+type Facts struct {
+	Status
+	// Beat is when the supervisor's loop last came round.
+	Beat time.Time
+	// AwaySince is since when no pluto has been ready.
+	AwaySince time.Time
+	// Silence is how long pluto has left a probe unanswered, once that is unusual.
+	Silence time.Duration
+	Deaf    bool
+	// Unsurveyed is set while Connections may lag behind a client's request.
+	Unsurveyed bool
+}
+
+// A Board holds the latest facts in memory, so that no answer ever waits for pluto or the kernel.
+type Board struct {
+	Metrics *Metrics
+
+	mu       sync.Mutex
+	facts    Facts
+	problems map[ProblemCode]string
+}
+
+// NewBoard starts in the state Starting.
+func NewBoard(version string) *Board {
+	b := &Board{problems: map[ProblemCode]string{}}
+	b.facts = Facts{Status: Status{State: Starting, Version: version}, Beat: time.Now(), AwaySince: time.Now(), Unsurveyed: true}
+	b.Metrics = newMetrics(b)
+	return b
+}
+
+// Update changes the facts, and times the last recovery by them.
+func (b *Board) Update(change func(*Facts)) {
+	b.mu.Lock()
+	defer b.mu.Unlock()
+	change(&b.facts)
+	if len(b.facts.Recoveries) == 0 || b.facts.State != Running {
+		return
+	}
+	last := &b.facts.Recoveries[len(b.facts.Recoveries)-1]
+	took := time.Since(last.Time).Seconds()
+	if last.ReadySeconds == 0 {
+		last.ReadySeconds = took
+		b.Metrics.recoveries.WithLabelValues("ready").Observe(took)
+	}
+	if last.ConvergedSeconds == 0 && b.facts.converged().OK {
+		last.ConvergedSeconds = took
+		b.Metrics.recoveries.WithLabelValues("converged").Observe(took)
+	}
+}
+
+// Recover records that a pluto is being replaced.
+func (b *Board) Recover(r Recovery) {
+	b.mu.Lock()
+	defer b.mu.Unlock()
+	if r.Cause != CauseTakeover {
+		b.facts.Restarts++
+		b.Metrics.restarts.WithLabelValues(string(r.Cause)).Inc()
+	}
+	b.facts.Recoveries = append(b.facts.Recoveries[max(0, len(b.facts.Recoveries)-keptRecoveries+1):], r)
+}
+
+// SetProblem raises a problem, or with a nil error clears it, and reports whether it is newly raised.
+func (b *Board) SetProblem(code ProblemCode, err error) bool {
+	b.mu.Lock()
+	defer b.mu.Unlock()
+	_, had := b.problems[code]
+	if err == nil {
+		delete(b.problems, code)
+		return false
+	}
+	b.problems[code] = err.Error()
+	return !had
+}
+
+// Status is the present state, with its verdicts.
+func (b *Board) Status() Status {
+	b.mu.Lock()
+	defer b.mu.Unlock()
+	s := b.facts.Status
+	s.Live, s.Ready, s.Converged = b.facts.live(time.Now()), b.facts.ready(), b.facts.converged()
+	// Copies, which also make an empty list [] in JSON and not null.
+	s.Connections, s.Recoveries = append([]Connection{}, s.Connections...), append([]Recovery{}, s.Recoveries...)
+	s.Unclaimed, s.Drift, s.Problems = append([]Unclaimed{}, s.Unclaimed...), append([]Drift{}, s.Drift...), []Problem{}
+	for i, c := range s.Connections {
+		if !c.Since.IsZero() {
+			s.Connections[i].AgeSeconds = time.Since(c.Since).Seconds()
+		}
+	}
+	for _, code := range slices.Sorted(maps.Keys(b.problems)) {
+		s.Problems = append(s.Problems, Problem{code, b.problems[code]})
+	}
+	return s
+}
+
+// Verdict answers one probe: live, ready or converged.
+func (b *Board) Verdict(probe string) Verdict {
+	b.mu.Lock()
+	defer b.mu.Unlock()
+	switch probe {
+	case "live":
+		return b.facts.live(time.Now())
+	case "ready":
+		return b.facts.ready()
+	}
+	return b.facts.converged()
+}
+
+func no(reason string) Verdict { return Verdict{Reason: reason} }
+
+// live fails only when killing the supervisor could help.
+func (f *Facts) live(now time.Time) Verdict {
+	if stuck := now.Sub(f.Beat); stuck > loopLimit {
+		return no(fmt.Sprintf("the supervisor's loop has been stuck for %v", stuck.Round(time.Second)))
+	}
+	if away := now.Sub(f.AwaySince); f.State != Running && f.Pluto.Error != "" && away > failureLimit && f.BridgedSAs == 0 {
+		return no(fmt.Sprintf("pluto has failed to start for %v, and no SA is left to protect: %s", away.Round(time.Second), f.Pluto.Error))
+	}
+	return Verdict{OK: true}
+}
+
+func (f *Facts) ready() Verdict {
+	switch {
+	case f.State == Stopping:
+		return no("the supervisor is stopping")
+	case f.State != Running && f.Pluto.Error != "":
+		return no("pluto can't start: " + f.Pluto.Error)
+	case f.State != Running:
+		return no("pluto has yet to load everything (state: " + string(f.State) + ")")
+	case f.Silence > 0:
+		return no(fmt.Sprintf("pluto has not answered for %v", f.Silence))
+	case f.Deaf:
+		return no("a client has told pluto not to listen")
+	}
+	return Verdict{OK: true}
+}
+
+func (f *Facts) converged() Verdict {
+	if ready := f.ready(); !ready.OK {
+		return ready
+	}
+	if f.Unsurveyed {
+		return no("a change has yet to be surveyed")
+	}
+	for _, c := range f.Connections {
+		if c.Wanted && c.State != Up || c.State == Bridged || c.State == Stuck {
+			return no(fmt.Sprintf("connection %q is %s", c.Name, c.State))
+		}
+	}
+	if len(f.Drift) > 0 {
+		return no(fmt.Sprintf("the kernel lacks %s of connection %q", f.Drift[0].Missing, f.Drift[0].Connection))
+	}
+	if len(f.Unclaimed) > 0 {
+		return no("nobody has declared the inherited tunnel from " + f.Unclaimed[0].Selector)
+	}
+	return Verdict{OK: true}
+}

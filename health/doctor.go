@@ -1,0 +1,168 @@
+package health
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"io"
+	"os"
+	"slices"
+	"strings"
+
+	"golang.org/x/sys/unix"
+
+	"pluto-supervisor/internal/libreswan"
+	"pluto-supervisor/internal/proc"
+	"pluto-supervisor/internal/rundir"
+	"pluto-supervisor/internal/veto"
+	"pluto-supervisor/internal/whack"
+	"pluto-supervisor/internal/xfrm"
+)
+
+// Severity is how much a finding matters: with Fail, tunnels won't work; with Warn, a promise may not hold.
+type Severity string
+
+// The severities.
+const (
+	OK   Severity = "ok"
+	Warn Severity = "warn"
+	Fail Severity = "FAIL"
+)
+
+// A Finding is the result of one check. All but OK ones have a remedy.
+type Finding struct {
+	Severity            Severity
+	Check, Text, Remedy string
+}
+
+// A Doctor examines the host, and changes nothing on it.
+type Doctor struct {
+	Reaper    *proc.Reaper
+	ExecDir   string
+	Dir       rundir.Dir
+	PlutoArgs libreswan.Args
+
+	findings []Finding
+}
+
+// note records good if err is nil, and otherwise the error and its remedy.
+func (d *Doctor) note(check, good string, severity Severity, err error, remedy string) bool {
+	if err == nil {
+		d.findings = append(d.findings, Finding{OK, check, good, ""})
+	} else {
+		d.findings = append(d.findings, Finding{severity, check, strings.Join(strings.Fields(err.Error()), " "), remedy})
+	}
+	return err == nil
+}
+
+// Examine runs every check.
+func (d *Doctor) Examine(ctx context.Context) []Finding {
+	version := d.libreswan(ctx)
+	d.capabilities()
+	d.note("esp", "the kernel accepts ESP SAs", Fail, xfrm.CheckESP(), "load the esp4 module (modprobe esp4), or use a kernel built with CONFIG_INET_ESP")
+	if version.Before5() {
+		d.note("veto", "not needed: this pluto doesn't flush XFRM", OK, nil, "")
+	} else if !d.note("veto", "pluto's flush can be stopped", Warn, veto.Check(),
+		"allow the seccomp system call with SECCOMP_FILTER_FLAG_NEW_LISTENER; until then SAs are restored after the flush, which costs a short gap") {
+		_, err := proc.Find("nft")
+		d.note("restore", "nft can cover the gap", Warn, err, "install nftables, or a few packets leave unprotected at each restart")
+		if lockdown, _ := os.ReadFile("/sys/kernel/security/lockdown"); strings.Contains(string(lockdown), "[confidentiality]") {
+			d.note("restore", "", Warn, xfrm.ErrKeysBlanked, "make the veto work: no SA can be restored here")
+		}
+	}
+	d.flushers(ctx)
+	d.note("run directory", fmt.Sprintf("%s is short enough for its sockets", d.Dir), Fail, d.Dir.CheckLength(), "choose a shorter --rundir")
+	var files unix.Rlimit
+	err := unix.Getrlimit(unix.RLIMIT_NOFILE, &files)
+	const enough = 4096
+	if err == nil && files.Max < enough {
+		err = fmt.Errorf("the limit of %d descriptors is below the %d that a full gate may need", files.Max, enough)
+	}
+	d.note("descriptors", fmt.Sprint("the limit is ", files.Max), Warn, err, "raise it: LimitNOFILE= in the unit, or ulimit -n")
+	return d.findings
+}
+
+func (d *Doctor) libreswan(ctx context.Context) libreswan.Version {
+	install, err := libreswan.Locate(d.Reaper, d.ExecDir)
+	var version libreswan.Version
+	if err == nil {
+		version, err = install.Version(ctx)
+	}
+	if !d.note("libreswan", fmt.Sprintf("version %s, %s", version, install.Pluto), Fail, err, "install Libreswan 4 or 5") {
+		return version
+	}
+	scratch, err := os.MkdirTemp("", "doctor")
+	if err == nil {
+		defer os.RemoveAll(scratch)
+		_, err = whack.Calibrate(ctx, install, scratch+"/tape")
+	}
+	d.note("calibration", "whack's requests can be recorded and replayed", Warn, err,
+		"install whack, addconn and pluto from one package; until then connections declared at run time don't outlive pluto")
+	if !d.note("config", "Libreswan accepts it", Fail, install.CheckConfig(ctx, d.PlutoArgs), "correct the file") {
+		return version
+	}
+	if setup, err := install.ReadSetup(ctx, d.PlutoArgs); err == nil && version.CanWedge() {
+		if !setup.NoHelpers {
+			err = errors.New("in Libreswan 4.6 to 4.15 an initiate that crosses the peer's can lose its timer and never end; the supervisor then restarts pluto")
+		}
+		d.note("helpers", "nhelpers=0 keeps crossing exchanges from wedging", Warn, err,
+			`set nhelpers=0 in "config setup", which prevents it by doing the crypto on pluto's main thread, or upgrade to Libreswan 5`)
+	}
+	return version
+}
+
+func (d *Doctor) capabilities() {
+	var sets [2]unix.CapUserData
+	err := unix.Capget(&unix.CapUserHeader{Version: unix.LINUX_CAPABILITY_VERSION_3}, &sets[0])
+	var missing []string
+	for name, bit := range map[string]int{"NET_ADMIN": unix.CAP_NET_ADMIN, "NET_BIND_SERVICE": unix.CAP_NET_BIND_SERVICE} {
+		if sets[0].Effective&(1<<bit) == 0 {
+			missing = append(missing, name)
+		}
+	}
+	if slices.Sort(missing); err == nil && missing != nil {
+		err = errors.New("missing " + strings.Join(missing, " and "))
+	}
+	d.note("capabilities", "NET_ADMIN and NET_BIND_SERVICE are there", Fail, err, "run as root, and in a container add those capabilities")
+}
+
+// flushers looks for what would wipe the kept SAs behind our back.
+func (d *Doctor) flushers(ctx context.Context) {
+	before := len(d.findings)
+	if systemctl, err := proc.Find("systemctl"); err == nil {
+		unit, err := d.Reaper.Run(ctx, systemctl, "show", "--property=ExecStartPre,ExecStart,ExecStop,ExecStopPost", "ipsec.service")
+		if err == nil && strings.Contains(unit, "ExecStart=") &&
+			(!strings.Contains(unit, "pluto-supervisor") || strings.Contains(unit, "_stackmanager") || strings.Contains(unit, " flush")) {
+			d.note("flush", "", Warn, errors.New("ipsec.service has the stock commands, which flush XFRM when it starts or stops"),
+				"install the supervisor's drop-in for ipsec.service, or mask the unit")
+		}
+	}
+	for _, p := range proc.All() {
+		if !proc.SameFile(fmt.Sprintf("/proc/%d/ns/net", p.Pid), "/proc/self/ns/net") {
+			continue
+		}
+		args := proc.Args(p.Pid)
+		supervised := proc.SameFile(fmt.Sprintf("/proc/%d/exe", p.Pid), "/proc/self/exe") ||
+			strings.HasSuffix(libreswan.Args(args).Value(libreswan.OptRundir, ""), rundir.Dir("/").Private())
+		switch {
+		case p.Name == "pluto" && !supervised, strings.HasPrefix(p.Name, "charon"):
+			d.note("flush", "", Warn, fmt.Errorf("%s (pid %d) is an IKE daemon without a supervisor, and may flush XFRM when it starts or stops", p.Name, p.Pid),
+				"stop it, or move it to another network namespace")
+		case slices.ContainsFunc(args, func(arg string) bool { return strings.HasSuffix(arg, "/ovs-monitor-ipsec") }) && !slices.Contains(args, "--no-restart-ike-daemon"):
+			d.note("flush", "", Warn, fmt.Errorf(`ovs-monitor-ipsec (pid %d) runs "ipsec restart" whenever it starts`, p.Pid), "start it with --no-restart-ike-daemon")
+		}
+	}
+	if len(d.findings) == before {
+		d.note("flush", "found nothing that flushes XFRM", OK, nil, "")
+	}
+}
+
+// WriteFindings prints them, and reports whether none is a failure.
+func WriteFindings(w io.Writer, findings []Finding) bool {
+	for _, f := range findings {
+		if fmt.Fprintf(w, "%-4s  %-13s  %s\n", f.Severity, f.Check, f.Text); f.Remedy != "" {
+			fmt.Fprintf(w, "%21sremedy: %s\n", "", f.Remedy)
+		}
+	}
+	return !slices.ContainsFunc(findings, func(f Finding) bool { return f.Severity == Fail })
+}

@@ -1,0 +1,139 @@
+package health
+
+import (
+	"time"
+
+	"github.com/prometheus/client_golang/prometheus"
+	"github.com/prometheus/client_golang/prometheus/collectors"
+
+	"pluto-supervisor/internal/whack"
+	"pluto-supervisor/internal/xfrm"
+)
+
+const prefix = "pluto_supervisor_"
+
+// Metrics counts events. All else that Prometheus sees is read off the board.
+type Metrics struct {
+	Registry *prometheus.Registry
+
+	restarts, failures   *prometheus.CounterVec
+	requests, recoveries *prometheus.HistogramVec
+	probes               prometheus.Histogram
+	vetoes               prometheus.Counter
+}
+
+func newMetrics(board *Board) *Metrics {
+	histogram := func(name, help string, smallest float64) prometheus.HistogramOpts {
+		return prometheus.HistogramOpts{Name: prefix + name, Help: help, Buckets: prometheus.ExponentialBuckets(smallest, 4, 9)}
+	}
+	counter := func(name, help string) prometheus.CounterOpts {
+		return prometheus.CounterOpts{Name: prefix + name, Help: help}
+	}
+	m := &Metrics{
+		Registry: prometheus.NewRegistry(),
+		restarts: prometheus.NewCounterVec(counter("restarts_total", "Times that pluto was replaced."), []string{"cause"}),
+		failures: prometheus.NewCounterVec(counter("request_failures_total", "Clients' requests that the gate could not get answered."), []string{"operation"}),
+		vetoes:   prometheus.NewCounter(counter("vetoed_flushes_total", "Flushes of SAs or policies that pluto was kept from.")),
+		probes:   prometheus.NewHistogram(histogram("probe_duration_seconds", "Time that pluto took to answer a probe.", 0.001)),
+		requests: prometheus.NewHistogramVec(histogram("request_duration_seconds", "Time from a client's request to the end of its answer.", 0.001), []string{"operation"}),
+		recoveries: prometheus.NewHistogramVec(
+			histogram("recovery_duration_seconds", "Time from the end of one pluto until the next was ready, or converged.", 0.025), []string{"until"}),
+	}
+	// A series that is there from the start lets increase() see its first event.
+	for _, cause := range []Cause{CauseCrash, CauseExit, CauseHang, CauseStuck, CauseOperator} {
+		m.restarts.WithLabelValues(string(cause))
+	}
+	m.recoveries.WithLabelValues("ready")
+	m.recoveries.WithLabelValues("converged")
+	m.Registry.MustRegister(m.restarts, m.failures, m.vetoes, m.probes, m.requests, m.recoveries, boardCollector{board},
+		collectors.NewProcessCollector(collectors.ProcessCollectorOpts{}))
+	return m
+}
+
+// Probed counts an answered probe.
+func (m *Metrics) Probed(took time.Duration) { m.probes.Observe(took.Seconds()) }
+
+// Vetoed counts a flush that was stopped.
+func (m *Metrics) Vetoed() { m.vetoes.Inc() }
+
+// Requested counts a client's request.
+func (m *Metrics) Requested(op whack.Op, took time.Duration, failed bool) {
+	m.requests.WithLabelValues(op.String()).Observe(took.Seconds())
+	m.failures.WithLabelValues(op.String()).Add(truth(failed))
+}
+
+func describe(name, help string, labels ...string) *prometheus.Desc {
+	return prometheus.NewDesc(prefix+name, help, labels, nil)
+}
+
+var (
+	infoDesc        = describe("info", "Versions, and how SAs get past pluto's start. Always 1.", "version", "pluto_version", "preserve")
+	stateDesc       = describe("state", "1 for the state that the supervisor is in.", "state")
+	liveDesc        = describe("live", "1 unless killing the supervisor could help.")
+	readyDesc       = describe("ready", "1 if pluto answers, listens and has everything loaded.")
+	convergedDesc   = describe("converged", "1 if all that should be up is up on SAs that pluto manages.")
+	connectionsDesc = describe("connections", "Connections in each state.", "state")
+	bytesDesc       = describe("connection_bytes_total", "Bytes that a connection's SAs have carried.", "connection", "direction")
+	bridgedDesc     = describe("bridged_sas", "SAs of an earlier pluto that are still in the kernel.")
+	driftDesc       = describe("drift", "SAs or policies that pluto believes in and the kernel lacks.", "kind")
+	problemDesc     = describe("problem", "1 for a mechanism that doesn't work as it should.", "code")
+	xfrmDesc        = describe("xfrm_errors_total", "Packets that the kernel's IPsec has dropped in this network namespace.", "reason")
+)
+
+type boardCollector struct{ board *Board }
+
+func (c boardCollector) Describe(out chan<- *prometheus.Desc) {
+	for _, desc := range []*prometheus.Desc{
+		infoDesc, stateDesc, liveDesc, readyDesc, convergedDesc, connectionsDesc, bytesDesc, bridgedDesc, driftDesc, problemDesc, xfrmDesc,
+	} {
+		out <- desc
+	}
+}
+
+func (c boardCollector) Collect(out chan<- prometheus.Metric) {
+	gauge := func(desc *prometheus.Desc, value float64, labels ...string) {
+		out <- prometheus.MustNewConstMetric(desc, prometheus.GaugeValue, value, labels...)
+	}
+	counter := func(desc *prometheus.Desc, value uint64, labels ...string) {
+		out <- prometheus.MustNewConstMetric(desc, prometheus.CounterValue, float64(value), labels...)
+	}
+	s := c.board.Status()
+	gauge(infoDesc, 1, s.Version, Text(s.Pluto.Version), s.Preserve)
+	gauge(liveDesc, truth(s.Live.OK))
+	gauge(readyDesc, truth(s.Ready.OK))
+	gauge(convergedDesc, truth(s.Converged.OK))
+	gauge(bridgedDesc, float64(s.BridgedSAs))
+	for _, state := range States {
+		gauge(stateDesc, truth(s.State == state), string(state))
+	}
+	connections, drift, problems := map[ConnectionState]float64{}, map[string]float64{}, map[ProblemCode]float64{}
+	for _, conn := range s.Connections {
+		connections[conn.State]++
+		counter(bytesDesc, conn.InBytes, conn.Name, "in")
+		counter(bytesDesc, conn.OutBytes, conn.Name, "out")
+	}
+	for _, state := range ConnectionStates {
+		gauge(connectionsDesc, connections[state], string(state))
+	}
+	for _, d := range s.Drift {
+		drift[d.Kind]++
+	}
+	gauge(driftDesc, drift["sa"], "sa")
+	gauge(driftDesc, drift["policy"], "policy")
+	for _, p := range s.Problems {
+		problems[p.Code] = 1
+	}
+	for _, code := range ProblemCodes {
+		gauge(problemDesc, problems[code], string(code))
+	}
+	for reason, count := range xfrm.ErrorCounters() {
+		counter(xfrmDesc, count, reason)
+	}
+}
+
+func truth(b bool) float64 {
+	if b {
+		return 1
+	}
+	return 0
+}

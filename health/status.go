@@ -1,0 +1,169 @@
+// Package health judges pluto, and tells people, Kubernetes, systemd and Prometheus the result.
+package health
+
+import (
+	"strconv"
+	"time"
+	"unicode/utf8"
+)
+
+// State is where the supervisor is in its lifecycle.
+type State string
+
+// The states.
+const (
+	Starting   State = "starting"
+	Running    State = "running"
+	Recovering State = "recovering"
+	Backoff    State = "backoff"
+	Stopping   State = "stopping"
+)
+
+// States lists them.
+var States = []State{Starting, Running, Recovering, Backoff, Stopping}
+
+// ConnectionState is how far a connection has come.
+type ConnectionState string
+
+// The states of a connection.
+const (
+	Loaded      ConnectionState = "loaded"
+	Routed      ConnectionState = "routed"
+	Negotiating ConnectionState = "negotiating"
+	Bridged     ConnectionState = "bridged"
+	Up          ConnectionState = "up"
+	Stuck       ConnectionState = "stuck"
+	Fenced      ConnectionState = "fenced"
+)
+
+// ConnectionStates lists them.
+var ConnectionStates = []ConnectionState{Loaded, Routed, Negotiating, Bridged, Up, Stuck, Fenced}
+
+// A Cause is why a pluto was replaced.
+type Cause string
+
+// The causes. CauseTakeover is the supervisor's own start over kept tunnels, and is no restart.
+const (
+	CauseCrash    Cause = "crash"
+	CauseExit     Cause = "exit"
+	CauseHang     Cause = "hang"
+	CauseStuck    Cause = "stuck"
+	CauseOperator Cause = "operator"
+	CauseTakeover Cause = "takeover"
+)
+
+// Status is all that the supervisor tells about itself. Its JSON is an interface: fields may be added, never changed.
+type Status struct {
+	State     State   `json:"state"`
+	Version   string  `json:"version"`
+	Live      Verdict `json:"live"`
+	Ready     Verdict `json:"ready"`
+	Converged Verdict `json:"converged"`
+	Restarts  int     `json:"restarts"`
+	Pluto     Pluto   `json:"pluto"`
+	// Preserve is how SAs get past pluto's start: veto, restore, off, or unneeded.
+	Preserve    string       `json:"preserve"`
+	BridgedSAs  int          `json:"bridged_sas"`
+	Connections []Connection `json:"connections"`
+	Unclaimed   []Unclaimed  `json:"unclaimed"`
+	Drift       []Drift      `json:"drift"`
+	Problems    []Problem    `json:"problems"`
+	Recoveries  []Recovery   `json:"recoveries"`
+}
+
+// A Verdict is the answer to a probe, with the reason if it is no.
+type Verdict struct {
+	OK     bool   `json:"ok"`
+	Reason string `json:"reason,omitempty"`
+}
+
+// Pluto is the current process. Pid is zero while there is none.
+type Pluto struct {
+	Pid     int    `json:"pid"`
+	Version string `json:"version"`
+	// Error is why it can't start, in Libreswan's own words.
+	Error string `json:"error,omitempty"`
+}
+
+// A Connection is one of pluto's, or one that it should have.
+type Connection struct {
+	Name   string          `json:"name"`
+	State  ConnectionState `json:"state"`
+	Origin string          `json:"origin"`
+	// Wanted is set if it should be up.
+	Wanted   bool   `json:"wanted"`
+	InBytes  uint64 `json:"in_bytes"`
+	OutBytes uint64 `json:"out_bytes"`
+	Detail   string `json:"detail,omitempty"`
+	// Request is the one that pluto has not finished, and Since is when that, or being stuck, began.
+	Request    string    `json:"request,omitempty"`
+	Since      time.Time `json:"since,omitzero"`
+	AgeSeconds float64   `json:"age_seconds,omitempty"`
+}
+
+// Unclaimed is an inherited tunnel that waits for someone to declare its connection.
+type Unclaimed struct {
+	Selector string `json:"selector"`
+	Peer     string `json:"peer,omitempty"`
+	Bridged  bool   `json:"bridged"`
+}
+
+// Drift is an SA or policy that pluto believes in and the kernel lacks.
+type Drift struct {
+	Connection string `json:"connection"`
+	Kind       string `json:"kind"`
+	Missing    string `json:"missing"`
+}
+
+// A Problem is a mechanism that doesn't work as it should. Its code is stable.
+type Problem struct {
+	Code    ProblemCode `json:"code"`
+	Message string      `json:"message"`
+}
+
+// A ProblemCode names a kind of problem.
+type ProblemCode string
+
+// The problems.
+const (
+	ProblemCalibration ProblemCode = "calibration"
+	ProblemPreserve    ProblemCode = "preserve"
+	ProblemRestore     ProblemCode = "restore"
+	ProblemPreflight   ProblemCode = "preflight"
+	ProblemKernel      ProblemCode = "kernel"
+	ProblemDamaged     ProblemCode = "state_damaged"
+	ProblemUnwritable  ProblemCode = "state_unwritable"
+	ProblemUpgrade     ProblemCode = "upgrade_pending"
+)
+
+// ProblemCodes lists them.
+var ProblemCodes = []ProblemCode{
+	ProblemCalibration, ProblemPreserve, ProblemRestore, ProblemPreflight, ProblemKernel, ProblemDamaged, ProblemUnwritable, ProblemUpgrade,
+}
+
+// A Recovery is one replacement of pluto. The seconds count from its time, and are absent until they are known.
+type Recovery struct {
+	Time             time.Time `json:"time"`
+	Cause            Cause     `json:"cause"`
+	Detail           string    `json:"detail"`
+	ReadySeconds     float64   `json:"ready_seconds,omitempty"`
+	ConvergedSeconds float64   `json:"converged_seconds,omitempty"`
+	Evidence         *Evidence `json:"evidence,omitempty"`
+}
+
+// Evidence is what a pluto was doing when it ended. It holds no key.
+type Evidence struct {
+	ProcessState string   `json:"process_state,omitempty"`
+	Wchan        string   `json:"wchan,omitempty"`
+	Children     []string `json:"children,omitempty"`
+	Requests     []string `json:"requests"`
+	Log          []string `json:"log"`
+}
+
+// Text keeps apart names that JSON and Prometheus, which take only UTF-8, would mangle.
+func Text(name string) string {
+	if utf8.ValidString(name) {
+		return name
+	}
+	return strconv.Quote(name)
+}

@@ -1,0 +1,84 @@
+package health
+
+import (
+	"fmt"
+	"os"
+	"strings"
+	"sync"
+	"syscall"
+	"time"
+
+	"github.com/coreos/go-systemd/v22/daemon"
+	"golang.org/x/sys/unix"
+)
+
+// Systemd speaks sd_notify. Without a service manager it does nothing.
+type Systemd struct {
+	mu       sync.Mutex
+	extended time.Time
+	status   string
+}
+
+// A message that systemd misses has no remedy here, and shows in the unit's state.
+func notify(message string) { _, _ = daemon.SdNotify(false, message) }
+
+// Present reports whether there is a service manager.
+func (*Systemd) Present() bool { return os.Getenv("NOTIFY_SOCKET") != "" }
+
+// Ready ends the unit's start.
+func (*Systemd) Ready() { notify(daemon.SdNotifyReady) }
+
+// Stopping announces the unit's end.
+func (*Systemd) Stopping() { notify(daemon.SdNotifyStopping) }
+
+// Watchdog says that the supervisor's loop has come round.
+func (*Systemd) Watchdog() { notify(daemon.SdNotifyWatchdog) }
+
+// WatchdogInterval is how often Watchdog is due, or zero for never.
+func (*Systemd) WatchdogInterval() time.Duration {
+	limit, _ := daemon.SdWatchdogEnabled(false)
+	return limit / 3
+}
+
+// Status sets the line that systemctl shows.
+func (s *Systemd) Status(text string) {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	if text = strings.Join(strings.Fields(text), " "); text != s.status {
+		s.status = text
+		notify("STATUS=" + strings.ToValidUTF8(text, "?"))
+	}
+}
+
+// Extend asks for more time to start or stop, because the work is getting on.
+func (s *Systemd) Extend() {
+	const more = 30 * time.Second
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	if time.Since(s.extended) > time.Second {
+		s.extended = time.Now()
+		notify(fmt.Sprint("EXTEND_TIMEOUT_USEC=", more.Microseconds()))
+	}
+}
+
+// Store hands a socket to the unit's descriptor store, in place of any of that name,
+// and reports whether there is a store. The socket then outlives us, until the unit stops.
+func (*Systemd) Store(name string, socket syscall.Conn) bool {
+	path := os.Getenv("NOTIFY_SOCKET")
+	raw, err := socket.SyscallConn()
+	if path == "" || err != nil {
+		return false
+	}
+	// go-systemd can't send descriptors.
+	fd, err := unix.Socket(unix.AF_UNIX, unix.SOCK_DGRAM|unix.SOCK_CLOEXEC, 0)
+	if err != nil {
+		return false
+	}
+	defer unix.Close(fd)
+	notify("FDSTOREREMOVE=1\nFDNAME=" + name)
+	var sendErr error
+	err = raw.Control(func(stored uintptr) {
+		sendErr = unix.Sendmsg(fd, []byte("FDSTORE=1\nFDPOLL=0\nFDNAME="+name), unix.UnixRights(int(stored)), &unix.SockaddrUnix{Name: path}, 0)
+	})
+	return err == nil && sendErr == nil
+}

@@ -1,0 +1,246 @@
+// Package gate serves the control socket that clients know as pluto's.
+//
+// Invariants:
+//   - Requests reach pluto one at a time, and the Owner hears of them in the same order.
+//   - Pluto never waits for a client: it gets whole requests, and its replies are buffered.
+//   - The last of a client's bytes stay unread until its answer is whole. Closing a socket with unread data resets
+//     it, so whatever goes wrong, the death of this process included, the client fails and sees no silent end.
+package gate
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"net"
+	"os"
+	"sync"
+	"sync/atomic"
+	"time"
+
+	"github.com/hashicorp/go-hclog"
+
+	"pluto-supervisor/internal/whack"
+)
+
+// The gate's limits.
+const (
+	MaxClients = 256
+	// MaxReply bounds what one client may leave unread, and MaxBuffered all clients together.
+	// The first smallReply bytes of each are exempt from the second, so that slow readers can't crowd out the rest.
+	MaxReply    = 32 << 20
+	MaxBuffered = 128 << 20
+	smallReply  = 64 << 10
+	// sendLimit is how long a client may take to send its request.
+	sendLimit = 10 * time.Second
+)
+
+// A Caller is the process that sent a request. Args is nil and Pid zero if it is in another PID namespace.
+type Caller struct {
+	Pid  int
+	Args []string
+}
+
+// An Owner keeps track of what passes the gate. But for Shutdown and Observe, it is called for one request at a time.
+type Owner interface {
+	// Vet may refuse a request that parsed as r, err.
+	Vet(r whack.Request, err error) (whack.Request, error)
+	// Prepare comes before a request that changes something, and may answer it in pluto's place.
+	Prepare(ctx context.Context, pluto *whack.Client, r whack.Request) (whack.Reply, error)
+	// Commit comes after pluto has acted on such a request, and before the client hears of it.
+	Commit(r whack.Request, from Caller, reply whack.Reply)
+	// Offline carries out a request while there is no pluto, if it can.
+	Offline(r whack.Request) bool
+	// Shutdown stops the supervisor, and returns pluto's last words once that is done.
+	Shutdown(keep bool) whack.Reply
+	// Observe reports a finished request.
+	Observe(op whack.Op, took time.Duration, failed bool)
+}
+
+// Config is what a Gate needs.
+type Config struct {
+	Owner Owner
+	Log   hclog.Logger
+	// RequestTimeout is how long an accepted asynchronous request may hold its client.
+	RequestTimeout time.Duration
+	// QueueTimeout is how long a request may wait for a recovery that makes no progress.
+	QueueTimeout time.Duration
+}
+
+// A Gate starts out queueing.
+type Gate struct {
+	Config
+	turn     chan struct{} // held by the request that is with pluto, or next for it
+	count    atomic.Int64
+	buffered atomic.Int64
+	protocol atomic.Pointer[whack.Protocol]
+	inUse    sync.RWMutex // read-held while a request is between pluto and the Owner
+
+	mu         sync.Mutex
+	listener   *net.UnixListener
+	mode       *mode
+	progress   time.Time
+	unanswered map[*Unanswered]bool
+}
+
+// A mode is one period of the gate's life: open if it has a pluto, refusing if it has a refusal, else queueing.
+type mode struct {
+	pluto   *whack.Client
+	refusal error
+	ctx     context.Context //nolint:containedctx // it ends with the mode
+	end     context.CancelFunc
+}
+
+// Unanswered is an asynchronous request that pluto accepted and has not finished answering.
+type Unanswered struct {
+	Request whack.Request
+	Since   time.Time
+}
+
+// New makes a gate.
+func New(config Config) *Gate {
+	g := &Gate{Config: config, turn: make(chan struct{}, 1), unanswered: map[*Unanswered]bool{}}
+	g.Queue()
+	return g
+}
+
+// Listen makes sure that the gate listens at path, with protocol's type of socket, and returns the socket.
+// It takes on inherited, which may be nil, if that fits.
+func (g *Gate) Listen(path string, protocol *whack.Protocol, inherited net.Listener) (*net.UnixListener, error) {
+	g.protocol.Store(protocol)
+	g.mu.Lock()
+	defer g.mu.Unlock()
+	fits := func(l net.Listener) bool {
+		_, err := os.Lstat(path)
+		return err == nil && l.Addr().Network() == protocol.Network() && l.Addr().String() == path
+	}
+	if g.listener != nil {
+		if fits(g.listener) {
+			return g.listener, nil
+		}
+		g.listener.Close()
+	}
+	listener, ok := inherited.(*net.UnixListener)
+	if !ok || !fits(listener) {
+		var err error
+		if listener, err = ListenPrivate(protocol.Network(), path); err != nil {
+			return nil, err
+		}
+	}
+	listener.SetUnlinkOnClose(false)
+	g.listener = listener
+	go g.accept(listener)
+	return listener, nil
+}
+
+func (g *Gate) accept(listener *net.UnixListener) {
+	for {
+		// Clients past the limit are told so, but there has to be an end to those too.
+		for g.count.Load() >= 2*MaxClients {
+			time.Sleep(10 * time.Millisecond)
+		}
+		conn, err := listener.AcceptUnix()
+		if errors.Is(err, net.ErrClosed) {
+			return
+		}
+		if err != nil {
+			g.Log.Warn("can't accept a client; trying again", "error", err)
+			time.Sleep(time.Second)
+			continue
+		}
+		admitted := g.count.Add(1) <= MaxClients
+		go func() {
+			defer g.count.Add(-1)
+			g.serve(conn, admitted)
+		}()
+	}
+}
+
+func (g *Gate) enter(next mode) {
+	next.ctx, next.end = context.WithCancel(context.Background())
+	g.mu.Lock()
+	last := g.mode
+	g.mode = &next
+	g.mu.Unlock()
+	if last != nil {
+		last.end()
+	}
+	g.inUse.Lock()
+	defer g.inUse.Unlock()
+}
+
+func (g *Gate) current() *mode {
+	g.mu.Lock()
+	defer g.mu.Unlock()
+	return g.mode
+}
+
+// Open lets requests through to pluto.
+func (g *Gate) Open(pluto *whack.Client) {
+	g.Progress()
+	g.enter(mode{pluto: pluto})
+}
+
+// Queue makes requests wait. When it returns, no earlier request will be committed any more.
+func (g *Gate) Queue() { g.enter(mode{}) }
+
+// Refuse fails requests at once, but for those that the Owner can carry out offline.
+func (g *Gate) Refuse(why error) { g.enter(mode{refusal: why}) }
+
+// Progress tells waiting requests that the recovery is getting somewhere.
+func (g *Gate) Progress() {
+	g.mu.Lock()
+	defer g.mu.Unlock()
+	g.progress = time.Now()
+}
+
+// Exclusive runs f while no client's request is with pluto.
+func (g *Gate) Exclusive(ctx context.Context, f func() error) error {
+	select {
+	case g.turn <- struct{}{}:
+		defer func() { <-g.turn }()
+		return f()
+	case <-ctx.Done():
+		return context.Cause(ctx)
+	}
+}
+
+// Unanswered lists the requests whose clients were released.
+func (g *Gate) Unanswered() []Unanswered {
+	g.mu.Lock()
+	defer g.mu.Unlock()
+	var all []Unanswered
+	for u := range g.unanswered {
+		all = append(all, *u)
+	}
+	return all
+}
+
+// Clients is how many are connected.
+func (g *Gate) Clients() int { return int(g.count.Load()) }
+
+// Close stops listening, and gives the clients a moment to take their answers.
+func (g *Gate) Close() {
+	g.mu.Lock()
+	if g.listener != nil {
+		g.listener.Close()
+	}
+	g.mu.Unlock()
+	for deadline := time.Now().Add(time.Second); g.count.Load() > 0 && time.Now().Before(deadline); {
+		time.Sleep(time.Millisecond)
+	}
+}
+
+// ListenPrivate replaces whatever is at path with a socket that only our own user can reach.
+func ListenPrivate(network, path string) (*net.UnixListener, error) {
+	if err := os.RemoveAll(path); err != nil {
+		return nil, err
+	}
+	config := net.ListenConfig{Control: restrictMode}
+	listener, err := config.Listen(context.Background(), network, path)
+	if err != nil {
+		return nil, fmt.Errorf("making a control socket: %w", err)
+	}
+	unixListener, _ := listener.(*net.UnixListener)
+	unixListener.SetUnlinkOnClose(false)
+	return unixListener, nil
+}

@@ -1,0 +1,236 @@
+package gate
+
+import (
+	"errors"
+	"fmt"
+	"io"
+	"net"
+	"time"
+
+	"pluto-supervisor/internal/whack"
+)
+
+var errHungUp = errors.New("the client hung up")
+
+// An exchange is one client's request on its way.
+type exchange struct {
+	*client
+	request whack.Request
+	from    Caller
+	arrived time.Time
+	spool   *spool
+	// Once pluto has the request: when it got it, the call, and the mode in which that was.
+	sent time.Time
+	call *whack.Call
+	mode *mode
+}
+
+func (g *Gate) serve(conn *net.UnixConn, admitted bool) {
+	defer conn.Close()
+	raw, err := conn.SyscallConn()
+	if err != nil {
+		return
+	}
+	x := &exchange{client: &client{conn: conn, raw: raw, gone: make(chan struct{}), typed: make(chan []byte, 4)}, spool: newSpool(&g.buffered)}
+	defer func() { x.spool.close() }()
+	if !admitted {
+		_, _ = x.awaitRequest(time.Second, g.protocol.Load().Parse) // there must be something to leave unread
+		x.fail(fmt.Errorf("%d clients are connected, which is the limit: try again", MaxClients))
+		return
+	}
+	x.request, err = x.awaitRequest(sendLimit, func(data []byte) (whack.Request, error) { return g.Owner.Vet(g.protocol.Load().Parse(data)) })
+	if errors.Is(err, io.EOF) {
+		return
+	}
+	x.arrived = time.Now()
+	if err == nil {
+		go x.watch()
+		err = g.answer(x)
+	}
+	g.Owner.Observe(x.request.Ops.Main(), time.Since(x.arrived), err != nil)
+	switch {
+	case err == nil:
+		x.succeed()
+	case x.hungUp():
+		g.Log.Debug("a client left without its answer", "request", x.request.String())
+	default:
+		g.Log.Warn("a request failed", "request", x.request.String(), "error", err)
+		x.fail(err)
+	}
+}
+
+func (g *Gate) answer(x *exchange) error {
+	if x.request.Ops.Has(whack.Shutdown) {
+		_, err := io.WriteString(x.conn, string(g.Owner.Shutdown(x.request.Ops.Has(whack.LeaveState))))
+		return err
+	}
+	if x.request.Ops.Has(whack.Add | whack.Key | whack.Debug) {
+		x.from = x.caller()
+	}
+	if err := g.dispatch(x); err != nil {
+		return err
+	}
+	if x.call != nil {
+		if err := g.follow(x); err != nil {
+			return err
+		}
+	}
+	return x.spool.flush(x.conn, true)
+}
+
+// dispatch waits for the request's turn and for a pluto, and has the request carried out.
+func (g *Gate) dispatch(x *exchange) error {
+	// A request that was with two plutos when they died may be what kills them.
+	const attempts = 2
+	turn, queued, tries := g.turn, false, 0
+	defer func() {
+		if turn == nil {
+			<-g.turn
+		}
+	}()
+	for spent := (*mode)(nil); ; {
+		m := g.current()
+		usable := m != spent && (m.pluto != nil || m.refusal != nil)
+		if queued = queued || !usable; queued && x.hungUp() {
+			return errHungUp
+		}
+		if turn != nil || !usable {
+			got, err := g.wait(x, m, turn, usable)
+			if err != nil {
+				return err
+			}
+			if got {
+				turn = nil
+			}
+			continue
+		}
+		err := g.attempt(x, m)
+		if errors.Is(err, whack.ErrDied) {
+			// Nothing was relayed or recorded, and the next pluto is built from the ledger: it has not seen this.
+			if tries++; tries == attempts || x.request.Ops.Main() == 0 {
+				return err
+			}
+		} else if !errors.Is(err, whack.ErrUnsent) {
+			return err
+		}
+		spent = m
+		x.spool.close()
+		x.spool = newSpool(&g.buffered)
+	}
+}
+
+// wait returns when it has got the turn, or when there is reason to look at the gate again.
+func (g *Gate) wait(x *exchange, m *mode, turn chan struct{}, usable bool) (bool, error) {
+	var expired <-chan time.Time
+	var gone chan struct{}
+	if !usable {
+		g.mu.Lock()
+		left := g.QueueTimeout - min(time.Since(g.progress), time.Since(x.arrived))
+		g.mu.Unlock()
+		if left <= 0 {
+			return false, fmt.Errorf("pluto's recovery has made no progress for %v: see pluto-supervisor status", g.QueueTimeout)
+		}
+		expired, gone = time.After(left), x.gone
+	}
+	select {
+	case turn <- struct{}{}:
+		return true, nil
+	case <-m.ctx.Done():
+	case <-expired:
+	case <-gone:
+	}
+	return false, nil
+}
+
+func (g *Gate) attempt(x *exchange, m *mode) error {
+	g.inUse.RLock()
+	defer g.inUse.RUnlock()
+	if m.ctx.Err() != nil {
+		return whack.ErrUnsent
+	}
+	if m.refusal != nil {
+		if g.Owner.Offline(x.request) {
+			return nil
+		}
+		return errors.New(m.refusal.Error()) // as text: what it wraps is not this request's fate
+	}
+	// The request may have waited through an upgrade.
+	if _, err := m.pluto.Protocol.Parse(x.request.Bytes); err != nil {
+		if x.request.Ops != whack.Status {
+			return whack.ErrForeign
+		}
+		x.request = m.pluto.Protocol.Request(whack.Status, "", "")
+	}
+	changes := x.request.Ops.Has(whack.Changes)
+	if changes {
+		reply, err := g.Owner.Prepare(m.ctx, m.pluto, x.request)
+		if reply != "" || err != nil {
+			_, _ = x.spool.Write([]byte(reply))
+			return err
+		}
+	}
+	sent := time.Now()
+	call, err := m.pluto.Begin(m.ctx, x.request, x.spool)
+	if err != nil {
+		g.Progress() // the wait for the next pluto starts now
+		return err
+	}
+	if changes {
+		g.Owner.Commit(x.request, x.from, x.spool.reply())
+	}
+	if call.Ended() {
+		call.Close()
+	} else {
+		x.sent, x.call, x.mode = sent, call, m
+	}
+	return nil
+}
+
+// follow relays a reply that goes on after pluto has acted on the request, and the answers to its prompts.
+func (g *Gate) follow(x *exchange) error {
+	finished := make(chan error, 1)
+	go func() {
+		defer x.call.Close()
+		finished <- x.call.Finish(x.mode.ctx, x.spool)
+	}()
+	var release <-chan time.Time
+	if x.request.Ops.Has(whack.Async) {
+		release = time.After(g.RequestTimeout - time.Since(x.sent))
+	}
+	for {
+		if err := x.spool.flush(x.conn, false); err != nil {
+			x.call.Close()
+			return err
+		}
+		select {
+		case <-x.spool.more:
+		case typed := <-x.typed:
+			_ = x.call.Answer(typed) // a pluto that is gone shows in finished
+			clear(typed)
+		case <-x.gone:
+			x.call.Close()
+			return errHungUp
+		case err := <-finished:
+			// The ledger has an asynchronous initiate by now, and the next pluto will be told.
+			if err != nil && !x.request.Ops.Has(whack.Async) {
+				return errors.Join(x.spool.flush(x.conn, false), whack.ErrDied)
+			}
+			return nil
+		case <-release:
+			go g.track(&Unanswered{Request: x.request, Since: x.sent}, finished)
+			return nil
+		}
+	}
+}
+
+// track remembers a request until pluto has finished with it. 4.6 to 4.15 may never finish with an initiate.
+func (g *Gate) track(u *Unanswered, finished <-chan error) {
+	g.Log.Warn("pluto accepted an asynchronous request and is still at it; releasing the client", "request", u.Request.String())
+	g.mu.Lock()
+	g.unanswered[u] = true
+	g.mu.Unlock()
+	<-finished
+	g.mu.Lock()
+	defer g.mu.Unlock()
+	delete(g.unanswered, u)
+}

@@ -1,0 +1,86 @@
+// Package libreswan knows the installation: its programs and version, pluto's arguments, and what must be done before pluto starts.
+package libreswan
+
+import (
+	"context"
+	"fmt"
+	"os"
+	"path/filepath"
+	"regexp"
+	"strconv"
+	"strings"
+
+	"pluto-supervisor/internal/proc"
+)
+
+// An Install is Libreswan's programs.
+type Install struct {
+	Pluto, Whack, Addconn string
+	Reaper                *proc.Reaper
+}
+
+// Locate finds the programs in execDir, or if that is empty, where packages put them.
+func Locate(reaper *proc.Reaper, execDir string) (Install, error) {
+	dirs := []string{"/usr/libexec/ipsec", "/usr/local/libexec/ipsec", "/usr/lib/ipsec"}
+	if execDir != "" {
+		dirs = []string{execDir}
+	}
+	for _, dir := range dirs {
+		// Where we stand in for pluto, the real one has dpkg-divert's name.
+		for _, name := range []string{"pluto", "pluto.distrib"} {
+			path := filepath.Join(dir, name)
+			if _, err := os.Stat(path); err == nil && !proc.SameFile(path, "/proc/self/exe") {
+				return Install{path, filepath.Join(dir, "whack"), filepath.Join(dir, "addconn"), reaper}, nil
+			}
+		}
+	}
+	return Install{}, fmt.Errorf("there is no pluto in %s: install Libreswan, or name its directory with --execdir", strings.Join(dirs, ", "))
+}
+
+// Stamp changes when any of the programs is replaced.
+func (in Install) Stamp() string { return stamp([]string{in.Pluto, in.Whack, in.Addconn}) }
+
+// A Version is Libreswan's, such as "4.10".
+type Version string
+
+var versionPattern = regexp.MustCompile(`Libreswan v?(\S+)`)
+
+// Version asks the installed pluto.
+func (in Install) Version(ctx context.Context) (Version, error) {
+	out, err := in.Reaper.Run(ctx, in.Pluto, "--version")
+	if err != nil {
+		return "", err
+	}
+	if match := versionPattern.FindStringSubmatch(out); match != nil {
+		return Version(match[1]), nil
+	}
+	return "unknown", nil
+}
+
+// Before5 reports whether this is Libreswan 4 or older. Those don't flush XFRM, and have faults of their own.
+// A version that can't be read counts as new.
+func (v Version) Before5() bool {
+	text, _, _ := strings.Cut(string(v), ".")
+	major, err := strconv.Atoi(text)
+	return err == nil && major < 5
+}
+
+// ExitBusy is pluto's exit code for a run directory that is taken.
+const ExitBusy = 10
+
+// ExplainExit says what one of pluto's exit codes stands for, or nothing.
+func ExplainExit(code int) string {
+	return map[int]string{
+		1: "a bad option or config, or a fatal error", 2: "it could not make its control socket", 3: "it could not fork",
+		4: "a FIPS check failed", 5: "the kernel lacks IPsec support", 6: "the NSS database could not be opened",
+		7: "the audit system failed", 8: "a seccomp violation", 9: "libunbound failed",
+		ExitBusy: "it could not write to its run directory", 11: "an SELinux failure",
+	}[code]
+}
+
+// CanWedge reports whether this is one of 4.6 to 4.15, whose exchanges can lose their timer.
+func (v Version) CanWedge() bool {
+	var minor int
+	_, err := fmt.Sscanf(string(v), "4.%d", &minor)
+	return err == nil && minor >= 6
+}

@@ -1,0 +1,160 @@
+package whack
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"io"
+	"net"
+	"slices"
+	"strings"
+	"sync"
+	"syscall"
+	"time"
+
+	"pluto-supervisor/internal/libreswan"
+)
+
+// Errors of a Client. After ErrUnsent pluto has certainly not seen the request; after ErrDied it may have.
+var (
+	ErrUnsent = errors.New("pluto is not accepting requests")
+	ErrDied   = errors.New("pluto ended before it had answered")
+)
+
+// A Client talks to one pluto process. Every method returns when its context ends.
+type Client struct {
+	// Protocol may be nil. Our own requests then fork the installed whack.
+	Protocol *Protocol
+	Install  libreswan.Install
+	Socket   string
+
+	mu     sync.Mutex
+	heard  time.Time
+	recent []string
+}
+
+// Heard is when pluto last said anything.
+func (c *Client) Heard() time.Time {
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	return c.heard
+}
+
+func (c *Client) hear() {
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	c.heard = time.Now()
+}
+
+// Recent lists the last requests but probes, by time, operation and name.
+func (c *Client) Recent() []string {
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	return slices.Clone(c.recent)
+}
+
+func (c *Client) note(r Request) {
+	const kept = 16
+	if r.Ops.Has(BriefStatus | ProcessStatus) {
+		return
+	}
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	c.recent = append(c.recent[max(0, len(c.recent)-kept+1):], fmt.Sprintf("%s %.200s", time.Now().Format("15:04:05.000"), r))
+}
+
+// send connects and sends a request in one write, since pluto reads once and waits for that with its whole event loop.
+func (c *Client) send(ctx context.Context, r Request) (*Call, error) {
+	for {
+		conn, err := net.DialUnix(c.Protocol.Network(), nil, &net.UnixAddr{Name: c.Socket})
+		if errors.Is(err, syscall.EAGAIN) && ctx.Err() == nil { // pluto's backlog is five
+			time.Sleep(10 * time.Millisecond)
+			continue
+		}
+		if err != nil {
+			return nil, fmt.Errorf("%w: %w", ErrUnsent, err)
+		}
+		call := &Call{client: c, conn: conn, detach: context.AfterFunc(ctx, func() { conn.Close() })}
+		c.note(r)
+		if _, err := conn.Write(r.Bytes); err != nil {
+			call.Close()
+			return nil, fmt.Errorf("%w: %w", ErrUnsent, err)
+		}
+		return call, nil
+	}
+}
+
+// Do sends a request that pluto answers at once, and returns the reply.
+// A pluto that dies ends a reply in the same way: where that matters, use Begin, or Probe afterwards.
+func (c *Client) Do(ctx context.Context, r Request) (Reply, error) {
+	if r.Bytes == nil {
+		return c.fork(ctx, r)
+	}
+	call, err := c.send(ctx, r)
+	if err != nil {
+		return "", err
+	}
+	defer call.Close()
+	var reply strings.Builder
+	err = call.copyTo(&reply)
+	return Reply(reply.String()), err
+}
+
+// fork is Do without a Protocol.
+func (c *Client) fork(ctx context.Context, r Request) (Reply, error) {
+	args := strings.Fields(commands[r.Ops])
+	if at := slices.Index(args, sampleName); at >= 0 {
+		args[at] = r.Name
+	}
+	out, err := c.Whack(ctx, args...)
+	if err != nil {
+		return "", fmt.Errorf("%w: %w", ErrUnsent, err)
+	}
+	c.hear()
+	return Reply(out), nil
+}
+
+// Whack runs the installed whack against this pluto, for the rare request that calibration doesn't cover.
+func (c *Client) Whack(ctx context.Context, args ...string) (string, error) {
+	return c.Install.Reaper.Run(ctx, c.Install.Whack, append([]string{"--ctlsocket", c.Socket}, args...)...)
+}
+
+// Ask is Do for one of our own requests.
+func (c *Client) Ask(ctx context.Context, op Op, name string) (Reply, error) {
+	return c.Do(ctx, c.Protocol.Request(op, name, ""))
+}
+
+// Probe succeeds if pluto's event loop runs. Pluto serves requests one by one, so it has then acted on all earlier ones.
+func (c *Client) Probe(ctx context.Context) error {
+	reply, err := c.Ask(ctx, BriefStatus, "")
+	if err == nil && !strings.Contains(string(reply), "IKE SAs:") {
+		err = ErrDied
+	}
+	return err
+}
+
+// List reads pluto's states, and with Status for op its connections too. It fails rather than return a part.
+func (c *Client) List(ctx context.Context, op Op) (Listing, error) {
+	reply, err := c.Ask(ctx, op, "")
+	if err == nil {
+		err = c.Probe(ctx)
+	}
+	return ParseListing(reply), err
+}
+
+// Submit sends a request of our own that pluto may go on answering for long, and returns the start of the reply.
+func (c *Client) Submit(ctx context.Context, r Request) (Reply, error) {
+	if r.Bytes == nil {
+		return c.fork(ctx, r)
+	}
+	var reply strings.Builder
+	call, err := c.Begin(ctx, r, &reply)
+	if err != nil {
+		return "", err
+	}
+	go func() {
+		defer call.Close()
+		_ = call.Finish(ctx, io.Discard) // if we hung up instead, pluto would log an error for each line
+	}()
+	return Reply(reply.String()), nil
+}

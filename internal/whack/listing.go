@@ -1,0 +1,162 @@
+package whack
+
+import (
+	"net/netip"
+	"regexp"
+	"slices"
+	"strconv"
+	"strings"
+
+	"golang.org/x/sys/unix"
+
+	"pluto-supervisor/internal/xfrm"
+)
+
+// A Listing is pluto's own account of itself.
+type Listing struct {
+	Connections []Connection
+	States      []State
+}
+
+// A Connection is a loaded connection, or an instance of a template.
+type Connection struct {
+	Name     string
+	Aliases  []string
+	Instance bool
+	// Local and Remote are valid if Parsed.
+	Local, Remote End
+	Parsed        bool
+	// Routed is set if pluto has a policy in the kernel for it, and Up if pluto tries to keep it established.
+	Routed, Up bool
+	// Shunt is set for a passthrough or drop connection, and Marked if its policies have a mark.
+	Shunt, Marked bool
+}
+
+// A State is an IKE or Child SA, or a Child SA that waits for its IKE SA.
+type State struct {
+	Serial int
+	Name   string
+	// Phase is pluto's name for where the exchange stands, and empty for a state that waits.
+	Phase string
+	// Parent is a Child SA's IKE SA, if pluto says.
+	Parent         int
+	Retransmitting bool
+	// SAs are an established Child SA's, the outbound one first. Their IDs have no mark.
+	SAs []xfrm.SAID
+}
+
+// Settled reports whether the state is established, and not in some exchange that has yet to make it so.
+func (s State) Settled() bool {
+	return len(s.SAs) > 0 || strings.Contains(strings.ToUpper(s.Phase), "ESTABLISHED") ||
+		slices.ContainsFunc([]string{"MAIN_I4", "MAIN_R3", "AGGR_I2", "AGGR_R2"}, func(v1 string) bool { return strings.HasSuffix(s.Phase, v1) })
+}
+
+// Pluto doesn't escape names, so the patterns take the last quote that fits.
+var (
+	connectionPattern = regexp.MustCompile(`^("(.*)"(\[\d+\][^"]*?)?:) (\S.*)$`)
+	statePattern      = regexp.MustCompile(`^#(\d+): "(.*)"(?:\[\d+\](?: \S+?)??)?(?::\d+\S*)? ([A-Za-z].*)$`)
+	pendingPattern    = regexp.MustCompile(`^#(\d+): pending .*? for "(.*)"`)
+	parentPattern     = regexp.MustCompile(`(?:IKE SA |ISAKMP SA |isakmp)#(\d+)`)
+	protocols         = map[string]uint8{"esp": unix.IPPROTO_ESP, "ah": unix.IPPROTO_AH, "comp": unix.IPPROTO_COMP}
+)
+
+// ParseListing reads the reply to Status or ShowStates. It skips what it doesn't know.
+func ParseListing(reply Reply) Listing {
+	var l Listing
+	prefix := ""
+	for _, line := range reply.Lines() {
+		if detail, ok := strings.CutPrefix(line, prefix); ok && prefix != "" {
+			l.Connections[len(l.Connections)-1].addDetail(strings.TrimSpace(detail))
+		} else if strings.HasPrefix(line, "#") {
+			l.addState(line)
+		} else if m := connectionPattern.FindStringSubmatch(line); m != nil && strings.Contains(m[4], "...") {
+			c := Connection{Name: m[2], Instance: m[3] != ""}
+			c.parseTopology(m[4])
+			l.Connections, prefix = append(l.Connections, c), m[1]+"  "
+		}
+	}
+	return l
+}
+
+func (c *Connection) addDetail(detail string) {
+	key, value, _ := strings.Cut(detail, ": ")
+	switch key {
+	case "policy":
+		flags := strings.Split(strings.TrimSuffix(value, ";"), "+")
+		c.Up, c.Shunt = slices.Contains(flags, "UP"), slices.Contains(flags, "NEVER_NEGOTIATE")
+	case "aliases":
+		c.Aliases = strings.Fields(value)
+	case "nflog-group":
+		c.Marked = !strings.Contains(value, "mark: unset")
+	}
+}
+
+func (l *Listing) addState(line string) {
+	if m := pendingPattern.FindStringSubmatch(line); m != nil {
+		parent, _ := strconv.Atoi(m[1])
+		l.States = append(l.States, State{Name: m[2], Parent: parent})
+		return
+	}
+	m := statePattern.FindStringSubmatch(line)
+	if m == nil {
+		return
+	}
+	serial, _ := strconv.Atoi(m[1])
+	// A Child SA has a second line, with its SPIs.
+	if last := len(l.States) - 1; last >= 0 && l.States[last].Serial == serial {
+		l.States[last].SAs = parseSAs(m[3])
+		return
+	}
+	s := State{Serial: serial, Name: m[2], Retransmitting: strings.Contains(m[3], "RETRANSMIT")}
+	s.Phase, _, _ = strings.Cut(m[3], ";")
+	s.Phase, _, _ = strings.Cut(s.Phase, " (")
+	if parent := parentPattern.FindStringSubmatch(m[3]); parent != nil {
+		s.Parent, _ = strconv.Atoi(parent[1])
+	}
+	l.States = append(l.States, s)
+}
+
+// parseSAs finds the words of the form esp.SPI@ADDRESS.
+func parseSAs(text string) []xfrm.SAID {
+	var ids []xfrm.SAID
+	for word := range strings.FieldsSeq(text) {
+		name, rest, _ := strings.Cut(word, ".")
+		hex, host, _ := strings.Cut(strings.TrimSuffix(rest, ";"), "@")
+		if protocols[name] == 0 {
+			name, rest, _ = strings.Cut(word, ":") // the spelling for IPv6
+			hex, host, _ = strings.Cut(strings.TrimSuffix(rest, ";"), "@")
+		}
+		spi, spiErr := strconv.ParseUint(hex, 16, 32)
+		dst, dstErr := netip.ParseAddr(host)
+		if protocols[name] != 0 && spiErr == nil && dstErr == nil {
+			ids = append(ids, xfrm.SAID{Dst: dst, SPI: uint32(spi), Proto: protocols[name]})
+		}
+	}
+	return ids
+}
+
+// Established is the news, from pluto's log, that a Child SA is up.
+type Established struct {
+	Name string
+	// Initiator is set if our pluto began the exchange, in which case the peer is known to have the SAs.
+	Initiator bool
+	// Out and In are the SPIs.
+	Out, In uint32
+}
+
+var establishedPattern = regexp.MustCompile(
+	`^"(.*)"(?:\[\d+\] \S+)? #\d+: (initiator|responder) (established|rekeyed) Child SA[^{]*\{\S*?=>0x([0-9a-f]+) <0x([0-9a-f]+)`)
+
+// ParseEstablished recognises that line of the log, which only IKEv2 has.
+func ParseEstablished(line string) (Established, bool) {
+	if !strings.Contains(line, " Child SA") {
+		return Established{}, false
+	}
+	m := establishedPattern.FindStringSubmatch(line)
+	if m == nil {
+		return Established{}, false
+	}
+	out, outErr := strconv.ParseUint(m[4], 16, 32)
+	in, inErr := strconv.ParseUint(m[3], 16, 32)
+	return Established{Name: m[1], Initiator: m[2] == "initiator", Out: uint32(out), In: uint32(in)}, outErr == nil && inErr == nil
+}

@@ -1,0 +1,222 @@
+// Package whack speaks pluto's control protocol.
+//
+// A request is a raw C structure whose layout changes with each release, so none is written down here.
+// Calibrate learns what it needs from the installed whack, and the recordings serve as our own requests.
+// A reply is lines of text that end with the connection.
+package whack
+
+import (
+	"bytes"
+	"encoding/binary"
+	"errors"
+	"fmt"
+	"slices"
+	"strings"
+)
+
+// Op is a set of operations. One request may carry several.
+type Op uint32
+
+// The operations that the supervisor tells apart. A request with none of them is relayed as it is.
+const (
+	Delete Op = 1 << iota
+	Add
+	Key
+	Route
+	Unroute
+	Initiate
+	Down
+	Listen
+	Unlisten
+	Debug
+	RereadSecrets
+	Status
+	BriefStatus
+	ShowStates
+	ProcessStatus
+	TrafficStatus
+	ConnectionStatus
+	Shutdown
+	// The rest qualify another operation.
+	LeaveState
+	Async
+	// Replace marks an add from addconn, which replaces a connection of the same name.
+	Replace
+	endOfOps
+
+	// Changes are the operations that the ledger follows.
+	Changes = Delete | Add | Key | Route | Unroute | Initiate | Down | Listen | Unlisten | Debug
+)
+
+var opNames = strings.Fields(`delete add key route unroute initiate down listen unlisten debug rereadsecrets status
+	briefstatus showstates processstatus trafficstatus connectionstatus shutdown leave-state asynchronous replace`)
+
+// Has reports whether any of ops is in the set.
+func (o Op) Has(ops Op) bool { return o&ops != 0 }
+
+func (o Op) String() string {
+	var names []string
+	for i, name := range opNames {
+		if o.Has(1 << i) {
+			names = append(names, name)
+		}
+	}
+	if names == nil {
+		return "other"
+	}
+	return strings.Join(names, "+")
+}
+
+// Main is the set's first operation.
+func (o Op) Main() Op { return o &^ (LeaveState | Async | Replace) & -o }
+
+// A Request is one message to pluto.
+type Request struct {
+	Ops   Op
+	Name  string
+	Bytes []byte
+}
+
+func (r Request) String() string {
+	if r.Name == "" {
+		return r.Ops.String()
+	}
+	return fmt.Sprintf("%v %q", r.Ops, r.Name)
+}
+
+// MaxRequest is more than any whack sends.
+const MaxRequest = 32 << 10
+
+const magicSize, wordSize = 4, 8
+
+// Errors of Parse.
+var (
+	ErrIncomplete = errors.New("the request is incomplete")
+	ErrForeign    = errors.New("the request comes from another build of Libreswan than the running pluto")
+)
+
+// A Protocol is the request format of one build of Libreswan. A nil Protocol takes any bytes for one opaque request.
+type Protocol struct {
+	// Build changes whenever recorded requests may have stopped being valid.
+	Build string
+
+	network   string
+	magics    [][]byte
+	strings   int // where the strings begin, the name first
+	shortest  int
+	nuls      int // how many strings even an empty request has
+	nameSlot  int // where the name's length is, or zero
+	hostSlot  int
+	pointers  []int // words that differ from run to run: 5.x sends some of whack's own addresses
+	marks     map[Op][]mark
+	templates map[Op][]byte
+	withHost  []byte
+}
+
+// A mark is a byte that shows an operation: one with that value, or if that is zero, with any but zero.
+type mark struct {
+	at    int
+	value byte
+}
+
+// Network is the socket type, as package net names it.
+func (p *Protocol) Network() string {
+	if p == nil {
+		return "unix"
+	}
+	return p.network
+}
+
+// Parse classifies a request, which it does not copy.
+func (p *Protocol) Parse(data []byte) (Request, error) {
+	r := Request{Bytes: data}
+	switch {
+	case len(data) < magicSize:
+		return r, ErrIncomplete
+	case p == nil:
+		return r, nil
+	case !slices.ContainsFunc(p.magics, func(magic []byte) bool { return bytes.HasPrefix(data, magic) }):
+		return r, ErrForeign
+	case len(data) < p.shortest:
+		return r, ErrIncomplete
+	}
+	for op, marks := range p.marks {
+		if slices.ContainsFunc(marks, func(m mark) bool { return data[m.at] != 0 && (m.value == 0 || data[m.at] == m.value) }) {
+			r.Ops |= op
+		}
+	}
+	if !r.Ops.Has(Add) {
+		r.Ops &^= Replace
+	}
+	if r.Ops.Has(LeaveState) {
+		r.Ops |= Shutdown
+	}
+	tail := data[p.strings:]
+	if bytes.Count(tail, []byte{0}) < p.nuls {
+		return r, ErrIncomplete
+	}
+	if p.nameSlot == 0 || binary.LittleEndian.Uint16(data[p.nameSlot:]) != 0 {
+		name, _, ended := bytes.Cut(tail, []byte{0})
+		// Only a key's bytes may follow a named request's last string.
+		if !ended || len(name) > 0 && tail[len(tail)-1] != 0 && !r.Ops.Has(Key|Debug) && r.Ops != 0 {
+			return r, ErrIncomplete
+		}
+		r.Name = string(name)
+	}
+	return r, nil
+}
+
+// Request makes a request of our own. Only operations that take a name use it.
+// An Initiate is asynchronous, and goes to host if that is not empty.
+func (p *Protocol) Request(op Op, name, host string) Request {
+	r := Request{Ops: op, Name: name}
+	if p == nil {
+		return r
+	}
+	r.Bytes = p.templates[op]
+	if host != "" {
+		r.Bytes = p.substitute(p.withHost, sampleHost, host, p.hostSlot)
+	}
+	if name != "" {
+		r.Bytes = p.substitute(r.Bytes, sampleName, name, p.nameSlot)
+	}
+	return r
+}
+
+func (p *Protocol) substitute(data []byte, sample, text string, slot int) []byte {
+	data = slices.Concat(data[:p.strings], bytes.Replace(data[p.strings:], []byte(sample), []byte(text), 1))
+	if slot != 0 {
+		length := int(binary.LittleEndian.Uint16(data[slot:])) + len(text) - len(sample)
+		binary.LittleEndian.PutUint16(data[slot:], uint16(length))
+	}
+	return data
+}
+
+// Definition returns a copy of a request without the operations that whack can put beside an add,
+// so that a replay does nothing but load the connection.
+func (p *Protocol) Definition(r Request) []byte {
+	data := bytes.Clone(r.Bytes)
+	for op, marks := range p.marks {
+		if r.Ops.Has(op) && !op.Has(Add|Replace|Delete|Key|Debug) {
+			data[marks[0].at] = 0
+		}
+	}
+	return data
+}
+
+// Same reports whether two requests say the same.
+func (p *Protocol) Same(a, b []byte) bool {
+	a, b = bytes.Clone(a), bytes.Clone(b)
+	for _, at := range p.pointers {
+		if min(len(a), len(b)) >= at+wordSize {
+			copy(a[at:at+wordSize], b[at:])
+		}
+	}
+	return bytes.Equal(a, b)
+}
+
+// KeyID is the identity that a Key request is for.
+func (p *Protocol) KeyID(r Request) []byte {
+	id, _, _ := bytes.Cut(bytes.TrimLeft(r.Bytes[p.strings:], "\x00"), []byte{0})
+	return id
+}

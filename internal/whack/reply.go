@@ -1,0 +1,65 @@
+package whack
+
+import (
+	"errors"
+	"fmt"
+	"iter"
+	"strings"
+)
+
+// A Reply is what pluto answered: lines of a three-digit code, a space and text.
+type Reply string
+
+// Codes that mean the same in every version.
+const (
+	CodeDuplicateName = 20
+	CodeUnknownName   = 21
+	CodeNotListening  = 24
+	CodeClientProblem = 33
+)
+
+// Line makes a reply of one line.
+func Line(code int, text string) Reply {
+	const longest = 2000 // whack gives up on a line of 4 KiB
+	text = strings.Join(strings.Fields(text), " ")
+	return Reply(fmt.Sprintf("%03d %s\n", code, text[:min(len(text), longest)]))
+}
+
+// Lines yields each line's code and text. A line with no code, as 5.x's whack prints them, has code zero.
+func (r Reply) Lines() iter.Seq2[int, string] {
+	return func(yield func(int, string) bool) {
+		for line := range strings.Lines(string(r)) {
+			line, code := strings.TrimSuffix(line, "\n"), 0
+			if len(line) >= 3 && strings.Trim(line[:3], "0123456789") == "" && (len(line) == 3 || line[3] == ' ') {
+				code = int(line[0]-'0')*100 + int(line[1]-'0')*10 + int(line[2]-'0')
+				line = line[min(4, len(line)):]
+			}
+			if !yield(code, line) {
+				return
+			}
+		}
+	}
+}
+
+// HasCode reports whether any line has that code.
+func (r Reply) HasCode(want int) bool {
+	for code := range r.Lines() {
+		if code == want {
+			return true
+		}
+	}
+	return false
+}
+
+// Err is the first line that reports a failure, or nil.
+func (r Reply) Err() error {
+	for code, text := range r.Lines() {
+		if code >= 20 && code < 100 {
+			return errors.New(text)
+		}
+	}
+	return nil
+}
+
+// Added reports whether pluto says that it has loaded a connection.
+func (r Reply) Added() bool { return strings.Contains(string(r), `": added `) }

@@ -1,0 +1,158 @@
+package xfrm
+
+import (
+	"errors"
+	"fmt"
+	"os"
+	"slices"
+	"sync"
+
+	"github.com/mdlayher/netlink"
+	"golang.org/x/sys/unix"
+)
+
+// DisarmDebug starts the program again without NLDEBUG, if that is set. The netlink library reads
+// the variable before main runs, and would then print every message, keys included.
+func DisarmDebug() error {
+	if os.Getenv("NLDEBUG") == "" {
+		return nil
+	}
+	self, err := os.Executable()
+	if err == nil {
+		err = errors.Join(os.Unsetenv("NLDEBUG"), unix.Exec(self, os.Args, os.Environ()))
+	}
+	return fmt.Errorf("NLDEBUG would log keys, so unset it: %w", err)
+}
+
+// Kernel reads and changes the SAs and policies of our network namespace.
+type Kernel struct {
+	mu   sync.Mutex
+	conn *netlink.Conn
+}
+
+func dial(groups uint32) (*netlink.Conn, error) {
+	conn, err := netlink.Dial(unix.NETLINK_XFRM, &netlink.Config{Groups: groups, MessageBufferSize: 32 << 10})
+	if err != nil {
+		return nil, fmt.Errorf("opening XFRM, which needs CAP_NET_ADMIN and the xfrm_user module: %w", err)
+	}
+	return conn, nil
+}
+
+// Open connects to the kernel.
+func Open() (*Kernel, error) {
+	conn, err := dial(0)
+	if err != nil {
+		return nil, err
+	}
+	// Both only improve errors: the first explains them, the second keeps the request's keys out of them.
+	_ = conn.SetOption(netlink.ExtendedAcknowledge, true)
+	_ = conn.SetOption(netlink.CapAcknowledge, true)
+	return &Kernel{conn: conn}, nil
+}
+
+// Close releases the connection.
+func (k *Kernel) Close() error { return k.conn.Close() }
+
+func (k *Kernel) execute(kind netlink.HeaderType, flags netlink.HeaderFlags, data []byte) ([]netlink.Message, error) {
+	k.mu.Lock()
+	defer k.mu.Unlock()
+	return k.conn.Execute(netlink.Message{Header: netlink.Header{Type: kind, Flags: netlink.Request | flags}, Data: data})
+}
+
+func (k *Kernel) change(kind netlink.HeaderType, marshal func() ([]byte, error)) error {
+	data, err := marshal()
+	if err == nil {
+		_, err = k.execute(kind, netlink.Acknowledge, data)
+	}
+	clear(data)
+	return err
+}
+
+// list dumps one kind of object, and wipes each message once it is parsed.
+func list[T SA | Policy | savedSA](k *Kernel, kind netlink.HeaderType, parse func([]byte) (T, bool, error)) ([]T, error) {
+	k.mu.Lock()
+	defer k.mu.Unlock()
+	_, err := k.conn.Send(netlink.Message{Header: netlink.Header{Type: kind, Flags: netlink.Request | netlink.Dump}})
+	if err != nil {
+		return nil, err
+	}
+	var all []T
+	for message, receiveErr := range k.conn.ReceiveIter() {
+		if receiveErr != nil {
+			return nil, receiveErr
+		}
+		item, wanted, parseErr := parse(message.Data)
+		clear(message.Data)
+		if err = errors.Join(err, parseErr); wanted {
+			all = append(all, item)
+		}
+	}
+	return all, err
+}
+
+// Dump reads all policies and then all SAs. Pluto installs them in the opposite order,
+// so a tunnel policy in the dump has its SAs there too.
+func (k *Kernel) Dump() (Dump, error) {
+	policies, err := list(k, msgGetPolicy, parsePolicy)
+	if err != nil {
+		return Dump{}, fmt.Errorf("listing policies: %w", err)
+	}
+	sas, err := list(k, msgGetSA, parseSA)
+	if err != nil {
+		return Dump{}, fmt.Errorf("listing SAs: %w", err)
+	}
+	return Dump{SAs: sas, Policies: policies}, nil
+}
+
+// Put adds a policy, or replaces the one with its key.
+func (k *Kernel) Put(p Policy) error {
+	if err := k.change(msgUpdPolicy, p.marshal); err != nil {
+		return fmt.Errorf("putting policy %v: %w", p.Key, err)
+	}
+	return nil
+}
+
+// DeletePolicy removes a policy, if it is there.
+func (k *Kernel) DeletePolicy(key Key) error {
+	err := k.change(msgDelPolicy, func() ([]byte, error) {
+		return join(wirePolicyID{Selector: key.wire(), Dir: uint8(key.Dir)}, key.attributes())
+	})
+	if err != nil && !errors.Is(err, unix.ENOENT) {
+		return fmt.Errorf("deleting policy %v: %w", key, err)
+	}
+	return nil
+}
+
+// DeleteSA removes an SA, if it is there.
+func (k *Kernel) DeleteSA(id SAID) error {
+	if err := k.change(msgDelSA, id.marshal); err != nil && !errors.Is(err, unix.ESRCH) {
+		return fmt.Errorf("deleting SA %v: %w", id, err)
+	}
+	return nil
+}
+
+// SetLifetime changes an SA's limits. Its sequence numbers and its traffic are not affected.
+func (k *Kernel) SetLifetime(id SAID, lifetime Lifetime) error {
+	err := k.change(msgUpdSA, func() ([]byte, error) {
+		request, err := id.marshal()
+		if err != nil {
+			return nil, err
+		}
+		replies, err := k.execute(msgGetSA, 0, request)
+		if err != nil || len(replies) == 0 {
+			return nil, errors.Join(err, unix.ESRCH)
+		}
+		defer clear(replies[0].Data)
+		sa, attrs, err := split[wireSA](replies[0].Data)
+		if err != nil {
+			return nil, err
+		}
+		sa.Lifetime = lifetime
+		// The kernel builds a whole SA from an update before it copies the limits: keep that one off the NIC.
+		return join(sa, slices.DeleteFunc(attrs, func(a netlink.Attribute) bool { return a.Type == attrOffload }))
+	})
+	if err != nil {
+		return fmt.Errorf("limiting SA %v: %w", id, err)
+	}
+	return nil
+}

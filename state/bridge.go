@@ -1,0 +1,258 @@
+package state
+
+import (
+	"net/netip"
+	"slices"
+
+	"pluto-supervisor/internal/xfrm"
+)
+
+// A bridger plans what must happen between the death of one pluto and the start of the next.
+// It enters what it finds in the snapshot.
+type bridger struct {
+	clock
+	view *view
+	snap *snapshot
+	// adopt allows taking on what the snapshot doesn't know.
+	adopt bool
+	// owner names the dead pluto's connection for a tunnel that it made too late for the snapshot.
+	owner func(xfrm.Key, tunnel) string
+	// moved reports whether an SA has carried a packet since we last looked.
+	moved func(xfrm.SA) bool
+
+	plan   plan
+	fenced []string
+	shared map[netip.Addr]bool
+	tags   map[xfrm.SAID]tag // of the SAs handled so far; one SA can serve several selectors
+}
+
+func (b *bridger) run() {
+	b.shared, b.tags = b.view.sharedPeers(), map[xfrm.SAID]tag{}
+	b.view.addHalfMade()
+	for key := range b.snap.sites {
+		b.view.site(key)
+	}
+	var orphans []xfrm.SAID
+	for _, s := range b.view.sites {
+		orphans = append(orphans, b.site(s)...)
+	}
+	for _, id := range orphans {
+		if sa, ok := b.view.sas[unmarked(id)]; ok && tagOf(sa.Lifetime) == 0 && b.tags[sa.SAID] == 0 {
+			b.plan.add(deleteSA{sa.SAID})
+		}
+	}
+	for id := range b.view.kept {
+		if b.adopt {
+			b.snap.keep(id, "")
+		}
+	}
+}
+
+// addHalfMade makes a site for each inbound tunnel policy that has none.
+func (v *view) addHalfMade() {
+	for _, policies := range v.inbound {
+		for _, in := range policies {
+			if isTunnel(in) {
+				v.site(mirror(in.Key))
+			}
+		}
+	}
+}
+
+// site plans for one selector, and returns the SAs that are of no use unless another selector has them.
+func (b *bridger) site(s *site) []xfrm.SAID {
+	t := b.view.tunnelAt(s)
+	record, recorded := b.snap.sites[s.key]
+	if record.name == "" {
+		record.name = b.owner(s.key, t)
+	}
+	mark := b.tagFor(s, t)
+	inherited := s.guard != nil || s.stale != nil || s.bridge != nil && !tagOf(s.bridge.Lifetime).has(tagPresumed)
+	orphans := slices.Concat(record.sas, ids(t.outSAs), ids(t.inSAs))
+	switch {
+	case s.stale != nil && tagOf(s.stale.Lifetime).has(tagPresumed):
+		return nil
+	case !recorded && record.name == "" && (!inherited || !b.adopt):
+		if b.adopt && t.whole && len(t.inSAs) > 0 && len(t.inbound) > 0 && inSeries(t.outSAs[0].Reqid) {
+			b.plan.add(b.bridges(s, t, mark|tagTunnel|tagPresumed)...)
+			b.snap.presume(mark, *s.live, t)
+		}
+		return nil
+	case s.live == nil && !inherited:
+		// Pluto removes SAs along with policies, and never the guard: with the SAs still there, it was someone else.
+		if record.guarded && slices.ContainsFunc(record.sas, b.view.has) {
+			b.fenced = append(b.fenced, record.name)
+		}
+		delete(b.snap.sites, s.key)
+		b.plan.add(deletePolicies(t.inbound...)...)
+		return orphans
+	}
+
+	var changes []change
+	record.guarded = s.live == nil && (s.stale == nil || protects(*s.stale)) || s.live != nil && protects(*s.live)
+	if record.guarded && s.guard == nil {
+		changes = append(changes, put{guardFor(s.key)})
+	}
+	if s.bridge != nil || s.live != nil && isTunnel(*s.live) || s.live == nil && s.stale == nil && (!recorded || len(record.sas) > 0) {
+		mark |= tagTunnel
+	}
+	if t.whole {
+		changes = append(changes, b.bridges(s, t, mark)...)
+	}
+	if t.whole || s.bridge != nil {
+		changes = append(changes, b.tagSAs(t, mark)...)
+	}
+	b.plan.add(append(changes, closures(s, t, mark)...)...)
+	record.sas = nil
+	b.snap.sites[s.key] = record
+	b.snap.keep(mark, record.name)
+	return orphans
+}
+
+func (v *view) has(id xfrm.SAID) bool {
+	_, ok := v.sas[unmarked(id)]
+	return ok
+}
+
+func ids(sas []xfrm.SA) []xfrm.SAID {
+	var all []xfrm.SAID
+	for _, sa := range sas {
+		all = append(all, sa.SAID)
+	}
+	return all
+}
+
+func (b *bridger) tagFor(s *site, t tunnel) tag {
+	switch {
+	case s.bridge != nil:
+		return tagOf(s.bridge.Lifetime).id()
+	case s.stale != nil:
+		return tagOf(s.stale.Lifetime) &^ tagPresumed
+	case len(t.outSAs) > 0 && b.tags[t.outSAs[0].SAID] != 0:
+		return b.tags[t.outSAs[0].SAID]
+	}
+	return newTag(s.key)
+}
+
+// bridges copies a tunnel's policies to where the next pluto's traps and blocks can't displace them.
+func (b *bridger) bridges(s *site, t tunnel, mark tag) []change {
+	outSAs, inSAs := t.outSAs, t.inSAs
+	if older := b.view.kept[mark.id()]; older != nil {
+		outSAs, inSAs = slices.Concat(outSAs, older.outSAs), slices.Concat(inSAs, older.inSAs)
+	}
+	b.tags[t.outSAs[0].SAID] = mark.id()
+	generation, _ := inUse(outSAs, inSAs, b.moved)
+	lifetime := mark.lifetime()
+	lifetime.HardAdd = b.bridgeSeconds(generationOf(carriers(outSAs), generation))
+
+	var changes []change
+	for _, p := range append(slices.Clone(t.inbound), *s.live) {
+		bridge, existing := p, s.bridge
+		bridge.User, bridge.Lifetime = bridgeUser, lifetime
+		if p.Dir == xfrm.Out {
+			bridge.Templates = pinned(p.Templates, outSAs, generation)
+		} else {
+			bridge.Templates, existing = inboundTemplates(p.Templates, inSAs, generation, b.shared[t.peer]), b.view.inBridges[p.Key]
+		}
+		switch {
+		case existing != nil && existing.Priority <= p.Priority:
+			bridge.Priority = existing.Priority
+			changes = append(changes, put{bridge})
+		case p.Priority > 0 && (mark.has(tagPresumed) || !b.view.tiesAhead(p)):
+			bridge.Priority--
+			changes = append(changes, put{bridge})
+		case !mark.has(tagPresumed):
+			// Among equals with one selector the kernel takes the first, and a replacement inherits its place.
+			// So the old policy leaves, and its closure comes back behind the bridge.
+			changes = append(changes, put{bridge}, deletePolicy{p.Key})
+		}
+	}
+	return changes
+}
+
+// tiesAhead reports whether a copy of p one step ahead would tie with a policy that now takes precedence over it.
+func (v *view) tiesAhead(p xfrm.Policy) bool {
+	return slices.ContainsFunc(v.byPriority[rank{p.Dir, p.Priority - 1}], p.Overlaps)
+}
+
+// inUse says which generation of a tunnel's SAs the peer is known to have, counting back from the newest. That is the newest,
+// unless its inbound SA is unused while an older one still receives. It isn't sure if none shows any sign.
+func inUse(outSAs, inSAs []xfrm.SA, moved func(xfrm.SA) bool) (generation int, sure bool) {
+	for i, in := range carriers(inSAs) {
+		if i == 0 && in.Packets > 0 || i > 0 && i < len(carriers(outSAs)) && moved(in) {
+			return i, true
+		}
+	}
+	return 0, false
+}
+
+func generationOf(sas []xfrm.SA, generation int) xfrm.SA {
+	if len(sas) == 0 {
+		return xfrm.SA{}
+	}
+	return sas[min(generation, len(sas)-1)]
+}
+
+// pinned ties templates to one generation of SAs by SPI, since the next pluto deals the reqids anew.
+func pinned(templates []xfrm.Template, sas []xfrm.SA, generation int) []xfrm.Template {
+	templates = slices.Clone(templates)
+	for i, t := range templates {
+		sa := generationOf(slices.DeleteFunc(slices.Clone(sas), func(sa xfrm.SA) bool { return sa.Proto != t.Proto }), generation)
+		if sa.SPI == 0 {
+			continue
+		}
+		templates[i].SPI, templates[i].Reqid = sa.SPI, sa.Reqid
+		if !t.Dst.IsUnspecified() {
+			templates[i].Src, templates[i].Dst = sa.Src, sa.Dst
+		}
+	}
+	return templates
+}
+
+// inboundTemplates lets in any SA from the peer's address, so that the old and the new both pass.
+// Where several identities may share that address, they could then spoof each other, so it lets in only the old.
+func inboundTemplates(templates []xfrm.Template, inSAs []xfrm.SA, generation int, shared bool) []xfrm.Template {
+	if shared {
+		return pinned(templates, inSAs, generation)
+	}
+	templates = slices.Clone(templates)
+	for i := range templates {
+		templates[i].Reqid = 0
+	}
+	return templates
+}
+
+// tagSAs gives the SAs their tag and time limit, and soft-expires them: the kernel then prefers
+// any new SA with the same reqid, whatever the wall clock does.
+func (b *bridger) tagSAs(t tunnel, mark tag) []change {
+	var changes []change
+	for i, sa := range slices.Concat(t.inSAs, t.outSAs) {
+		l := b.limit(sa)
+		l.SoftAdd, l.SoftPackets, l.SoftUse = 1, 1, uint64(mark.id())
+		if i < len(t.inSAs) {
+			l.SoftUse |= uint64(tagInbound)
+		}
+		b.tags[sa.SAID] = mark.id()
+		changes = append(changes, limitSA{sa.SAID, l})
+	}
+	return changes
+}
+
+// closures tags the dead pluto's policies as stale. Those of a tunnel become blocks, or their reqid would
+// match another connection's new SA. A trap or a shunt does no harm, and stays what it is.
+func closures(s *site, t tunnel, mark tag) []change {
+	policies := slices.Clone(t.inbound)
+	if s.live != nil {
+		policies = append(policies, *s.live)
+	} else if s.stale == nil {
+		policies = append(policies, xfrm.Policy{Key: s.key, Priority: guardPriority, Block: true})
+	}
+	var changes []change
+	for _, p := range policies {
+		if p.Lifetime = mark.lifetime(); isTunnel(p) {
+			p.Block, p.Templates = true, nil
+		}
+		changes = append(changes, put{p})
+	}
+	return changes
+}

@@ -1,0 +1,123 @@
+package state
+
+import (
+	"errors"
+	"fmt"
+	"time"
+
+	"golang.org/x/sys/unix"
+
+	"pluto-supervisor/internal/xfrm"
+)
+
+// Kernel is the part of xfrm.Kernel that the Keeper uses.
+type Kernel interface {
+	Dump() (xfrm.Dump, error)
+	Put(p xfrm.Policy) error
+	DeletePolicy(key xfrm.Key) error
+	DeleteSA(id xfrm.SAID) error
+	SetLifetime(id xfrm.SAID, lifetime xfrm.Lifetime) error
+}
+
+// A change is one request to the kernel.
+type change interface {
+	fmt.Stringer
+	apply(k Kernel) error
+}
+
+type (
+	put          struct{ xfrm.Policy }
+	deletePolicy struct{ xfrm.Key }
+	deleteSA     struct{ xfrm.SAID }
+	limitSA      struct {
+		xfrm.SAID
+		lifetime xfrm.Lifetime
+	}
+)
+
+func (c put) apply(k Kernel) error          { return k.Put(c.Policy) }
+func (c deletePolicy) apply(k Kernel) error { return k.DeletePolicy(c.Key) }
+func (c deleteSA) apply(k Kernel) error     { return k.DeleteSA(c.SAID) }
+
+func (c limitSA) apply(k Kernel) error {
+	if err := k.SetLifetime(c.SAID, c.lifetime); !errors.Is(err, unix.ESRCH) {
+		return err
+	}
+	return nil
+}
+
+func (c put) String() string          { return "put " + describe(c.Key) }
+func (c deletePolicy) String() string { return describe(c.Key) }
+func (c deleteSA) String() string     { return "SA " + c.SAID.String() }
+func (c limitSA) String() string      { return "limit SA " + c.SAID.String() }
+
+func describe(key xfrm.Key) string {
+	kind := map[uint32]string{0: "policy", bridgeUser: "bridge", guardUser: "guard"}[key.User]
+	return kind + " " + key.String()
+}
+
+// A plan is a sequence of changes for each tunnel. A change relies on those before it in its sequence.
+type plan [][]change
+
+func (p *plan) add(changes ...change) {
+	if len(changes) > 0 {
+		*p = append(*p, changes)
+	}
+}
+
+// apply ends a sequence at its first failure, and goes on with the others.
+func (p plan) apply(k Kernel) error {
+	const reported = 3
+	var errs []error
+	for _, sequence := range p {
+		for _, c := range sequence {
+			if err := c.apply(k); err != nil {
+				errs = append(errs, err)
+				break
+			}
+		}
+	}
+	if len(errs) > reported {
+		errs = append(errs[:reported], fmt.Errorf("and %d more", len(errs)-reported))
+	}
+	return errors.Join(errs...)
+}
+
+func deletePolicies(policies ...xfrm.Policy) []change {
+	var changes []change
+	for _, p := range policies {
+		changes = append(changes, deletePolicy{p.Key})
+	}
+	return changes
+}
+
+func deleteSAs(lists ...[]xfrm.SA) []change {
+	var changes []change
+	for _, sas := range lists {
+		for _, sa := range sas {
+			changes = append(changes, deleteSA{sa.SAID})
+		}
+	}
+	return changes
+}
+
+// A clock turns --keep-for into the kernel's limits, which count from an object's creation.
+type clock struct {
+	now     time.Time
+	keepFor time.Duration
+}
+
+// limit is an SA's lifetime once its pluto has gone. A limit that it already has stands.
+func (c clock) limit(sa xfrm.SA) xfrm.Lifetime {
+	l := sa.Lifetime
+	if l.HardAdd == 0 {
+		l.HardAdd = uint64(max(0, c.now.Unix()-int64(sa.Added)) + int64(max(1, c.keepFor.Seconds())))
+	}
+	return l
+}
+
+// bridgeSeconds is how long a bridge over that SA may live: a little less, since a bridge without its SA is a black hole.
+func (c clock) bridgeSeconds(sa xfrm.SA) uint64 {
+	const margin = 2
+	return uint64(max(1, int64(sa.Added+c.limit(sa).HardAdd)-c.now.Unix()-margin))
+}

@@ -1,0 +1,100 @@
+package state
+
+import (
+	"net/netip"
+	"regexp"
+	"slices"
+)
+
+// An Origin is who declared a connection.
+type Origin string
+
+// The origins. Pluto loads those of the first by itself, so the ledger has no definition for them.
+const (
+	FromConfig  Origin = "config"
+	FromWhack   Origin = "whack"
+	FromAddconn Origin = "addconn"
+)
+
+// A Wish is what a client last asked for. The empty one leaves it to the config.
+type Wish string
+
+// The wishes.
+const (
+	Yes Wish = "yes"
+	No  Wish = "no"
+)
+
+// A Recording is requests as a client sent them, and the means to encode them again for another build.
+type Recording struct {
+	Requests [][]byte `json:"requests,omitempty"`
+	Build    string   `json:"build,omitempty"`
+	// Args are whack's, if they could be read. They never hold a password.
+	Args []string `json:"args,omitempty"`
+}
+
+// An Entry is what the ledger knows of one connection. Its slices are never changed in place.
+type Entry struct {
+	Name   string `json:"name"`
+	Origin Origin `json:"origin"`
+	// Serial is the order of declaration.
+	Serial uint64 `json:"serial"`
+	Recording
+	// Config is the file that addconn read, if it named one. Elsewhere is set if our own view of that file lacked the connection.
+	Config    string   `json:"config,omitempty"`
+	Elsewhere bool     `json:"elsewhere,omitempty"`
+	Aliases   []string `json:"aliases,omitempty"`
+
+	Route Wish `json:"route,omitempty"`
+	Up    Wish `json:"up,omitempty"`
+	// Peers are those that it was last seen up with. Trapped is set if it was last seen down, with a trap.
+	Peers   []netip.Addr `json:"peers,omitempty"`
+	Role    Role         `json:"role,omitempty"`
+	Trapped bool         `json:"trapped,omitempty"`
+
+	// Deleted marks a connection that a client deleted and that pluto would load again.
+	Deleted bool `json:"deleted,omitempty"`
+	// Shadows is set if the config may have another connection of this name.
+	Shadows bool `json:"shadows,omitempty"`
+	Fenced  bool `json:"fenced,omitempty"`
+	// Strikes counts the plutos in a row that ended while they were busy with this connection.
+	Strikes int `json:"strikes,omitempty"`
+}
+
+// strikeLimit is more than chance would give.
+const strikeLimit = 3
+
+// SetAside reports whether the connection is no longer replayed, because it seems to kill pluto.
+func (e Entry) SetAside() bool { return e.Strikes >= strikeLimit }
+
+// Idle reports whether the connection is to be neither routed nor initiated.
+func (e Entry) Idle() bool { return e.Deleted || e.Fenced || e.SetAside() }
+
+var expansionPattern = regexp.MustCompile(`/\d+x\d+$`)
+
+// Section is the name of the config section behind a connection: subnets= makes "name/1x2" of "name".
+func Section(name string) string { return expansionPattern.ReplaceAllString(name, "") }
+
+// groups lists the other names by which a request can reach the connection.
+func (e Entry) groups() []string {
+	if section := Section(e.Name); section != e.Name && !slices.Contains(e.Aliases, section) {
+		return append(slices.Clone(e.Aliases), section)
+	}
+	return e.Aliases
+}
+
+// A Setting is a request for the whole of pluto: a debug option or a public key.
+type Setting struct {
+	// Group is the key's identity, and empty for debugging.
+	Group string `json:"group,omitempty"`
+	Recording
+}
+
+// Globals are the part of the ledger that belongs to no connection.
+type Globals struct {
+	Settings []Setting `json:"settings,omitempty"`
+	// Deaf is set after --unlisten.
+	Deaf bool `json:"deaf,omitempty"`
+	// Reload is set from an operator's restart until the config has been read again.
+	Reload bool `json:"reload,omitempty"`
+}

@@ -1,0 +1,127 @@
+package state
+
+import (
+	"errors"
+	"maps"
+	"net/netip"
+	"os"
+	"slices"
+	"sync"
+	"time"
+
+	"pluto-supervisor/internal/xfrm"
+)
+
+// keepaliveInterval is a quarter of pluto's own, since we can't know what the config asked for.
+const keepaliveInterval = 5 * time.Second
+
+// A Hold keeps ESP in UDP flowing while there is no pluto: it has a socket on each port that SAs use,
+// and sends NAT keepalives for the SAs that no pluto manages.
+type Hold struct {
+	// Opened, if set, is told of each new socket.
+	Opened func(xfrm.Port, *xfrm.EncapSocket)
+	// Prune closes a socket when its port is no longer in use.
+	Prune bool
+
+	mu      sync.Mutex
+	sockets map[xfrm.Port]*xfrm.EncapSocket
+	sent    time.Time
+}
+
+// Adopt takes on a socket from an earlier process.
+func (h *Hold) Adopt(file *os.File) error {
+	socket, port, err := xfrm.AdoptEncap(file)
+	if err == nil {
+		h.mu.Lock()
+		defer h.mu.Unlock()
+		h.add(port, socket)
+	}
+	return err
+}
+
+func (h *Hold) add(port xfrm.Port, socket *xfrm.EncapSocket) {
+	if h.sockets == nil {
+		h.sockets = map[xfrm.Port]*xfrm.EncapSocket{}
+	}
+	h.sockets[port] = socket
+}
+
+func localPort(out xfrm.SA) xfrm.Port { return xfrm.Port{Number: out.SrcPort, IPv6: out.Src.Is6()} }
+
+// Serve does what is due for these outbound SAs.
+func (h *Hold) Serve(managed, unmanaged []xfrm.SA) error {
+	h.mu.Lock()
+	defer h.mu.Unlock()
+	var errs []error
+	used := map[xfrm.Port]bool{}
+	for _, sa := range slices.Concat(managed, unmanaged) {
+		port := localPort(sa)
+		if port.Number != 0 && !used[port] && h.sockets[port] == nil {
+			socket, err := xfrm.ListenEncap(port)
+			if errs = append(errs, err); err == nil {
+				if h.add(port, socket); h.Opened != nil {
+					h.Opened(port, socket)
+				}
+			}
+		}
+		used[port] = true
+	}
+	for port, socket := range h.sockets {
+		if h.Prune && !used[port] {
+			errs = append(errs, socket.Close())
+			delete(h.sockets, port)
+		}
+	}
+	if len(unmanaged) > 0 && time.Since(h.sent) >= keepaliveInterval {
+		h.sent = time.Now()
+		done := map[[2]netip.AddrPort]bool{}
+		for _, sa := range unmanaged {
+			path := [2]netip.AddrPort{netip.AddrPortFrom(sa.Src, sa.SrcPort), netip.AddrPortFrom(sa.Dst, sa.DstPort)}
+			if socket := h.sockets[localPort(sa)]; socket != nil && !done[path] {
+				_ = socket.Keepalive(sa.Src, path[1]) // where this has no route, neither has the tunnel
+			}
+			done[path] = true
+		}
+	}
+	return errors.Join(errs...)
+}
+
+// Ports lists the held ports' numbers.
+func (h *Hold) Ports() []uint16 {
+	h.mu.Lock()
+	defer h.mu.Unlock()
+	var ports []uint16
+	for port := range maps.Keys(h.sockets) {
+		ports = append(ports, port.Number)
+	}
+	slices.Sort(ports)
+	return slices.Compact(ports)
+}
+
+// Watch is one round of the hold command, which has only the kernel to go by. It serves every guarded or kept tunnel,
+// and if abandoned says after the dump that no IKE daemon is there, gives their SAs a time limit. It returns how many got one.
+func (h *Hold) Watch(kernel Kernel, keepFor time.Duration, abandoned func() bool) (int, error) {
+	dump, err := kernel.Dump()
+	if err != nil {
+		return 0, err
+	}
+	v, alone := newView(dump, newSnapshot()), abandoned()
+	var p plan
+	var sas []xfrm.SA
+	for _, s := range v.sites {
+		if s.guard == nil {
+			continue
+		}
+		t := v.tunnelAt(s)
+		if sas = append(sas, t.outSAs...); alone {
+			p.add(clock{time.Now(), keepFor}.limitAll(t)...)
+		}
+	}
+	for _, k := range v.kept {
+		sas = append(sas, k.outSAs...)
+	}
+	if alone {
+		return len(slices.Concat(p...)), errors.Join(h.Serve(nil, sas), p.apply(kernel))
+	}
+	return 0, h.Serve(sas, nil)
+}

@@ -1,0 +1,177 @@
+package state
+
+import (
+	"bytes"
+	"encoding/json"
+	"errors"
+	"fmt"
+	"hash/crc32"
+	"io/fs"
+	"net/url"
+	"os"
+	"strings"
+	"unicode/utf8"
+
+	"pluto-supervisor/internal/proc"
+	"pluto-supervisor/internal/rundir"
+	"pluto-supervisor/internal/xfrm"
+)
+
+// The ledger's file is a header line, then one line for each change: a CRC-32 in hex, a space, and JSON.
+// The checksum covers the epoch too, so that a line proves by itself that it is of this boot and namespace.
+// Nothing is synced, since the page cache outlives any process and the file is void after a reboot.
+const (
+	ledgerVersion = 1
+	headerFormat  = "pluto-supervisor ledger %d %s\n"
+)
+
+// Epoch names this boot and this network namespace. State from any other is void.
+func Epoch() (string, error) {
+	boot, bootErr := proc.BootID()
+	namespace, namespaceErr := xfrm.NamespaceID()
+	return boot + "/" + namespace, errors.Join(bootErr, namespaceErr)
+}
+
+// A record is one change, which is in the file whole or not at all.
+type record struct {
+	Drop    []string `json:"drop,omitempty"`
+	Put     []Entry  `json:"put,omitempty"`
+	Globals *Globals `json:"globals,omitempty"`
+}
+
+type journal struct {
+	path, epoch string
+	file        *os.File
+	weight      int // of what the file holds, in entries
+}
+
+func (j *journal) checksum(body []byte) []byte {
+	return fmt.Appendf(nil, "%08x", crc32.Update(crc32.ChecksumIEEE([]byte(j.epoch)), crc32.IEEETable, body))
+}
+
+func (j *journal) encode(r record) ([]byte, error) {
+	body, err := json.Marshal(r.mapText(escape))
+	return fmt.Appendf(nil, "%s %s\n", j.checksum(body), body), err
+}
+
+// read returns what is readable. If something isn't, it sets the file aside and says so.
+func (j *journal) read() ([]record, error) {
+	text, err := os.ReadFile(j.path)
+	if errors.Is(err, fs.ErrNotExist) {
+		return nil, nil
+	}
+	var records []record
+	if err == nil {
+		records, err = j.parse(text)
+	}
+	if err != nil {
+		aside := j.path + ".damaged"
+		err = errors.Join(fmt.Errorf("the ledger is damaged, and set aside as %s: %w; declare again any connection that is missing", aside, err),
+			os.RemoveAll(aside), os.Rename(j.path, aside))
+	}
+	return records, err
+}
+
+func (j *journal) parse(text []byte) ([]record, error) {
+	var version int
+	var epoch string
+	header, _, _ := bytes.Cut(text, []byte("\n"))
+	_, headerErr := fmt.Sscanf(string(header)+"\n", headerFormat, &version, &epoch)
+	if headerErr == nil && version > ledgerVersion {
+		return nil, fmt.Errorf("its format is version %d, and this release reads up to %d", version, ledgerVersion)
+	}
+	var records []record
+	unreadable := 0
+	for line := range bytes.Lines(text) {
+		line, whole := bytes.CutSuffix(line, []byte("\n"))
+		sum, body, _ := bytes.Cut(line, []byte(" "))
+		var r record
+		switch {
+		case bytes.Equal(sum, j.checksum(body)) && json.Unmarshal(body, &r) == nil:
+			records = append(records, r.mapText(unescape))
+		case headerErr == nil && (bytes.Equal(line, header) || !whole):
+			// A last line without its end is a write that was cut short, and that no client was told about.
+		default:
+			unreadable++
+		}
+	}
+	if unreadable == 0 || headerErr == nil && epoch != j.epoch && len(records) == 0 {
+		return records, nil
+	}
+	return records, fmt.Errorf("%d lines are unreadable, and the other %d are in use", unreadable, len(records))
+}
+
+func (j *journal) append(r record) error {
+	line, err := j.encode(r)
+	if err == nil {
+		_, err = j.file.Write(line)
+	}
+	if j.weight += max(1, len(r.Put)); err != nil {
+		j.close() // it may end in half a line, so only a rewrite will do now
+	}
+	return err
+}
+
+// rewrite replaces the file with one line for each of records, so that damage to a line loses no more than that.
+func (j *journal) rewrite(records []record) error {
+	j.close()
+	text := fmt.Appendf(nil, headerFormat, ledgerVersion, j.epoch)
+	for _, r := range records {
+		line, err := j.encode(r)
+		if err != nil {
+			return err
+		}
+		text = append(text, line...)
+	}
+	err := rundir.WriteFile(j.path, text, 0o600)
+	if err == nil {
+		j.file, err = os.OpenFile(j.path, os.O_WRONLY|os.O_APPEND, 0)
+		j.weight = len(records)
+	}
+	return err
+}
+
+func (j *journal) close() {
+	if j.file != nil {
+		j.file.Close()
+		j.file = nil
+	}
+}
+
+// escape makes any bytes safe for JSON, which would replace those that aren't UTF-8.
+func escape(text string) string {
+	if utf8.ValidString(text) {
+		return strings.ReplaceAll(text, "%", "%25")
+	}
+	return url.PathEscape(text)
+}
+
+func unescape(text string) string {
+	if plain, err := url.PathUnescape(text); err == nil {
+		return plain
+	}
+	return text
+}
+
+// mapText returns a copy with f applied to all the text that users chose.
+func (r record) mapText(f func(string) string) record {
+	each := func(texts []string) (mapped []string) {
+		for _, text := range texts {
+			mapped = append(mapped, f(text))
+		}
+		return mapped
+	}
+	mapped := record{Drop: each(r.Drop)}
+	for _, e := range r.Put {
+		e.Name, e.Config, e.Args, e.Aliases = f(e.Name), f(e.Config), each(e.Args), each(e.Aliases)
+		mapped.Put = append(mapped.Put, e)
+	}
+	if r.Globals != nil {
+		mapped.Globals = &Globals{Deaf: r.Globals.Deaf, Reload: r.Globals.Reload}
+		for _, s := range r.Globals.Settings {
+			s.Group, s.Args = f(s.Group), each(s.Args)
+			mapped.Globals.Settings = append(mapped.Globals.Settings, s)
+		}
+	}
+	return mapped
+}

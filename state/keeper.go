@@ -1,0 +1,328 @@
+package state
+
+import (
+	"errors"
+	"maps"
+	"path/filepath"
+	"slices"
+	"sync"
+	"time"
+
+	"pluto-supervisor/internal/whack"
+	"pluto-supervisor/internal/xfrm"
+)
+
+// KeeperConfig is what a Keeper needs.
+type KeeperConfig struct {
+	Kernel Kernel
+	// Dir is where the snapshot lives, or empty for a keeper that has only the kernel to go by.
+	Dir, Epoch            string
+	KeepFor, ClaimTimeout time.Duration
+	// OtherIKE reports whether some IKE daemon listens in the namespace. It is asked only while we have no pluto.
+	OtherIKE func() bool
+	// Hold, which may be nil, is told of the paths of NAT-T tunnels.
+	Hold *Hold
+}
+
+// A Keeper looks after pluto's part of the kernel, with and without a pluto. Any goroutine may call it.
+type Keeper struct {
+	config KeeperConfig
+
+	mu     sync.Mutex
+	snap   *snapshot
+	roster *Roster
+	// packets has the SAs' counters at the last look.
+	packets map[xfrm.SAID]uint64
+	// condemned has the SPIs of connections that a client took down, while pluto still says goodbye on them.
+	condemned map[uint32]bool
+	drift     map[Drift]bool
+	kept      []Kept
+	saveErr   error
+	// epoch counts the events that outdate a dump.
+	epoch int
+
+	// What pluto's log and the kernel's events say must never wait for the lock above.
+	news struct {
+		sync.Mutex
+		hints   map[uint32]whack.Established
+		flushed bool
+	}
+}
+
+// Kept is a tunnel, trap or shunt of a dead pluto's that has not been replaced.
+type Kept struct {
+	Peering
+	Selector string
+	// Bridged is set while it carries traffic. Otherwise its selector is closed, or still a shunt.
+	Bridged bool
+	// Claimed is set if it was a tunnel and a loaded connection fits it.
+	Claimed, Tunnel bool
+	// Draining is set once only its inbound side is left.
+	Draining bool
+	SAs      int
+	Usage    []Usage
+}
+
+// NewKeeper loads the snapshot. An error says that it was of no use; the keeper works all the same.
+func NewKeeper(config KeeperConfig) (*Keeper, error) {
+	k := &Keeper{config: config, snap: newSnapshot(), condemned: map[uint32]bool{}}
+	k.news.hints = map[uint32]whack.Established{}
+	var err error
+	if config.Dir != "" {
+		k.snap, err = loadSnapshot(k.path(), config.Epoch)
+	}
+	return k, err
+}
+
+func (k *Keeper) path() string { return filepath.Join(k.config.Dir, "snapshot") }
+
+// NoteEstablished passes on what pluto has logged.
+func (k *Keeper) NoteEstablished(e whack.Established) {
+	k.news.Lock()
+	defer k.news.Unlock()
+	k.news.hints[e.Out] = e
+}
+
+// NoteFlush says that somebody has flushed the policies, which is no sign of a demotion.
+func (k *Keeper) NoteFlush() {
+	k.news.Lock()
+	defer k.news.Unlock()
+	k.news.flushed = true
+}
+
+// takeNews returns the hints by outbound SPI.
+func (k *Keeper) takeNews() map[uint32]whack.Established {
+	k.news.Lock()
+	defer k.news.Unlock()
+	if k.news.flushed {
+		for key, record := range k.snap.sites {
+			k.snap.sites[key] = siteRecord{name: record.name}
+		}
+		k.news.flushed = false
+		k.epoch++
+	}
+	return maps.Clone(k.news.hints)
+}
+
+func (k *Keeper) look() (*view, error) {
+	dump, err := k.config.Kernel.Dump()
+	return newView(dump, k.snap), err
+}
+
+func (k *Keeper) moved(sa xfrm.SA) bool {
+	before, seen := k.packets[sa.SAID]
+	return seen && sa.Packets != before
+}
+
+func (k *Keeper) clock() clock { return clock{time.Now(), k.config.KeepFor} }
+
+// finish applies a plan, and brings up to date all that follows from the kernel's state.
+func (k *Keeper) finish(v *view, p plan) error {
+	err := p.apply(k.config.Kernel)
+	k.packets = make(map[xfrm.SAID]uint64, len(v.sas))
+	for _, sa := range v.sas {
+		k.packets[sa.SAID] = sa.Packets
+	}
+	if len(p) > 0 && len(k.snap.kept) > 0 {
+		var lookErr error
+		if v, lookErr = k.look(); lookErr != nil {
+			return errors.Join(err, lookErr)
+		}
+	}
+	k.kept = nil
+	var managed, unmanaged []xfrm.SA
+	for id, record := range k.snap.kept {
+		if group := v.kept[id]; group == nil {
+			delete(k.snap.kept, id)
+		} else {
+			k.kept, unmanaged = append(k.kept, group.summary(record)), append(unmanaged, group.outSAs...)
+		}
+	}
+	for _, record := range k.snap.sites {
+		if len(record.sas) > 0 {
+			managed = append(managed, v.sas[record.sas[0]])
+		}
+	}
+	if k.config.Hold != nil {
+		err = errors.Join(err, k.config.Hold.Serve(managed, unmanaged))
+	}
+	return err
+}
+
+func (k *Keeper) save() {
+	if k.config.Dir != "" {
+		k.saveErr = k.snap.save(k.path(), k.config.Epoch)
+	}
+}
+
+func (k *kept) summary(record *keptRecord) Kept {
+	s := Kept{Bridged: k.bridged(), Claimed: record.claimed, Tunnel: k.tunnel, Draining: len(k.sites) == 0, SAs: len(k.outSAs) + len(k.inSAs)}
+	s.Name = record.name
+	if s.Local, s.Peer = k.hosts(); !s.Draining {
+		s.Selector = k.sites[0].key.Selector.String()
+	}
+	for _, sa := range carriers(k.outSAs) {
+		s.Usage = append(s.Usage, Usage{sa.SPI, false, sa.Bytes})
+	}
+	for _, sa := range carriers(k.inSAs) {
+		s.Usage = append(s.Usage, Usage{sa.SPI, true, sa.Bytes})
+	}
+	return s
+}
+
+// Kept lists what is left of earlier plutos.
+func (k *Keeper) Kept() []Kept {
+	k.mu.Lock()
+	defer k.mu.Unlock()
+	return k.kept
+}
+
+// SaveError is why the snapshot's file is out of date, or nil.
+func (k *Keeper) SaveError() error {
+	k.mu.Lock()
+	defer k.mu.Unlock()
+	return k.saveErr
+}
+
+func (k *Keeper) bridger() (*bridger, error) {
+	hints := k.takeNews()
+	v, err := k.look()
+	b := &bridger{clock: k.clock(), view: v, snap: k.snap, adopt: !k.config.OtherIKE(), moved: k.moved}
+	b.owner = func(key xfrm.Key, t tunnel) string {
+		for _, sa := range t.outSAs {
+			if hint, ok := hints[sa.SPI]; ok {
+				return hint.Name
+			}
+		}
+		if sas := slices.Concat(t.outSAs, t.inSAs); len(sas) > 0 && inSeries(sas[0].Reqid) {
+			return k.roster.claimant(key, t.local, t.peer, "")
+		}
+		return ""
+	}
+	return b, err
+}
+
+// Bridge makes a dead pluto's tunnels safe from the next one, and returns the connections that it finds fenced.
+func (k *Keeper) Bridge() (fenced []string, err error) {
+	k.mu.Lock()
+	defer k.mu.Unlock()
+	return k.bridge()
+}
+
+func (k *Keeper) bridge() ([]string, error) {
+	b, err := k.bridger()
+	if err != nil {
+		return nil, err
+	}
+	b.run()
+	k.epoch++
+	k.roster, k.drift = nil, nil
+	clear(k.condemned)
+	k.news.Lock()
+	clear(k.news.hints)
+	k.news.Unlock()
+	k.save() // first: only the file can tell a presumed tunnel's SAs from those that replace them
+	return b.fenced, k.finish(b.view, b.plan)
+}
+
+// Tend retires what has been replaced. It returns the tunnels whose replacement the peer ignores.
+func (k *Keeper) Tend() (retry []Peering, changed bool, err error) {
+	k.mu.Lock()
+	defer k.mu.Unlock()
+	if len(k.snap.kept) == 0 {
+		return nil, false, nil
+	}
+	hints := k.takeNews()
+	v, err := k.look()
+	if err != nil {
+		return nil, false, err
+	}
+	r := retirer{clock: k.clock(), view: v, moved: k.moved, shared: v.sharedPeers(), initiated: func(sa xfrm.SA) bool { return hints[sa.SPI].Initiator }}
+	for id, record := range k.snap.kept {
+		if group := v.kept[id]; group != nil {
+			r.tunnel(group, record)
+		}
+	}
+	before := len(k.snap.kept)
+	err = k.finish(v, r.plan)
+	return r.retry, len(r.plan) > 0 || len(k.snap.kept) != before, err
+}
+
+// ErrOutdated means that the kernel was changed under a survey, which should be tried again.
+var ErrOutdated = errors.New("the survey was overtaken by events")
+
+// Survey reads the kernel, then calls list for pluto's account, and brings the snapshot and the guards up to date.
+// list is told whether a policy has turned up that only a fresh roster could explain.
+func (k *Keeper) Survey(list func(unexplained bool) (*Roster, []whack.State, error), standing func(string) Standing) (Findings, error) {
+	k.mu.Lock()
+	earlier := k.takeNews()
+	epoch := k.epoch
+	dump, err := k.config.Kernel.Dump()
+	unexplained := slices.ContainsFunc(dump.Policies, func(p xfrm.Policy) bool {
+		_, recorded := k.snap.sites[p.Key]
+		return p.Dir == xfrm.Out && p.User == 0 && !recorded && !isTunnel(p) && len(k.roster.at(p.Key)) > 0
+	})
+	k.mu.Unlock()
+	if err != nil {
+		return Findings{}, err
+	}
+	roster, states, err := list(unexplained)
+	if err != nil {
+		return Findings{}, err
+	}
+
+	k.mu.Lock()
+	defer k.mu.Unlock()
+	hints := k.takeNews()
+	if k.roster = roster; k.epoch != epoch {
+		return Findings{}, ErrOutdated
+	}
+	clear(k.snap.foreign)
+	s := surveyor{
+		view: newView(dump, k.snap), snap: k.snap, roster: roster, hints: hints, condemned: k.condemned,
+		standing: standing, claimTimeout: k.config.ClaimTimeout, now: time.Now(),
+	}
+	s.run(states)
+	k.condemned = map[uint32]bool{}
+	for id := range s.listed {
+		if s.condemned[id.SPI] {
+			k.condemned[id.SPI] = true
+		}
+	}
+	k.forgetHints(earlier, s.view)
+
+	// An SA that came or went between the dump and the listing looks like drift once, but not twice.
+	suspected := map[Drift]bool{}
+	s.found.Drift = slices.DeleteFunc(s.found.Drift, func(d Drift) bool {
+		suspected[d] = true
+		return !k.drift[d]
+	})
+	k.drift, s.found.Unsure = suspected, len(suspected) > len(s.found.Drift)
+
+	// Tend may have been at work since the dump, so what is kept is read again.
+	if err = s.plan.apply(k.config.Kernel); len(k.snap.kept) > 0 {
+		fresh, lookErr := k.look()
+		if lookErr != nil {
+			return s.found, errors.Join(err, lookErr)
+		}
+		s.view = fresh
+	}
+	packets := k.packets
+	if err = errors.Join(err, k.finish(s.view, nil)); len(k.snap.kept) > 0 {
+		k.packets = packets // Tend must see every movement itself
+	}
+	k.save()
+	return s.found, err
+}
+
+// forgetHints drops those of the hints, which are older than the view, whose SAs have gone.
+func (k *Keeper) forgetHints(hints map[uint32]whack.Established, v *view) {
+	for id := range v.sas {
+		delete(hints, id.SPI)
+	}
+	k.news.Lock()
+	defer k.news.Unlock()
+	for spi := range hints {
+		delete(k.news.hints, spi)
+	}
+}

@@ -1,0 +1,233 @@
+package state
+
+import (
+	"cmp"
+	"errors"
+	"io/fs"
+	"maps"
+	"os"
+	"path/filepath"
+	"reflect"
+	"slices"
+	"sync"
+)
+
+// A Ledger is what pluto has been told. A change is in its file before the method returns; if the file
+// can't be written, it lives on in memory and WriteError says so. Any goroutine may call it.
+type Ledger struct {
+	mu      sync.Mutex
+	journal journal
+	entries map[string]Entry
+	members map[string]map[string]bool // names by group
+	globals Globals
+	serial  uint64
+	lastAdd lastAdd
+	err     error
+}
+
+// OpenLedger loads the ledger of this epoch from dir. An error reports damage; the ledger works all the same.
+func OpenLedger(dir, epoch string) (*Ledger, error) {
+	l := &Ledger{journal: journal{path: ledgerPath(dir), epoch: epoch}, entries: map[string]Entry{}, members: map[string]map[string]bool{}}
+	records, err := l.journal.read()
+	for _, r := range records {
+		l.absorb(r)
+	}
+	l.compact()
+	return l, err
+}
+
+func ledgerPath(dir string) string { return filepath.Join(dir, "ledger") }
+
+// RemoveLedger makes sure that nothing is replayed from dir.
+func RemoveLedger(dir string) error {
+	if err := os.Remove(ledgerPath(dir)); !errors.Is(err, fs.ErrNotExist) {
+		return err
+	}
+	return nil
+}
+
+func (l *Ledger) absorb(r record) {
+	for _, name := range r.Drop {
+		l.unlink(name)
+	}
+	for _, e := range r.Put {
+		l.unlink(e.Name)
+		l.entries[e.Name], l.serial = e, max(l.serial, e.Serial)
+		for _, group := range e.groups() {
+			if l.members[group] == nil {
+				l.members[group] = map[string]bool{}
+			}
+			l.members[group][e.Name] = true
+		}
+	}
+	if r.Globals != nil {
+		l.globals = *r.Globals
+	}
+}
+
+func (l *Ledger) unlink(name string) {
+	for _, group := range l.entries[name].groups() {
+		if delete(l.members[group], name); len(l.members[group]) == 0 {
+			delete(l.members, group)
+		}
+	}
+	delete(l.entries, name)
+}
+
+func (l *Ledger) commit(r record) {
+	r.Put = slices.DeleteFunc(r.Put, func(e Entry) bool {
+		return !slices.Contains(r.Drop, e.Name) && reflect.DeepEqual(e, l.entries[e.Name])
+	})
+	if len(r.Put)+len(r.Drop) == 0 && r.Globals == nil {
+		return
+	}
+	l.absorb(r)
+	const slack = 64
+	if l.journal.file == nil || l.journal.append(r) != nil || l.journal.weight > 2*len(l.entries)+slack {
+		l.compact()
+	}
+}
+
+func (l *Ledger) compact() {
+	records := []record{{Globals: &l.globals}}
+	for _, e := range l.sorted() {
+		records = append(records, record{Put: []Entry{e}})
+	}
+	l.err = l.journal.rewrite(records)
+}
+
+func (l *Ledger) sorted() []Entry {
+	return slices.SortedFunc(maps.Values(l.entries), func(a, b Entry) int {
+		return cmp.Or(cmp.Compare(a.Serial, b.Serial), cmp.Compare(a.Name, b.Name))
+	})
+}
+
+// reach lists the entries that a request for name acts on.
+func (l *Ledger) reach(name string) []Entry {
+	var entries []Entry
+	if e, ok := l.entries[name]; ok {
+		entries = append(entries, e)
+	}
+	for _, member := range slices.Sorted(maps.Keys(l.members[name])) {
+		entries = append(entries, l.entries[member])
+	}
+	return entries
+}
+
+// WriteError is why the file is out of date, or nil. It tries to write it again first.
+func (l *Ledger) WriteError() error {
+	l.mu.Lock()
+	defer l.mu.Unlock()
+	if l.err != nil {
+		l.compact()
+	}
+	return l.err
+}
+
+// Entries lists all in the order of their declaration.
+func (l *Ledger) Entries() []Entry {
+	l.mu.Lock()
+	defer l.mu.Unlock()
+	return l.sorted()
+}
+
+// Serial is that of the latest entry.
+func (l *Ledger) Serial() uint64 {
+	l.mu.Lock()
+	defer l.mu.Unlock()
+	return l.serial
+}
+
+// Get finds one entry.
+func (l *Ledger) Get(name string) (Entry, bool) {
+	l.mu.Lock()
+	defer l.mu.Unlock()
+	e, ok := l.entries[name]
+	return e, ok
+}
+
+// Reach lists the entries that a request for name acts on: its own, and those that have it as an alias.
+func (l *Ledger) Reach(name string) []Entry {
+	l.mu.Lock()
+	defer l.mu.Unlock()
+	return l.reach(name)
+}
+
+// Globals returns what belongs to no connection.
+func (l *Ledger) Globals() Globals {
+	l.mu.Lock()
+	defer l.mu.Unlock()
+	return l.globals
+}
+
+// UpdateGlobals changes them.
+func (l *Ledger) UpdateGlobals(change func(*Globals)) {
+	l.mu.Lock()
+	defer l.mu.Unlock()
+	globals := l.globals
+	globals.Settings = slices.Clone(globals.Settings)
+	if change(&globals); !reflect.DeepEqual(globals, l.globals) {
+		l.commit(record{Globals: &globals})
+	}
+}
+
+// Update changes the named entries, as far as they exist.
+func (l *Ledger) Update(names []string, change func(*Entry)) {
+	l.mu.Lock()
+	defer l.mu.Unlock()
+	var r record
+	for _, name := range names {
+		if e, ok := l.entries[name]; ok {
+			change(&e)
+			r.Put = append(r.Put, e)
+		}
+	}
+	l.commit(r)
+}
+
+// Revise offers every entry to change, and drops those for which that returns false.
+func (l *Ledger) Revise(change func(*Entry) (keep bool)) {
+	l.mu.Lock()
+	defer l.mu.Unlock()
+	var r record
+	for _, e := range l.entries {
+		before := e
+		if !change(&e) {
+			r.Drop = append(r.Drop, e.Name)
+		} else if !reflect.DeepEqual(e, before) {
+			r.Put = append(r.Put, e)
+		}
+	}
+	l.commit(r)
+}
+
+// Standing is what the keeper needs to know of a connection.
+func (l *Ledger) Standing(name string) Standing {
+	e, ok := l.Get(name)
+	if !ok {
+		e, ok = l.Get(Section(name))
+	}
+	switch {
+	case !ok || e.Deleted:
+		return Unknown
+	case e.Up == No && len(e.Peers) == 0:
+		return TakenDown
+	}
+	return Declared
+}
+
+// Clear forgets everything, for a teardown.
+func (l *Ledger) Clear() error {
+	l.mu.Lock()
+	defer l.mu.Unlock()
+	l.journal.close()
+	l.entries, l.members, l.globals, l.err = map[string]Entry{}, map[string]map[string]bool{}, Globals{}, nil
+	return RemoveLedger(filepath.Dir(l.journal.path))
+}
+
+// Close releases the file.
+func (l *Ledger) Close() {
+	l.mu.Lock()
+	defer l.mu.Unlock()
+	l.journal.close()
+}

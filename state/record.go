@@ -1,0 +1,205 @@
+package state
+
+import (
+	"bytes"
+	"net/netip"
+	"slices"
+
+	"pluto-supervisor/internal/libreswan"
+	"pluto-supervisor/internal/whack"
+)
+
+// Told is a request that pluto has acted on.
+type Told struct {
+	Ops  whack.Op
+	Name string
+	// Definition is the request's bytes, for an add, a key or a debug option.
+	Definition []byte
+	Build      string
+	KeyID      string
+	// Pid and Args, without the program's name, are the client's, as far as they are known.
+	Pid   int
+	Args  libreswan.Args
+	Reply whack.Reply
+}
+
+// lastAdd is addconn's last connection, to which the keys that it sends next belong.
+type lastAdd struct {
+	name string
+	pid  int
+}
+
+// Record enters a request, with its operations in the order in which pluto carries them out.
+func (l *Ledger) Record(t Told) {
+	l.mu.Lock()
+	defer l.mu.Unlock()
+	failed := t.Reply.Err() != nil
+	switch {
+	// Beside other operations, a failure may be theirs.
+	case t.Ops.Has(whack.Add) && (!failed || t.Ops.Has(whack.Route|whack.Initiate) && t.Reply.Added()):
+		l.add(t)
+	case t.Ops.Has(whack.Delete | whack.Replace):
+		l.delete(t.Name)
+	}
+	if t.Ops.Has(whack.Key) && !failed || t.Ops.Has(whack.Debug) && t.Name == "" && !failed {
+		l.setting(t)
+	}
+	if deaf := t.Ops.Has(whack.Unlisten); t.Ops.Has(whack.Listen|whack.Unlisten) && deaf != l.globals.Deaf {
+		globals := l.globals
+		globals.Deaf = deaf
+		l.commit(record{Globals: &globals})
+	}
+	if t.Ops.Has(whack.Route|whack.Unroute|whack.Initiate|whack.Down) && !t.Reply.HasCode(whack.CodeNotListening) {
+		l.wish(t, failed)
+	}
+}
+
+func (t Told) recording() Recording {
+	return Recording{
+		Requests: [][]byte{t.Definition}, Build: t.Build,
+		Args: t.Args.Without(libreswan.OptXauthPass, libreswan.OptCtlSocket, libreswan.OptRundir),
+	}
+}
+
+func (l *Ledger) add(t Told) {
+	old, existed := l.entries[t.Name]
+	e := Entry{Name: t.Name, Origin: FromWhack, Serial: l.serial + 1, Recording: t.recording(), Shadows: existed && (old.Origin != FromWhack || old.Shadows)}
+	if t.Ops.Has(whack.Replace) {
+		e.Origin, e.Args, e.Config = FromAddconn, nil, t.Args.Value(libreswan.OptConfig, "")
+		l.lastAdd = lastAdd{t.Name, t.Pid}
+		// A definition on standard input is NetworkManager's, for one session: it is not to come back.
+		if e.Config == "-" {
+			e.Recording = Recording{}
+		}
+	}
+	r := record{Put: []Entry{e}}
+	for name := range l.members[t.Name] {
+		if Section(name) == t.Name {
+			r.Drop = append(r.Drop, name)
+		}
+	}
+	l.commit(r)
+}
+
+func (l *Ledger) delete(name string) {
+	var r record
+	for _, e := range l.reach(name) {
+		if e.Origin == FromWhack && !e.Shadows && Section(e.Name) == e.Name {
+			r.Drop = append(r.Drop, e.Name)
+		} else {
+			r.Put = append(r.Put, Entry{Name: e.Name, Origin: FromConfig, Serial: e.Serial, Aliases: e.Aliases, Deleted: true})
+		}
+	}
+	l.commit(r)
+}
+
+func (l *Ledger) setting(t Told) {
+	if e := l.entries[l.lastAdd.name]; t.Ops.Has(whack.Key) && t.Pid == l.lastAdd.pid && len(e.Requests) > 0 &&
+		(t.Pid != 0 || bytes.Contains(e.Requests[0], []byte(t.KeyID))) {
+		e.Requests = append(slices.Clone(e.Requests), t.Definition)
+		l.commit(record{Put: []Entry{e}})
+		return
+	}
+	// Settings build on each other, so their order counts; but few of one group can still have an effect.
+	const perGroup = 16
+	globals := l.globals
+	globals.Settings = slices.DeleteFunc(slices.Clone(globals.Settings), func(s Setting) bool {
+		return len(s.Requests) == 0 || bytes.Equal(s.Requests[0], t.Definition)
+	})
+	globals.Settings = append(globals.Settings, Setting{Group: t.KeyID, Recording: t.recording()})
+	for i, count := len(globals.Settings)-1, 0; i >= 0; i-- {
+		if globals.Settings[i].Group == t.KeyID {
+			if count++; count > perGroup {
+				globals.Settings = slices.Delete(globals.Settings, i, i+1)
+			}
+		}
+	}
+	l.commit(record{Globals: &globals})
+}
+
+func (l *Ledger) wish(t Told, failed bool) {
+	var r record
+	for _, e := range l.reach(t.Name) {
+		if e.Deleted {
+			continue
+		}
+		if t.Ops.Has(whack.Route) && !failed {
+			e.Route, e.Fenced, e.Strikes = Yes, false, 0
+		}
+		if t.Ops.Has(whack.Unroute) && !failed {
+			e.Route, e.Trapped = No, false
+		}
+		// An initiate that fails leaves pluto trying.
+		if t.Ops.Has(whack.Initiate) && !t.Reply.HasCode(whack.CodeUnknownName) {
+			e.Up, e.Fenced, e.Strikes = Yes, false, 0
+		}
+		if t.Ops.Has(whack.Down) {
+			e.Up, e.Peers = No, nil
+		}
+		r.Put = append(r.Put, e)
+	}
+	l.commit(r)
+}
+
+// Enrol makes sure that every loaded connection has an entry.
+func (l *Ledger) Enrol(roster *Roster) {
+	l.mu.Lock()
+	defer l.mu.Unlock()
+	var r record
+	for i, c := range roster.Connections {
+		e, ok := l.entries[c.Name]
+		if !ok {
+			e = Entry{Name: c.Name, Origin: FromConfig, Serial: l.serial + uint64(i) + 1}
+			// 5.x makes the connections of subnets= itself, out of one definition.
+			if parent, ok := l.entries[Section(c.Name)]; ok {
+				e.Origin, e.Route, e.Up, e.Deleted = parent.Origin, parent.Route, parent.Up, parent.Deleted
+			}
+		}
+		if !ok || !slices.Equal(e.Aliases, c.Aliases) {
+			e.Aliases = c.Aliases
+			r.Put = append(r.Put, e)
+		}
+	}
+	l.commit(r)
+}
+
+// Observe notes which connections are up, and with whom. Those that owed names keep what they had: they are on their way back.
+func (l *Ledger) Observe(found Findings, roster *Roster, owed func(name string) bool) {
+	l.Revise(func(e *Entry) bool {
+		c, loaded := roster.Get(e.Name)
+		o := found.Connections[e.Name]
+		switch {
+		case !loaded || e.Idle():
+		case o != nil && len(o.Peers) > 0:
+			var peers []netip.Addr
+			for _, p := range o.Peers {
+				peers = append(peers, p.Peer)
+			}
+			if owed(e.Name) {
+				peers = append(peers, e.Peers...)
+			}
+			slices.SortFunc(peers, netip.Addr.Compare)
+			e.Peers, e.Role, e.Trapped = slices.Compact(peers), o.Role, false
+		case !owed(e.Name):
+			e.Peers, e.Trapped = nil, o != nil && o.Policy && !c.Up && !c.Shunt && e.Up != Yes
+		}
+		return true
+	})
+}
+
+// Redefine gives a connection the definition that addconn has just read from config, and keeps all else that is known of it.
+func (l *Ledger) Redefine(name, config string, recording Recording) {
+	l.mu.Lock()
+	defer l.mu.Unlock()
+	e, ok := l.entries[name]
+	if ok && e.Origin == FromWhack {
+		return
+	}
+	if !ok {
+		e = Entry{Name: name, Serial: l.serial + 1}
+	}
+	if !e.Deleted {
+		e.Origin, e.Config, e.Recording = FromAddconn, config, recording
+		l.commit(record{Put: []Entry{e}})
+	}
+}

@@ -1,0 +1,180 @@
+package state
+
+import (
+	"net/netip"
+	"os"
+	"slices"
+
+	"golang.org/x/sys/unix"
+
+	"pluto-supervisor/internal/xfrm"
+)
+
+// Release removes at once what was kept for connections that a client has deleted or taken down, and their guards.
+// With stayClosed, only the bridges and SAs go.
+func (k *Keeper) Release(names []string, stayClosed bool) error {
+	k.mu.Lock()
+	defer k.mu.Unlock()
+	released := map[string]bool{}
+	for _, name := range names {
+		released[name] = true
+	}
+	var p plan
+	for key, record := range k.snap.sites {
+		if released[record.name] && !stayClosed {
+			for _, id := range record.sas {
+				k.condemned[id.SPI] = true
+			}
+			// If pluto keeps a trap there, the next survey guards it again.
+			delete(k.snap.sites, key)
+			p.add(deletePolicy{withUser(key, guardUser)})
+		}
+	}
+	k.epoch++
+	for _, hint := range k.takeNews() {
+		if released[hint.Name] {
+			k.condemned[hint.Out] = true
+		}
+	}
+	if !slices.ContainsFunc(k.kept, func(kept Kept) bool { return released[kept.Name] }) {
+		return p.apply(k.config.Kernel)
+	}
+	v, err := k.look()
+	if err != nil {
+		return err
+	}
+	var removals plan
+	for id, record := range k.snap.kept {
+		switch group := v.kept[id]; {
+		case group == nil || !released[record.name]:
+		case stayClosed:
+			removals.add(group.dismantle()...)
+		default:
+			removals.add(k.snap.discard(group)...)
+		}
+	}
+	defer k.save()
+	return k.finish(v, append(removals, p...))
+}
+
+// Limit is for a pluto that has no successor. Its SAs get their time limit; its policies stay, with their guards, so it fails closed.
+func (k *Keeper) Limit() error {
+	k.mu.Lock()
+	defer k.mu.Unlock()
+	b, err := k.bridger()
+	if err != nil {
+		return err
+	}
+	var p plan
+	for _, s := range b.view.sites {
+		t := b.view.tunnelAt(s)
+		record, recorded := k.snap.sites[s.key]
+		if record.name == "" {
+			record.name = b.owner(s.key, t)
+		}
+		if !t.whole || !recorded && record.name == "" && (s.guard == nil || !b.adopt) {
+			continue
+		}
+		if record.guarded = true; s.guard == nil {
+			p.add(put{guardFor(s.key)})
+		}
+		k.snap.sites[s.key] = record
+		p.add(b.limitAll(t)...)
+	}
+	k.save()
+	return p.apply(k.config.Kernel)
+}
+
+func (c clock) limitAll(t tunnel) []change {
+	var changes []change
+	for _, sa := range slices.Concat(t.outSAs, t.inSAs) {
+		if l := c.limit(sa); l != sa.Lifetime {
+			changes = append(changes, limitSA{sa.SAID, l})
+		}
+	}
+	return changes
+}
+
+// Teardown removes all that a stopped pluto and we have left in the kernel, and says what that was. With dryRun it only says.
+func (k *Keeper) Teardown(dryRun bool) ([]string, error) {
+	k.mu.Lock()
+	defer k.mu.Unlock()
+	b, err := k.bridger()
+	if err != nil {
+		return nil, err
+	}
+	var p plan
+	for id, group := range b.view.kept {
+		if k.snap.kept[id] != nil || b.adopt {
+			k.snap.keep(id, "")
+			p.add(k.snap.discard(group)...)
+		}
+	}
+	b.view.addHalfMade()
+	for key := range k.snap.sites {
+		b.view.site(key)
+	}
+	for _, s := range b.view.sites {
+		t := b.view.tunnelAt(s)
+		record, recorded := k.snap.sites[s.key]
+		if recorded || b.adopt && s.guard != nil || b.owner(s.key, t) != "" {
+			p.add(b.view.clearSite(s, t, record)...)
+		} else if b.adopt && s.live != nil && isNeighbourHole(*s.live) {
+			p.add(deletePolicy{s.key})
+		}
+	}
+	for _, policies := range b.view.inbound {
+		if b.adopt {
+			p.add(deletePolicies(slices.DeleteFunc(policies, func(p xfrm.Policy) bool { return !isNeighbourHole(p) })...)...)
+		}
+	}
+	var removed []string
+	for _, c := range slices.Concat(p...) {
+		removed = append(removed, c.String())
+	}
+	slices.Sort(removed)
+	if removed = slices.Compact(removed); dryRun {
+		return removed, nil
+	}
+	k.snap, k.kept = newSnapshot(), nil
+	if k.config.Dir != "" {
+		_ = os.Remove(k.path()) // it says nothing that the kernel doesn't contradict
+	}
+	return removed, p.apply(k.config.Kernel)
+}
+
+// clearSite removes SAs first and the guard last, so that traffic is dropped until the end.
+func (v *view) clearSite(s *site, t tunnel, record siteRecord) []change {
+	changes := deleteSAs(t.outSAs, t.inSAs)
+	for _, id := range record.sas {
+		if sa, ok := v.sas[id]; ok {
+			changes = append(changes, deleteSA{sa.SAID})
+		}
+	}
+	changes = append(changes, deletePolicies(t.inbound...)...)
+	for _, p := range []*xfrm.Policy{s.live, s.guard} {
+		if p != nil {
+			changes = append(changes, deletePolicy{p.Key})
+		}
+	}
+	return changes
+}
+
+// isNeighbourHole recognises the policies by which every pluto lets IPv6 neighbour discovery pass.
+// It leaves them to the flush at its exit.
+func isNeighbourHole(p xfrm.Policy) bool {
+	const solicitation, advertisement = 135, 136
+	everything := netip.PrefixFrom(netip.IPv6Unspecified(), 0)
+	return p.Src == everything && p.Dst == everything && p.Proto == unix.IPPROTO_ICMPV6 && p.Priority == 1 && !protects(p) &&
+		(p.SrcPort == solicitation || p.SrcPort == advertisement)
+}
+
+// Pause runs f while the keeper does nothing: in the midst of a flush and a restore, the kernel would mislead it.
+func (k *Keeper) Pause(f func()) {
+	k.mu.Lock()
+	defer k.mu.Unlock()
+	f()
+	k.news.Lock()
+	defer k.news.Unlock()
+	k.news.flushed = false
+}

@@ -1,0 +1,176 @@
+package state
+
+import (
+	"net/netip"
+	"slices"
+	"time"
+
+	"pluto-supervisor/internal/xfrm"
+)
+
+const (
+	// idleAfter is how long an old inbound SA must have been silent before it goes.
+	idleAfter = time.Second
+	// quietAfter is how long both the old and the new SAs may be silent before we take the new ones on trust.
+	quietAfter = 2 * time.Second
+	// retryAfter is how long the peer may ignore the new SAs before we negotiate again.
+	retryAfter = 5 * time.Second
+)
+
+// progress is what we have seen of a kept tunnel's handover.
+type progress struct {
+	// received is when an old inbound SA last carried a packet, or when the outbound side was retired if that is later.
+	received time.Time
+	// successor is the new outbound SA, and since is when it appeared or was last given up on.
+	successor xfrm.SAID
+	since     time.Time
+}
+
+// A Peering is a connection and the peer that it was up with.
+type Peering struct {
+	Name        string
+	Local, Peer netip.Addr
+}
+
+// Stagger is how long to wait before initiating, so as not to cross with a peer that does the same: two plutos that
+// initiate together can both log success and pass nothing. The former responder waits, and on a tie the higher address.
+func Stagger(role Role, local, peer netip.Addr) time.Duration {
+	if role == Responder || role == "" && peer.IsValid() && peer.Less(local) {
+		return 2 * time.Second
+	}
+	return 0
+}
+
+// A retirer decides, by packets and not by pluto's word, when what was kept has no more use.
+type retirer struct {
+	clock
+	view  *view
+	moved func(xfrm.SA) bool
+	// initiated reports that our own pluto began the exchange which made this SA, so that the peer is sure to have it.
+	initiated func(xfrm.SA) bool
+	shared    map[netip.Addr]bool
+
+	plan  plan
+	retry []Peering
+}
+
+func (r *retirer) tunnel(k *kept, record *keptRecord) {
+	p := &record.progress
+	if p.received.IsZero() || slices.ContainsFunc(k.inSAs, r.moved) {
+		p.received = r.now
+	}
+	if !k.bridged() {
+		r.drain(k, p)
+		return
+	}
+	if len(k.outSAs) == 0 {
+		r.plan.add(k.dismantle()...)
+		return
+	}
+	local, peer := k.hosts()
+	exclusive := slices.ContainsFunc(k.inBridges, func(in xfrm.Policy) bool { return len(in.Templates) > 0 && in.Templates[0].Reqid != 0 })
+	var retired []change
+	remaining := 0
+	for _, s := range k.sites {
+		if s.bridge == nil {
+			continue
+		}
+		t := r.view.tunnelAt(s)
+		if t.whole && len(t.inSAs) > 0 {
+			// In both cases the inbound bridge would turn the new SA's packets away.
+			if t.peer != peer || t.local != local || exclusive {
+				r.plan.add(k.dismantle()...)
+				return
+			}
+			if r.proven(t, p) {
+				retired = append(retired, deletePolicy{s.bridge.Key})
+				continue
+			}
+			if r.now.Sub(p.since) > retryAfter+Stagger("", local, peer) {
+				r.retry, p.since = append(r.retry, Peering{record.name, local, peer}), r.now
+			}
+		}
+		remaining++
+		r.repin(k, *s.bridge)
+	}
+	if remaining == 0 {
+		retired, p.received = append(retired, deleteSAs(k.outSAs)...), r.now
+	}
+	r.plan.add(retired...)
+	if r.shared[peer] && !exclusive {
+		r.narrow(k)
+	}
+}
+
+// proven reports whether outbound traffic can move to the new SAs.
+func (r *retirer) proven(t tunnel, p *progress) bool {
+	newest := generationOf(carriers(t.outSAs), 0)
+	if p.successor != newest.SAID {
+		p.successor, p.since = newest.SAID, r.now
+	}
+	return r.initiated(newest) || slices.ContainsFunc(t.inSAs, func(sa xfrm.SA) bool { return sa.Packets > 0 }) ||
+		min(r.now.Sub(p.since), r.now.Sub(p.received)) > quietAfter
+}
+
+// repin follows the peer, if it shows that it uses another generation than the one that the bridge is pinned to.
+func (r *retirer) repin(k *kept, bridge xfrm.Policy) {
+	generation, sure := inUse(k.outSAs, k.inSAs, r.moved)
+	lost := slices.ContainsFunc(bridge.Templates, func(t xfrm.Template) bool {
+		return !slices.ContainsFunc(k.outSAs, func(sa xfrm.SA) bool { return sa.SPI == t.SPI })
+	})
+	if templates := pinned(bridge.Templates, k.outSAs, generation); (sure || lost) && !slices.Equal(templates, bridge.Templates) {
+		bridge.Templates, bridge.Lifetime.HardAdd = templates, r.bridgeSeconds(generationOf(carriers(k.outSAs), generation))
+		r.plan.add(put{bridge})
+	}
+}
+
+// narrow shuts the inbound bridges to all but the old SA, once someone else has turned up at the peer's address.
+func (r *retirer) narrow(k *kept) {
+	generation, _ := inUse(k.outSAs, k.inSAs, r.moved)
+	for _, bridge := range k.inBridges {
+		bridge.Templates, bridge.Lifetime.HardAdd = pinned(bridge.Templates, k.inSAs, generation), r.bridgeSeconds(k.outSAs[0])
+		r.plan.add(put{bridge})
+	}
+}
+
+// drain removes the rest of a tunnel that has no outbound bridge, once it no longer receives.
+func (r *retirer) drain(k *kept, p *progress) {
+	changes := deleteSAs(k.outSAs)
+	if r.now.Sub(p.received) > idleAfter {
+		changes = slices.Concat(changes, deletePolicies(k.inBridges...), deleteSAs(k.inSAs))
+		if len(k.sites) == 0 {
+			changes = append(changes, deletePolicies(k.staleIn...)...)
+		}
+	}
+	r.plan.add(changes...)
+}
+
+// unbridge removes the bridges, and nothing that they were copied from.
+func (k *kept) unbridge() []change {
+	var changes []change
+	for _, s := range k.sites {
+		if s.bridge != nil {
+			changes = append(changes, deletePolicy{s.bridge.Key})
+		}
+	}
+	return append(changes, deletePolicies(k.inBridges...)...)
+}
+
+// dismantle removes the bridges and SAs. The selector stays closed.
+func (k *kept) dismantle() []change {
+	return append(k.unbridge(), deleteSAs(k.outSAs, k.inSAs)...)
+}
+
+// remove removes all of it, and the guards of selectors where pluto has no policy.
+func (k *kept) remove() []change {
+	changes := append(k.dismantle(), deletePolicies(k.staleIn...)...)
+	for _, s := range k.sites {
+		if s.stale != nil {
+			changes = append(changes, deletePolicy{s.stale.Key})
+		}
+		if s.guard != nil && s.live == nil {
+			changes = append(changes, deletePolicy{s.guard.Key})
+		}
+	}
+	return changes
+}

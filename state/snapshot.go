@@ -1,0 +1,183 @@
+package state
+
+import (
+	"bytes"
+	"cmp"
+	"crypto/sha256"
+	"encoding/json"
+	"errors"
+	"fmt"
+	"io/fs"
+	"maps"
+	"os"
+	"slices"
+	"time"
+
+	"pluto-supervisor/internal/rundir"
+	"pluto-supervisor/internal/xfrm"
+)
+
+// A snapshot says which kernel objects are whose. It holds no key.
+// Without its file, the guards and tags in the kernel say nearly as much, but for the names.
+type snapshot struct {
+	sites map[xfrm.Key]siteRecord
+	kept  map[tag]*keptRecord
+	// foreign has the SAs that were there while pluto didn't list them.
+	foreign map[xfrm.SAID]bool
+
+	saved []byte
+}
+
+// A siteRecord is an outbound selector of pluto's.
+type siteRecord struct {
+	name    string
+	sas     []xfrm.SAID
+	guarded bool
+}
+
+// A keptRecord is a tunnel, trap or shunt of a dead pluto's.
+type keptRecord struct {
+	name string
+	// Objects of a presumed tunnel, which can't be tagged in the kernel.
+	presumed presumedObjects
+
+	claimed bool
+	// waiting is since when a ready pluto has had no connection for it.
+	waiting  time.Time
+	progress progress
+}
+
+type presumedObjects struct {
+	Out      []xfrm.SAID   `json:"out,omitempty"`
+	In       []xfrm.SAID   `json:"in,omitempty"`
+	Policies []policyStamp `json:"policies,omitempty"`
+}
+
+// A policyStamp tells a policy from one that replaces it.
+type policyStamp struct {
+	Key   xfrm.Key `json:"key"`
+	Added uint64   `json:"added"`
+}
+
+func newSnapshot() *snapshot {
+	return &snapshot{sites: map[xfrm.Key]siteRecord{}, kept: map[tag]*keptRecord{}, foreign: map[xfrm.SAID]bool{}}
+}
+
+func (s *snapshot) keep(t tag, name string) *keptRecord {
+	record := s.kept[t.id()]
+	if record == nil {
+		record = &keptRecord{}
+		s.kept[t.id()] = record
+	}
+	record.name, record.progress = cmp.Or(name, record.name), progress{}
+	return record
+}
+
+func (s *snapshot) presume(mark tag, out xfrm.Policy, t tunnel) {
+	p := &s.keep(mark, "").presumed
+	p.Out, p.In = append(p.Out, ids(t.outSAs)...), append(p.In, ids(t.inSAs)...)
+	for _, policy := range append(slices.Clone(t.inbound), out) {
+		p.Policies = append(p.Policies, policyStamp{policy.Key, policy.Added})
+	}
+}
+
+// presumed gives the tags that the objects of presumed tunnels would have.
+func (s *snapshot) presumed() (map[xfrm.SAID]tag, map[policyStamp]tag) {
+	sas, policies := map[xfrm.SAID]tag{}, map[policyStamp]tag{}
+	for id, record := range s.kept {
+		for _, sa := range record.presumed.Out {
+			sas[sa] = id
+		}
+		for _, sa := range record.presumed.In {
+			sas[sa] = id | tagInbound
+		}
+		for _, policy := range record.presumed.Policies {
+			policies[policy] = id | tagTunnel | tagPresumed
+		}
+	}
+	return sas, policies
+}
+
+const snapshotVersion = 1
+
+type (
+	snapshotFile struct {
+		Version int         `json:"version"`
+		Epoch   string      `json:"epoch"`
+		Sites   []siteEntry `json:"sites"`
+		Kept    []keptEntry `json:"kept"`
+		Foreign []xfrm.SAID `json:"foreign"`
+	}
+	siteEntry struct {
+		Key     xfrm.Key    `json:"key"`
+		Name    string      `json:"name"`
+		SAs     []xfrm.SAID `json:"sas,omitempty"`
+		Guarded bool        `json:"guarded,omitempty"`
+	}
+	keptEntry struct {
+		Tag      tag             `json:"tag"`
+		Name     string          `json:"name,omitempty"`
+		Presumed presumedObjects `json:"presumed,omitzero"`
+	}
+)
+
+// loadSnapshot always returns a snapshot, which is empty if the file is missing, of another epoch or unreadable.
+func loadSnapshot(path, epoch string) (*snapshot, error) {
+	s := newSnapshot()
+	text, err := os.ReadFile(path)
+	if errors.Is(err, fs.ErrNotExist) {
+		return s, nil
+	}
+	var file snapshotFile
+	if err == nil {
+		err = json.Unmarshal(text, &file)
+	}
+	if err == nil && file.Version != snapshotVersion {
+		err = fmt.Errorf("its format is version %d, and this release reads %d", file.Version, snapshotVersion)
+	}
+	if err != nil {
+		return s, fmt.Errorf("the snapshot %s is unusable, so the guards in the kernel say what is pluto's: %w", path, err)
+	}
+	if file.Epoch != epoch {
+		return s, nil
+	}
+	for _, e := range file.Sites {
+		if e.Key.Src.IsValid() && e.Key.Dst.IsValid() {
+			s.sites[e.Key] = siteRecord{unescape(e.Name), e.SAs, e.Guarded}
+		}
+	}
+	for _, e := range file.Kept {
+		s.kept[e.Tag] = &keptRecord{name: unescape(e.Name), presumed: e.Presumed}
+	}
+	for _, id := range file.Foreign {
+		s.foreign[id] = true
+	}
+	return s, nil
+}
+
+// save writes the file, if that would change it.
+func (s *snapshot) save(path, epoch string) error {
+	file := snapshotFile{Version: snapshotVersion, Epoch: epoch}
+	for key, r := range s.sites {
+		file.Sites = append(file.Sites, siteEntry{key, escape(r.name), r.sas, r.guarded})
+	}
+	slices.SortFunc(file.Sites, func(a, b siteEntry) int {
+		return cmp.Or(cmp.Compare(a.Name, b.Name), a.Key.Dst.Compare(b.Key.Dst), a.Key.Src.Compare(b.Key.Src))
+	})
+	for _, id := range slices.Sorted(maps.Keys(s.kept)) {
+		file.Kept = append(file.Kept, keptEntry{id, escape(s.kept[id].name), s.kept[id].presumed})
+	}
+	file.Foreign = slices.SortedFunc(maps.Keys(s.foreign), func(a, b xfrm.SAID) int { return cmp.Or(cmp.Compare(a.SPI, b.SPI), a.Dst.Compare(b.Dst)) })
+	text, err := json.Marshal(file)
+	sum := sha256.Sum256(text)
+	if err != nil || bytes.Equal(sum[:], s.saved) {
+		return err
+	}
+	if err := rundir.WriteFile(path, text, 0o600); err != nil {
+		_ = os.Remove(path) // an old snapshot would mislead, where none only leaves out the names
+		s.saved = nil
+		return err
+	}
+	s.saved = sum[:]
+	return nil
+}

@@ -1,0 +1,264 @@
+package state
+
+import (
+	"net/netip"
+	"slices"
+
+	"golang.org/x/sys/unix"
+
+	"pluto-supervisor/internal/xfrm"
+)
+
+// A view is a kernel dump, sorted by what things are to us.
+type view struct {
+	sites []*site
+	byKey map[xfrm.Key]*site
+	kept  map[tag]*kept
+	// inbound has the in and fwd policies that are not ours, by the outbound selector that they mirror.
+	inbound   map[xfrm.Key][]xfrm.Policy
+	inBridges map[xfrm.Key]*xfrm.Policy
+	// flows has the SAs that are not known to be foreign, newest first; sas has all, by ID without mark.
+	flows map[flow][]xfrm.SA
+	sas   map[xfrm.SAID]xfrm.SA
+	// byPriority has the selectors of all policies but bridges and guards.
+	byPriority map[rank][]xfrm.Selector
+}
+
+type rank struct {
+	dir      xfrm.Dir
+	priority uint32
+}
+
+// A flow is how a template finds its SAs.
+type flow struct {
+	src, dst netip.Addr
+	proto    uint8
+	reqid    uint32
+}
+
+func flowOf(sa xfrm.SA) flow { return flow{sa.Src, sa.Dst, sa.Proto, sa.Reqid} }
+
+func (f flow) reverse() flow { return flow{f.dst, f.src, f.proto, f.reqid} }
+
+// A site is one outbound selector. Its policy is live, or stale if it is a dead pluto's.
+type site struct {
+	key                        xfrm.Key
+	live, stale, bridge, guard *xfrm.Policy
+}
+
+// kept is all that bears one tag.
+type kept struct {
+	id tag
+	// sites have an outbound bridge or a stale policy of this tunnel.
+	sites            []*site
+	inBridges        []xfrm.Policy
+	staleIn          []xfrm.Policy
+	outSAs, inSAs    []xfrm.SA
+	tunnel, presumed bool
+}
+
+func newView(dump xfrm.Dump, snap *snapshot) *view {
+	v := &view{
+		byKey: map[xfrm.Key]*site{}, kept: map[tag]*kept{}, inbound: map[xfrm.Key][]xfrm.Policy{}, inBridges: map[xfrm.Key]*xfrm.Policy{},
+		flows: map[flow][]xfrm.SA{}, sas: make(map[xfrm.SAID]xfrm.SA, len(dump.SAs)), byPriority: map[rank][]xfrm.Selector{},
+	}
+	presumedSAs, presumedPolicies := snap.presumed()
+	for _, sa := range dump.SAs {
+		if t, ok := presumedSAs[sa.SAID]; ok {
+			sa.Lifetime.SoftUse = uint64(t)
+		}
+		v.addSA(sa, snap.foreign[unmarked(sa.SAID)])
+	}
+	for _, p := range dump.Policies {
+		if t, ok := presumedPolicies[policyStamp{p.Key, p.Added}]; ok {
+			p.Lifetime.SoftUse = uint64(t)
+		}
+		v.addPolicy(p)
+	}
+	return v
+}
+
+func unmarked(id xfrm.SAID) xfrm.SAID {
+	id.Mark = xfrm.Mark{}
+	return id
+}
+
+func (v *view) group(t tag) *kept {
+	k := v.kept[t.id()]
+	if k == nil {
+		k = &kept{id: t.id()}
+		v.kept[t.id()] = k
+	}
+	return k
+}
+
+func (v *view) addSA(sa xfrm.SA, foreign bool) {
+	v.sas[unmarked(sa.SAID)] = sa
+	switch t := tagOf(sa.Lifetime); {
+	case t.has(tagInbound):
+		v.group(t).inSAs = append(v.group(t).inSAs, sa)
+	case t != 0:
+		v.group(t).outSAs = append(v.group(t).outSAs, sa)
+	case !foreign:
+		v.flows[flowOf(sa)] = append(v.flows[flowOf(sa)], sa)
+	}
+}
+
+func (v *view) site(key xfrm.Key) *site {
+	s := v.byKey[key]
+	if s == nil {
+		s = &site{key: key}
+		v.byKey[key], v.sites = s, append(v.sites, s)
+	}
+	return s
+}
+
+func (v *view) addPolicy(p xfrm.Policy) {
+	t := tagOf(p.Lifetime)
+	if p.User != bridgeUser && p.User != guardUser {
+		v.byPriority[rank{p.Dir, p.Priority}] = append(v.byPriority[rank{p.Dir, p.Priority}], p.Selector)
+		if p.User != 0 {
+			return
+		}
+	}
+	if p.Dir != xfrm.Out {
+		switch {
+		case t != 0 && p.User == bridgeUser:
+			v.inBridges[withUser(p.Key, 0)], v.group(t).inBridges = &p, append(v.group(t).inBridges, p)
+		case t != 0:
+			v.group(t).staleIn = append(v.group(t).staleIn, p)
+		case p.User == 0:
+			v.inbound[outline(mirror(p.Key))] = append(v.inbound[outline(mirror(p.Key))], p)
+		}
+		return
+	}
+	s := v.site(withUser(p.Key, 0))
+	switch {
+	case p.User == guardUser:
+		s.guard = &p
+		return
+	case t == 0:
+		if p.User == 0 {
+			s.live = &p
+		}
+		return
+	case p.User == bridgeUser:
+		s.bridge, v.group(t).presumed = &p, t.has(tagPresumed)
+	default:
+		s.stale = &p
+	}
+	k := v.group(t)
+	if k.tunnel = k.tunnel || t.has(tagTunnel); !slices.Contains(k.sites, s) {
+		k.sites = append(k.sites, s)
+	}
+}
+
+// mirror is the outbound key that answers an inbound one.
+func mirror(in xfrm.Key) xfrm.Key {
+	in.Dir, in.Src, in.Dst = xfrm.Out, in.Dst, in.Src
+	in.SrcPort, in.DstPort, in.SrcPortMask, in.DstPortMask = in.DstPort, in.SrcPort, in.DstPortMask, in.SrcPortMask
+	return in
+}
+
+// outline keeps of a key what both directions share: marks may differ, and pluto leaves the protocol out of inbound shunts.
+func outline(k xfrm.Key) xfrm.Key {
+	return xfrm.Key{Selector: xfrm.Selector{Src: k.Src, Dst: k.Dst, SrcPort: k.SrcPort, DstPort: k.DstPort}, IfID: k.IfID}
+}
+
+// flowsOf gives the flow of each of a tunnel policy's templates. One in transport mode may have
+// no addresses, and then takes those of the tunnel around it, or of the selector.
+func flowsOf(p xfrm.Policy) []flow {
+	src, dst := p.Src.Addr(), p.Dst.Addr()
+	var flows []flow
+	for _, t := range p.Templates {
+		if !t.Dst.IsUnspecified() {
+			src, dst = t.Src, t.Dst
+		}
+		flows = append(flows, flow{src, dst, t.Proto, t.Reqid})
+	}
+	return flows
+}
+
+// A tunnel is what a living pluto put at a site, or one that has only just died.
+type tunnel struct {
+	inbound       []xfrm.Policy
+	outSAs, inSAs []xfrm.SA
+	local, peer   netip.Addr
+	// whole is false for a tunnel that lacks its outbound policy or SA.
+	whole bool
+}
+
+// tunnelAt collects a site's SAs and inbound policies, less those that are tagged.
+func (v *view) tunnelAt(s *site) tunnel {
+	var t tunnel
+	var flows []flow
+	if s.live != nil && isTunnel(*s.live) {
+		flows = flowsOf(*s.live)
+	}
+	outbound := flows != nil
+	for _, in := range v.inbound[outline(s.key)] {
+		switch {
+		case in.Proto != 0 && in.Proto != s.key.Proto:
+		case !isTunnel(in):
+			if s.live != nil && !outbound && in.Priority == s.live.Priority && in.Block == s.live.Block {
+				t.inbound = append(t.inbound, in)
+			}
+		case flows == nil && (in.Mark == s.key.Mark && !v.paired(in)):
+			// Pluto installs the inbound side first, and may have died in between.
+			for _, f := range flowsOf(in) {
+				flows = append(flows, f.reverse())
+			}
+			fallthrough
+		case flows != nil && flowsOf(in)[0].reverse() == flows[0]:
+			t.inbound = append(t.inbound, in)
+		}
+	}
+	for _, f := range flows {
+		t.local, t.peer = f.src, f.dst
+		t.outSAs, t.inSAs = append(t.outSAs, v.flows[f]...), append(t.inSAs, v.flows[f.reverse()]...)
+	}
+	t.whole = outbound && len(t.outSAs) > 0
+	return t
+}
+
+// paired reports whether an inbound policy has an outbound tunnel policy of its own.
+func (v *view) paired(in xfrm.Policy) bool {
+	s := v.byKey[mirror(in.Key)]
+	return s != nil && s.live != nil && isTunnel(*s.live)
+}
+
+// carriers leaves out the IPComp SAs, which small packets bypass.
+func carriers(sas []xfrm.SA) []xfrm.SA {
+	return slices.DeleteFunc(slices.Clone(sas), func(sa xfrm.SA) bool { return sa.Proto == unix.IPPROTO_COMP })
+}
+
+func (k *kept) bridged() bool {
+	return slices.ContainsFunc(k.sites, func(s *site) bool { return s.bridge != nil })
+}
+
+// hosts gives the tunnel's ends, if it still has an SA.
+func (k *kept) hosts() (local, peer netip.Addr) {
+	if len(k.outSAs) > 0 {
+		return k.outSAs[0].Src, k.outSAs[0].Dst
+	}
+	if len(k.inSAs) > 0 {
+		return k.inSAs[0].Dst, k.inSAs[0].Src
+	}
+	return local, peer
+}
+
+// sharedPeers finds the addresses from which SAs come by more than one UDP port: NATs, perhaps with several identities behind them.
+func (v *view) sharedPeers() map[netip.Addr]bool {
+	type hosts struct{ src, dst netip.Addr }
+	ports, shared := map[hosts]uint16{}, map[netip.Addr]bool{}
+	for _, sa := range v.sas {
+		if sa.SrcPort == 0 {
+			continue
+		}
+		if port, seen := ports[hosts{sa.Src, sa.Dst}]; seen && port != sa.SrcPort {
+			shared[sa.Src] = true
+		}
+		ports[hosts{sa.Src, sa.Dst}] = sa.SrcPort
+	}
+	return shared
+}

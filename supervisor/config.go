@@ -1,0 +1,63 @@
+// Package supervisor is the lifecycle: it starts pluto, recovers from its end, and stops.
+//
+// Invariants:
+//   - One goroutine, the loop, decides when a pluto starts and ends. There is never more than one.
+//   - All that talks to one pluto belongs to its life, and has ended before the kernel is bridged for the next.
+//   - To keep the tunnels, pluto is only ever killed. SIGTERM would make it tear them down.
+//   - A mechanism that fails becomes a problem in the status, and pluto runs without it.
+package supervisor
+
+import (
+	"os"
+	"time"
+
+	"github.com/hashicorp/go-hclog"
+
+	"pluto-supervisor/internal/libreswan"
+	"pluto-supervisor/internal/rundir"
+)
+
+// Preserve is how SAs get past the flush at the start of Libreswan 5's pluto.
+type Preserve string
+
+// The ways. A pluto that doesn't flush makes any of them preserveUnneeded.
+const (
+	PreserveAuto     Preserve = "auto"
+	PreserveVeto     Preserve = "veto"
+	PreserveRestore  Preserve = "restore"
+	PreserveOff      Preserve = "off"
+	preserveUnneeded Preserve = "unneeded"
+)
+
+// Config is what Run needs.
+type Config struct {
+	Version   string
+	Log       hclog.Logger
+	Install   libreswan.Install
+	Dir       rundir.Dir
+	PlutoArgs libreswan.Args
+	// Listen is a TCP address for the read-only routes, or empty.
+	Listen string
+	// TeardownOnStop is what SIGTERM and SIGINT do.
+	TeardownOnStop bool
+	Preserve       Preserve
+
+	ProbeInterval, ProbeTimeout  time.Duration
+	RequestTimeout, QueueTimeout time.Duration
+	ClaimTimeout, KeepFor        time.Duration
+	WatchSecrets, WatchAddresses bool
+
+	// Inherited are the sockets from systemd's descriptor store.
+	Inherited []*os.File
+	// Started, if set, is called when pluto is first ready. A first start that fails then ends Run, as it would end pluto.
+	Started func()
+}
+
+// A StartError is Libreswan's own refusal to start.
+type StartError struct {
+	// Code is the exit code that pluto has, or would have.
+	Code    int
+	Message string
+}
+
+func (e *StartError) Error() string { return e.Message }

@@ -1,0 +1,172 @@
+package supervisor
+
+import (
+	"cmp"
+	"context"
+	"maps"
+	"net/netip"
+	"slices"
+	"time"
+
+	"pluto-supervisor/internal/whack"
+	"pluto-supervisor/state"
+)
+
+const (
+	// peerPace spreads a recovery's key exchanges. One peer's connections go back to back, since INITIAL_CONTACT costs the siblings.
+	peerPace = 5 * time.Millisecond
+	// declarerFirst is how long a client that has just declared an inherited tunnel gets to initiate it itself.
+	declarerFirst = 2 * time.Second
+	// suspicion is how long after an initiate the end of pluto may be its doing.
+	suspicion = 5 * time.Second
+)
+
+// A debt is a connection that was up, or was asked to be, and that this pluto has yet to bring up.
+// We have to initiate it: a bridge hides the trap, and a peer that still sees ESP has no reason to.
+type debt struct {
+	// due is zero when there is nothing more to try.
+	due   time.Time
+	tries int
+	tried time.Time
+}
+
+func (l *life) peering(c whack.Connection, peer netip.Addr) state.Peering {
+	if !c.Template() {
+		peer = c.Remote.Host
+	}
+	return state.Peering{Name: c.Name, Local: c.Local.Host, Peer: peer}
+}
+
+// owe enters the ledger's debts.
+func (l *life) owe(now time.Time) {
+	for _, e := range l.ledger.Entries() {
+		c, loaded := l.roster.Get(e.Name)
+		peers := e.Peers
+		if len(peers) == 0 && e.Up == state.Yes && !c.Template() {
+			peers = []netip.Addr{c.Remote.Host}
+		}
+		for _, peer := range peers {
+			if loaded && !c.Shunt && !e.Idle() {
+				l.debts[l.peering(c, peer)] = &debt{due: now.Add(state.Stagger(e.Role, c.Local.Host, peer))}
+			}
+		}
+	}
+}
+
+// reckon enters the debts of kept tunnels, and strikes off those that are paid or void.
+func (l *life) reckon(now time.Time, found state.Findings) {
+	kept := map[state.Peering]bool{}
+	for _, k := range l.keeper.Kept() {
+		c, loaded := l.roster.Get(k.Name)
+		if !loaded || !k.Claimed || k.Draining || c.Template() && !k.Peer.IsValid() {
+			continue
+		}
+		p := l.peering(c, k.Peer)
+		if kept[p] = true; l.debts[p] == nil {
+			l.debts[p] = &debt{due: now.Add(declarerFirst + state.Stagger("", p.Local, p.Peer))}
+		}
+	}
+	for p, d := range l.debts {
+		c, _ := l.roster.Get(p.Name)
+		o := found.Connections[p.Name]
+		paid := o != nil && slices.ContainsFunc(o.Peers, func(up state.Peering) bool { return !c.Template() || up.Peer == p.Peer })
+		switch {
+		case paid, !l.stillWanted(p.Name), c.Template() && d.tries > 0 && !kept[p] && now.After(d.due):
+			delete(l.debts, p)
+		case d.tries > 0 && !kept[p] && !c.Template():
+			d.due = time.Time{} // pluto has been told, and its own rules take it from here
+		}
+	}
+}
+
+func (l *life) stillWanted(name string) bool {
+	e, ok := l.ledger.Get(name)
+	return ok && !e.Idle() && l.ledger.Standing(name) == state.Declared && l.roster.Loaded(name)
+}
+
+// owed returns the names of the connections with debts, and when the next one is due.
+func (l *life) owed() (names map[string]bool, next time.Time) {
+	names = map[string]bool{}
+	for p, d := range l.debts {
+		if names[p.Name] = true; !d.due.IsZero() && (next.IsZero() || d.due.Before(next)) {
+			next = d.due
+		}
+	}
+	return names, next
+}
+
+// collect initiates what is due and not already under way. It has the gate's turn, so it stops after a moment and leaves the rest for the next round.
+func (l *life) collect(ctx context.Context, states []whack.State) {
+	const round = 250 * time.Millisecond
+	busy := map[string]bool{}
+	for _, s := range states {
+		busy[s.Name] = busy[s.Name] || !s.Settled()
+	}
+	// While one of them may be what kills pluto, they go one by one, and the innocent first.
+	strikes := map[string]int{}
+	for p := range l.debts {
+		if e, _ := l.ledger.Get(p.Name); e.Strikes > 0 {
+			strikes[p.Name] = e.Strikes
+		}
+	}
+	order := slices.SortedFunc(maps.Keys(l.debts), func(a, b state.Peering) int {
+		return cmp.Or(cmp.Compare(strikes[a.Name], strikes[b.Name]), a.Peer.Compare(b.Peer), cmp.Compare(a.Name, b.Name))
+	})
+	began, last := time.Now(), netip.Addr{}
+	for _, p := range order {
+		d := l.debts[p]
+		if d.due.IsZero() || time.Now().Before(d.due) {
+			continue
+		}
+		if busy[p.Name] || l.ledger.Globals().Deaf || strikes[p.Name] > 0 && len(l.lastInitiated()) > 0 {
+			d.due = time.Now().Add(time.Second << min(d.tries, 5))
+			continue
+		}
+		if last.IsValid() && p.Peer != last && (time.Since(began) > round || !sleep(ctx, peerPace)) {
+			return
+		}
+		last, d.tried = p.Peer, time.Now()
+		d.due = d.tried.Add(min(5*time.Second<<min(d.tries, 10), 5*time.Minute))
+		d.tries++
+		host := ""
+		if c, _ := l.roster.Get(p.Name); c.Template() {
+			host = p.Peer.String()
+		}
+		if _, err := l.client.Submit(ctx, l.client.Protocol.Request(whack.Initiate, p.Name, host)); err != nil {
+			return
+		}
+	}
+}
+
+// lastInitiated names the connections that we initiated just before pluto last spoke, and that are not up yet.
+func (l *life) lastInitiated() []string {
+	var names []string
+	for p, d := range l.debts {
+		if d.tries > 0 && l.client.Heard().Sub(d.tried) < suspicion && !slices.Contains(names, p.Name) {
+			names = append(names, p.Name)
+		}
+	}
+	return names
+}
+
+// askAgain reports tunnels whose new SAs the peer ignores while it goes on using the old.
+func (l *life) askAgain(peerings []state.Peering) {
+	select {
+	case l.ignored <- peerings:
+	default: // the keeper will say so again
+	}
+}
+
+// renegotiate replaces the IKE SAs with those peers. An initiate wouldn't do: pluto takes the connection for up.
+func (l *life) renegotiate(ctx context.Context, peerings []state.Peering) {
+	done := map[netip.Addr]bool{}
+	for _, p := range peerings {
+		if !done[p.Peer] {
+			done[p.Peer] = true
+			l.Log.Warn("the peer ignores the new SAs; negotiating again", "connection", p.Name, "peer", p.Peer.String())
+			ctx, cancel := context.WithTimeout(ctx, l.RequestTimeout)
+			_, _ = l.client.Whack(ctx, "--crash", p.Peer.String()) // if it doesn't help, the keeper will say so
+			cancel()
+		}
+	}
+}

@@ -1,0 +1,222 @@
+package supervisor
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"os"
+	"time"
+
+	"golang.org/x/sys/unix"
+
+	"pluto-supervisor/health"
+	"pluto-supervisor/internal/libreswan"
+	"pluto-supervisor/state"
+)
+
+var errStopping = errors.New("the supervisor is stopping")
+
+// loop is the state that only the loop's goroutine touches.
+type loop struct {
+	*supervisor
+	history history
+	// life is nil during a back-off, and retry is then its end.
+	life  *life
+	retry <-chan time.Time
+	// refusal is why clients are turned away, and inputs are the files whose change could end that.
+	refusal     error
+	inputs      []*libreswan.Tree
+	inputsStamp string
+	// waiters want to know when pluto is ready again.
+	waiters   []chan error
+	everReady bool
+}
+
+// run returns when it is time to stop, with whether to keep the tunnels. Pluto may still be running.
+func (l *loop) run(ctx context.Context) (keep bool, err error) {
+	interval := time.Second
+	if due := l.systemd.WatchdogInterval(); due > 0 {
+		interval = min(interval, due)
+	}
+	tick := time.NewTicker(interval)
+	defer tick.Stop()
+	for l.start(ctx); ; {
+		var ready, ended <-chan struct{}
+		var poll <-chan time.Time
+		if l.life == nil {
+			poll = time.After(200 * time.Millisecond)
+		} else if ended = l.life.ended; l.life.readyAt.IsZero() {
+			ready = l.life.ready
+		}
+		select {
+		case <-ready:
+			l.becameReady()
+		case <-ended:
+			if done, err := l.recover(); done {
+				return err != nil, err
+			}
+		case <-l.retry:
+			l.start(ctx)
+		case <-poll:
+			if l.refusal != nil && l.stampInputs() != l.inputsStamp {
+				l.start(ctx)
+			}
+		case done := <-l.restarts:
+			l.restartNow(ctx, done)
+		case keep := <-l.stops:
+			return keep, nil
+		case sig := <-l.signals:
+			if sig != unix.SIGHUP { // which pluto ignores too
+				return l.keepsOn(sig), nil
+			}
+		case <-tick.C:
+			l.board.Update(func(f *health.Facts) { f.Beat = time.Now() })
+			l.systemd.Watchdog()
+			if l.lock.Gone() {
+				return !l.TeardownOnStop, fmt.Errorf("the run directory %s has been removed", l.Dir)
+			}
+		}
+	}
+}
+
+func (l *loop) keepsOn(sig os.Signal) bool { return sig == unix.SIGUSR1 || !l.TeardownOnStop }
+
+func (l *loop) enter(next health.State) {
+	l.board.Update(func(f *health.Facts) {
+		if f.State == health.Running {
+			f.AwaySince = time.Now()
+		}
+		f.State, f.Pluto.Error, f.Silence = next, "", 0
+		if l.refusal != nil {
+			f.Pluto.Error = l.refusal.Error()
+		}
+	})
+	l.tellSystemd()
+}
+
+func (l *loop) stampInputs() string {
+	stamp := l.Install.Stamp()
+	for _, tree := range l.inputs {
+		stamp += tree.Stamp()
+	}
+	return stamp
+}
+
+func (l *loop) start(ctx context.Context) {
+	if l.refusal != nil || !l.everReady {
+		l.inputs = []*libreswan.Tree{{Root: l.setup.Config}, {Root: l.setup.Secrets}}
+		l.inputsStamp = l.stampInputs()
+	}
+	next := health.Starting
+	if l.everReady {
+		next = health.Recovering
+	}
+	l.enter(next)
+	l.life, l.retry = l.newLife(ctx, l.history), nil
+	go l.life.run()
+}
+
+func (l *loop) becameReady() {
+	l.life.readyAt, l.refusal = time.Now(), nil
+	l.enter(health.Running)
+	l.systemd.Ready()
+	l.Log.Info("pluto is ready", "pid", l.life.child.Pid)
+	if !l.everReady && l.Started != nil {
+		l.Started()
+	}
+	l.everReady = true
+	if l.life.ctx.Err() == nil {
+		l.answerWaiters(nil)
+	}
+}
+
+func (l *loop) answerWaiters(err error) {
+	for _, waiter := range l.waiters {
+		waiter <- err
+	}
+	l.waiters = nil
+}
+
+// recover deals with the end of a life, and reports whether that is the supervisor's end too.
+func (l *loop) recover() (bool, error) {
+	life := l.life
+	l.life = nil
+	out := life.outcome
+	e := ending{asked: out.Cause == health.CauseOperator, refused: out.refusal != nil}
+	if !life.readyAt.IsZero() {
+		e.readyFor = max(1, time.Since(life.readyAt))
+	}
+	// Without calibration we can't see a client's shutdown pass, but pluto's exit code shows it.
+	if e.readyFor > 0 && life.client.Protocol == nil && out.Cause == health.CauseExit && out.exit.Code == 0 {
+		return true, nil
+	}
+	if out.refusal != nil && !l.everReady && l.Started != nil {
+		return true, out.refusal
+	}
+	delay, refuse := l.history.after(e)
+	repeated := l.refusal != nil && out.refusal != nil && l.refusal.Error() == out.refusal.Error()
+	if l.refusal = nil; out.refusal != nil {
+		l.refusal = out.refusal
+	} else if refuse {
+		l.refusal = fmt.Errorf("%d plutos in a row have ended before they were ready; the last time, %s", l.history.unready, out.Detail)
+	}
+	if l.retry = time.After(delay); delay > 0 {
+		l.enter(health.Backoff)
+	} else {
+		l.enter(health.Recovering)
+	}
+	if life.child != nil {
+		if out.refusal == nil {
+			l.board.Recover(out.Recovery)
+			l.Log.Warn(out.Detail+"; keeping its tunnels and starting another", "cause", string(out.Cause), "in", delay)
+		}
+		l.bridge()
+	}
+	if l.refusal != nil {
+		if !repeated {
+			l.Log.Error("pluto can't start; its tunnels are kept, and it is tried again as soon as its config or secrets change", "error", l.refusal)
+		}
+		why := fmt.Errorf("pluto can't start: %w", l.refusal)
+		l.gate.Refuse(why)
+		l.answerWaiters(why)
+	}
+	return false, nil
+}
+
+func (l *loop) restartNow(ctx context.Context, done chan error) {
+	l.waiters = append(l.waiters, done)
+	l.ledger.UpdateGlobals(func(g *state.Globals) { g.Reload = true })
+	l.ledger.Revise(func(e *state.Entry) bool {
+		e.Fenced, e.Strikes = false, 0
+		return true
+	})
+	if l.life != nil {
+		l.life.end(&verdict{health.CauseOperator, "an operator asked for a restart", nil})
+		return
+	}
+	l.history = history{}
+	l.start(ctx)
+}
+
+// restart is an operator's. It refuses if the next pluto could not start, and otherwise returns when that is ready.
+func (s *supervisor) restart(ctx context.Context) error {
+	err := s.Install.CheckConfig(ctx, s.PlutoArgs)
+	if l := s.current.Load(); err == nil && l != nil {
+		err = s.Install.Selftest(ctx, s.PlutoArgs, s.Dir.Private()+"/selftest")
+	}
+	if err != nil {
+		return fmt.Errorf("not restarting, because the next pluto could not start: %w", err)
+	}
+	done := make(chan error, 1)
+	select {
+	case s.restarts <- done:
+	case <-s.stopped:
+		return errStopping
+	}
+	select {
+	case err := <-done:
+		return err
+	case <-ctx.Done():
+		return ctx.Err()
+	}
+}

@@ -1,0 +1,93 @@
+package supervisor
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"os"
+	"time"
+
+	"github.com/hashicorp/go-hclog"
+
+	"pluto-supervisor/internal/proc"
+	"pluto-supervisor/internal/rundir"
+	"pluto-supervisor/internal/xfrm"
+	"pluto-supervisor/state"
+)
+
+// Cleanup removes the kernel state that a stopped pluto left, and its ledger, and lists the former. With dryRun it only lists.
+func Cleanup(ctx context.Context, reaper *proc.Reaper, dir rundir.Dir, dryRun bool) ([]string, error) {
+	kernel, err := xfrm.Open()
+	if err != nil {
+		return nil, err
+	}
+	defer kernel.Close()
+	config := state.KeeperConfig{Kernel: kernel, OtherIKE: xfrm.IKEListening}
+	if _, err := os.Stat(string(dir)); err == nil {
+		lock, err := rundir.Acquire(dir, false)
+		if err != nil {
+			return nil, err
+		}
+		defer lock.Close()
+		config.Dir = dir.State()
+	}
+	if xfrm.IKEListening() {
+		return nil, errors.New("an IKE daemon is listening in this network namespace, and the tunnels may be its own: stop it first")
+	}
+	if config.Epoch, err = state.Epoch(); err != nil {
+		return nil, err
+	}
+	keeper, _ := state.NewKeeper(config) // without a snapshot, the guards say what is ours
+	if !dryRun {
+		if err := state.RemoveLedger(dir.State()); err != nil {
+			return nil, err
+		}
+		liftCurtain(ctx, reaper)
+	}
+	return keeper.Teardown(dryRun)
+}
+
+// liftCurtain removes what a supervisor leaves that is killed in the midst of a restore. Without nft there is none.
+func liftCurtain(ctx context.Context, reaper *proc.Reaper) { _ = runNft(ctx, reaper, xfrm.LiftCurtain) }
+
+// Hold looks after a namespace's tunnels while their supervisor is away, until ctx ends.
+func Hold(ctx context.Context, log hclog.Logger, keepFor time.Duration) error {
+	kernel, err := xfrm.Open()
+	if err != nil {
+		return err
+	}
+	defer kernel.Close()
+	changed := newNudge()
+	if err := xfrm.Watch(ctx, func(xfrm.Event) { changed.send() }); err != nil {
+		return err
+	}
+	hold := &state.Hold{Prune: true, Opened: func(port xfrm.Port, _ *xfrm.EncapSocket) { log.Info("holding a NAT-T port", "port", port.String()) }}
+	log.Info("holding", "keep_for", keepFor)
+	// A pluto that is just starting has no socket yet, and no SA either; so one look is enough.
+	abandoned := func() bool { return !xfrm.IKEListening() }
+	for lastErr, due := "", true; ; {
+		began := time.Now()
+		if due {
+			changed.clear()
+			limited, err := hold.Watch(kernel, keepFor, abandoned)
+			if limited > 0 {
+				log.Info("pluto has gone; its SAs now have a time limit", "sas", limited)
+			}
+			if err != nil && fmt.Sprint(err) != lastErr {
+				log.Warn("can't hold everything", "error", err)
+			}
+			lastErr = fmt.Sprint(err)
+		}
+		if !sleep(ctx, 50*time.Millisecond+4*time.Since(began)) {
+			return nil
+		}
+		select {
+		case <-ctx.Done():
+			return nil
+		case <-changed:
+			due = true
+		case <-time.After(time.Second):
+			due = abandoned()
+		}
+	}
+}

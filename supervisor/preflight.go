@@ -1,0 +1,147 @@
+package supervisor
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"net"
+	"sync"
+
+	"pluto-supervisor/health"
+	"pluto-supervisor/internal/libreswan"
+	"pluto-supervisor/internal/veto"
+	"pluto-supervisor/internal/whack"
+	"pluto-supervisor/internal/xfrm"
+)
+
+// A build is one installed Libreswan, as we have measured it.
+type build struct {
+	stamp   string
+	version libreswan.Version
+	// protocol is nil if calibration failed, and err then says why.
+	protocol *whack.Protocol
+	err      error
+}
+
+// builds knows the installed build. Its lock also covers the recorder's socket.
+type builds struct {
+	sync.Mutex
+	installed *build
+	vetoCheck func() error
+}
+
+// installed measures the build anew if its programs have been replaced.
+func (s *supervisor) installed(ctx context.Context) (*build, error) {
+	s.builds.Lock()
+	defer s.builds.Unlock()
+	b := &build{stamp: s.Install.Stamp()}
+	if last := s.builds.installed; last != nil && last.stamp == b.stamp {
+		return last, nil
+	}
+	var versionErr error
+	b.version, versionErr = s.Install.Version(ctx)
+	b.protocol, b.err = whack.Calibrate(ctx, s.Install, s.Dir.Recorder())
+	if ctx.Err() != nil {
+		return nil, context.Cause(ctx)
+	}
+	if versionErr == nil {
+		s.builds.installed = b
+	}
+	return b, versionErr
+}
+
+// preflight does what the stock start-up does before pluto, but for its flush. After a crash with nothing changed, it forks nothing.
+func (l *life) preflight() error {
+	l.builds.Lock()
+	if l.history.unready > 0 && l.builds.installed != nil && l.builds.installed.protocol == nil {
+		l.builds.installed = nil // whatever kept pluto from starting may have spoilt the calibration too
+	}
+	err := l.lock.ClearPrivate()
+	l.builds.Unlock()
+	if err != nil {
+		return fmt.Errorf("preparing pluto's run directory: %w", err)
+	}
+	l.build, err = l.installed(l.ctx)
+	if l.build == nil {
+		return err
+	}
+	if err := errors.Join(err, l.openGate()); err != nil {
+		return err
+	}
+	l.preserve = l.choosePreserve()
+	l.board.Update(func(f *health.Facts) { f.Pluto.Version, f.Preserve = string(l.build.version), string(l.preserve) })
+	l.problem(health.ProblemUpgrade, nil)
+	if err = l.build.err; err != nil {
+		err = fmt.Errorf("the gate is a plain relay, so connections declared at run time won't outlive pluto: calibration failed: %w", err)
+	}
+	l.problem(health.ProblemCalibration, err)
+
+	if stamp := l.configTree.Stamp() + l.build.stamp; stamp != l.configStamp || l.history.unready > 0 || l.ledger.Globals().Reload {
+		if err := l.Install.CheckConfig(l.ctx, l.PlutoArgs); err != nil {
+			return err
+		}
+		setup, err := l.Install.ReadSetup(l.ctx, l.PlutoArgs)
+		if err != nil {
+			return err
+		}
+		l.setup, l.configStamp = setup, stamp
+		l.problem(health.ProblemPreflight, l.Install.PrepareKernel(l.ctx, setup, l.build.version))
+	}
+	if err := l.Install.EnsureNSS(l.ctx, l.setup); err != nil {
+		return err
+	}
+	l.refreshLedger()
+	return context.Cause(l.ctx)
+}
+
+func (l *life) openGate() error {
+	socket, err := l.gate.Listen(l.Dir.Gate(), l.build.protocol, l.inheritedGate)
+	if err == nil && socket != l.gateSocket {
+		l.gateSocket, l.inheritedGate, l.gateStored = socket, nil, l.systemd.Store(gateName, socket)
+	}
+	return err
+}
+
+func (l *life) choosePreserve() Preserve {
+	choice := l.Preserve
+	var problem error
+	if l.builds.vetoCheck == nil {
+		l.builds.vetoCheck = sync.OnceValue(veto.Check)
+	}
+	switch {
+	case l.build.version.Before5():
+		choice = preserveUnneeded
+	case choice == PreserveRestore || choice == PreserveOff:
+	case l.builds.vetoCheck() == nil:
+		choice = PreserveVeto
+	case choice == PreserveAuto:
+		choice, problem = PreserveRestore, fmt.Errorf("SAs are restored after pluto's flush, which costs a short gap, because the veto doesn't work here: %w", l.builds.vetoCheck())
+	default:
+		choice, problem = PreserveOff, fmt.Errorf("pluto flushes every SA when it starts, because the veto doesn't work here: %w: use --preserve=auto", l.builds.vetoCheck())
+	}
+	l.problem(health.ProblemPreserve, problem)
+	return choice
+}
+
+// hideInterface gets 4.x past a leftover ipsec1: on finding that, it refuses every ipsec-interface= connection for
+// the rest of its life. It looks once, at the first such add. So the link has another name until we have made one.
+func (l *life) hideInterface() (show func(context.Context)) {
+	const name, hidden, probe = "ipsec1", "ipsec1-kept", "pluto-supervisor"
+	if l.build.version.Before5() {
+		if _, err := xfrm.RenameLink(name, hidden); err != nil {
+			l.problem(health.ProblemPreflight, fmt.Errorf("Libreswan 4 won't load ipsec-interface= connections while %s exists, and renaming it failed: %w: delete it and restart", name, err)) //nolint:staticcheck // a name
+		}
+	}
+	return func(ctx context.Context) {
+		if _, err := net.InterfaceByName(hidden); err != nil {
+			return
+		}
+		// Its addresses are nobody's, so it is never oriented and touches nothing. All that counts is that pluto has looked.
+		_, _ = l.client.Whack(ctx, "--name", probe, "--psk", "--encrypt", "--ipsec-interface", "yes", "--host", "192.0.0.170", "--to", "--host", "192.0.0.171")
+		_, err := xfrm.RenameLink(hidden, name)
+		_, _ = l.client.Ask(ctx, whack.Delete, probe)
+		if err != nil {
+			l.problem(health.ProblemPreflight, fmt.Errorf("renaming the link %s back to %s: %w", hidden, name, err))
+		}
+	}
+}

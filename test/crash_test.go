@@ -1,0 +1,257 @@
+package test
+
+import (
+	"encoding/base64"
+	"encoding/hex"
+	"fmt"
+	"io/fs"
+	"os"
+	"path/filepath"
+	"slices"
+	"strings"
+	"syscall"
+	"testing"
+	"time"
+
+	"github.com/google/go-cmp/cmp"
+
+	"pluto-supervisor/health"
+	"pluto-supervisor/test/lab"
+)
+
+// stockScript starts pluto as Libreswan's own unit and Submariner's script do.
+const stockScript = `/usr/libexec/ipsec/addconn --config /etc/ipsec.conf --checkconfig
+case "$(ipsec --version)" in *" 4."*) /usr/libexec/ipsec/_stackmanager start ;; esac
+ipsec checknss
+exec /usr/libexec/ipsec/pluto --config /etc/ipsec.conf --nofork --stderrlog`
+
+// stockCrash kills a pluto that the stock script started, starts it again at once, and declares its cable again.
+func stockCrash(t testing.TB, v lab.System, c cable, rate int) (*lab.Flow, time.Time) {
+	t.Helper()
+	p := newPair(t, v)
+	p.b.stock()
+	c.add(p.b, p.a)
+	// 4.x's script runs modprobe a hundred times, which under emulation would make it an easy mark.
+	p.a.Write("/usr/sbin/modprobe", "#!/bin/sh\n")
+	start := func() {
+		p.a.daemon = p.a.StartContainer("sh", "-ec", stockScript)
+		p.a.awaitLog(p.a.daemon, "listening for IKE messages")
+		c.declare(p.a, p.b)
+	}
+	start()
+	p.a.awaitLog(p.a.daemon, "established Child SA")
+	flow := p.Flow(p.a.Client(0), p.b.Client(0), rate).Begin()
+	killed := time.Now()
+	p.a.daemon.Stop(syscall.SIGKILL)
+	start()
+	p.a.awaitLog(p.a.daemon, "established Child SA")
+	return flow, killed
+}
+
+// The main job, measured against the stock restart with the guest to itself. That the stock restart
+// is dark and leaks also shows that the meters can fail.
+func TestCrashCostsNoMoreThanARekey(t *testing.T) {
+	for _, v := range lab.Versions {
+		t.Run(v.Name, func(t *testing.T) {
+			var stock lab.Loss
+			t.Run("stock", func(t *testing.T) {
+				flow, _ := stockCrash(t, v, cable{}, 2*rate)
+				stock = flow.Measure()
+				if t.Log(stock); stock.Cleartext == 0 || stock.Dark <= darkLimit {
+					t.Fatalf("the meters did not catch the stock restart: %v", stock)
+				}
+			})
+			for transport, natt := range map[string]bool{"esp": false, "nat-t": true} {
+				t.Run(transport, func(t *testing.T) {
+					p := newPair(t, v)
+					p.configure("start", p.subnets(1, encapsulation(natt))...).start()
+					p.a.await("converged")
+					flows := []*lab.Flow{p.connect(cable{natt: natt}), p.flow(1)}
+					if encapsulated := len(p.a.Kernel().Matching("espinudp").SAs); natt != (encapsulated == 4) {
+						t.Fatalf("%d SAs use NAT-T", encapsulated)
+					}
+					for _, fault := range []func(){
+						func() { p.a.strike(syscall.SIGKILL) },
+						func() { p.a.strike(syscall.SIGSEGV) },
+						func() { p.a.Run("pluto-supervisor", "restart") },
+					} {
+						before := p.a.settled()
+						fault()
+						p.a.handedOver(before)
+						for _, flow := range flows {
+							loss := flow.Measure()
+							if t.Log(loss); loss.Cleartext > 0 || stock.Dark > 0 && loss.Dark > stock.Dark/10 || loss.Dark > darkLimit {
+								t.Errorf("have %v; the stock restart had %v", loss, stock)
+							}
+							flow.Begin()
+						}
+					}
+				})
+			}
+		})
+	}
+}
+
+// eachTransport runs a scenario on both versions, with plain ESP and with NAT-T.
+func eachTransport(t *testing.T, scenario func(t *testing.T, v lab.System, natt bool)) {
+	t.Helper()
+	eachVersion(t, func(t *testing.T, v lab.System) {
+		t.Run("esp", func(t *testing.T) { scenario(t, v, false) })
+		t.Run("nat-t", func(t *testing.T) { scenario(t, v, true) })
+	})
+}
+
+func encapsulation(natt bool) string { return map[bool]string{true: "encapsulation=yes"}[natt] }
+
+func TestFourTunnelsWhoseReqidsShift(t *testing.T) {
+	eachTransport(t, func(t *testing.T, v lab.System, natt bool) {
+		p := newPair(t, v)
+		p.configure("start", p.subnets(3, encapsulation(natt))...).start()
+		p.a.await("converged")
+		for i := range 3 {
+			cable{subnet: i, natt: natt}.add(p.b, p.a)
+			cable{subnet: i, natt: natt}.declare(p.a, p.b)
+		}
+		p.a.await("converged")
+		first := cable{natt: natt}
+		p.a.whack("--delete", "--name", first.name())
+		first.declare(p.a, p.b)
+		before := p.a.settled()
+		p.survivesCrash(p.flow(0), p.flow(1), p.flow(2), p.flow(3))
+		selector := "src " + p.a.Subnet(1).String()
+		if cmp.Equal(before.Matching(selector).Matching("reqid").Policies, p.a.Kernel().Matching(selector).Matching("reqid").Policies) {
+			t.Error("the reqids did not shift, so the scenario showed nothing")
+		}
+	})
+}
+
+func TestHostToHostAndDefaultRouteTunnels(t *testing.T) {
+	eachTransport(t, func(t *testing.T, v lab.System, natt bool) {
+		p := newPair(t, v).configure("start", encapsulation(natt)).start()
+		p.a.await("converged")
+		ends := map[*gateway][]string{
+			p.a: {"--host", p.a.Addr.String(), "--client", p.a.Subnet(0).String()},
+			p.b: {"--host", p.b.Addr.String(), "--client", "0.0.0.0/0"},
+		}
+		for _, g := range []*gateway{p.b, p.a} {
+			args := cable{natt: natt}.args(g, g)
+			args = append(args[:slices.Index(args, "--name")], "--name", "everything")
+			g.whack(slices.Concat(args, ends[p.a], []string{"--to"}, ends[p.b])...)
+		}
+		p.a.whack("--initiate", "--name", "everything")
+		p.survivesCrash(p.Flow(p.a.At(p.a.Addr), p.b.At(p.b.Addr), rate), p.Flow(p.a.Client(0), p.b.Client(7), rate))
+	})
+}
+
+// plantForeign adds SAs and policies that are not pluto's, but look as much like it as they can, and returns a check that they are unchanged.
+func plantForeign(p pair) (unchanged func(when string)) {
+	p.t.Helper()
+	const aead = "aead 'rfc4106(gcm(aes))' 0x1111111111111111111111111111111111111111 128"
+	p.a.Shell(`ip xfrm state add src 192.0.2.1 dst 192.0.2.77 proto esp spi 0x7701 reqid 16389 mode tunnel ` + aead + `
+		ip xfrm state add src 192.0.2.77 dst 192.0.2.1 proto esp spi 0x7702 reqid 16389 mode tunnel ` + aead + `
+		ip xfrm policy add src 10.1.77.0/24 dst 10.77.0.0/16 dir out priority 77 tmpl src 192.0.2.1 dst 192.0.2.77 proto esp reqid 16389 mode tunnel
+		ip xfrm policy add src 10.77.0.0/16 dst 10.1.77.0/24 dir in priority 77 tmpl src 192.0.2.77 dst 192.0.2.1 proto esp reqid 16389 mode tunnel
+		ip xfrm policy add src 10.1.77.0/24 dst 10.78.0.0/16 dir out priority 77 action block`)
+	read := func() string {
+		// With statistics, to see limits and the time of creation too.
+		return p.a.Shell(`ip -s -o xfrm state | grep 'spi 0x000077'; ip -s -o xfrm policy | grep 'priority 77 '`)
+	}
+	before := read()
+	return func(when string) {
+		p.t.Helper()
+		if diff := cmp.Diff(before, read()); diff != "" {
+			p.t.Errorf("%s, the foreign state has changed:\n%s", when, diff)
+		}
+	}
+}
+
+func TestForeignStateIsNeverTouched(t *testing.T) {
+	eachTransport(t, func(t *testing.T, v lab.System, natt bool) {
+		p := newPair(t, v)
+		unchanged := plantForeign(p)
+		foreign := p.a.Kernel()
+		p.configure("start", p.subnets(1, encapsulation(natt))...).start("--claim-timeout", "1s")
+		unchanged("after the start")
+		flow := p.connect(cable{natt: natt})
+		p.a.crash()
+		p.a.await("converged")
+		unchanged("after a crash")
+		p.a.daemon.Stop(syscall.SIGTERM)
+		p.a.supervise()
+		p.a.await("converged")
+		unchanged("after a new supervisor")
+		survived(t, flow)
+		p.a.whack("--shutdown")
+		unchanged("after the teardown")
+		if diff := cmp.Diff(foreign, p.a.Kernel()); diff != "" {
+			t.Errorf("the teardown left more than the foreign state:\n%s", diff)
+		}
+	})
+}
+
+func TestBrokenConfigStopsNoTraffic(t *testing.T) {
+	eachTransport(t, func(t *testing.T, v lab.System, natt bool) {
+		p := newPair(t, v)
+		p.configure("start", p.subnets(1, encapsulation(natt))...).start()
+		flows := []*lab.Flow{p.connect(cable{natt: natt}), p.flow(1)}
+		before := p.a.settled()
+
+		mend := p.a.breakConfig()
+		wantFailure(t, p.a.Try("pluto-supervisor", "restart"), "not restarting", "nonsense")
+		p.a.strike(syscall.SIGKILL)
+		p.a.awaitStatus("pluto's error", func(s health.Status) bool { return s.State == health.Backoff && s.Pluto.Error != "" })
+		wantText(t, p.a.Run("pluto-supervisor", "status"), "broken.conf", "nonsense", "bridged")
+		wantFailure(t, p.a.tryWhack("--status"), "pluto can't start", "nonsense")
+		wantFailure(t, p.a.tryWhack("--initiate", "--asynchronous", "--name", "c"), "pluto can't start")
+		wantFailure(t, p.a.Try("pluto-supervisor", "probe", "ready"), "nonsense")
+		p.a.Run("pluto-supervisor", "probe", "live")
+		survived(t, flows...)
+
+		mend()
+		p.a.handedOver(before)
+		survived(t, flows...)
+	})
+}
+
+func TestKeysStayInTheKernel(t *testing.T) {
+	eachTransport(t, func(t *testing.T, v lab.System, natt bool) {
+		p := newPair(t, v)
+		p.configure("start", p.subnets(1, encapsulation(natt))...).b.stock()
+		// Every way to a key that a user might open by accident.
+		p.a.daemon = p.a.Start("sh", "-c", "ulimit -c unlimited; NLDEBUG=1 exec pluto-supervisor run --log-level debug")
+		p.a.await("ready")
+		p.connect(cable{natt: natt})
+		keys := p.a.settled().Keys()
+		p.a.strike(syscall.SIGSEGV)
+		keys = append(keys, p.a.settled().Keys()...)
+
+		places := map[string]string{"log": p.a.daemon.Output(), "status": p.a.Run("pluto-supervisor", "status", "--json"), "metrics": p.a.get("/metrics")}
+		lab.Must(t, filepath.WalkDir(p.a.Path("/run/pluto"), func(path string, entry fs.DirEntry, err error) error {
+			if err == nil && entry.Type().IsRegular() {
+				content, _ := os.ReadFile(path)
+				places[path] = string(content)
+			}
+			return err
+		}))
+		if len(keys) < 8 || len(places) < 6 || !holdsKey(p.a.Run("ip", "xfrm", "state"), keys[len(keys)-1]) {
+			t.Fatalf("the search can't find anything: %d keys, %d places", len(keys), len(places))
+		}
+		for place, content := range places {
+			for _, key := range keys {
+				if holdsKey(content, key) {
+					t.Errorf("there is a key in %s", place)
+				}
+			}
+		}
+	})
+}
+
+// holdsKey looks for part of a key as bytes, in hex with or without spaces, and in base64 at any alignment.
+func holdsKey(content, key string) bool {
+	raw, _ := hex.DecodeString(key)
+	forms := []string{string(raw[:12]), strings.Trim(fmt.Sprint(raw[:12]), "[]"), fmt.Sprintf("% x", raw[:12]), key[:24]}
+	for offset := range 3 {
+		forms = append(forms, base64.StdEncoding.EncodeToString(raw[offset:offset+12]))
+	}
+	return slices.ContainsFunc(forms, func(form string) bool { return strings.Contains(content, form) })
+}

@@ -1,0 +1,275 @@
+package test
+
+import (
+	"bufio"
+	"context"
+	"encoding/json"
+	"fmt"
+	"io"
+	"net"
+	"net/http"
+	"slices"
+	"strings"
+	"syscall"
+	"testing"
+	"time"
+
+	"pluto-supervisor/health"
+	"pluto-supervisor/internal/rundir"
+	"pluto-supervisor/test/lab"
+)
+
+const (
+	plutoPath   = "/usr/libexec/ipsec/pluto"
+	whackPath   = "/usr/libexec/ipsec/whack"
+	addconnPath = "/usr/libexec/ipsec/addconn"
+	gatePath    = "/run/pluto/pluto.ctl"
+	secretsPath = "/etc/ipsec.d/lab.secrets"
+	configPath  = "/etc/ipsec.d/lab.conf"
+	sharedKey   = `%any %any : PSK "a key for the lab, and long enough for any PRF"` + "\n"
+)
+
+// A gateway is a host that runs pluto, under the supervisor or not.
+type gateway struct {
+	*lab.Host
+	t testing.TB
+	// daemon is the supervisor, or the stock pluto.
+	daemon *lab.Process
+	rundir string
+}
+
+func newGateway(t testing.TB, host *lab.Host) *gateway {
+	t.Helper()
+	g := &gateway{Host: host, t: t, rundir: rundir.Default}
+	g.Write(secretsPath, sharedKey)
+	t.Cleanup(func() {
+		if t.Failed() {
+			status, _ := g.api().Status(context.Background())
+			t.Logf("%s: kernel:\n%.6000s\nstatus: %.3000s", g.Name, g.Kernel().String(), strings.Join(strings.Fields(string(status)), " "))
+		}
+	})
+	return g
+}
+
+// alone makes one gateway with a link and no peer.
+func alone(t testing.TB, v lab.System) *gateway {
+	t.Helper()
+	return newGateway(t, lab.NewNet(t).Host("a", v))
+}
+
+// A pair is two gateways on a switch. The faults happen to a.
+type pair struct {
+	*lab.Net
+	t    testing.TB
+	a, b *gateway
+}
+
+func newPair(t testing.TB, v lab.System) pair {
+	t.Helper()
+	n := lab.NewNet(t)
+	return pair{n, t, newGateway(t, n.Host("a", v)), newGateway(t, n.Host("b", v))}
+}
+
+// start runs the stock pluto on b and the supervisor on a.
+func (p pair) start(flags ...string) pair {
+	p.t.Helper()
+	p.b.stock()
+	p.a.supervise(flags...)
+	return p
+}
+
+// rate is that of a scenario's flows, in datagrams a second each way.
+const rate = 50
+
+// flow starts traffic between the gateways' subnets number i, and waits until it passes.
+func (p pair) flow(i int) *lab.Flow {
+	p.t.Helper()
+	return p.Flow(p.a.Client(i), p.b.Client(i), rate).Begin()
+}
+
+// stock starts pluto by itself.
+func (g *gateway) stock() {
+	g.t.Helper()
+	g.Remove(gatePath)
+	g.daemon = g.Start(plutoPath, "--config", "/etc/ipsec.conf", "--nofork", "--stderrlog")
+	g.awaitLog(g.daemon, "listening for IKE messages")
+}
+
+// supervise starts the supervisor, and waits until it is ready.
+func (g *gateway) supervise(flags ...string) {
+	g.t.Helper()
+	g.launch(flags...)
+	g.await("ready")
+}
+
+func (g *gateway) launch(flags ...string) {
+	g.t.Helper()
+	g.daemon = g.Start(append([]string{"pluto-supervisor", "run"}, flags...)...)
+}
+
+// superviseInContainer is supervise as PID 1 of a namespace of its own.
+func (g *gateway) superviseInContainer(flags ...string) {
+	g.t.Helper()
+	g.daemon = g.StartContainer(append([]string{"pluto-supervisor", "run"}, flags...)...)
+	g.await("ready")
+}
+
+// killContainer ends the supervisor and pluto as the end of a pod does: without warning, and /run is lost.
+func (g *gateway) killContainer() {
+	g.t.Helper()
+	g.daemon.Stop(syscall.SIGKILL)
+	g.Remove(g.rundir)
+}
+
+func (g *gateway) api() health.Client { return health.Client{Dir: rundir.Dir(g.Path(g.rundir))} }
+
+// await waits until the supervisor is live, ready or converged.
+func (g *gateway) await(probe string) {
+	g.t.Helper()
+	lab.Eventually(g.t, func() error {
+		if g.daemon != nil && !g.daemon.Running() {
+			g.t.Fatalf("%s: the supervisor has ended", g.Name)
+		}
+		return g.probe(probe)
+	})
+}
+
+func (g *gateway) probe(probe string) error { return g.api().Probe(context.Background(), probe, 0) }
+
+func (g *gateway) tryStatus() (status health.Status, err error) {
+	text, err := g.api().Status(context.Background())
+	if err == nil {
+		err = json.Unmarshal(text, &status)
+	}
+	return status, err
+}
+
+func (g *gateway) status() health.Status {
+	g.t.Helper()
+	status, err := g.tryStatus()
+	lab.Must(g.t, err)
+	return status
+}
+
+// awaitStatus waits for a status that is as described.
+func (g *gateway) awaitStatus(description string, ok func(health.Status) bool) (status health.Status) {
+	g.t.Helper()
+	lab.Eventually(g.t, func() (err error) {
+		if status, err = g.tryStatus(); err == nil && !ok(status) {
+			err = fmt.Errorf("%s: want a status with %s", g.Name, description)
+		}
+		return err
+	})
+	return status
+}
+
+func connection(s health.Status, name string) health.Connection {
+	for _, c := range s.Connections {
+		if c.Name == name {
+			return c
+		}
+	}
+	return health.Connection{}
+}
+
+func hasProblem(s health.Status, code health.ProblemCode) bool {
+	return slices.ContainsFunc(s.Problems, func(p health.Problem) bool { return p.Code == code })
+}
+
+// awaitState waits until the connection is in that state. The empty one is for a connection that isn't there.
+func (g *gateway) awaitState(name string, state health.ConnectionState) health.Connection {
+	g.t.Helper()
+	return connection(g.awaitStatus(fmt.Sprintf("%q %s", name, state), func(s health.Status) bool { return connection(s, name).State == state }), name)
+}
+
+func (g *gateway) awaitLog(p *lab.Process, text string) {
+	g.t.Helper()
+	lab.Eventually(g.t, func() error {
+		if !strings.Contains(p.Output(), text) {
+			return fmt.Errorf("%s: no %q in the output", g.Name, text)
+		}
+		return nil
+	})
+}
+
+// pluto is the pid of the one pluto process. A child that it has just forked has the same name, and comes later.
+func (g *gateway) pluto() (pid int) {
+	g.t.Helper()
+	lab.Eventually(g.t, func() error {
+		pids := g.Pids("pluto")
+		if len(pids) != 1 {
+			return fmt.Errorf("%s: want one pluto, have %v", g.Name, pids)
+		}
+		pid = pids[0]
+		return nil
+	})
+	return pid
+}
+
+// strike sends pluto a signal, and waits until the supervisor has seen it end.
+func (g *gateway) strike(sig syscall.Signal) {
+	g.t.Helper()
+	before := g.status().Restarts
+	lab.Must(g.t, syscall.Kill(g.pluto(), sig))
+	g.awaitStatus("one more restart", func(s health.Status) bool { return s.Restarts > before })
+}
+
+// crash kills pluto, and waits until the next one is ready.
+func (g *gateway) crash() {
+	g.t.Helper()
+	g.strike(syscall.SIGKILL)
+	g.await("ready")
+}
+
+func (g *gateway) whack(args ...string) string {
+	g.t.Helper()
+	return g.Run(append([]string{whackPath}, args...)...)
+}
+
+func (g *gateway) tryWhack(args ...string) lab.Result {
+	g.t.Helper()
+	return g.Try(append([]string{whackPath}, args...)...)
+}
+
+// dropIKE drops IKE on port 500 as it arrives, if it also fits the nft expression match, until lift is called.
+func (g *gateway) dropIKE(match string) (lift func()) {
+	g.t.Helper()
+	g.Run("nft", "table inet fault { chain in { type filter hook input priority 0; udp dport 500 "+match+" counter drop; }; }")
+	return func() { g.Run("nft", "delete table inet fault") }
+}
+
+// breakConfig keeps any new pluto from starting, until mend is called.
+func (g *gateway) breakConfig() (mend func()) {
+	g.t.Helper()
+	g.Write("/etc/ipsec.d/broken.conf", "conn broken\n\tnonsense=yes\n")
+	return func() { g.Remove("/etc/ipsec.d/broken.conf") }
+}
+
+// request calls a route on the supervisor's own socket, or with a TCP address there, within Kubernetes' one second.
+func (g *gateway) request(address, method, path string) (code int, body string) {
+	g.t.Helper()
+	var conn net.Conn
+	lab.Must(g.t, g.Do(func() (err error) {
+		if address == "" {
+			conn, err = net.Dial("unix", g.api().Dir.API())
+		} else {
+			conn, err = net.Dial("tcp", address)
+		}
+		return err
+	}))
+	defer conn.Close()
+	lab.Must(g.t, conn.SetDeadline(time.Now().Add(time.Second)))
+	fmt.Fprintf(conn, "%s %s HTTP/1.0\r\n\r\n", method, path)
+	response, err := http.ReadResponse(bufio.NewReader(conn), nil)
+	lab.Must(g.t, err)
+	defer response.Body.Close()
+	text, err := io.ReadAll(response.Body)
+	lab.Must(g.t, err)
+	return response.StatusCode, string(text)
+}
+
+func (g *gateway) get(path string) string {
+	g.t.Helper()
+	_, body := g.request("", http.MethodGet, path)
+	return body
+}

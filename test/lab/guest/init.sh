@@ -1,0 +1,23 @@
+#!/bin/sh
+# The guest's PID 1: runs /lab/run.sh, sends its output and files to the machine outside, and powers off.
+export PATH=/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin HOME=/root LANG=C.UTF-8
+mount -t proc proc /proc
+mount -t sysfs sys /sys
+mount -t devtmpfs dev /dev
+mkdir -p /dev/pts /dev/shm /lab/hosts /lab/out
+mount -t devpts pts /dev/pts
+ln -s /proc/self/fd /dev/fd
+mount -t cgroup2 cgroup /sys/fs/cgroup
+echo '+cpu +memory +pids' >/sys/fs/cgroup/cgroup.subtree_control
+for dir in /run /tmp /dev/shm /lab/hosts; do mount -t tmpfs tmpfs $dir; done
+modprobe -a virtio_console virtio_rng overlay veth bridge xfrm_user esp4 esp6 xfrm_interface nf_tables \
+	gcm seqiv echainiv authenc
+sysctl -qw fs.inotify.max_user_instances=1024 net.ipv4.neigh.default.gc_thresh3=8192
+ulimit -n 65536
+until [ -e /dev/vport*p1 ]; do sleep 0.05; done
+
+sh /lab/run.sh >"$(echo /dev/vport*p1)" 2>&1
+echo $? >/lab/out/exit
+tar -cf /dev/vdc -C /lab/out .
+sync
+busybox poweroff -f

@@ -1,0 +1,95 @@
+package lab
+
+import (
+	"crypto/sha256"
+	_ "embed"
+	"fmt"
+	"os"
+	"os/exec"
+	"path/filepath"
+	"syscall"
+)
+
+//go:embed guest/build.sh
+var buildScript []byte
+
+// cacheDir holds the guest image between runs, outside the checkout.
+func cacheDir() (string, error) {
+	dir := os.Getenv("LAB_CACHE")
+	if dir == "" {
+		base, err := os.UserCacheDir()
+		if err != nil {
+			return "", fmt.Errorf("%w: set LAB_CACHE to a directory for the guest image", err)
+		}
+		dir = filepath.Join(base, "pluto-supervisor")
+	}
+	return dir, os.MkdirAll(dir, 0o755)
+}
+
+// takeTurn blocks until no other lab runs on this machine: a second guest would starve the first
+// and spoil its measurements. The turn lasts until the file is closed.
+func takeTurn(cache string) (*os.File, error) {
+	f, err := os.Create(filepath.Join(cache, "lock"))
+	if err != nil {
+		return nil, err
+	}
+	if syscall.Flock(int(f.Fd()), syscall.LOCK_EX|syscall.LOCK_NB) == nil {
+		return f, nil
+	}
+	fmt.Println("lab: waiting for another guest to finish")
+	return f, syscall.Flock(int(f.Fd()), syscall.LOCK_EX)
+}
+
+// installTools installs the Debian packages that this machine lacks.
+func installTools() error {
+	var missing []string
+	for program, pkg := range map[string]string{
+		"/usr/bin/qemu-system-x86_64": "qemu-system-x86",
+		"/usr/bin/mmdebstrap":         "mmdebstrap",
+		"/sbin/mkfs.ext4":             "e2fsprogs",
+	} {
+		if _, err := os.Stat(program); err != nil {
+			missing = append(missing, pkg)
+		}
+	}
+	if len(missing) == 0 {
+		return nil
+	}
+	fmt.Println("lab: installing", missing)
+	// One unreachable source must not stop an install that doesn't need it.
+	const script = `apt-get -qq update; DEBIAN_FRONTEND=noninteractive apt-get -qq install -y --no-install-recommends debian-archive-keyring "$@"`
+	if err := asRoot(append([]string{"sh", "-c", script, "sh"}, missing...)...); err != nil {
+		return fmt.Errorf("installing %v: %w: the lab needs Debian, and root or sudo", missing, err)
+	}
+	return nil
+}
+
+// ensureImage returns the directory of the guest's kernel, initrd and disk, building them if the recipe has changed.
+func ensureImage(cache string) (string, error) {
+	dir := filepath.Join(cache, fmt.Sprintf("guest-%.6x", sha256.Sum256(buildScript)))
+	if _, err := os.Stat(filepath.Join(dir, "disk.img")); err == nil {
+		return dir, nil
+	}
+	fmt.Printf("lab: building the guest in %s (once; a few minutes)\n", dir)
+	script := filepath.Join(cache, "build.sh")
+	if err := os.WriteFile(script, buildScript, 0o644); err != nil {
+		return "", err
+	}
+	// In a mount namespace, so that a failed build leaves nothing mounted.
+	if err := asRoot("unshare", "--mount", "sh", script, dir); err != nil {
+		return "", fmt.Errorf("building the guest: %w", err)
+	}
+	return dir, nil
+}
+
+func asRoot(argv ...string) error {
+	if os.Geteuid() != 0 {
+		argv = append([]string{"sudo"}, argv...)
+	}
+	return loud(exec.Command(argv[0], argv[1:]...)).Run()
+}
+
+func loud(cmd *exec.Cmd) *exec.Cmd {
+	cmd.Stdout, cmd.Stderr = os.Stdout, os.Stderr
+	return cmd
+}

@@ -1,0 +1,208 @@
+package lab
+
+import (
+	"flag"
+	"fmt"
+	"os"
+	"os/exec"
+	"regexp"
+	"strconv"
+	"strings"
+	"syscall"
+	"time"
+)
+
+var logLines = flag.Int("log-lines", 40, "how much of each background process's output a failed test shows")
+
+// A Process runs on a Host until it ends or the test does.
+type Process struct {
+	host *Host
+	argv []string
+	cmd  *exec.Cmd
+	log  string
+	done chan struct{}
+}
+
+const addrNoRandomize = 0x0040000
+
+var noise = regexp.MustCompile(`FIPS|IKEv[12]:|adding (UDP )?interface|secrets from|proposal|:(IKE|ESP)=|helper|RFC|testing|CAVP|support`)
+
+// A Result is how a command ended. Output has standard output and error together.
+type Result struct {
+	Output string
+	Code   int
+}
+
+// Start runs a command in the background. If the test fails, the end of its output is shown.
+func (h *Host) Start(argv ...string) *Process {
+	h.t.Helper()
+	return h.spawn(argv, 0).showOnFailure()
+}
+
+// StartContainer is Start in PID and mount namespaces of its own, where the command is PID 1.
+func (h *Host) StartContainer(argv ...string) *Process {
+	h.t.Helper()
+	argv = append([]string{"sh", "-c", `mount -t proc proc /proc && exec "$@"`, "sh"}, argv...)
+	return h.spawn(argv, syscall.CLONE_NEWPID|syscall.CLONE_NEWNS).showOnFailure()
+}
+
+// Try runs a command to its end.
+func (h *Host) Try(argv ...string) Result {
+	h.t.Helper()
+	p := h.spawn(argv, 0)
+	defer os.Remove(p.log)
+	return p.Wait()
+}
+
+// Run is Try for a command that must succeed.
+func (h *Host) Run(argv ...string) string {
+	h.t.Helper()
+	r := h.Try(argv...)
+	if r.Code != 0 {
+		h.t.Fatalf("%s: %q exited with %d:\n%s", h.Name, argv, r.Code, r.Output)
+	}
+	return r.Output
+}
+
+// Shell runs a script whose every command must succeed.
+func (h *Host) Shell(script string) string {
+	h.t.Helper()
+	return h.Run("sh", "-ec", script)
+}
+
+// Boot starts systemd as the host's PID 1. From then on, the host's commands run inside that system.
+func (h *Host) Boot() {
+	h.t.Helper()
+	h.Write("/etc/systemd/system/lab.target", "[Unit]\nRequires=basic.target\nAfter=basic.target\n")
+	h.Write("/etc/machine-id", "0123456789abcdef0123456789abcdef\n")
+	for _, unit := range []string{
+		"systemd-sysctl.service", "systemd-modules-load.service", "systemd-binfmt.service", "ldconfig.service",
+		"systemd-sysusers.service", "systemd-journal-catalog-update.service", "systemd-hwdb-update.service",
+		"systemd-tmpfiles-setup-dev.service", "systemd-tmpfiles-setup-dev-early.service", "timers.target",
+	} {
+		Must(h.t, os.Symlink("/dev/null", h.Path("/etc/systemd/system/"+unit)))
+	}
+	const script = `cd "$1"; mount -t proc proc proc; mount -t cgroup2 cgroup sys/fs/cgroup
+		mount -t tmpfs dev dev; for node in null zero full random urandom tty; do cp -a /dev/$node dev/; done
+		pivot_root . mnt; umount -l /mnt; container=lab exec /lib/systemd/systemd --unit=lab.target`
+	Must(h.t, os.Mkdir(h.cgroup+"/system", 0o755))
+	h.systemd = h.launch([]string{"systemd"}, exec.Command("/bin/sh", "-ec", script, "sh", h.Path("/")), "system", &syscall.SysProcAttr{
+		Cloneflags: syscall.CLONE_NEWPID | syscall.CLONE_NEWNS | syscall.CLONE_NEWCGROUP | syscall.CLONE_NEWUTS | syscall.CLONE_NEWIPC,
+	}).showOnFailure()
+	Eventually(h.t, func() error {
+		if !h.Exists("/run/systemd/private") {
+			return fmt.Errorf("%s: systemd has not started", h.Name)
+		}
+		if r := h.Try("systemctl", "is-active", "lab.target"); r.Code != 0 {
+			return fmt.Errorf("%s: lab.target is %s", h.Name, r.Output)
+		}
+		return nil
+	})
+	h.t.Cleanup(func() {
+		if h.t.Failed() {
+			h.t.Logf("%s: journal:\n%s", h.Name, h.Try("journalctl", "--no-pager", "-n", "120").Output)
+		}
+	})
+}
+
+func (h *Host) spawn(argv []string, namespaces uintptr) *Process {
+	h.t.Helper()
+	if h.systemd != nil {
+		enter := append([]string{"--all", "--target", strconv.Itoa(h.systemd.Pid())}, argv...)
+		return h.launch(argv, exec.Command("nsenter", enter...), "main", &syscall.SysProcAttr{})
+	}
+	cmd := &exec.Cmd{Path: h.lookPath(argv[0]), Args: argv, Dir: "/"}
+	return h.launch(argv, cmd, "main", &syscall.SysProcAttr{Chroot: h.Path("/"), Cloneflags: namespaces})
+}
+
+func (h *Host) lookPath(name string) string {
+	for _, dir := range []string{"/usr/local/bin/", "/usr/sbin/", "/usr/bin/"} {
+		if !strings.Contains(name, "/") && h.Exists(dir+name) {
+			return dir + name
+		}
+	}
+	return name
+}
+
+func (h *Host) launch(argv []string, cmd *exec.Cmd, cgroup string, attr *syscall.SysProcAttr) *Process {
+	h.t.Helper()
+	log, err := os.CreateTemp(h.dir, "log")
+	Must(h.t, err)
+	defer log.Close()
+	group, err := os.Open(h.cgroup + "/" + cgroup)
+	Must(h.t, err)
+	defer group.Close()
+	attr.UseCgroupFD, attr.CgroupFD, attr.Setsid = true, int(group.Fd()), true
+	cmd.SysProcAttr, cmd.Stdout, cmd.Stderr = attr, log, log
+	Must(h.t, h.ns.do(func() error {
+		// QEMU translates code anew for each address that it is loaded at.
+		if !h.Randomize {
+			_, _, _ = syscall.RawSyscall(syscall.SYS_PERSONALITY, addrNoRandomize, 0, 0)
+		}
+		return cmd.Start()
+	}))
+	p := &Process{host: h, argv: argv, cmd: cmd, log: log.Name(), done: make(chan struct{})}
+	go func() {
+		_ = cmd.Wait() // the exit code is in cmd.ProcessState
+		close(p.done)
+	}()
+	return p
+}
+
+func (p *Process) showOnFailure() *Process {
+	p.host.t.Cleanup(func() {
+		if p.host.t.Failed() {
+			var lines []string
+			for line := range strings.Lines(p.Output()) {
+				if !noise.MatchString(line) {
+					lines = append(lines, line)
+				}
+			}
+			p.host.t.Logf("%s: %.80s:\n%s", p.host.Name, strings.Join(p.argv, " "), strings.Join(lines[max(0, len(lines)-*logLines):], ""))
+		}
+	})
+	return p
+}
+
+// Pid is the process's number in the guest.
+func (p *Process) Pid() int { return p.cmd.Process.Pid }
+
+// Output is all that the process has printed so far.
+func (p *Process) Output() string {
+	out, _ := os.ReadFile(p.log)
+	return string(out)
+}
+
+// Running reports whether the process has yet to end.
+func (p *Process) Running() bool {
+	select {
+	case <-p.done:
+		return false
+	default:
+		return true
+	}
+}
+
+// Signal sends sig to the process.
+func (p *Process) Signal(sig syscall.Signal) {
+	p.host.t.Helper()
+	Must(p.host.t, p.cmd.Process.Signal(sig))
+}
+
+// Stop sends sig and waits for the end.
+func (p *Process) Stop(sig syscall.Signal) Result {
+	p.host.t.Helper()
+	p.Signal(sig)
+	return p.Wait()
+}
+
+// Wait returns once the process has ended, and ends the test if it doesn't.
+func (p *Process) Wait() Result {
+	p.host.t.Helper()
+	select {
+	case <-p.done:
+	case <-time.After(3 * *patience):
+		p.host.t.Fatalf("%s: %q did not end; it said:\n%s", p.host.Name, p.argv, p.Output())
+	}
+	return Result{Output: p.Output(), Code: p.cmd.ProcessState.ExitCode()}
+}

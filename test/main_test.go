@@ -1,0 +1,39 @@
+// Package test has the scenarios: the built supervisor, real pluto and real ESP, in the lab's guest.
+package test
+
+import (
+	"flag"
+	"os"
+	"path/filepath"
+	"testing"
+
+	"pluto-supervisor/test/lab"
+)
+
+var long = flag.Bool("long", false, "give outages and repetitions their full size")
+
+func TestMain(m *testing.M) { os.Exit(lab.Main(m, prepare)) }
+
+func prepare(checkout, files string) error {
+	return os.CopyFS(filepath.Join(files, "packaging"), os.DirFS(filepath.Join(checkout, "packaging")))
+}
+
+// eachVersion runs a scenario on Libreswan 4.10 and 5.2, beside others.
+func eachVersion(t *testing.T, scenario func(t *testing.T, v lab.System)) {
+	t.Helper()
+	t.Parallel()
+	for _, v := range lab.Versions {
+		t.Run(v.Name, func(t *testing.T) {
+			t.Parallel()
+			scenario(t, v)
+		})
+	}
+}
+
+// sized picks a size for the usual run or the long one.
+func sized[T ~int | ~int64](usual, full T) T {
+	if *long {
+		return full
+	}
+	return usual
+}
