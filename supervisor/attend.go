@@ -42,7 +42,7 @@ func (l *life) attend(ctx context.Context) {
 			}
 			wedged := wedges.Look(time.Now(), states)
 			l.cure(wedged, cureAfter)
-			l.collect(ctx, states)
+			l.collect(ctx, states, min(max(250*time.Millisecond, 4*took), time.Second))
 			owed, due := l.owed()
 			l.report.noteSurvey(surveyResult{roster: l.roster, found: found, states: states, owed: owed, wedged: wedged, serial: l.ledger.Serial()})
 			l.publish()
@@ -56,7 +56,7 @@ func (l *life) attend(ctx context.Context) {
 			}
 			// Surveys take pluto's time, so they get a twentieth of it at most, unless something asks for one.
 			if next = max(next, 20*took); !due.IsZero() {
-				next = min(next, time.Until(due))
+				next = min(next, max(surveyLull, time.Until(due)))
 			}
 			return nil
 		})

@@ -13,8 +13,6 @@ import (
 )
 
 const (
-	// peerPace spreads a recovery's key exchanges. One peer's connections go back to back, since INITIAL_CONTACT costs the siblings.
-	peerPace = 5 * time.Millisecond
 	// declarerFirst is how long a client that has just declared an inherited tunnel gets to initiate it itself.
 	declarerFirst = 2 * time.Second
 	// suspicion is how long after an initiate the end of pluto may be its doing.
@@ -95,9 +93,13 @@ func (l *life) owed() (names map[string]bool, next time.Time) {
 	return names, next
 }
 
-// collect initiates what is due and not already under way. It has the gate's turn, so it stops after a moment and leaves the rest for the next round.
-func (l *life) collect(ctx context.Context, states []whack.State) {
-	const round = 250 * time.Millisecond
+// collect initiates what is due and not already under way. It has the gate's turn, so it stops after the round's time.
+// One peer's connections go back to back, since INITIAL_CONTACT costs the siblings.
+func (l *life) collect(ctx context.Context, states []whack.State, round time.Duration) {
+	bridged := l.bridged()
+	if l.pacer.underWay(time.Now(), states) && len(bridged) > 0 {
+		return
+	}
 	busy := map[string]bool{}
 	for _, s := range states {
 		busy[s.Name] = busy[s.Name] || !s.Settled()
@@ -112,7 +114,7 @@ func (l *life) collect(ctx context.Context, states []whack.State) {
 	order := slices.SortedFunc(maps.Keys(l.debts), func(a, b state.Peering) int {
 		return cmp.Or(cmp.Compare(strikes[a.Name], strikes[b.Name]), a.Peer.Compare(b.Peer), cmp.Compare(a.Name, b.Name))
 	})
-	began, last := time.Now(), netip.Addr{}
+	began := time.Now()
 	for _, p := range order {
 		d := l.debts[p]
 		if d.due.IsZero() || time.Now().Before(d.due) {
@@ -122,18 +124,24 @@ func (l *life) collect(ctx context.Context, states []whack.State) {
 			d.due = time.Now().Add(time.Second << min(d.tries, 5))
 			continue
 		}
-		if last.IsValid() && p.Peer != last && (time.Since(began) > round || !sleep(ctx, peerPace)) {
+		if time.Since(began) > round {
 			return
 		}
-		last, d.tried = p.Peer, time.Now()
+		d.tried = time.Now()
 		d.due = d.tried.Add(min(5*time.Second<<min(d.tries, 10), 5*time.Minute))
 		d.tries++
 		host := ""
 		if c, _ := l.roster.Get(p.Name); c.Template() {
 			host = p.Peer.String()
 		}
+		l.saAdded.clear()
 		if _, err := l.client.Submit(ctx, l.client.Protocol.Request(whack.Initiate, p.Name, host)); err != nil {
 			return
+		}
+		if bridged[p.Name] && d.tries == 1 {
+			l.pacer.await(ctx, l.saAdded)
+		} else {
+			sleep(ctx, leastPace)
 		}
 	}
 }

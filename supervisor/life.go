@@ -52,6 +52,7 @@ type life struct {
 	// replayed has pluto's answer for each connection that a client has yet to declare again.
 	replayed map[string]whack.Reply
 	debts    map[state.Peering]*debt
+	pacer    pacer
 	// suspect is the connection that pluto is loading or routing for us.
 	suspect string
 }

@@ -31,7 +31,12 @@ func (l *life) replay(ctx context.Context) bool {
 	}
 	if err == nil {
 		l.forgetMissing(ctx, l.roster, globals.Reload)
-		err = l.runSteps(ctx, state.PlanWishes(l.ledger.Entries(), l.roster))
+		steps := state.PlanWishes(l.ledger.Entries(), l.roster)
+		// What is taken down must not come up first, so only routes can wait.
+		if len(steps) > 0 && !slices.ContainsFunc(steps, func(s state.Step) bool { return s.Op != whack.Route }) {
+			l.awaitCalm(ctx)
+		}
+		err = l.runSteps(ctx, steps)
 	}
 	if err == nil && globals.Deaf {
 		_, err = l.client.Ask(ctx, whack.Unlisten, "")

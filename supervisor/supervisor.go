@@ -59,7 +59,7 @@ type supervisor struct {
 	restarts chan chan error
 	stops    chan bool // whether to keep the tunnels
 	// From the kernel.
-	kernelChanged, saFlushed nudge
+	kernelChanged, saFlushed, saAdded nudge
 
 	// stopped is closed once all is cleaned up; farewell is then pluto's answer to its shutdown.
 	stopped  chan struct{}
@@ -100,7 +100,7 @@ func Run(config Config) error {
 	s := &supervisor{
 		Config: config, board: health.NewBoard(config.Version),
 		signals: make(chan os.Signal, 8), restarts: make(chan chan error), stops: make(chan bool),
-		kernelChanged: newNudge(), saFlushed: newNudge(), stopped: make(chan struct{}),
+		kernelChanged: newNudge(), saFlushed: newNudge(), saAdded: newNudge(), stopped: make(chan struct{}),
 	}
 	s.configTree.Root = s.PlutoArgs.Value(libreswan.OptConfig, libreswan.DefaultConfig)
 	s.setup = libreswan.ParseSetup(s.PlutoArgs, "")
@@ -206,6 +206,8 @@ func (s *supervisor) kernelEvent(event xfrm.Event) {
 		s.keeper.NoteFlush()
 	case xfrm.SAsFlushed:
 		s.saFlushed.send()
+	case xfrm.SAAdded:
+		s.saAdded.send()
 	case xfrm.Changed:
 	}
 	s.kernelChanged.send()

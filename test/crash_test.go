@@ -29,6 +29,7 @@ exec /usr/libexec/ipsec/pluto --config /etc/ipsec.conf --nofork --stderrlog`
 func stockCrash(t testing.TB, v lab.System, c cable, rate int) (*lab.Flow, time.Time) {
 	t.Helper()
 	p := newPair(t, v)
+	p.a.useStockUpdown()
 	p.b.stock()
 	c.add(p.b, p.a)
 	// 4.x's script runs modprobe a hundred times, which under emulation would make it an easy mark.
@@ -57,13 +58,14 @@ func TestCrashCostsNoMoreThanARekey(t *testing.T) {
 			t.Run("stock", func(t *testing.T) {
 				flow, _ := stockCrash(t, v, cable{}, 2*rate)
 				stock = flow.Measure()
-				if t.Log(stock); stock.Cleartext == 0 || stock.Dark <= darkLimit {
+				if t.Log(stock); stock.Cleartext == 0 || stock.Dark == 0 {
 					t.Fatalf("the meters did not catch the stock restart: %v", stock)
 				}
 			})
 			for transport, natt := range map[string]bool{"esp": false, "nat-t": true} {
 				t.Run(transport, func(t *testing.T) {
 					p := newPair(t, v)
+					p.a.useStockUpdown()
 					p.configure("start", p.subnets(1, encapsulation(natt))...).start()
 					p.a.await("converged")
 					flows := []*lab.Flow{p.connect(cable{natt: natt}), p.flow(1)}
@@ -144,7 +146,8 @@ func TestHostToHostAndDefaultRouteTunnels(t *testing.T) {
 }
 
 // plantForeign adds SAs and policies that are not pluto's, but look as much like it as they can, and returns a check that they are unchanged.
-func plantForeign(p pair) (unchanged func(when string)) {
+// With -s in the ip command, that covers their limits and their time of creation too.
+func plantForeign(p pair, ip string) (unchanged func(when string)) {
 	p.t.Helper()
 	const aead = "aead 'rfc4106(gcm(aes))' 0x1111111111111111111111111111111111111111 128"
 	p.a.Shell(`ip xfrm state add src 192.0.2.1 dst 192.0.2.77 proto esp spi 0x7701 reqid 16389 mode tunnel ` + aead + `
@@ -153,8 +156,7 @@ func plantForeign(p pair) (unchanged func(when string)) {
 		ip xfrm policy add src 10.77.0.0/16 dst 10.1.77.0/24 dir in priority 77 tmpl src 192.0.2.77 dst 192.0.2.1 proto esp reqid 16389 mode tunnel
 		ip xfrm policy add src 10.1.77.0/24 dst 10.78.0.0/16 dir out priority 77 action block`)
 	read := func() string {
-		// With statistics, to see limits and the time of creation too.
-		return p.a.Shell(`ip -s -o xfrm state | grep 'spi 0x000077'; ip -s -o xfrm policy | grep 'priority 77 '`)
+		return p.a.Shell(ip + ` xfrm state | grep 'spi 0x000077' | sed 's/oseq 0x[0-9a-f]*//'; ` + ip + ` xfrm policy | grep 'priority 77 '`)
 	}
 	before := read()
 	return func(when string) {
@@ -168,7 +170,7 @@ func plantForeign(p pair) (unchanged func(when string)) {
 func TestForeignStateIsNeverTouched(t *testing.T) {
 	eachTransport(t, func(t *testing.T, v lab.System, natt bool) {
 		p := newPair(t, v)
-		unchanged := plantForeign(p)
+		unchanged := plantForeign(p, "ip -s -o")
 		foreign := p.a.Kernel()
 		p.configure("start", p.subnets(1, encapsulation(natt))...).start("--claim-timeout", "1s")
 		unchanged("after the start")

@@ -8,6 +8,7 @@ import (
 	"io"
 	"net"
 	"net/http"
+	"os"
 	"slices"
 	"strings"
 	"syscall"
@@ -23,6 +24,7 @@ const (
 	plutoPath   = "/usr/libexec/ipsec/pluto"
 	whackPath   = "/usr/libexec/ipsec/whack"
 	addconnPath = "/usr/libexec/ipsec/addconn"
+	updownPath  = "/usr/libexec/ipsec/_updown"
 	gatePath    = "/run/pluto/pluto.ctl"
 	secretsPath = "/etc/ipsec.d/lab.secrets"
 	configPath  = "/etc/ipsec.d/lab.conf"
@@ -42,6 +44,9 @@ func newGateway(t testing.TB, host *lab.Host) *gateway {
 	t.Helper()
 	g := &gateway{Host: host, t: t, rundir: rundir.Default}
 	g.Write(secretsPath, sharedKey)
+	// Under emulation the stock updown script takes most of a scenario's time, and few scenarios need what it does.
+	lab.Must(t, os.Rename(g.Path(updownPath), g.Path(updownPath+".stock")))
+	g.Write(updownPath, "#!/bin/sh\n")
 	t.Cleanup(func() {
 		if t.Failed() {
 			status, _ := g.api().Status(context.Background())
@@ -49,6 +54,11 @@ func newGateway(t testing.TB, host *lab.Host) *gateway {
 		}
 	})
 	return g
+}
+
+func (g *gateway) useStockUpdown() {
+	g.t.Helper()
+	lab.Must(g.t, os.Rename(g.Path(updownPath+".stock"), g.Path(updownPath)))
 }
 
 // alone makes one gateway with a link and no peer.

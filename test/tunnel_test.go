@@ -20,12 +20,16 @@ type cable struct {
 
 func (c cable) name() string { return fmt.Sprint("submariner-cable-0-", c.subnet) }
 
+func forceNATT(v lab.System) string {
+	return map[lab.System]string{lab.V4: "--forceencaps", lab.V5: "--encapsulation=yes"}[v]
+}
+
 func (c cable) args(g, peer *gateway) []string {
 	args := []string{"--psk", "--encrypt"}
 	var port []string
 	if c.natt {
 		port = []string{"--ikeport", "4500"}
-		args = append(args, map[lab.System]string{lab.V4: "--forceencaps", lab.V5: "--encapsulation=yes"}[g.System])
+		args = append(args, forceNATT(g.System))
 	}
 	end := func(h *gateway) []string {
 		return append([]string{"--id", h.Addr.String(), "--host", h.Addr.String(), "--client", h.Subnet(c.subnet).String()}, port...)
@@ -59,8 +63,8 @@ func (p pair) connect(c cable) *lab.Flow {
 
 // section is a conn of ipsec.conf, with a on the left. Lines replace the defaults of the same key, and "key=" removes one.
 func (p pair) section(name string, lines ...string) string {
-	// Without PFS like a cable, or the two couldn't share an IKE SA.
-	defaults := []string{fmt.Sprint("left=", p.a.Addr), fmt.Sprint("right=", p.b.Addr), "authby=secret", "pfs=no", "auto=add"}
+	// Identities of its own keep it off a cable's IKE SA, on which 4.10 would answer with the wrong proposals.
+	defaults := []string{fmt.Sprint("left=", p.a.Addr), fmt.Sprint("right=", p.b.Addr), "authby=secret", "leftid=@a", "rightid=@b", "auto=add"}
 	return section(name, slices.Concat(defaults, lines)...)
 }
 

@@ -99,7 +99,7 @@ func calibrate(ctx context.Context, recorder Recorder) (*Protocol, error) {
 	}
 	// 4.x's magic number stays the same while its layout changes, so the program itself names the build.
 	program, err := os.ReadFile(recorder.Install.Whack)
-	p.network, p.Build = recorder.Network, fmt.Sprintf("%.12x", sha256.Sum256(append(program, s.ops[BriefStatus][:magicSize]...)))
+	p.network, p.Build = recorder.Network, fmt.Sprintf("%.12x", sha256.Sum256(append(program, p.magic...)))
 	return p, err
 }
 
@@ -127,10 +127,8 @@ func (s samples) protocol() (*Protocol, error) {
 		if p.strings < magicSize || len(data) < p.strings {
 			return nil, errors.New("requests have no fixed part before the connection's name")
 		}
-		if magic := data[:magicSize]; !slices.ContainsFunc(p.magics, func(m []byte) bool { return bytes.Equal(m, magic) }) {
-			p.magics = append(p.magics, magic)
-		}
 	}
+	p.magic = probe[:magicSize]
 	p.nuls = bytes.Count(probe[p.strings:], []byte{0})
 	p.nameSlot = p.first(func(i int) bool { return int(s.longerName[i]-route[i]) == len(sampleLongerName)-len(sampleName) })
 	p.hostSlot = p.first(func(i int) bool { return int(s.longerHost[i]-s.host[i]) == len(sampleLongerHost)-len(sampleHost) })

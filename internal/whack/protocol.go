@@ -89,6 +89,10 @@ const MaxRequest = 32 << 10
 
 const magicSize, wordSize = 4, 8
 
+// basicMagic begins a bare --status or --shutdown in every version. Calibration can't learn it,
+// since 4.x's whack doesn't use it when it is given a socket.
+var basicMagic = binary.NativeEndian.AppendUint32(nil, 0x77686b19)
+
 // Errors of Parse.
 var (
 	ErrIncomplete = errors.New("the request is incomplete")
@@ -101,7 +105,7 @@ type Protocol struct {
 	Build string
 
 	network   string
-	magics    [][]byte
+	magic     []byte
 	strings   int // where the strings begin, the name first
 	shortest  int
 	nuls      int // how many strings even an empty request has
@@ -135,7 +139,7 @@ func (p *Protocol) Parse(data []byte) (Request, error) {
 		return r, ErrIncomplete
 	case p == nil:
 		return r, nil
-	case !slices.ContainsFunc(p.magics, func(magic []byte) bool { return bytes.HasPrefix(data, magic) }):
+	case !bytes.HasPrefix(data, p.magic) && !bytes.HasPrefix(data, basicMagic):
 		return r, ErrForeign
 	case len(data) < p.shortest:
 		return r, ErrIncomplete
@@ -150,6 +154,9 @@ func (p *Protocol) Parse(data []byte) (Request, error) {
 	}
 	if r.Ops.Has(LeaveState) {
 		r.Ops |= Shutdown
+	}
+	if bytes.HasPrefix(data, basicMagic) && !r.Ops.Has(Status|Shutdown) {
+		return r, ErrForeign
 	}
 	tail := data[p.strings:]
 	if bytes.Count(tail, []byte{0}) < p.nuls {

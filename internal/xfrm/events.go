@@ -16,7 +16,10 @@ const (
 	Changed Event = iota
 	PoliciesFlushed
 	SAsFlushed
+	SAAdded
 )
+
+var events = map[netlink.HeaderType]Event{MsgFlushPolicy: PoliciesFlushed, MsgFlushSA: SAsFlushed, msgNewSA: SAAdded}
 
 // Watch calls handle, on one goroutine, for every change to SAs and policies until ctx ends.
 func Watch(ctx context.Context, handle func(Event)) error {
@@ -26,7 +29,7 @@ func Watch(ctx context.Context, handle func(Event)) error {
 		return err
 	}
 	listen(ctx, conn, func(kind netlink.HeaderType) {
-		handle(map[netlink.HeaderType]Event{MsgFlushPolicy: PoliciesFlushed, MsgFlushSA: SAsFlushed}[kind])
+		handle(events[kind])
 	})
 	return nil
 }

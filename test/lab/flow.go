@@ -5,6 +5,7 @@ import (
 	"fmt"
 	"net"
 	"net/netip"
+	"slices"
 	"sync"
 	"time"
 )
@@ -215,6 +216,18 @@ func (s *stream) gaps(interval time.Duration) (lost int, dark time.Duration) {
 		}
 	}
 	return lost, dark
+}
+
+// Delivered counts the datagrams that have arrived since the flow began, in both directions.
+func (f *Flow) Delivered() (n int) {
+	f.mu.Lock()
+	defer f.mu.Unlock()
+	for _, delivered := range slices.Concat(f.out.delivered, f.in.delivered) {
+		if delivered {
+			n++
+		}
+	}
+	return n
 }
 
 // A Fate is what became of one datagram.

@@ -45,6 +45,8 @@ type Host struct {
 	dir     string
 	cgroup  string
 	systemd *Process
+	// beforeFork, if set, runs on the thread that starts a process.
+	beforeFork func() error
 }
 
 var hostCount atomic.Int64

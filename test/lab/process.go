@@ -10,6 +10,9 @@ import (
 	"strings"
 	"syscall"
 	"time"
+	"unsafe"
+
+	"golang.org/x/sys/unix"
 )
 
 var logLines = flag.Int("log-lines", 40, "how much of each background process's output a failed test shows")
@@ -25,7 +28,7 @@ type Process struct {
 
 const addrNoRandomize = 0x0040000
 
-var noise = regexp.MustCompile(`FIPS|IKEv[12]:|adding (UDP )?interface|secrets from|proposal|:(IKE|ESP)=|helper|RFC|testing|CAVP|support`)
+var noise = regexp.MustCompile(`FIPS|IKEv[12]:|adding (UDP )?interface|secrets from|proposal|:(IKE|ESP)=|helper|RFC|Camellia|block|string$|Encrypting|testing|CAVP|support`)
 
 // A Result is how a command ended. Output has standard output and error together.
 type Result struct {
@@ -44,6 +47,26 @@ func (h *Host) StartContainer(argv ...string) *Process {
 	h.t.Helper()
 	argv = append([]string{"sh", "-c", `mount -t proc proc /proc && exec "$@"`, "sh"}, argv...)
 	return h.spawn(argv, syscall.CLONE_NEWPID|syscall.CLONE_NEWNS).showOnFailure()
+}
+
+// StartWithoutSeccompListener is Start under a filter that refuses new seccomp filters, as a strict runtime's may.
+func (h *Host) StartWithoutSeccompListener(argv ...string) *Process {
+	h.t.Helper()
+	h.beforeFork = func() error {
+		filter := []unix.SockFilter{
+			{Code: unix.BPF_LD | unix.BPF_W | unix.BPF_ABS},
+			{Code: unix.BPF_JMP | unix.BPF_JEQ | unix.BPF_K, K: unix.SYS_SECCOMP, Jf: 1},
+			{Code: unix.BPF_RET | unix.BPF_K, K: unix.SECCOMP_RET_ERRNO | uint32(unix.EPERM)},
+			{Code: unix.BPF_RET | unix.BPF_K, K: unix.SECCOMP_RET_ALLOW},
+		}
+		program := &unix.SockFprog{Len: uint16(len(filter)), Filter: &filter[0]}
+		if _, _, errno := unix.Syscall(unix.SYS_SECCOMP, unix.SECCOMP_SET_MODE_FILTER, 0, uintptr(unsafe.Pointer(program))); errno != 0 {
+			return errno
+		}
+		return nil
+	}
+	defer func() { h.beforeFork = nil }()
+	return h.Start(argv...)
 }
 
 // Try runs a command to its end.
@@ -138,6 +161,11 @@ func (h *Host) launch(argv []string, cmd *exec.Cmd, cgroup string, attr *syscall
 		// QEMU translates code anew for each address that it is loaded at.
 		if !h.Randomize {
 			_, _, _ = syscall.RawSyscall(syscall.SYS_PERSONALITY, addrNoRandomize, 0, 0)
+		}
+		if h.beforeFork != nil {
+			if err := h.beforeFork(); err != nil {
+				return err
+			}
 		}
 		return cmd.Start()
 	}))

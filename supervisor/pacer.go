@@ -1,0 +1,91 @@
+package supervisor
+
+import (
+	"context"
+	"time"
+
+	"pluto-supervisor/internal/whack"
+)
+
+const (
+	// mostPace is how long an exchange gets before we take its peer for absent, and leastPace what that shrinks to if many are.
+	mostPace  = time.Second
+	leastPace = 5 * time.Millisecond
+)
+
+// A pacer keeps pluto free for the one exchange that is under way.
+//
+// A peer sends on the new SA from the moment it answers, and all of that is lost until pluto has read the answer.
+// Pluto runs updown scripts on its event loop, so with two things in hand it loses a script's time, and with a
+// hundred the time of a hundred. Bridged tunnels lose nothing by waiting, so they take turns.
+type pacer struct {
+	misses int
+	since  map[exchange]time.Time
+	// yielding is since when we have been waiting for others.
+	yielding time.Time
+}
+
+type exchange struct {
+	serial int
+	phase  string
+}
+
+func (p *pacer) patience() time.Duration { return max(mostPace>>min(p.misses, 10), leastPace) }
+
+// await returns when the exchange that we have just begun has brought its SAs, or seems to have no peer.
+func (p *pacer) await(ctx context.Context, installed nudge) {
+	select {
+	case <-installed:
+		p.misses = 0
+	case <-time.After(p.patience()):
+		p.misses++
+	case <-ctx.Done():
+	}
+}
+
+// underWay reports whether some exchange has moved of late, whoever began it.
+func (p *pacer) underWay(now time.Time, states []whack.State) bool {
+	since, moving := map[exchange]time.Time{}, false
+	for _, s := range states {
+		if s.Settled() || s.Phase == "" {
+			continue
+		}
+		key := exchange{s.Serial, s.Phase}
+		began, seen := p.since[key]
+		if !seen {
+			began = now
+		}
+		since[key], moving = began, moving || now.Sub(began) < p.patience()
+	}
+	// On a busy host something is always moving, and our turn has to come all the same.
+	if p.since = since; !moving || p.yielding.IsZero() {
+		p.yielding = now
+	}
+	if moving && now.Sub(p.yielding) < 3*mostPace {
+		return true
+	}
+	p.yielding = time.Time{}
+	return false
+}
+
+// awaitCalm lets the exchanges end that pluto has begun by itself, for auto=start.
+func (l *life) awaitCalm(ctx context.Context) {
+	for len(l.bridged()) > 0 {
+		began := time.Now()
+		listing, err := l.client.List(ctx, whack.ShowStates)
+		if err != nil || !l.pacer.underWay(time.Now(), listing.States) || !sleep(ctx, leastPace+min(time.Since(began), mostPace/10)) {
+			return
+		}
+	}
+}
+
+// bridged has the names of the connections whose traffic is on a bridge.
+func (s *supervisor) bridged() map[string]bool {
+	names := map[string]bool{}
+	for _, k := range s.keeper.Kept() {
+		if k.Bridged {
+			names[k.Name] = true
+		}
+	}
+	return names
+}

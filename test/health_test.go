@@ -1,0 +1,292 @@
+package test
+
+import (
+	"errors"
+	"fmt"
+	"net/http"
+
+	"regexp"
+	"strings"
+	"syscall"
+	"testing"
+	"time"
+
+	"pluto-supervisor/health"
+	"pluto-supervisor/test/lab"
+)
+
+func lastRecovery(t testing.TB, s health.Status) health.Recovery {
+	t.Helper()
+	if len(s.Recoveries) == 0 {
+		t.Fatal("the status has no recovery")
+	}
+	return s.Recoveries[len(s.Recoveries)-1]
+}
+
+func (g *gateway) wantNoRestart() {
+	g.t.Helper()
+	if status := g.status(); status.Restarts != 0 {
+		g.t.Errorf("pluto was restarted: %v", status.Recoveries)
+	}
+}
+
+func TestFrozenPlutoIsReplaced(t *testing.T) {
+	eachVersion(t, func(t *testing.T, v lab.System) {
+		const address, timeout = "127.0.0.1:9642", 6 * time.Second
+		p := newPair(t, v).start("--probe-timeout", timeout.String(), "--listen", address)
+		flow := p.connect(cable{})
+		before := p.a.settled()
+
+		lab.Must(t, syscall.Kill(p.a.pluto(), syscall.SIGSTOP))
+		frozen := time.Now()
+		client := p.a.Start(whackPath, "--trafficstatus")
+		p.a.awaitStatus("pluto not ready", func(s health.Status) bool { return strings.Contains(s.Ready.Reason, "has not answered") })
+		for _, where := range []string{"", address} {
+			for path, want := range map[string]int{"/livez": http.StatusOK, "/readyz": http.StatusServiceUnavailable, "/status": http.StatusOK, "/metrics": http.StatusOK} {
+				if code, body := p.a.request(where, http.MethodGet, path); code != want {
+					t.Errorf("%s%s: %d %s", where, path, code, body)
+				}
+			}
+		}
+		p.a.awaitStatus("a restart", func(s health.Status) bool { return s.Restarts == 1 })
+		p.a.handedOver(before)
+		survived(t, flow)
+		if r := client.Wait(); r.Code != 0 {
+			t.Errorf("a request to the frozen pluto was not repeated: %v", r)
+		}
+
+		r := lastRecovery(t, p.a.status())
+		if took := r.Time.Sub(frozen); r.Cause != health.CauseHang || took < timeout-time.Second || took > timeout+4*time.Second {
+			t.Errorf("replaced after %v, for %q", took, r.Cause)
+		}
+		if r.ReadySeconds <= 0 || r.ConvergedSeconds < r.ReadySeconds || r.Evidence.ProcessState != "T" || r.Evidence.Wchan == "" {
+			t.Errorf("have %+v with %+v", r, r.Evidence)
+		}
+		wantText(t, strings.Join(r.Evidence.Requests, "\n"), `add "`+cable{}.name())
+		wantText(t, strings.Join(r.Evidence.Log, "\n"), "established Child SA")
+		wantText(t, p.a.get("/metrics"), `pluto_supervisor_restarts_total{cause="hang"} 1`)
+
+		_, public := p.a.request(address, http.MethodGet, "/status")
+		wantNoText(t, public, "evidence")
+		if code, _ := p.a.request(address, http.MethodPost, "/restart"); code != http.StatusNotFound {
+			t.Errorf("POST /restart on TCP gave %d", code)
+		}
+		wantText(t, p.a.Run("stat", "-c", "%a %n", gatePath, "/run/pluto/supervisor.sock"), "700 "+gatePath, "700 /run/pluto/supervisor.sock")
+	})
+}
+
+// The stand-in is busy and never answers. A twentieth of a core is all that it needs for that.
+func TestSpinningPlutoIsReplacedAtTheHardCap(t *testing.T) {
+	t.Parallel()
+	g := alone(t, lab.V5)
+	g.supervise(g.wrapPluto("if [ -e /run/spin ]; then rm /run/spin; while :; do :; done; fi")...)
+	g.Write("/run/spin", "")
+	g.LimitCPU(5)
+	g.strike(syscall.SIGKILL)
+	began := time.Now()
+	var status health.Status
+	lab.Within(t, 2*health.SilenceLimit, func() error {
+		if status = g.status(); status.Restarts < 2 {
+			time.Sleep(time.Second) // the supervisor shares the twentieth
+			return fmt.Errorf("not replaced: %v", status.Ready)
+		}
+		return nil
+	})
+	g.LimitCPU(200)
+	if r := lastRecovery(t, status); r.Time.Sub(began) < health.SilenceLimit-5*time.Second || !strings.Contains(r.Detail, "busy but answered nobody") {
+		t.Errorf("replaced after %v: %s", r.Time.Sub(began), r.Detail)
+	}
+	g.await("ready")
+}
+
+func TestSlowPlutoIsNotRestarted(t *testing.T) {
+	eachVersion(t, func(t *testing.T, v lab.System) {
+		p := newPair(t, v).start("--probe-timeout", "3s")
+		flow := p.connect(cable{})
+		p.a.addWithUpdown("slow", 101, "#!/bin/sh\ncase $PLUTO_VERB in route-*) sleep 15 ;; esac\n")
+		began := time.Now()
+		if p.a.whack("--name", "slow", "--route"); time.Since(began) < 15*time.Second {
+			t.Fatal("the script did not run")
+		}
+		p.a.wantNoRestart()
+
+		p.a.LimitCPU(10)
+		p.a.Start("sh", "-c", "for i in 1 2 3 4 5 6; do while :; do :; done & done; wait")
+		lab.Throughout(t, 12*time.Second, func() error { return p.a.probe("live") })
+		p.a.wantNoRestart()
+		survived(t, flow)
+	})
+}
+
+// wedge provokes the initiate that never returns, of c2 on a, and returns its client.
+func wedge(t *testing.T, p pair) *lab.Process {
+	t.Helper()
+	lift := p.b.dropIKE("")
+	client := p.a.Start(whackPath, "--asynchronous", "--initiate", "--name", cable{subnet: 2}.name())
+	p.a.awaitLog(p.a.daemon, "sent CREATE_CHILD_SA request")
+	p.b.Start(whackPath, "--asynchronous", "--initiate", "--name", cable{subnet: 3}.name())
+	p.a.awaitLog(p.a.daemon, "responder established Child SA")
+	lift()
+	return client
+}
+
+func TestWedgedInitiateIsReleasedAndCured(t *testing.T) {
+	t.Parallel()
+	p := newPair(t, lab.V4).start()
+	c1, c2 := cable{subnet: 1, extra: []string{"--pfs"}}, cable{subnet: 2, extra: []string{"--pfs"}}
+	for _, c := range []cable{c2, {subnet: 3, extra: c2.extra}} {
+		c.add(p.a, p.b)
+		c.add(p.b, p.a)
+	}
+	flow := p.connect(c1)
+
+	began := time.Now()
+	if r := wedge(t, p).Wait(); r.Code != 0 || time.Since(began) > 10*time.Second {
+		t.Errorf("after %v the client ended with %v", time.Since(began), r)
+	}
+	if c := p.a.awaitState(c2.name(), health.Stuck); c.Request != "initiate+asynchronous" || c.AgeSeconds < 3 {
+		t.Errorf("have %+v", c)
+	}
+	wantText(t, p.a.Run("pluto-supervisor", "status"), "stuck", "initiate+asynchronous unanswered for")
+	wantText(t, p.a.Run("pluto-supervisor", "doctor"), "nhelpers=0")
+	lab.Within(t, time.Until(began.Add(2*time.Minute)), func() error { return p.a.probe("converged") })
+	if status := p.a.status(); status.Restarts != 1 || lastRecovery(t, status).Cause != health.CauseStuck {
+		t.Errorf("have %v", status.Recoveries)
+	}
+	p.flow(2)
+	survived(t, flow)
+}
+
+func TestAbsentPeerCausesNoRestart(t *testing.T) {
+	eachVersion(t, func(t *testing.T, v lab.System) {
+		p := newPair(t, v)
+		// Short timers put several rounds of giving up and trying again into the outage.
+		p.configure("start", p.subnets(0, "dpddelay=2", "dpdaction=restart", "retransmit-timeout=4")...).start()
+		flow := p.flow(0)
+		p.b.daemon.Stop(syscall.SIGKILL)
+		p.b.Shell("ip xfrm state flush")
+		p.a.awaitStatus("no convergence", func(s health.Status) bool { return !s.Converged.OK })
+		flow.Pause(true)
+		lab.Throughout(t, sized(30*time.Second, 4*time.Minute), func() error {
+			if s := p.a.status(); !s.Live.OK || !s.Ready.OK || s.Converged.OK || s.Restarts > 0 || connection(s, "c").State == health.Stuck {
+				return fmt.Errorf("have %+v", s)
+			}
+			return nil
+		})
+		p.b.stock()
+		lab.Within(t, 6*time.Minute, func() error { return p.a.probe("converged") })
+		flow.Pause(false)
+		flow.Begin()
+		p.a.wantNoRestart()
+	})
+}
+
+func TestPoisonousConnectionIsSetAside(t *testing.T) {
+	const pluto = `p=$PPID; until [ "$(cat /proc/$p/comm)" = pluto ]; do p=$(cut -d' ' -f4 /proc/$p/stat); done`
+	eachVersion(t, func(t *testing.T, v lab.System) {
+		for name, poison := range map[string]struct{ verb, signal string }{
+			"kills when routed": {"route", "KILL"}, "hangs when routed": {"route", "STOP"}, "crashes when up": {"up", "SEGV"},
+		} {
+			t.Run(name, func(t *testing.T) {
+				p := newPair(t, v).start("--probe-timeout", "2s")
+				p.a.Write("/etc/poison", fmt.Sprintf("#!/bin/sh\ncase $PLUTO_VERB in %s-*) if [ -e /run/armed ]; then %s; kill -%s $p; fi ;; esac\n", poison.verb, pluto, poison.signal))
+				bad := cable{subnet: 0, extra: []string{"--updown", "/etc/poison"}}
+				cable{}.add(p.b, p.a)
+				bad.declare(p.a, p.b)
+				flow := p.connect(cable{subnet: 1})
+
+				p.a.Write("/run/armed", "")
+				p.a.strike(syscall.SIGKILL)
+				p.a.awaitStatus("the one set aside and the other up", func(s health.Status) bool {
+					return strings.Contains(connection(s, bad.name()).Detail, "set aside") && connection(s, cable{subnet: 1}.name()).State == health.Up
+				})
+				sealed(t, flow)
+				flow.Begin()
+
+				p.a.Remove("/run/armed")
+				p.a.Run("pluto-supervisor", "restart")
+				p.a.awaitState(bad.name(), health.Up)
+			})
+		}
+	})
+}
+
+func TestDriftAndMetrics(t *testing.T) {
+	eachVersion(t, func(t *testing.T, v lab.System) {
+		p := newPair(t, v).start()
+		p.connect(cable{})
+		p.a.crash()
+		p.a.await("converged")
+		p.a.Run("ip", "xfrm", "state", "deleteall", "dst", p.a.Addr.String())
+		p.a.Run("ip", "xfrm", "policy", "flush")
+		status := p.a.awaitStatus("two drifts", func(s health.Status) bool { return len(s.Drift) == 2 })
+		if c := connection(status, cable{}.name()); status.Converged.OK || c.State == health.Fenced || c.InBytes == 0 || c.OutBytes == 0 {
+			t.Errorf("have %+v", status)
+		}
+		wantText(t, p.a.Run("pluto-supervisor", "status"), "the kernel lacks esp.", "the kernel lacks the outbound policy")
+		wantFailure(t, p.a.Try("pluto-supervisor", "probe", "converged", "--wait", "200ms"), "not converged")
+		metrics := p.a.get("/metrics")
+		wantText(t, metrics, `drift{kind="sa"} 1`, `drift{kind="policy"} 1`, `state{state="running"} 1`, `restarts_total{cause="crash"} 1`,
+			`request_duration_seconds_count{operation="add"} 1`, `recovery_duration_seconds_count{until="converged"} 1`)
+		for _, counting := range []string{`xfrm_errors_total\{reason="XfrmInNoStates"\}`, `connection_bytes_total\{.*direction="in"\}`, `probe_duration_seconds_count`} {
+			if !regexp.MustCompile(counting + " [1-9]").MatchString(metrics) {
+				t.Errorf("%s counts nothing", counting)
+			}
+		}
+		if v == lab.V5 {
+			p.a.Write("/run/metrics", metrics)
+			p.a.Shell("promtool check metrics </run/metrics; cd " + lab.Files + "/packaging/prometheus; promtool test rules alerts_test.yml")
+		}
+
+		// A flush is no fence: the next pluto brings it back.
+		p.a.crash()
+		p.a.await("converged")
+		p.flow(0)
+	})
+}
+
+func TestChangedSecretsAndAddresses(t *testing.T) {
+	eachVersion(t, func(t *testing.T, v lab.System) {
+		p := newPair(t, v)
+		// As Kubernetes mounts a Secret.
+		p.a.Write("/etc/secret/..old/psk", `%any %any : PSK "the wrong key, which is long enough too"`+"\n")
+		p.a.Write("/etc/secret/..new/psk", sharedKey)
+		p.a.Shell("cd /etc/secret; ln -s ..old ..data; ln -s ..data/psk psk; ln -sf /etc/secret/psk " + secretsPath)
+		p.start()
+		p.a.Shell("cd /etc/secret; ln -s ..new ..next; mv -T ..next ..data")
+		p.a.awaitLog(p.a.daemon, "the secrets have changed")
+		p.connect(cable{})
+		p.a.Shell("for i in 1 2 3; do ip addr add 192.0.2.10$i/24 dev eth0; done")
+		p.a.awaitLog(p.a.daemon, "192.0.2.103:500")
+		if log := p.a.daemon.Output(); strings.Count(log, "secrets have changed") != 1 || strings.Count(log, "addresses have changed") != 1 {
+			t.Error("want one request for each burst of changes")
+		}
+
+		p.a.daemon.Stop(syscall.SIGTERM)
+		p.a.supervise("--no-watch-secrets", "--no-watch-addresses")
+		p.a.Shell("ip addr add 192.0.2.104/24 dev eth0; echo >>/etc/ipsec.secrets")
+		lab.Throughout(t, 4*time.Second, func() error {
+			if log := p.a.daemon.Output(); strings.Contains(log, "have changed") || strings.Contains(log, "192.0.2.104") {
+				return errors.New("pluto was told of a change")
+			}
+			return nil
+		})
+	})
+}
+
+func TestDoctor(t *testing.T) {
+	eachVersion(t, func(t *testing.T, v lab.System) {
+		g := alone(t, v)
+		g.setup("nhelpers=0")
+		healthy := g.Run("pluto-supervisor", "doctor")
+		wantText(t, healthy, "version "+v.Name, "accepts ESP", "found nothing that flushes")
+		wantNoText(t, healthy, "remedy")
+		wantEmpty(t, g.Kernel())
+
+		g.stock()
+		g.breakConfig()
+		wantFailure(t, g.Try("sh", "-c", "ulimit -n 200; exec setpriv --bounding-set -net_admin pluto-supervisor doctor --rundir /"+strings.Repeat("x", 100)),
+			"missing NET_ADMIN", "nonsense", "too long", "limit of 200 descriptors", "remedy: raise it")
+		wantText(t, g.Try("pluto-supervisor", "doctor").Output, fmt.Sprintf("pluto (pid %d) is an IKE daemon without a supervisor", g.daemon.Pid()))
+	})
+}
