@@ -11,6 +11,7 @@ import (
 
 	"pluto-supervisor/health"
 	"pluto-supervisor/internal/libreswan"
+	"pluto-supervisor/internal/whack"
 	"pluto-supervisor/state"
 )
 
@@ -30,6 +31,8 @@ type loop struct {
 	// waiters want to know when pluto is ready again.
 	waiters   []chan error
 	everReady bool
+	// shutdown is the client's request that ended the loop, if one did.
+	shutdown whack.Request
 }
 
 // run returns when it is time to stop, with whether to keep the tunnels. Pluto may still be running.
@@ -63,8 +66,8 @@ func (l *loop) run(ctx context.Context) (keep bool, err error) {
 			}
 		case done := <-l.restarts:
 			l.restartNow(ctx, done)
-		case keep := <-l.stops:
-			return keep, nil
+		case l.shutdown = <-l.stops:
+			return l.shutdown.Ops.Has(whack.LeaveState), nil
 		case sig := <-l.signals:
 			if sig != unix.SIGHUP { // which pluto ignores too
 				return l.keepsOn(sig), nil

@@ -29,8 +29,10 @@ func (o gateOwner) Vet(r whack.Request, err error) (whack.Request, error) {
 	switch read, freshErr := fresh.protocol.Parse(r.Bytes); {
 	case errors.Is(freshErr, whack.ErrForeign), freshErr != nil && err == nil:
 		return r, err
-	case freshErr != nil, read.Ops.Has(whack.Shutdown):
+	case freshErr != nil:
 		return read, freshErr
+	case read.Ops.Has(whack.Shutdown):
+		return whack.Request{Ops: read.Ops}, nil
 	case read.Ops == whack.Status && l.client.Protocol != nil:
 		return l.client.Protocol.Request(whack.Status, "", ""), nil
 	}
@@ -110,9 +112,9 @@ func (o gateOwner) Offline(r whack.Request) bool {
 }
 
 // Shutdown stops the supervisor.
-func (o gateOwner) Shutdown(keep bool) whack.Reply {
+func (o gateOwner) Shutdown(r whack.Request) whack.Reply {
 	select {
-	case o.stops <- keep:
+	case o.stops <- r:
 	case <-o.stopped:
 	}
 	<-o.stopped

@@ -54,7 +54,10 @@ func (l *loop) teardown(ctx context.Context) error {
 		// First, so that being killed in the midst of this revives nothing.
 		_ = l.ledger.Clear()
 		life.acrossFlush(func() {
-			l.farewell, _ = life.client.Ask(life.ctx, whack.Shutdown, "") // if it hangs instead, the probe ends its life
+			if _, err := life.client.Protocol.Parse(l.shutdown.Bytes); err != nil {
+				l.shutdown = life.client.Protocol.Request(whack.Shutdown, "", "")
+			}
+			l.farewell, _ = life.client.Do(life.ctx, l.shutdown) // if it hangs instead, the probe ends its life
 			for {
 				select {
 				case <-life.child.Done():

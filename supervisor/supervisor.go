@@ -57,7 +57,7 @@ type supervisor struct {
 	// To the loop.
 	signals  chan os.Signal
 	restarts chan chan error
-	stops    chan bool // whether to keep the tunnels
+	stops    chan whack.Request
 	// From the kernel.
 	kernelChanged, saFlushed, saAdded nudge
 
@@ -99,7 +99,7 @@ func sleep(ctx context.Context, d time.Duration) bool {
 func Run(config Config) error {
 	s := &supervisor{
 		Config: config, board: health.NewBoard(config.Version),
-		signals: make(chan os.Signal, 8), restarts: make(chan chan error), stops: make(chan bool),
+		signals: make(chan os.Signal, 8), restarts: make(chan chan error), stops: make(chan whack.Request),
 		kernelChanged: newNudge(), saFlushed: newNudge(), saAdded: newNudge(), stopped: make(chan struct{}),
 	}
 	s.configTree.Root = s.PlutoArgs.Value(libreswan.OptConfig, libreswan.DefaultConfig)

@@ -67,8 +67,8 @@ func TestConnectionsComeBackAsTheyWere(t *testing.T) {
 		ours, theirs, subnet := "", "", map[string]int{}
 		for name, auto := range autos {
 			subnet[name] = 4 + len(subnet)
-			ours += p.section(name, p.subnets(subnet[name], "auto="+auto)...)
-			theirs += p.section(name, p.subnets(subnet[name])...)
+			ours += p.section(name, p.subnets(subnet[name], "leftid=@"+name, "auto="+auto)...)
+			theirs += p.section(name, p.subnets(subnet[name], "leftid=@"+name)...)
 		}
 		p.a.Write(configPath, ours)
 		p.b.Write(configPath, theirs)
@@ -342,7 +342,7 @@ func TestXauthPromptsAreRelayedAndNotRecorded(t *testing.T) {
 	eachVersion(t, func(t *testing.T, v lab.System) {
 		const password = "sesame-open"
 		p := newPair(t, v)
-		p.configure("add", p.subnets(0, "keyexchange=ikev1", "ikev2=no", "leftxauthclient=yes", "rightxauthserver=yes", "xauthby=alwaysok")...)
+		p.configure("add", p.subnets(0, "ikev2=no", "leftxauthclient=yes", "rightxauthserver=yes", "xauthby=alwaysok")...)
 		p.a.setup("ikev1-policy=accept")
 		p.b.setup("ikev1-policy=accept")
 		p.start().a.whack("--name", "c", "--initiate", "--username", "lab", "--xauthpass", password)

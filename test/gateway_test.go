@@ -8,7 +8,6 @@ import (
 	"io"
 	"net"
 	"net/http"
-	"os"
 	"slices"
 	"strings"
 	"syscall"
@@ -24,7 +23,7 @@ const (
 	plutoPath   = "/usr/libexec/ipsec/pluto"
 	whackPath   = "/usr/libexec/ipsec/whack"
 	addconnPath = "/usr/libexec/ipsec/addconn"
-	updownPath  = "/usr/libexec/ipsec/_updown"
+	ipsecShim   = "/usr/local/sbin/ipsec"
 	gatePath    = "/run/pluto/pluto.ctl"
 	secretsPath = "/etc/ipsec.d/lab.secrets"
 	configPath  = "/etc/ipsec.d/lab.conf"
@@ -45,8 +44,7 @@ func newGateway(t testing.TB, host *lab.Host) *gateway {
 	g := &gateway{Host: host, t: t, rundir: rundir.Default}
 	g.Write(secretsPath, sharedKey)
 	// Under emulation the stock updown script takes most of a scenario's time, and few scenarios need what it does.
-	lab.Must(t, os.Rename(g.Path(updownPath), g.Path(updownPath+".stock")))
-	g.Write(updownPath, "#!/bin/sh\n")
+	g.Write(ipsecShim, "#!/bin/sh\ncase $1 in _updown*) ;; *) exec /usr/sbin/ipsec \"$@\" ;; esac\n")
 	t.Cleanup(func() {
 		if t.Failed() {
 			status, _ := g.api().Status(context.Background())
@@ -58,7 +56,7 @@ func newGateway(t testing.TB, host *lab.Host) *gateway {
 
 func (g *gateway) useStockUpdown() {
 	g.t.Helper()
-	lab.Must(g.t, os.Rename(g.Path(updownPath+".stock"), g.Path(updownPath)))
+	g.Remove(ipsecShim)
 }
 
 // alone makes one gateway with a link and no peer.

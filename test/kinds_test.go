@@ -103,8 +103,8 @@ func TestUpdownsDaemonOutlivesItsPluto(t *testing.T) {
 		// Its writes are of a flush's size and on a high descriptor, so the veto's filter reports each.
 		p.a.Write("/etc/daemon", `#!/usr/bin/perl
 			open(my $out, ">>", "/run/daemon") or die; select(undef, undef, undef, 0.1) while syswrite($out, "x" x 16) == 16;`)
-		p.a.Write(updownPath, "#!/bin/sh\nif mkdir /run/once 2>/dev/null; then setsid /etc/daemon >/dev/null & fi\n")
-		p.start().survivesCrash(p.connect(cable{}))
+		p.a.Write("/etc/updown", "#!/bin/sh\nif mkdir /run/once 2>/dev/null; then setsid /etc/daemon >/dev/null & fi\n")
+		p.configure("start", p.subnets(0, "leftupdown=/etc/updown")...).start().survivesCrash(p.flow(0))
 		written := len(p.a.Read("/run/daemon"))
 		lab.Eventually(t, func() error {
 			if len(p.a.Read("/run/daemon")) == written {

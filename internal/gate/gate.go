@@ -51,7 +51,7 @@ type Owner interface {
 	// Offline carries out a request while there is no pluto, if it can.
 	Offline(r whack.Request) bool
 	// Shutdown stops the supervisor, and returns pluto's last words once that is done.
-	Shutdown(keep bool) whack.Reply
+	Shutdown(r whack.Request) whack.Reply
 	// Observe reports a finished request.
 	Observe(op whack.Op, took time.Duration, failed bool)
 }
@@ -69,7 +69,6 @@ type Config struct {
 // A Gate starts out queueing.
 type Gate struct {
 	Config
-	turn     chan struct{} // held by the request that is with pluto, or next for it
 	count    atomic.Int64
 	buffered atomic.Int64
 	protocol atomic.Pointer[whack.Protocol]
@@ -77,6 +76,7 @@ type Gate struct {
 
 	mu         sync.Mutex
 	listener   *net.UnixListener
+	last       chan struct{} // closed when the last in line has had its turn
 	mode       *mode
 	progress   time.Time
 	unanswered map[*Unanswered]bool
@@ -98,7 +98,8 @@ type Unanswered struct {
 
 // New makes a gate.
 func New(config Config) *Gate {
-	g := &Gate{Config: config, turn: make(chan struct{}, 1), unanswered: map[*Unanswered]bool{}}
+	g := &Gate{Config: config, last: make(chan struct{}), unanswered: map[*Unanswered]bool{}}
+	close(g.last)
 	g.Queue()
 	return g
 }
@@ -193,11 +194,31 @@ func (g *Gate) Progress() {
 	g.progress = time.Now()
 }
 
+// lineUp takes the next place in the line for pluto. It is the caller's turn from the closing of turn until it calls leave.
+func (g *Gate) lineUp() (turn <-chan struct{}, leave func()) {
+	done := make(chan struct{})
+	g.mu.Lock()
+	defer g.mu.Unlock()
+	turn, g.last = g.last, done
+	return turn, func() {
+		select {
+		case <-turn:
+			close(done)
+		default:
+			go func() {
+				<-turn
+				close(done)
+			}()
+		}
+	}
+}
+
 // Exclusive runs f while no client's request is with pluto.
 func (g *Gate) Exclusive(ctx context.Context, f func() error) error {
+	turn, leave := g.lineUp()
+	defer leave()
 	select {
-	case g.turn <- struct{}{}:
-		defer func() { <-g.turn }()
+	case <-turn:
 		return f()
 	case <-ctx.Done():
 		return context.Cause(ctx)

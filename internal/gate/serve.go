@@ -61,7 +61,7 @@ func (g *Gate) serve(conn *net.UnixConn, admitted bool) {
 
 func (g *Gate) answer(x *exchange) error {
 	if x.request.Ops.Has(whack.Shutdown) {
-		_, err := io.WriteString(x.conn, string(g.Owner.Shutdown(x.request.Ops.Has(whack.LeaveState))))
+		_, err := io.WriteString(x.conn, string(g.Owner.Shutdown(x.request)))
 		return err
 	}
 	if x.request.Ops.Has(whack.Add | whack.Key | whack.Debug) {
@@ -82,12 +82,9 @@ func (g *Gate) answer(x *exchange) error {
 func (g *Gate) dispatch(x *exchange) error {
 	// A request that was with two plutos when they died may be what kills them.
 	const attempts = 2
-	turn, queued, tries := g.turn, false, 0
-	defer func() {
-		if turn == nil {
-			<-g.turn
-		}
-	}()
+	turn, leave := g.lineUp()
+	defer leave()
+	queued, tries := false, 0
 	for spent := (*mode)(nil); ; {
 		m := g.current()
 		usable := m != spent && (m.pluto != nil || m.refusal != nil)
@@ -120,7 +117,7 @@ func (g *Gate) dispatch(x *exchange) error {
 }
 
 // wait returns when it has got the turn, or when there is reason to look at the gate again.
-func (g *Gate) wait(x *exchange, m *mode, turn chan struct{}, usable bool) (bool, error) {
+func (g *Gate) wait(x *exchange, m *mode, turn <-chan struct{}, usable bool) (bool, error) {
 	var expired <-chan time.Time
 	var gone chan struct{}
 	if !usable {
@@ -133,7 +130,7 @@ func (g *Gate) wait(x *exchange, m *mode, turn chan struct{}, usable bool) (bool
 		expired, gone = time.After(left), x.gone
 	}
 	select {
-	case turn <- struct{}{}:
+	case <-turn:
 		return true, nil
 	case <-m.ctx.Done():
 	case <-expired:
@@ -212,7 +209,8 @@ func (g *Gate) follow(x *exchange) error {
 			return errHungUp
 		case err := <-finished:
 			// The ledger has an asynchronous initiate by now, and the next pluto will be told.
-			if err != nil && !x.request.Ops.Has(whack.Async) {
+			// And a plain relay can't tell a shutdown from a crash.
+			if err != nil && !x.request.Ops.Has(whack.Async) && x.mode.pluto.Protocol != nil {
 				return errors.Join(x.spool.flush(x.conn, false), whack.ErrDied)
 			}
 			return nil

@@ -80,7 +80,8 @@ func (call *Call) readable() (ready bool) {
 }
 
 func (call *Call) confirm(ctx context.Context) error {
-	if call.client.Probe(ctx) != nil {
+	// Without a Protocol the request may have been a shutdown.
+	if call.client.Protocol != nil && call.client.Probe(ctx) != nil {
 		return ErrDied
 	}
 	return nil

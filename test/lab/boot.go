@@ -146,7 +146,7 @@ func boot(image, work string) error {
 		return err
 	}
 	cmd := loud(exec.Command("qemu-system-x86_64",
-		"-accel", "tcg,thread=multi", "-cpu", "max", "-smp", "2", "-m", "6144",
+		"-accel", "tcg,thread=multi", "-cpu", "max,la57=off", "-smp", "2", "-m", "6144",
 		"-nodefaults", "-no-reboot", "-display", "none", "-nic", "none",
 		"-kernel", filepath.Join(image, "vmlinuz"), "-initrd", filepath.Join(image, "initrd"),
 		"-append", "console=ttyS0 quiet panic=-1 mitigations=off tsc=reliable cryptomgr.notests init_on_alloc=0",
