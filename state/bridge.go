@@ -102,7 +102,7 @@ func (b *bridger) site(s *site) []xfrm.SAID {
 	if t.whole || s.bridge != nil {
 		changes = append(changes, b.tagSAs(t, mark)...)
 	}
-	b.plan.add(append(changes, closures(s, t, mark)...)...)
+	b.plan.add(append(changes, b.closures(s, t, mark)...)...)
 	record.sas = nil
 	b.snap.sites[s.key] = record
 	b.snap.keep(mark, record.name)
@@ -147,25 +147,20 @@ func (b *bridger) bridges(s *site, t tunnel, mark tag) []change {
 
 	var changes []change
 	for _, p := range append(slices.Clone(t.inbound), *s.live) {
-		bridge, existing := p, s.bridge
+		bridge := p
 		bridge.User, bridge.Lifetime = bridgeUser, lifetime
 		if p.Dir == xfrm.Out {
 			bridge.Templates = pinned(p.Templates, outSAs, generation)
 		} else {
-			bridge.Templates, existing = inboundTemplates(p.Templates, inSAs, generation, b.shared[t.peer]), b.view.inBridges[p.Key]
+			bridge.Templates = inboundTemplates(p.Templates, inSAs, generation, b.shared[t.peer])
 		}
-		switch {
-		case existing != nil && existing.Priority <= p.Priority:
+		if existing := b.view.bridges[p.Key]; existing != nil && existing.Priority <= p.Priority {
 			bridge.Priority = existing.Priority
-			changes = append(changes, put{bridge})
-		case p.Priority > 0 && (mark.has(tagPresumed) || !b.view.tiesAhead(p)):
+		} else if p.Priority > 0 && (mark.has(tagPresumed) || !b.view.tiesAhead(p)) {
 			bridge.Priority--
-			changes = append(changes, put{bridge})
-		case !mark.has(tagPresumed):
-			// Among equals with one selector the kernel takes the first, and a replacement inherits its place.
-			// So the old policy leaves, and its closure comes back behind the bridge.
-			changes = append(changes, put{bridge}, deletePolicy{p.Key})
 		}
+		b.view.bridges[p.Key] = &bridge
+		changes = append(changes, put{bridge})
 	}
 	return changes
 }
@@ -240,7 +235,7 @@ func (b *bridger) tagSAs(t tunnel, mark tag) []change {
 
 // closures tags the dead pluto's policies as stale. Those of a tunnel become blocks, or their reqid would
 // match another connection's new SA. A trap or a shunt does no harm, and stays what it is.
-func closures(s *site, t tunnel, mark tag) []change {
+func (b *bridger) closures(s *site, t tunnel, mark tag) []change {
 	policies := slices.Clone(t.inbound)
 	if s.live != nil {
 		policies = append(policies, *s.live)
@@ -251,6 +246,11 @@ func closures(s *site, t tunnel, mark tag) []change {
 	for _, p := range policies {
 		if p.Lifetime = mark.lifetime(); isTunnel(p) {
 			p.Block, p.Templates = true, nil
+		}
+		// Among equals with one selector the kernel takes the first, and a replacement inherits its place.
+		// So where the bridge could not go a step ahead, the policy leaves and comes back behind it.
+		if bridge := b.view.bridges[p.Key]; bridge != nil && bridge.Priority == p.Priority {
+			changes = append(changes, deletePolicy{p.Key})
 		}
 		changes = append(changes, put{p})
 	}

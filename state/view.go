@@ -15,8 +15,9 @@ type view struct {
 	byKey map[xfrm.Key]*site
 	kept  map[tag]*kept
 	// inbound has the in and fwd policies that are not ours, by the outbound selector that they mirror.
-	inbound   map[xfrm.Key][]xfrm.Policy
-	inBridges map[xfrm.Key]*xfrm.Policy
+	inbound map[xfrm.Key][]xfrm.Policy
+	// bridges is by the key of the policy that each is a copy of.
+	bridges map[xfrm.Key]*xfrm.Policy
 	// flows has the SAs that are not known to be foreign, newest first; sas has all, by ID without mark.
 	flows map[flow][]xfrm.SA
 	sas   map[xfrm.SAID]xfrm.SA
@@ -59,7 +60,7 @@ type kept struct {
 
 func newView(dump xfrm.Dump, snap *snapshot) *view {
 	v := &view{
-		byKey: map[xfrm.Key]*site{}, kept: map[tag]*kept{}, inbound: map[xfrm.Key][]xfrm.Policy{}, inBridges: map[xfrm.Key]*xfrm.Policy{},
+		byKey: map[xfrm.Key]*site{}, kept: map[tag]*kept{}, inbound: map[xfrm.Key][]xfrm.Policy{}, bridges: map[xfrm.Key]*xfrm.Policy{},
 		flows: map[flow][]xfrm.SA{}, sas: make(map[xfrm.SAID]xfrm.SA, len(dump.SAs)), byPriority: map[rank][]xfrm.Selector{},
 	}
 	presumedSAs, presumedPolicies := snap.presumed()
@@ -121,10 +122,13 @@ func (v *view) addPolicy(p xfrm.Policy) {
 			return
 		}
 	}
+	if p.User == bridgeUser {
+		v.bridges[withUser(p.Key, 0)] = &p
+	}
 	if p.Dir != xfrm.Out {
 		switch {
 		case t != 0 && p.User == bridgeUser:
-			v.inBridges[withUser(p.Key, 0)], v.group(t).inBridges = &p, append(v.group(t).inBridges, p)
+			v.group(t).inBridges = append(v.group(t).inBridges, p)
 		case t != 0:
 			v.group(t).staleIn = append(v.group(t).staleIn, p)
 		case p.User == 0:

@@ -165,7 +165,7 @@ func TestAbsentPeerCausesNoRestart(t *testing.T) {
 		flow := p.flow(0)
 		p.b.daemon.Stop(syscall.SIGKILL)
 		p.b.Shell("ip xfrm state flush")
-		p.a.awaitStatus("no convergence", func(s health.Status) bool { return !s.Converged.OK })
+		p.a.awaitStatus("the tunnel down", func(s health.Status) bool { return connection(s, "c").State != health.Up })
 		flow.Pause(true)
 		lab.Throughout(t, sized(30*time.Second, 4*time.Minute), func() error {
 			if s := p.a.status(); !s.Live.OK || !s.Ready.OK || s.Converged.OK || s.Restarts > 0 || connection(s, "c").State == health.Stuck {

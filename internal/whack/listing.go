@@ -53,9 +53,9 @@ func (s State) Settled() bool {
 
 // Pluto doesn't escape names, so the patterns take the last quote that fits.
 var (
-	connectionPattern = regexp.MustCompile(`^("(.*)"(\[\d+\][^"]*?)?:) (\S.*)$`)
-	statePattern      = regexp.MustCompile(`^#(\d+): "(.*)"(?:\[\d+\](?: \S+?)??)?(?::\d+\S*)? ([A-Za-z].*)$`)
-	pendingPattern    = regexp.MustCompile(`^#(\d+): pending .*? for "(.*)"`)
+	connectionPattern = regexp.MustCompile(`(?s)^("(.*)"(\[\d+\][^"]*?)?:) (\S.*)$`)
+	statePattern      = regexp.MustCompile(`(?s)^#(\d+): "(.*)"(?:\[\d+\](?: \S+?)??)?(?::\d+\S*)? ([A-Za-z].*)$`)
+	pendingPattern    = regexp.MustCompile(`(?s)^#(\d+): pending .*? for "(.*)"`)
 	parentPattern     = regexp.MustCompile(`(?:IKE SA |ISAKMP SA |isakmp)#(\d+)`)
 	protocols         = map[string]uint8{"esp": unix.IPPROTO_ESP, "ah": unix.IPPROTO_AH, "comp": unix.IPPROTO_COMP}
 )
@@ -157,6 +157,6 @@ func ParseEstablished(line string) (Established, bool) {
 		return Established{}, false
 	}
 	out, outErr := strconv.ParseUint(m[4], 16, 32)
-	in, inErr := strconv.ParseUint(m[3], 16, 32)
+	in, inErr := strconv.ParseUint(m[5], 16, 32)
 	return Established{Name: m[1], Initiator: m[2] == "initiator", Out: uint32(out), In: uint32(in)}, outErr == nil && inErr == nil
 }

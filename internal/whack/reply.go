@@ -4,6 +4,7 @@ import (
 	"errors"
 	"fmt"
 	"iter"
+	"strconv"
 	"strings"
 )
 
@@ -25,13 +26,20 @@ func Line(code int, text string) Reply {
 	return Reply(fmt.Sprintf("%03d %s\n", code, text[:min(len(text), longest)]))
 }
 
-// Lines yields each line's code and text. A line with no code, as 5.x's whack prints them, has code zero.
+// Lines yields each line's code and text. A line with no code goes on the one before, whose text had a newline in it.
+// If not even the first has a code, as when 5.x's whack prints them, all have code zero.
 func (r Reply) Lines() iter.Seq2[int, string] {
 	return func(yield func(int, string) bool) {
-		for line := range strings.Lines(string(r)) {
-			line, code := strings.TrimSuffix(line, "\n"), 0
-			if len(line) >= 3 && strings.Trim(line[:3], "0123456789") == "" && (len(line) == 3 || line[3] == ' ') {
-				code = int(line[0]-'0')*100 + int(line[1]-'0')*10 + int(line[2]-'0')
+		coded := hasCode(string(r))
+		for rest := string(r); rest != ""; {
+			end := 0
+			for end == 0 || coded && end < len(rest) && !hasCode(rest[end:]) {
+				line, _, _ := strings.Cut(rest[end:], "\n")
+				end = min(end+len(line)+1, len(rest))
+			}
+			line, code := strings.TrimSuffix(rest[:end], "\n"), 0
+			if rest = rest[end:]; hasCode(line) {
+				code, _ = strconv.Atoi(line[:3])
 				line = line[min(4, len(line)):]
 			}
 			if !yield(code, line) {
@@ -39,6 +47,10 @@ func (r Reply) Lines() iter.Seq2[int, string] {
 			}
 		}
 	}
+}
+
+func hasCode(text string) bool {
+	return len(text) >= 3 && strings.Trim(text[:3], "0123456789") == "" && (len(text) == 3 || text[3] == ' ' || text[3] == '\n')
 }
 
 // HasCode reports whether any line has that code.

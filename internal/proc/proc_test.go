@@ -1,0 +1,76 @@
+package proc
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"os"
+	"strconv"
+	"strings"
+	"sync"
+	"syscall"
+	"testing"
+	"time"
+)
+
+var reaper = sync.OnceValue(func() *Reaper {
+	r, err := NewReaper()
+	if err != nil {
+		panic(err)
+	}
+	return r
+})
+
+func TestNoExitIsLost(t *testing.T) {
+	var all sync.WaitGroup
+	for code := 1; code <= 50; code++ {
+		all.Go(func() {
+			_, err := reaper().Run(t.Context(), "/bin/sh", "-c", fmt.Sprint("echo why >&2; exit ", code))
+			if failure, ok := errors.AsType[*Failure](err); !ok || failure.Exit.Code != code || failure.Output != "why\n" {
+				t.Errorf("exit %d gives %v", code, err)
+			}
+		})
+	}
+	all.Wait()
+}
+
+func TestAChildsGroupEndsWithItAndIsReaped(t *testing.T) {
+	out, err := reaper().Run(t.Context(), "/bin/sh", "-c", "sleep 600 & echo $!")
+	pid, _ := strconv.Atoi(strings.TrimSpace(out))
+	if err != nil || pid == 0 {
+		t.Fatal(out, err)
+	}
+	for deadline := time.Now().Add(time.Minute); syscall.Kill(pid, 0) == nil; time.Sleep(time.Millisecond) {
+		if time.Now().After(deadline) {
+			t.Fatal("the orphan is still there")
+		}
+	}
+}
+
+func TestRunEndsWithItsContext(t *testing.T) {
+	ctx, cancel := context.WithTimeout(t.Context(), 10*time.Millisecond)
+	defer cancel()
+	if _, err := reaper().Run(ctx, "/bin/sleep", "600"); !errors.Is(err, context.DeadlineExceeded) {
+		t.Errorf("have %v", err)
+	}
+}
+
+func TestChildrenNeverSeeSystemd(t *testing.T) {
+	t.Setenv("NOTIFY_SOCKET", "/x")
+	t.Setenv("WATCHDOG_USEC", "1")
+	t.Setenv("KEPT", "yes")
+	if out, err := reaper().Run(t.Context(), "/bin/sh", "-c", "echo $NOTIFY_SOCKET$WATCHDOG_USEC$KEPT"); err != nil || out != "yes\n" {
+		t.Errorf("have %q, %v", out, err)
+	}
+}
+
+func FuzzStat(f *testing.F) {
+	own, _ := os.ReadFile("/proc/self/stat")
+	f.Add(string(own))
+	f.Add("1 (a) S (b) R 2" + strings.Repeat(" 3", 30))
+	f.Fuzz(func(t *testing.T, text string) {
+		if stat, err := parseStat(1, text); err == nil && !strings.Contains(text, "("+stat.Name+")") {
+			t.Errorf("%q gives %+v", text, stat)
+		}
+	})
+}

@@ -1,0 +1,100 @@
+package whack
+
+import (
+	"net/netip"
+	"testing"
+
+	"github.com/google/go-cmp/cmp"
+	"github.com/google/go-cmp/cmp/cmpopts"
+
+	"pluto-supervisor/internal/xfrm"
+)
+
+var addresses = cmpopts.EquateComparable(netip.Addr{}, netip.Prefix{})
+
+func end(host string, subnets ...Subnet) End {
+	addr, _ := netip.ParseAddr(host)
+	return End{Host: addr, Subnets: subnets}
+}
+
+func subnet(prefix string, proto uint8, port uint16) Subnet {
+	return Subnet{netip.MustParsePrefix(prefix), proto, port}
+}
+
+// The lines are as 4.10 (with a code) and 5.2 print them.
+var connectionLines = map[string]Connection{
+	`000 "s": 10.5.0.0/24===192.0.2.1:4500[+S?C]...192.0.2.2:4500[+S?C]===10.6.0.0/24; unrouted; eroute owner: #0
+000 "s":   policy: IKEv2+PSK+ENCRYPT+TUNNEL+UP;`: {
+		Name: "s", Parsed: true, Up: true, Local: end("192.0.2.1", subnet("10.5.0.0/24", 0, 0)), Remote: end("192.0.2.2", subnet("10.6.0.0/24", 0, 0)),
+	},
+	`000 "in-1": 192.0.2.1/32:UDP/6081===192.0.2.1...192.0.2.2===192.0.2.2/32:UDP/0-65535; prospective erouted; eroute owner: #0`: {
+		Name: "in-1", Parsed: true, Routed: true, Local: end("192.0.2.1", subnet("192.0.2.1/32", 17, 6081)), Remote: end("192.0.2.2", subnet("192.0.2.2/32", 17, 0)),
+	},
+	`"v6": fd00:1::/64/TCP/22===[2001:db8::1]:4501[@a]...2001:db8::2===fd00:2::/64/TCP; unrouted-bare-negotiation; my_ip=unset;`: {
+		Name: "v6", Parsed: true, Local: end("2001:db8::1", subnet("fd00:1::/64", 6, 22)), Remote: end("2001:db8::2", subnet("fd00:2::/64", 6, 0)),
+	},
+	`"any": 0.0.0.0/0===192.0.2.1[@a,MS+S=C]...%any[C=US, CN=b\=\=\=c...d,+MC+S=C]==={10.9.0.1-10.9.0.9}; unrouted; my_ip=unset;`: {
+		Name: "any", Parsed: true, Local: end("192.0.2.1", subnet("0.0.0.0/0", 0, 0)),
+	},
+	`"q": "x/1x0": 192.0.2.1---192.0.2.9...192.0.2.2; routed-never-negotiate; my_ip=unset;
+"q": "x/1x0":   policy: IKEv2+AUTH_NEVER+ROUTE+PASS+NEVER_NEGOTIATE;
+"q": "x/1x0":   nflog-group: unset; mark: 7/0xff, 7/0xff; vti-iface:unset;
+"q": "x/1x0":   aliases: x`: {
+		Name: `q": "x/1x0`, Parsed: true, Routed: true, Shunt: true, Marked: true, Aliases: []string{"x"}, Local: end("192.0.2.1"), Remote: end("192.0.2.2"),
+	},
+}
+
+func TestConnectionsInAListing(t *testing.T) {
+	for text, want := range connectionLines {
+		if diff := cmp.Diff([]Connection{want}, ParseListing(Reply(text)).Connections, addresses); diff != "" {
+			t.Errorf("%s:\n%s", text, diff)
+		}
+	}
+}
+
+const stateLines = `000 #1: "c":500 STATE_V2_PARENT_I1 (sent IKE_SA_INIT request); RETRANSMIT in 0s; idle;
+000 #1: pending CHILD SA for "c"
+000 #4: "any"[1] 192.0.2.2:500 ESTABLISHED_CHILD_SA (established Child SA); REKEY in 28s; newest; eroute owner; IKE SA #3; idle;
+000 #4: "any"[1] 192.0.2.2 esp.1f@192.0.2.2 esp.c0ffee00@192.0.2.1 tun.0@192.0.2.2 tun.0@192.0.2.1 Traffic: ESPin=0B
+`
+
+func TestStatesInAListing(t *testing.T) {
+	want := []State{
+		{Serial: 1, Name: "c", Phase: "STATE_V2_PARENT_I1", Retransmitting: true},
+		{Name: "c", Parent: 1},
+		{Serial: 4, Name: "any", Phase: "ESTABLISHED_CHILD_SA", Parent: 3, SAs: []xfrm.SAID{
+			{Dst: netip.MustParseAddr("192.0.2.2"), SPI: 0x1f, Proto: 50}, {Dst: netip.MustParseAddr("192.0.2.1"), SPI: 0xc0ffee00, Proto: 50},
+		}},
+	}
+	if diff := cmp.Diff(want, ParseListing(stateLines).States, addresses); diff != "" {
+		t.Error(diff)
+	}
+}
+
+const establishedLine = `"c"[2] 192.0.2.2 #2: initiator established Child SA using #1; IPsec tunnel [10.1.0.0/28===10.2.0.0/28] {ESPinUDP/ESN=>0x82fca3e8 <0x05ec78d9 xfrm=AES_GCM_16_256-NONE}`
+
+func TestEstablishedInTheLog(t *testing.T) {
+	if have, ok := ParseEstablished(establishedLine); !ok || have != (Established{"c", true, 0x82fca3e8, 0x5ec78d9}) {
+		t.Errorf("have %v, %v", have, ok)
+	}
+	if have, ok := ParseEstablished("packet from 192.0.2.9: " + establishedLine); ok {
+		t.Errorf("a peer's text passes for news: %v", have)
+	}
+}
+
+func FuzzListing(f *testing.F) {
+	f.Add(stateLines + establishedLine)
+	for text := range connectionLines {
+		f.Add(text)
+	}
+	f.Fuzz(func(t *testing.T, text string) {
+		ParseEstablished(text)
+		for _, c := range ParseListing(Reply(text)).Connections {
+			for _, s := range c.Selectors() {
+				if !s.Src.IsValid() || !s.Dst.IsValid() {
+					t.Errorf("%q has the selector %v", text, s)
+				}
+			}
+		}
+	})
+}

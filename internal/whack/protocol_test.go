@@ -1,0 +1,88 @@
+package whack_test
+
+import (
+	"bytes"
+	"errors"
+	"os"
+	"strings"
+	"testing"
+
+	"pluto-supervisor/internal/whack"
+	"pluto-supervisor/internal/whack/whacktest"
+)
+
+func TestMain(m *testing.M) {
+	whacktest.Main()
+	os.Exit(m.Run())
+}
+
+func TestCalibrationLearnsAnUnknownLayout(t *testing.T) {
+	p := whacktest.Protocol(t)
+	if p.Network() != "unixpacket" {
+		t.Errorf("the socket is taken for %s", p.Network())
+	}
+	for command, want := range map[string]string{
+		"--psk --name c":                     `add "c"`,
+		"--name c --delete":                  `delete "c"`,
+		"--name c --initiate":                `initiate "c"`,
+		"--name c --initiate --asynchronous": `initiate+asynchronous "c"`,
+		"--shutdown --leave-state":           "shutdown+leave-state",
+		"--debug base":                       "debug",
+		"--fipsstatus":                       "other",
+		"--remote-host h --fipsstatus":       "other",
+	} {
+		if r, err := p.Parse(whacktest.Encode(strings.Fields(command)...)); err != nil || r.String() != want {
+			t.Errorf("%s reads as %v, %v; want %s", command, r, err, want)
+		}
+	}
+}
+
+func TestOurRequestsAreWhacksOwn(t *testing.T) {
+	p := whacktest.Protocol(t)
+	for _, name := range []string{"c", strings.Repeat("long", 100), "192.0.2.9", "calibration", "a\"b\n\xff"} {
+		want := whacktest.Encode("--name", name, "--initiate", "--asynchronous", "--remote-host", "2001:db8::1")
+		if have := p.Request(whack.Initiate, name, "2001:db8::1").Bytes; !bytes.Equal(have, want) {
+			t.Errorf("for %q, have %q, want %q", name, have, want)
+		}
+	}
+}
+
+func TestPartsAndStrangersAreNoRequests(t *testing.T) {
+	p := whacktest.Protocol(t)
+	whole := whacktest.Encode("--psk", "--name", "c")
+	for n := range whole {
+		if _, err := p.Parse(whole[:n]); !errors.Is(err, whack.ErrIncomplete) {
+			t.Errorf("%d of %d bytes give %v", n, len(whole), err)
+		}
+	}
+	whole[0]++
+	if _, err := p.Parse(whole); !errors.Is(err, whack.ErrForeign) {
+		t.Errorf("another magic number gives %v", err)
+	}
+}
+
+func FuzzParse(f *testing.F) {
+	p := whacktest.Protocol(f)
+	f.Add(whacktest.Encode("--psk", "--name", "c"))
+	f.Add(whacktest.Encode("--keyid", "k"))
+	f.Fuzz(func(t *testing.T, data []byte) {
+		r, err := p.Parse(data)
+		if err != nil {
+			return
+		}
+		if strings.Contains(r.Name, "\x00") || len(p.Definition(r)) != len(data) || !p.Same(data, data) || len(p.KeyID(r)) > len(data) {
+			t.Errorf("%q reads as %v", data, r)
+		}
+	})
+}
+
+func FuzzReply(f *testing.F) {
+	f.Add("002 \"c\": added IKEv2 connection\n020 attempt to redefine\n025\n")
+	f.Fuzz(func(t *testing.T, text string) {
+		_ = whack.Reply(text).Err()
+		line := whack.Line(whack.CodeClientProblem, text)
+		if strings.Count(string(line), "\n") != 1 || len(line) > 4000 || line.Err() == nil {
+			t.Errorf("%q makes the error line %q", text, line)
+		}
+	})
+}

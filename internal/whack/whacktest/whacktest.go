@@ -1,0 +1,107 @@
+// Package whacktest is a stand-in for the clients of a Libreswan that has no package to test with.
+// Like 5.4's, its socket carries packets, the operation is a number, and a string's slot holds its length.
+package whacktest
+
+import (
+	"context"
+	"encoding/binary"
+	"net"
+	"os"
+	"path/filepath"
+	"slices"
+	"sync"
+	"syscall"
+	"testing"
+
+	"pluto-supervisor/internal/libreswan"
+	"pluto-supervisor/internal/proc"
+	"pluto-supervisor/internal/whack"
+)
+
+// The stand-in's layout.
+const (
+	atOperation, atSender, atName, atHost, atAsync, atDebug, atStrings = 8, 12, 16, 24, 32, 40, 64
+)
+
+var operations = []string{
+	"", "--status", "--briefstatus", "--showstates", "--processstatus", "--trafficstatus", "--delete", "--psk", "--route", "--unroute",
+	"--initiate", "--terminate", "--listen", "--unlisten", "--rereadsecrets", "--keyid", "--impair", "--fipsstatus", "--shutdown", "--leave-state",
+}
+
+// Encode makes the request for whack's arguments, or nil if they name no operation.
+func Encode(args ...string) []byte {
+	request := binary.NativeEndian.AppendUint32(nil, 0x54545454)
+	request = append(request, make([]byte, atStrings-len(request))...)
+	request[atSender] = 1
+	for _, arg := range args {
+		request[atOperation] = max(request[atOperation], byte(max(0, slices.Index(operations, arg))))
+	}
+	value := func(option string) string {
+		return libreswan.Args(args).Value(libreswan.Option{Name: option, Shortest: len(option)}, "")
+	}
+	if slices.Contains(args, "--asynchronous") {
+		request[atAsync] = 1
+	}
+	if debug := value("debug"); debug != "" {
+		request[atDebug+len(debug)%2] = 0xff
+	} else if request[atOperation] == 0 {
+		return nil
+	}
+	for i, text := range []string{value("name"), value("remote-host")} {
+		if text != "" {
+			binary.LittleEndian.PutUint16(request[[]int{atName, atHost}[i]:], uint16(len(text)+1))
+			request = append(append(request, text...), 0)
+		}
+	}
+	return request
+}
+
+// Main must begin TestMain. It doesn't return if the test binary has been called as whack or addconn.
+func Main() {
+	args := libreswan.Args(os.Args[1:])
+	var request []byte
+	switch filepath.Base(os.Args[0]) {
+	case "whack":
+		request = Encode(args...)
+	case "addconn":
+		request = Encode("--psk", "--name", args[len(args)-1])
+		request[atSender] = 2
+	default:
+		return
+	}
+	conn, err := net.Dial("unixpacket", args.Value(libreswan.OptCtlSocket, ""))
+	if err != nil || request == nil {
+		syscall.Exit(whack.CodeClientProblem)
+	}
+	_, _ = conn.Write(request)
+	_, _ = conn.Read(make([]byte, 1))
+	syscall.Exit(0)
+}
+
+var calibrated = sync.OnceValues(func() (*whack.Protocol, error) {
+	dir, err := os.MkdirTemp("", "whacktest")
+	if err != nil {
+		return nil, err
+	}
+	defer os.RemoveAll(dir)
+	install := libreswan.Install{Whack: dir + "/whack", Addconn: dir + "/addconn"}
+	if install.Reaper, err = proc.NewReaper(); err != nil {
+		return nil, err
+	}
+	for _, link := range []string{install.Whack, install.Addconn} {
+		if err := os.Symlink("/proc/self/exe", link); err != nil {
+			return nil, err
+		}
+	}
+	return whack.Calibrate(context.Background(), install, dir+"/tape")
+})
+
+// Protocol is the stand-in's, by real calibration.
+func Protocol(t testing.TB) *whack.Protocol {
+	t.Helper()
+	p, err := calibrated()
+	if err != nil {
+		t.Fatal(err)
+	}
+	return p
+}

@@ -1,0 +1,101 @@
+package xfrm
+
+import (
+	"bytes"
+	"encoding/binary"
+	"errors"
+	"net/netip"
+	"reflect"
+	"strings"
+	"testing"
+
+	"github.com/mdlayher/netlink"
+	"golang.org/x/sys/unix"
+)
+
+func TestStructuresHaveTheKernelsSizes(t *testing.T) {
+	have := []int{len(encode(wirePolicy{})), len(encode(wirePolicyID{})), len(encode(wireTemplate{})), len(encode(wireSA{})), len(encode(wireSAID{}))}
+	if want := []int{168, 64, 64, 224, 24}; !reflect.DeepEqual(have, want) {
+		t.Errorf("have %v, want %v", have, want)
+	}
+}
+
+var samplePolicy = Policy{
+	Key: Key{
+		Selector: Selector{Src: netip.MustParsePrefix("fd00:1::/64"), Dst: netip.MustParsePrefix("fd00:2::/64"), Proto: 17, DstPort: 6081, DstPortMask: 0xffff},
+		Dir:      Out, Mark: Mark{7, 0xff},
+	},
+	Priority: 9, Lifetime: Unlimited,
+	Templates: []Template{{Src: netip.MustParseAddr("192.0.2.1"), Dst: netip.MustParseAddr("192.0.2.2"), SPI: 5, Reqid: 16389, Proto: 50, Mode: 1}},
+}
+
+func sampleSA(key byte, flags uint8, sequence uint32) []byte {
+	replay := make([]byte, 24)
+	binary.NativeEndian.PutUint32(replay[4:], sequence)
+	data, _ := join(wireSA{Family: unix.AF_INET, Flags: flags}, []netlink.Attribute{
+		{Type: attrAEAD, Data: append(make([]byte, 72), bytes.Repeat([]byte{key}, 36)...)}, {Type: attrReplayESN, Data: replay},
+	})
+	return data
+}
+
+func FuzzNetlink(f *testing.F) {
+	policy, _ := samplePolicy.marshal()
+	if p, _, err := parsePolicy(policy); err != nil || !reflect.DeepEqual(p, samplePolicy) {
+		f.Fatalf("the sample comes back as %+v, %v", p, err)
+	}
+	f.Add(policy)
+	f.Add(sampleSA(1, 0, 1))
+	f.Fuzz(func(t *testing.T, data []byte) {
+		if saved, _, err := parseSaved(bytes.Clone(data)); err == nil {
+			_, _ = saved.marshal()
+		}
+		p, _, err := parsePolicy(data)
+		if err != nil || !p.Src.IsValid() || !p.Dst.IsValid() {
+			return
+		}
+		again, err := p.marshal()
+		if err != nil {
+			return
+		}
+		if q, _, err := parsePolicy(again); err != nil || q.Key != p.Key || !reflect.DeepEqual(q.Templates, p.Templates) {
+			t.Errorf("%+v comes back as %+v, %v", p, q, err)
+		}
+	})
+}
+
+func TestRestoredSequenceNumbers(t *testing.T) {
+	const esn, nearEnd = 128, 1<<32 - 5
+	for name, tt := range map[string]struct {
+		sa   []byte
+		want uint64
+		err  string
+	}{
+		"move ahead":            {sa: sampleSA(1, 0, 7), want: 7 + sequenceJump},
+		"carry if extended":     {sa: sampleSA(1, esn, nearEnd), want: nearEnd + sequenceJump},
+		"never wrap":            {sa: sampleSA(1, 0, nearEnd), err: "too few sequence numbers"},
+		"need the keys to show": {sa: sampleSA(0, esn, 7), err: ErrKeysBlanked.Error()},
+	} {
+		saved, _, parseErr := parseSaved(tt.sa)
+		data, err := saved.marshal()
+		if err = errors.Join(parseErr, err); err != nil || tt.err != "" {
+			if err == nil || tt.err == "" || !strings.Contains(err.Error(), tt.err) {
+				t.Errorf("%s: have %v", name, err)
+			}
+			continue
+		}
+		replay := data[len(data)-24:]
+		if have := uint64(binary.NativeEndian.Uint32(replay[12:]))<<32 | uint64(binary.NativeEndian.Uint32(replay[4:])); have != tt.want {
+			t.Errorf("%s: have %d, want %d", name, have, tt.want)
+		}
+	}
+}
+
+func TestCurtainFollowsPrecedence(t *testing.T) {
+	pass := samplePolicy
+	pass.Priority, pass.Templates, pass.Mark, pass.Proto = 1, nil, Mark{}, 0
+	const want = "ip6 saddr fd00:1::/64 ip6 daddr fd00:2::/64 accept\n" +
+		"ip6 saddr fd00:1::/64 ip6 daddr fd00:2::/64 meta mark & 255 == 7 meta l4proto 17 @th,16,16 & 65535 == 6081 drop\n"
+	if have := Curtain([]Policy{samplePolicy, pass}, nil); !strings.Contains(have, want) {
+		t.Errorf("have\n%s", have)
+	}
+}

@@ -1,0 +1,244 @@
+package state
+
+import (
+	"os"
+	"reflect"
+	"slices"
+	"testing"
+	"testing/synctest"
+	"time"
+
+	"pgregory.net/rapid"
+
+	"pluto-supervisor/internal/whack"
+	"pluto-supervisor/internal/xfrm"
+)
+
+type fataler interface {
+	Helper()
+	Fatalf(format string, args ...any)
+}
+
+func must(t fataler, err error) {
+	t.Helper()
+	if err != nil {
+		t.Fatalf("%v", err)
+	}
+}
+
+// Whatever reqids the plutos deal, and wherever they or the supervisor are killed: after every single change
+// to the kernel, each tunnel sends on its own SAs and lets its answers in, and foreign state is as it was.
+func TestTrafficSurvivesAnyHistory(t *testing.T) {
+	rapid.Check(t, func(t *rapid.T) {
+		m := &model{budget: -1}
+		foreign := conn{number: 99, priority: 7}
+		m.establish(&foreign, 77, 9900)
+		m.sas[0].Reqid = 16389
+		m.sas[0].Dst = there.Next()
+		pristine, _ := m.Dump()
+
+		conns := make([]conn, rapid.IntRange(1, 4).Draw(t, "connections"))
+		owner, spi := map[uint32]int{}, uint32(100)
+		var up []conn
+		establish := func(i int, reqid uint32) {
+			spi += 2
+			m.establish(&conns[i], reqid, spi)
+			m.sa(conns[i].in).Packets++
+			owner[spi], up = i, append(up, conns[i])
+		}
+		for i := range conns {
+			conns[i] = conn{number: i, priority: rapid.Uint32Range(0, 3).Draw(t, "priority")}
+			establish(i, 16389+4*uint32(i))
+		}
+		check := func() {
+			for i, c := range conns {
+				if out := m.send(c.selector()); out <= cleartext || owner[out] != i || !m.accepts(c.selector(), c.in) {
+					t.Fatalf("connection %d sends on %d, and accepts: %v\n%v", i, out, m.accepts(c.selector(), c.in), m.policies)
+				}
+			}
+		}
+		m.after = check
+		k := newKeeper(m, "")
+		_, err := survey(k, conns, up)
+		must(t, err)
+
+		for range rapid.IntRange(1, 4).Draw(t, "crashes") {
+			if rapid.Bool().Draw(t, "the supervisor is killed too") {
+				m.budget = rapid.IntRange(0, 20).Draw(t, "changes before that")
+				_, _ = k.Bridge()
+				k, m.budget = newKeeper(m, ""), -1
+			}
+			_, err := k.Bridge()
+			must(t, err)
+			up = nil
+			for turn, i := range rapid.Permutation(slices.Collect(func(yield func(int) bool) {
+				for i := range conns {
+					yield(i)
+				}
+			})).Draw(t, "order") {
+				steps := rapid.IntRange(0, 4).Draw(t, "steps")
+				if steps > 0 {
+					m.route(conns[i])
+				}
+				if steps > 1 {
+					establish(i, 16389+4*uint32(turn))
+				}
+				if check(); steps > 2 {
+					_, _, err = k.Tend()
+					must(t, err)
+				}
+				if steps > 3 {
+					_, err = survey(k, conns, up)
+					must(t, err)
+				}
+			}
+		}
+		m.after = nil
+		_, err = k.Teardown(false)
+		must(t, err)
+		if left, _ := m.Dump(); !reflect.DeepEqual(left, pristine) {
+			t.Fatalf("after the teardown there is\n%v\nwant\n%v", left, pristine)
+		}
+	})
+}
+
+// crashed is one tunnel whose pluto has just died.
+func crashed(t *testing.T, dir string, before func(*model)) (*model, *Keeper, conn) {
+	t.Helper()
+	m, c := &model{budget: -1}, conn{priority: 100}
+	m.establish(&c, 16389, 100)
+	k := newKeeper(m, dir)
+	_, err := survey(k, []conn{c}, []conn{c})
+	must(t, err)
+	if before != nil {
+		before(m)
+	}
+	_, err = k.Bridge()
+	must(t, err)
+	return m, k, c
+}
+
+func tend(t *testing.T, k *Keeper, after time.Duration) []Peering {
+	t.Helper()
+	time.Sleep(after)
+	retry, _, err := k.Tend()
+	must(t, err)
+	return retry
+}
+
+func TestPacketsDecideTheHandover(t *testing.T) {
+	const old, fresh = 100, 200
+	for name, tt := range map[string]struct {
+		initiated   bool
+		receivingOn uint32
+		wait        time.Duration
+		sendsOn     uint32
+		retries     int
+	}{
+		"our initiate has completed":    {initiated: true, receivingOn: old + 1, sendsOn: fresh},
+		"the new SA has received":       {receivingOn: fresh + 1, sendsOn: fresh},
+		"no sign yet":                   {wait: time.Second, sendsOn: old},
+		"all is quiet for long":         {wait: 3 * time.Second, sendsOn: fresh},
+		"the peer stays on the old one": {receivingOn: old + 1, wait: 6 * time.Second, sendsOn: old, retries: 1},
+	} {
+		t.Run(name, func(t *testing.T) {
+			synctest.Test(t, func(t *testing.T) {
+				m, k, c := crashed(t, "", nil)
+				m.establish(&c, 16393, fresh)
+				k.NoteEstablished(whack.Established{Name: c.name(), Initiator: tt.initiated, Out: c.out, In: c.in})
+				tend(t, k, 0)
+				m.sa(tt.receivingOn).Packets++
+				if retry := tend(t, k, tt.wait); m.send(c.selector()) != tt.sendsOn || len(retry) != tt.retries {
+					t.Errorf("sends on %d, with %d retries", m.send(c.selector()), len(retry))
+				}
+			})
+		})
+	}
+}
+
+func TestBridgeFollowsThePeerAfterARekey(t *testing.T) {
+	for name, tt := range map[string]struct{ receivingOn, sendsOn uint32 }{
+		"the peer has the new SAs": {201, 200}, "the peer never got them": {101, 100}, "no traffic": {0, 200},
+	} {
+		m, _, c := crashed(t, "", func(m *model) {
+			m.establish(&conn{priority: 100}, 16389, 200)
+			m.sa(tt.receivingOn).Packets++
+		})
+		if have := m.send(c.selector()); have != tt.sendsOn {
+			t.Errorf("%s: sends on %d", name, have)
+		}
+	}
+}
+
+func TestBridgeNeverOvertakesItsNeighbour(t *testing.T) {
+	m, _, c := crashed(t, "", func(m *model) {
+		pass := m.policies[1]
+		pass.Priority, pass.Templates, pass.Proto = 99, nil, 6
+		// Last, so that it would lose a tie.
+		defer func() {
+			m.after = func() {
+				m.policies = append(slices.DeleteFunc(m.policies, func(p xfrm.Policy) bool { return p.Proto == 6 }), pass)
+			}
+		}()
+		m.put(pass)
+	})
+	m.route(c)
+	tcp, udp := c.selector(), c.selector()
+	tcp.Proto, udp.Proto = 6, 17
+	if m.send(tcp) != cleartext || m.send(udp) != c.out {
+		t.Errorf("TCP goes to %d and UDP to %d", m.send(tcp), m.send(udp))
+	}
+}
+
+func TestKeptSAsExpireAfterTheirBridge(t *testing.T) {
+	synctest.Test(t, func(t *testing.T) {
+		m, k, c := crashed(t, "", func(*model) { time.Sleep(time.Minute) })
+		time.Sleep(10 * time.Minute)
+		_, err := k.Bridge()
+		must(t, err)
+		if sa, bridge := m.sa(c.out).Lifetime.HardAdd, m.lookup(xfrm.Out, c.selector()).Lifetime.HardAdd; sa != 3660 || bridge != 3598 {
+			t.Errorf("the SA's limit is %d s from its creation, and the bridge's %d s from the first crash", sa, bridge)
+		}
+	})
+}
+
+func TestNothingIsAdoptedBesideAnotherDaemon(t *testing.T) {
+	m, _, _ := crashed(t, "", nil)
+	m.establish(&conn{number: 1, priority: 100}, 16389, 300)
+	before, _ := m.Dump()
+	k := newKeeper(m, "")
+	k.config.OtherIKE = func() bool { return true }
+	_, err := k.Bridge()
+	must(t, err)
+	_, err = k.Teardown(false)
+	must(t, err)
+	if after, _ := m.Dump(); !reflect.DeepEqual(before, after) {
+		t.Errorf("have %v", after)
+	}
+}
+
+// The samples are never regenerated: each is what some release stored.
+func TestEverySnapshotVersionOpens(t *testing.T) {
+	s, err := loadSnapshot("testdata/snapshot-v1", "epoch")
+	must(t, err)
+	key := xfrm.Key{Selector: conn{}.selector(), Dir: xfrm.Out}
+	if site, kept := s.sites[key], s.kept[newTag(key)]; site.name != "a" || !site.guarded || kept == nil || kept.name != "a" || len(s.foreign) != 1 {
+		t.Errorf("have %+v", s)
+	}
+	if s, err := loadSnapshot("testdata/snapshot-v1", "another boot"); err != nil || len(s.sites) > 0 {
+		t.Errorf("in another epoch, have %+v, %v", s, err)
+	}
+}
+
+func FuzzSnapshot(f *testing.F) {
+	sample, err := os.ReadFile("testdata/snapshot-v1")
+	must(f, err)
+	f.Add(sample)
+	f.Fuzz(func(t *testing.T, text []byte) {
+		dir := t.TempDir()
+		must(t, os.WriteFile(dir+"/snapshot", text, 0o600))
+		if m, _, c := crashed(t, dir, nil); m.send(c.selector()) == cleartext {
+			t.Error("the tunnel leaks")
+		}
+	})
+}

@@ -1,0 +1,251 @@
+package state
+
+import (
+	"bytes"
+	"fmt"
+	"net/netip"
+	"os"
+	"slices"
+	"strings"
+	"testing"
+
+	"github.com/google/go-cmp/cmp"
+	"github.com/google/go-cmp/cmp/cmpopts"
+	"pgregory.net/rapid"
+
+	"pluto-supervisor/internal/whack"
+)
+
+var sameEntries = cmp.Options{cmpopts.EquateComparable(netip.Addr{}), cmpopts.EquateEmpty()}
+
+func open(t fataler, dir string) *Ledger {
+	t.Helper()
+	l, err := OpenLedger(dir, "epoch")
+	must(t, err)
+	return l
+}
+
+// A pluto is the model of one: for each loaded connection, its definition and what was asked of it.
+type pluto map[string]loaded
+
+type loaded struct {
+	Definition string
+	Routed, Up bool
+}
+
+func (p pluto) roster() *Roster {
+	var connections []whack.Connection
+	for name, c := range p {
+		connections = append(connections, whack.Connection{Name: name, Routed: c.Routed, Up: c.Up})
+	}
+	return NewRoster(connections)
+}
+
+func (p pluto) do(ops whack.Op, name, definition string) whack.Reply {
+	c, known := p[name]
+	switch {
+	case ops == whack.Add && known:
+		return whack.Line(whack.CodeDuplicateName, "attempt to redefine")
+	case ops.Has(whack.Add):
+		c = loaded{Definition: definition}
+	case !known:
+		return whack.Line(whack.CodeUnknownName, "no such connection")
+	case ops == whack.Delete:
+		delete(p, name)
+		return ""
+	case ops.Has(whack.Route | whack.Unroute):
+		c.Routed = ops == whack.Route
+	default:
+		c.Up = ops == whack.Initiate
+	}
+	p[name] = c
+	return ""
+}
+
+// restart makes the pluto that the config and a replay come to.
+func restart(l *Ledger) pluto {
+	p := pluto{"config": {"from the file", true, true}}
+	run := func(steps []Step) {
+		for _, step := range steps {
+			p.do(step.Op, step.Name, string(bytes.Join(step.Requests, nil)))
+		}
+		l.Enrol(p.roster())
+	}
+	run(nil)
+	run(PlanLoad(l.Entries(), p.roster(), "build"))
+	run(PlanWishes(l.Entries(), p.roster()))
+	for _, e := range l.Entries() {
+		if e.Up == Yes {
+			p.do(whack.Initiate, e.Name, "")
+		}
+	}
+	return p
+}
+
+func TestAReplayRebuildsPluto(t *testing.T) {
+	base := t.TempDir()
+	rapid.Check(t, func(t *rapid.T) {
+		dir, err := os.MkdirTemp(base, "")
+		must(t, err)
+		l := open(t, dir)
+		defer func() { l.Close() }()
+		p := restart(l)
+		t.Repeat(map[string]func(*rapid.T){
+			"request": func(t *rapid.T) {
+				name := rapid.SampledFrom([]string{"config", "plain", "q\"uote\n", "100%41", "bad\xff"}).Draw(t, "name")
+				ops := rapid.SampledFrom([]whack.Op{whack.Add, whack.Add | whack.Replace, whack.Delete, whack.Route, whack.Unroute, whack.Initiate, whack.Down}).Draw(t, "ops")
+				if ops.Has(whack.Replace) && name == "config" {
+					t.Skip("addconn would load the file's own definition, and pluto its auto= at the next start")
+				}
+				definition := rapid.StringN(1, 4, -1).Draw(t, "definition")
+				l.Record(Told{Ops: ops, Name: name, Definition: []byte(definition), Build: "build", Reply: p.do(ops, name, definition)})
+			},
+			"the supervisor is killed": func(t *rapid.T) {
+				before := l.Entries()
+				l.Close()
+				l = open(t, dir)
+				if diff := cmp.Diff(before, l.Entries(), sameEntries); diff != "" {
+					t.Fatalf("%s", diff)
+				}
+			},
+			"pluto crashes": func(t *rapid.T) {
+				if diff := cmp.Diff(p, restart(l)); diff != "" {
+					t.Fatalf("%s", diff)
+				}
+			},
+		})
+	})
+}
+
+func add(l *Ledger, name string, args ...string) {
+	l.Record(Told{Ops: whack.Add, Name: name, Definition: []byte(name), Build: "build", Args: args})
+}
+
+func TestLedgerSizeFollowsTheConnections(t *testing.T) {
+	dir := t.TempDir()
+	l := open(t, dir)
+	defer l.Close()
+	for i := range 5000 {
+		add(l, fmt.Sprint(i))
+		l.Record(Told{Ops: whack.Delete, Name: fmt.Sprint(i - 3)})
+		l.Record(Told{Ops: whack.Debug, Definition: fmt.Append(nil, i)})
+	}
+	text, err := os.ReadFile(ledgerPath(dir))
+	must(t, err)
+	if len(l.Entries()) != 3 || len(text) > 32<<10 {
+		t.Errorf("%d entries take %d bytes", len(l.Entries()), len(text))
+	}
+}
+
+func TestPasswordsAreNotRecorded(t *testing.T) {
+	l := open(t, t.TempDir())
+	defer l.Close()
+	add(l, "c", "--name", "c", "--xauthpass", "one", "--xauthp=two", "--ctlsocket", "/s", "--psk")
+	if diff := cmp.Diff([]string{"--name", "c", "--psk"}, l.Entries()[0].Args); diff != "" {
+		t.Error(diff)
+	}
+}
+
+func TestRequestsReachAliases(t *testing.T) {
+	l := open(t, t.TempDir())
+	defer l.Close()
+	l.Enrol(NewRoster([]whack.Connection{{Name: "s/1x1"}, {Name: "s/1x2"}, {Name: "t", Aliases: []string{"s"}}, {Name: "s2"}}))
+	l.Record(Told{Ops: whack.Down, Name: "s"})
+	for _, e := range l.Entries() {
+		if (e.Up == No) != (e.Name != "s2") {
+			t.Errorf("have %+v", e)
+		}
+	}
+}
+
+func names(l *Ledger) (all []string) {
+	for _, e := range l.Entries() {
+		all = append(all, e.Name)
+	}
+	return all
+}
+
+func TestLedgerCutOrDamagedAnywhere(t *testing.T) {
+	dir := t.TempDir()
+	l := open(t, dir)
+	ends := map[string]int{}
+	var whole []byte
+	for _, name := range []string{"a", "b", "c"} {
+		add(l, name)
+		whole, _ = os.ReadFile(ledgerPath(dir))
+		ends[name] = len(whole)
+	}
+	l.Close()
+	reopen := func(text []byte) ([]string, error) {
+		must(t, os.WriteFile(ledgerPath(dir), text, 0o600))
+		l, err := OpenLedger(dir, "epoch")
+		defer l.Close()
+		return names(l), err
+	}
+	for at := bytes.IndexByte(whole, '\n'); at < len(whole); at++ {
+		have, err := reopen(whole[:at+1])
+		for name, end := range ends {
+			if end <= at+1 && !slices.Contains(have, name) || err != nil {
+				t.Fatalf("cut at %d: have %v, %v", at, have, err)
+			}
+		}
+	}
+	for at := range len(whole) - 1 {
+		damaged := bytes.Clone(whole)
+		damaged[at] = 0
+		// A damaged newline costs both of its lines.
+		if have, err := reopen(damaged); len(have) < 1 || len(have) < 3 && err == nil {
+			t.Fatalf("damage at %d: have %v, %v", at, have, err)
+		}
+	}
+}
+
+// The samples are never regenerated: each is what some release stored.
+func TestEveryLedgerVersionOpens(t *testing.T) {
+	sample, err := os.ReadFile("testdata/ledger-v1")
+	must(t, err)
+	dir := t.TempDir()
+	must(t, os.WriteFile(ledgerPath(dir), sample, 0o600))
+	l := open(t, dir)
+	defer l.Close()
+	if diff := cmp.Diff(sampleEntries, l.Entries(), sameEntries); diff != "" {
+		t.Error(diff)
+	}
+	if diff := cmp.Diff(sampleGlobals, l.Globals()); diff != "" {
+		t.Error(diff)
+	}
+
+	must(t, os.WriteFile(ledgerPath(dir), bytes.Replace(sample, []byte("ledger 1"), []byte("ledger 99"), 1), 0o600))
+	future, err := OpenLedger(dir, "epoch")
+	defer future.Close()
+	if err == nil || !strings.Contains(err.Error(), "version 99") || len(future.Entries()) > 0 {
+		t.Errorf("a later format gives %v, %v", names(future), err)
+	}
+}
+
+var (
+	sampleRecording = Recording{Requests: [][]byte{{1, 0, 2}}, Build: "build", Args: []string{"--name", "bad\xff"}}
+	sampleGlobals   = Globals{Settings: []Setting{{"@key", sampleRecording}}, Deaf: true, Reload: true}
+	sampleEntries   = []Entry{
+		{Name: "bad\xff", Origin: FromWhack, Serial: 1, Recording: sampleRecording, Route: Yes, Up: Yes, Peers: []netip.Addr{there}, Role: Responder, Shadows: true, Fenced: true},
+		{Name: "100%", Origin: FromAddconn, Serial: 2, Config: "/etc/x.conf", Elsewhere: true, Aliases: []string{"x"}, Up: No, Trapped: true, Strikes: 2},
+		{Name: "gone", Origin: FromConfig, Serial: 3, Deleted: true},
+	}
+)
+
+func FuzzLedger(f *testing.F) {
+	sample, err := os.ReadFile("testdata/ledger-v1")
+	must(f, err)
+	f.Add(sample)
+	f.Fuzz(func(t *testing.T, text []byte) {
+		dir := t.TempDir()
+		must(t, os.WriteFile(ledgerPath(dir), text, 0o600))
+		first, _ := OpenLedger(dir, "epoch")
+		first.Close()
+		second := open(t, dir)
+		defer second.Close()
+		if diff := cmp.Diff(first.Entries(), second.Entries(), sameEntries); diff != "" {
+			t.Error(diff)
+		}
+	})
+}
