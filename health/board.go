@@ -27,7 +27,7 @@ type Facts struct {
 	// Silence is how long pluto has left a probe unanswered, once that is unusual.
 	Silence time.Duration
 	Deaf    bool
-	// Unsurveyed is set while Connections may lag behind a client's request.
+	// Unsurveyed is set while Connections may lag behind a client's request, or behind the kernel.
 	Unsurveyed bool
 }
 

@@ -15,6 +15,8 @@ const prefix = "pluto_supervisor_"
 // Metrics counts events. All else that Prometheus sees is read off the board.
 type Metrics struct {
 	Registry *prometheus.Registry
+	// XFRMErrors reads the kernel's counters.
+	XFRMErrors func() map[string]uint64
 
 	restarts, failures   *prometheus.CounterVec
 	requests, recoveries *prometheus.HistogramVec
@@ -30,7 +32,7 @@ func newMetrics(board *Board) *Metrics {
 		return prometheus.CounterOpts{Name: prefix + name, Help: help}
 	}
 	m := &Metrics{
-		Registry: prometheus.NewRegistry(),
+		Registry: prometheus.NewRegistry(), XFRMErrors: xfrm.ErrorCounters,
 		restarts: prometheus.NewCounterVec(counter("restarts_total", "Times that pluto was replaced."), []string{"cause"}),
 		failures: prometheus.NewCounterVec(counter("request_failures_total", "Clients' requests that the gate could not get answered."), []string{"operation"}),
 		vetoes:   prometheus.NewCounter(counter("vetoed_flushes_total", "Flushes of SAs or policies that pluto was kept from.")),
@@ -126,7 +128,7 @@ func (c boardCollector) Collect(out chan<- prometheus.Metric) {
 	for _, code := range ProblemCodes {
 		gauge(problemDesc, problems[code], string(code))
 	}
-	for reason, count := range xfrm.ErrorCounters() {
+	for reason, count := range c.board.Metrics.XFRMErrors() {
 		counter(xfrmDesc, count, reason)
 	}
 }

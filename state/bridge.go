@@ -1,6 +1,7 @@
 package state
 
 import (
+	"maps"
 	"net/netip"
 	"slices"
 
@@ -32,7 +33,8 @@ func (b *bridger) run() {
 	for key := range b.snap.sites {
 		b.view.site(key)
 	}
-	var orphans []xfrm.SAID
+	orphans := slices.Collect(maps.Keys(b.snap.listed))
+	b.snap.listed = map[xfrm.SAID]bool{}
 	for _, s := range b.view.sites {
 		orphans = append(orphans, b.site(s)...)
 	}
@@ -68,7 +70,7 @@ func (b *bridger) site(s *site) []xfrm.SAID {
 	}
 	mark := b.tagFor(s, t)
 	inherited := s.guard != nil || s.stale != nil || s.bridge != nil && !tagOf(s.bridge.Lifetime).has(tagPresumed)
-	orphans := slices.Concat(record.sas, ids(t.outSAs), ids(t.inSAs))
+	orphans := slices.Concat(ids(t.outSAs), ids(t.inSAs))
 	switch {
 	case s.stale != nil && tagOf(s.stale.Lifetime).has(tagPresumed):
 		return nil

@@ -222,7 +222,7 @@ func TestEverySnapshotVersionOpens(t *testing.T) {
 	s, err := loadSnapshot("testdata/snapshot-v1", "epoch")
 	must(t, err)
 	key := xfrm.Key{Selector: conn{}.selector(), Dir: xfrm.Out}
-	if site, kept := s.sites[key], s.kept[newTag(key)]; site.name != "a" || !site.guarded || kept == nil || kept.name != "a" || len(s.foreign) != 1 {
+	if site, kept := s.sites[key], s.kept[newTag(key)]; site.name != "a" || !site.guarded || kept == nil || kept.name != "a" || len(s.listed) != 1 || len(s.foreign) != 1 {
 		t.Errorf("have %+v", s)
 	}
 	if s, err := loadSnapshot("testdata/snapshot-v1", "another boot"); err != nil || len(s.sites) > 0 {

@@ -110,15 +110,16 @@ func (k *Keeper) Teardown(dryRun bool) ([]string, error) {
 			p.add(k.snap.discard(group)...)
 		}
 	}
-	b.view.addHalfMade()
-	for key := range k.snap.sites {
-		b.view.site(key)
+	for id := range k.snap.listed {
+		if sa, ok := b.view.sas[id]; ok {
+			p.add(deleteSA{sa.SAID})
+		}
 	}
+	b.view.addHalfMade()
 	for _, s := range b.view.sites {
 		t := b.view.tunnelAt(s)
-		record, recorded := k.snap.sites[s.key]
-		if recorded || b.adopt && s.guard != nil || b.owner(s.key, t) != "" {
-			p.add(b.view.clearSite(s, t, record)...)
+		if _, recorded := k.snap.sites[s.key]; recorded || b.adopt && s.guard != nil || b.owner(s.key, t) != "" {
+			p.add(s.clear(t)...)
 		} else if b.adopt && s.live != nil && isNeighbourHole(*s.live) {
 			p.add(deletePolicy{s.key})
 		}
@@ -143,15 +144,9 @@ func (k *Keeper) Teardown(dryRun bool) ([]string, error) {
 	return removed, p.apply(k.config.Kernel)
 }
 
-// clearSite removes SAs first and the guard last, so that traffic is dropped until the end.
-func (v *view) clearSite(s *site, t tunnel, record siteRecord) []change {
-	changes := deleteSAs(t.outSAs, t.inSAs)
-	for _, id := range record.sas {
-		if sa, ok := v.sas[id]; ok {
-			changes = append(changes, deleteSA{sa.SAID})
-		}
-	}
-	changes = append(changes, deletePolicies(t.inbound...)...)
+// clear removes SAs first and the guard last, so that traffic is dropped until the end.
+func (s *site) clear(t tunnel) []change {
+	changes := append(deleteSAs(t.outSAs, t.inSAs), deletePolicies(t.inbound...)...)
 	for _, p := range []*xfrm.Policy{s.live, s.guard} {
 		if p != nil {
 			changes = append(changes, deletePolicy{p.Key})

@@ -22,8 +22,8 @@ import (
 type snapshot struct {
 	sites map[xfrm.Key]siteRecord
 	kept  map[tag]*keptRecord
-	// foreign has the SAs that were there while pluto didn't list them.
-	foreign map[xfrm.SAID]bool
+	// listed has the SAs that pluto last listed, and foreign those that were there and that it didn't.
+	listed, foreign map[xfrm.SAID]bool
 
 	saved []byte
 }
@@ -60,7 +60,7 @@ type policyStamp struct {
 }
 
 func newSnapshot() *snapshot {
-	return &snapshot{sites: map[xfrm.Key]siteRecord{}, kept: map[tag]*keptRecord{}, foreign: map[xfrm.SAID]bool{}}
+	return &snapshot{sites: map[xfrm.Key]siteRecord{}, kept: map[tag]*keptRecord{}, listed: map[xfrm.SAID]bool{}, foreign: map[xfrm.SAID]bool{}}
 }
 
 func (s *snapshot) keep(t tag, name string) *keptRecord {
@@ -106,6 +106,7 @@ type (
 		Epoch   string      `json:"epoch"`
 		Sites   []siteEntry `json:"sites"`
 		Kept    []keptEntry `json:"kept"`
+		Listed  []xfrm.SAID `json:"listed"`
 		Foreign []xfrm.SAID `json:"foreign"`
 	}
 	siteEntry struct {
@@ -149,6 +150,9 @@ func loadSnapshot(path, epoch string) (*snapshot, error) {
 	for _, e := range file.Kept {
 		s.kept[e.Tag] = &keptRecord{name: unescape(e.Name), presumed: e.Presumed}
 	}
+	for _, id := range file.Listed {
+		s.listed[id] = true
+	}
 	for _, id := range file.Foreign {
 		s.foreign[id] = true
 	}
@@ -167,7 +171,8 @@ func (s *snapshot) save(path, epoch string) error {
 	for _, id := range slices.Sorted(maps.Keys(s.kept)) {
 		file.Kept = append(file.Kept, keptEntry{id, escape(s.kept[id].name), s.kept[id].presumed})
 	}
-	file.Foreign = slices.SortedFunc(maps.Keys(s.foreign), func(a, b xfrm.SAID) int { return cmp.Or(cmp.Compare(a.SPI, b.SPI), a.Dst.Compare(b.Dst)) })
+	bySPI := func(a, b xfrm.SAID) int { return cmp.Or(cmp.Compare(a.SPI, b.SPI), a.Dst.Compare(b.Dst)) }
+	file.Listed, file.Foreign = slices.SortedFunc(maps.Keys(s.listed), bySPI), slices.SortedFunc(maps.Keys(s.foreign), bySPI)
 	text, err := json.Marshal(file)
 	sum := sha256.Sum256(text)
 	if err != nil || bytes.Equal(sum[:], s.saved) {

@@ -89,6 +89,7 @@ func (s *surveyor) run(states []whack.State) {
 	for _, st := range states {
 		s.state(st)
 	}
+	s.snap.listed = s.listed
 	for id, sa := range s.view.sas {
 		if !s.listed[id] && tagOf(sa.Lifetime) == 0 {
 			s.snap.foreign[id] = true

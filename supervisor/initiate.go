@@ -28,7 +28,7 @@ type debt struct {
 	tried time.Time
 }
 
-func (l *life) peering(c whack.Connection, peer netip.Addr) state.Peering {
+func peering(c whack.Connection, peer netip.Addr) state.Peering {
 	if !c.Template() {
 		peer = c.Remote.Host
 	}
@@ -45,7 +45,7 @@ func (l *life) owe(now time.Time) {
 		}
 		for _, peer := range peers {
 			if loaded && !c.Shunt && !e.Idle() {
-				l.debts[l.peering(c, peer)] = &debt{due: now.Add(state.Stagger(e.Role, c.Local.Host, peer))}
+				l.debts[peering(c, peer)] = &debt{due: now.Add(state.Stagger(e.Role, c.Local.Host, peer))}
 			}
 		}
 	}
@@ -59,7 +59,7 @@ func (l *life) reckon(now time.Time, found state.Findings) {
 		if !loaded || !k.Claimed || k.Draining || c.Template() && !k.Peer.IsValid() {
 			continue
 		}
-		p := l.peering(c, k.Peer)
+		p := peering(c, k.Peer)
 		if kept[p] = true; l.debts[p] == nil {
 			l.debts[p] = &debt{due: now.Add(declarerFirst + state.Stagger("", p.Local, p.Peer))}
 		}
@@ -100,9 +100,13 @@ func (l *life) collect(ctx context.Context, states []whack.State, round time.Dur
 	if l.pacer.underWay(time.Now(), states) && len(bridged) > 0 {
 		return
 	}
-	busy := map[string]bool{}
+	// The states are newer than the kernel dump, so they can have a tunnel that has yet to pay its debt.
+	busy, justUp := map[string]bool{}, map[state.Peering]bool{}
 	for _, s := range states {
-		busy[s.Name] = busy[s.Name] || !s.Settled()
+		if busy[s.Name] = busy[s.Name] || !s.Settled(); len(s.SAs) > 0 {
+			c, _ := l.roster.Get(s.Name)
+			justUp[peering(c, s.SAs[0].Dst)] = true
+		}
 	}
 	// While one of them may be what kills pluto, they go one by one, and the innocent first.
 	strikes := map[string]int{}
@@ -120,7 +124,7 @@ func (l *life) collect(ctx context.Context, states []whack.State, round time.Dur
 		if d.due.IsZero() || time.Now().Before(d.due) {
 			continue
 		}
-		if busy[p.Name] || l.ledger.Globals().Deaf || strikes[p.Name] > 0 && len(l.lastInitiated()) > 0 {
+		if busy[p.Name] || justUp[p] || l.ledger.Globals().Deaf || strikes[p.Name] > 0 && len(l.lastInitiated()) > 0 {
 			d.due = time.Now().Add(time.Second << min(d.tries, 5))
 			continue
 		}

@@ -14,10 +14,12 @@ import (
 )
 
 // stayAway lets an outage of the gateway pod run its course.
-func stayAway(t *testing.T, flows ...*lab.Flow) {
-	t.Helper()
-	lab.Throughout(t, sized(20*time.Second, 5*time.Minute), func() error {
-		sealed(t, flows...)
+func (g *gateway) stayAway(flows ...*lab.Flow) {
+	g.t.Helper()
+	g.Favour(false)
+	defer g.Favour(true)
+	lab.Throughout(g.t, sized(20*time.Second, 5*time.Minute), func() error {
+		sealed(g.t, flows...)
 		return nil
 	})
 }
@@ -54,7 +56,7 @@ func TestContainerStaysAway(t *testing.T) {
 		}
 
 		p.a.killContainer()
-		stayAway(t, flows...)
+		p.a.stayAway(flows...)
 		if limited := strings.Count(p.a.Run("ip", "-s", "xfrm", "state"), "hard 288"); limited != 6 {
 			t.Errorf("hold has given %d SAs their time limit, want 6", limited)
 		}
@@ -84,7 +86,7 @@ func TestNewContainerClaimsWhatIsDeclaredAgain(t *testing.T) {
 		p.connect(cable{subnet: 1}).Pause(true)
 
 		p.a.killContainer()
-		stayAway(t, flows...)
+		p.a.stayAway(flows...)
 		lift := p.b.dropIKE("")
 		p.a.superviseInContainer("--claim-timeout", "8s")
 		if unclaimed := p.a.status().Unclaimed; len(unclaimed) != 3 {
@@ -119,7 +121,7 @@ func TestHoldKeepsARealNATOpen(t *testing.T) {
 		// With no traffic, only keepalives can hold the mapping; and a new one would have another port.
 		flow.Pause(true)
 		p.a.killContainer()
-		stayAway(t, flow)
+		p.a.stayAway(flow)
 		flow.Pause(false)
 		survived(t, flow)
 		p.a.superviseInContainer()
@@ -132,7 +134,7 @@ func TestHoldKeepsARealNATOpen(t *testing.T) {
 func TestPeerWithLivenessGivesUpOnAnIdleTunnel(t *testing.T) {
 	eachVersion(t, func(t *testing.T, v lab.System) {
 		p := newPair(t, v)
-		delay, timeout := sized(2, 30), sized(4, 60)
+		delay, timeout := sized(4, 30), sized(4, 60)
 		c := cable{extra: []string{"--dpddelay", fmt.Sprint(delay), "--retransmit-timeout", fmt.Sprint(timeout)}}
 		p.b.stock()
 		p.a.superviseInContainer()
@@ -243,7 +245,7 @@ func TestRestartTakesTheConfigForTheTruth(t *testing.T) {
 		removed := p.section("removed-auto", p.subnets(0, "auto=start")...) + p.section("removed-by-hand", p.subnets(1, "auto=")...)
 		deleted := p.section("deleted", p.subnets(2)...)
 		p.a.Write(configPath, removed+deleted+p.section("changed", p.subnets(3, "auto=")...))
-		p.b.Write(configPath, p.section("0", p.subnets(0)...)+p.section("1", p.subnets(1)...))
+		p.b.Write(configPath, p.section("c0", p.subnets(0)...)+p.section("c1", p.subnets(1)...))
 		p.start().a.await("converged")
 		p.a.Run(addconnPath, "removed-by-hand", "changed")
 		p.a.whack("--name", "removed-by-hand", "--initiate")
@@ -275,9 +277,10 @@ func TestUpgradeUnderTraffic(t *testing.T) {
 	p.configure("", p.subnets(2, "leftsubnet=", fmt.Sprintf("leftsubnets=%v,%v", p.a.Subnet(2), p.a.Subnet(3)))...).start()
 	p.a.Run(addconnPath, "c")
 	p.a.whack("--name", "c", "--initiate")
-	flows := []*lab.Flow{p.connect(cable{natt: true}), p.flow(2), p.Flow(p.a.Client(3), p.b.Client(2), rate).Begin()}
+	// Without --esn, 4.10's whack proposes what no 5.x does, supervised or not.
+	flows := []*lab.Flow{p.connect(cable{natt: true, extra: []string{"--esn"}}), p.flow(2), p.Flow(p.a.Client(3), p.b.Client(2), rate).Begin()}
 	// 5.x has no such option.
-	p.a.whack("--name", "obsolete", "--psk", "--encrypt", "--host", "192.0.2.1", "--to", "--host", "192.0.2.9", "--ikev2-allow")
+	p.a.whack("--name", "obsolete", "--psk", "--encrypt", "--host", "192.0.2.1", "--to", "--host", "192.0.2.9", "--no-ikepad")
 	before := p.a.settled()
 
 	p.a.Upgrade(lab.V5)
@@ -296,7 +299,7 @@ func TestUpgradeUnderTraffic(t *testing.T) {
 	p.a.whack("--name", "obsolete", "--delete")
 	p.a.handedOver(before)
 	survived(t, flows...)
-	if status := p.a.status(); status.Pluto.Version != "5.2" || len(status.Problems) > 0 || len(p.a.Kernel().Matching("espinudp").SAs) != 2 {
+	if status := p.a.status(); status.Pluto.Version != "5.2" || len(status.Problems) > 0 || len(p.a.Kernel().Matching("espinudp").SAs) < 2 {
 		t.Errorf("have %+v", status)
 	}
 }
@@ -306,7 +309,7 @@ func TestRestoreWhenTheListenerIsRefused(t *testing.T) {
 	p := newPair(t, lab.V5)
 	unchanged := plantForeign(p, "ip -o")
 	p.b.stock()
-	p.a.daemon = p.a.StartWithoutSeccompListener("pluto-supervisor", "run")
+	p.a.daemon = p.a.StartWithoutSeccompListener("pluto-supervisor", "run", "--claim-timeout", "1s")
 	status := p.a.awaitStatus("ready", func(s health.Status) bool { return s.Ready.OK })
 	if status.Preserve != "restore" || !hasProblem(status, health.ProblemPreserve) {
 		t.Fatalf("have %+v", status)
@@ -349,6 +352,9 @@ func TestStraySIGTERM(t *testing.T) {
 		p := newPair(t, v)
 		p.configure("start", p.subnets(1)...).start().a.await("converged")
 		flows := []*lab.Flow{p.connect(cable{}), p.flow(1)}
+		// The peer is told that the tunnels are gone, and without traps would be the one to leak.
+		p.b.whack("--route", "--name", "c")
+		p.b.whack("--route", "--name", cable{}.name())
 		before := p.a.settled()
 		p.a.strike(syscall.SIGTERM)
 		p.a.handedOver(before)

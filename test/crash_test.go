@@ -11,7 +11,6 @@ import (
 	"strings"
 	"syscall"
 	"testing"
-	"time"
 
 	"github.com/google/go-cmp/cmp"
 
@@ -26,9 +25,9 @@ ipsec checknss
 exec /usr/libexec/ipsec/pluto --config /etc/ipsec.conf --nofork --stderrlog`
 
 // stockCrash kills a pluto that the stock script started, starts it again at once, and declares its cable again.
-func stockCrash(t testing.TB, v lab.System, c cable, rate int) (*lab.Flow, time.Time) {
+func stockCrash(t testing.TB, v lab.System, rate int) *lab.Flow {
 	t.Helper()
-	p := newPair(t, v)
+	p, c := newPair(t, v), cable{}
 	p.a.useStockUpdown()
 	p.b.stock()
 	c.add(p.b, p.a)
@@ -42,22 +41,21 @@ func stockCrash(t testing.TB, v lab.System, c cable, rate int) (*lab.Flow, time.
 	start()
 	p.a.awaitLog(p.a.daemon, "established Child SA")
 	flow := p.Flow(p.a.Client(0), p.b.Client(0), rate).Begin()
-	killed := time.Now()
 	p.a.daemon.Stop(syscall.SIGKILL)
 	start()
 	p.a.awaitLog(p.a.daemon, "established Child SA")
-	return flow, killed
+	return flow
 }
 
 // The main job, measured against the stock restart with the guest to itself. That the stock restart
 // is dark and leaks also shows that the meters can fail.
 func TestCrashCostsNoMoreThanARekey(t *testing.T) {
+	const fine = 100 // datagrams a second
 	for _, v := range lab.Versions {
 		t.Run(v.Name, func(t *testing.T) {
 			var stock lab.Loss
 			t.Run("stock", func(t *testing.T) {
-				flow, _ := stockCrash(t, v, cable{}, 2*rate)
-				stock = flow.Measure()
+				stock = stockCrash(t, v, fine).Measure()
 				if t.Log(stock); stock.Cleartext == 0 || stock.Dark == 0 {
 					t.Fatalf("the meters did not catch the stock restart: %v", stock)
 				}
@@ -68,7 +66,8 @@ func TestCrashCostsNoMoreThanARekey(t *testing.T) {
 					p.a.useStockUpdown()
 					p.configure("start", p.subnets(1, encapsulation(natt))...).start()
 					p.a.await("converged")
-					flows := []*lab.Flow{p.connect(cable{natt: natt}), p.flow(1)}
+					p.connect(cable{natt: natt}).Pause(true)
+					flows := []*lab.Flow{p.Flow(p.a.Client(0), p.b.Client(0), fine).Begin(), p.Flow(p.a.Client(1), p.b.Client(1), fine).Begin()}
 					if encapsulated := len(p.a.Kernel().Matching("espinudp").SAs); natt != (encapsulated == 4) {
 						t.Fatalf("%d SAs use NAT-T", encapsulated)
 					}

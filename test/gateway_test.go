@@ -87,7 +87,7 @@ func (p pair) start(flags ...string) pair {
 }
 
 // rate is that of a scenario's flows, in datagrams a second each way.
-const rate = 50
+const rate = 20
 
 // flow starts traffic between the gateways' subnets number i, and waits until it passes.
 func (p pair) flow(i int) *lab.Flow {

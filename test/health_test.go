@@ -161,7 +161,7 @@ func TestAbsentPeerCausesNoRestart(t *testing.T) {
 	eachVersion(t, func(t *testing.T, v lab.System) {
 		p := newPair(t, v)
 		// Short timers put several rounds of giving up and trying again into the outage.
-		p.configure("start", p.subnets(0, "dpddelay=2", "dpdaction=restart", "retransmit-timeout=4")...).start()
+		p.configure("start", p.subnets(0, "dpddelay=2", "dpdaction=restart", "retransmit-timeout=4")...).start().a.await("converged")
 		flow := p.flow(0)
 		p.b.daemon.Stop(syscall.SIGKILL)
 		p.b.Shell("ip xfrm state flush")

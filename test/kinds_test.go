@@ -177,8 +177,8 @@ func TestBridgesKeepTheOrderOfShunts(t *testing.T) {
 			}
 			g.Write(configPath, config)
 		}
-		p.start()
-		tunnelled, passed, behind := p.flow(0), p.flow(1), p.flow(3)
+		p.start().a.await("converged")
+		tunnelled, passed, behind := p.flow(0), p.Flow(p.a.Client(1), p.b.Client(1), rate).BeginInTheClear(), p.flow(3)
 		dropped := p.Flow(p.a.Client(2), p.b.Client(2), rate)
 		dropped.AwaitDark()
 		before := p.a.settled()
@@ -188,8 +188,8 @@ func TestBridgesKeepTheOrderOfShunts(t *testing.T) {
 		lift()
 		p.a.handedOver(before)
 		survived(t, tunnelled, behind)
-		if loss := passed.Measure(); loss.Out+loss.In > 0 || loss.Cleartext < len(passed.Fates()) {
-			t.Errorf("of %d datagrams that should pass in the clear: %v", len(passed.Fates()), loss)
+		if loss := passed.Measure(); loss.Out+loss.In > 0 || passed.Tunnelled() > 0 {
+			t.Errorf("of what should pass in the clear, %d were tunnelled; %v", passed.Tunnelled(), loss)
 		}
 		if dropped.Delivered() > 0 || dropped.Cleartext() > 0 {
 			t.Errorf("of what should be dropped, %d got through and %d leaked", dropped.Delivered(), dropped.Cleartext())
@@ -216,6 +216,7 @@ func TestTwoIdentitiesBehindOneNAT(t *testing.T) {
 		for _, p := range peers {
 			p.b.stock()
 			flows = append(flows, p.flow(0))
+			a.awaitState(p.b.Name, health.Up)
 		}
 		a.await("converged")
 		a.crash()
@@ -239,7 +240,10 @@ func TestTwoIdentitiesBehindOneNAT(t *testing.T) {
 			p.b.whack("--crash", a.Addr.String())
 		}
 		a.awaitStatus("no bridge", func(s health.Status) bool { return s.BridgedSAs == 0 })
-		survived(t, flows...)
+		sealed(t, flows...)
+		for _, flow := range flows {
+			flow.Begin()
+		}
 	})
 }
 
@@ -267,6 +271,7 @@ func TestRoadWarriorWithAnAddressPool(t *testing.T) {
 		p.a.supervise()
 		p.b.stock()
 		flow := p.Flow(p.a.Client(0), p.b.At(leased), rate).Begin()
+		p.a.awaitState("c", health.Up)
 		before := p.a.settled()
 		p.a.crash()
 		p.a.awaitState("c", health.Bridged)
@@ -274,7 +279,7 @@ func TestRoadWarriorWithAnAddressPool(t *testing.T) {
 		survived(t, flow)
 		p.b.whack("--crash", p.a.Addr.String())
 		p.a.handedOver(before)
-		survived(t, flow)
+		sealed(t, flow.Begin())
 	})
 }
 

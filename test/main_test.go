@@ -14,7 +14,13 @@ var long = flag.Bool("long", false, "give outages and repetitions their full siz
 
 func TestMain(m *testing.M) { os.Exit(lab.Main(m, prepare)) }
 
+// buildArtifacts adds the packages and the image, which only the deployment scenarios need.
+var buildArtifacts = func(_, _ string) error { return nil }
+
 func prepare(checkout, files string) error {
+	if err := buildArtifacts(checkout, files); err != nil {
+		return err
+	}
 	return os.CopyFS(filepath.Join(files, "packaging"), os.DirFS(filepath.Join(checkout, "packaging")))
 }
 

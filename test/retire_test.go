@@ -89,6 +89,7 @@ func TestPeerReturnsFromAnotherAddress(t *testing.T) {
 		p.a.supervise()
 		p.b.stock()
 		flow := p.flow(0)
+		p.a.awaitState("c", health.Up)
 		old := p.a.settled().SPIs()
 		p.b.daemon.Stop(syscall.SIGKILL)
 		p.a.crash()

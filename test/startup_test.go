@@ -91,6 +91,7 @@ func TestPreflightAndPlutosArguments(t *testing.T) {
 	eachVersion(t, func(t *testing.T, v lab.System) {
 		g := alone(t, v)
 		g.Write("/srv/ipsec.conf", "config setup\n\tnflog-all=50\n\txfrmlifetime=77\n"+section("mine", "left=192.0.2.1", "right=192.0.2.2", "authby=secret", "auto=add"))
+		g.setup("nflog-all=50") // Libreswan's checknflog reads no other file
 		g.rundir = "/run/elsewhere"
 		args := []string{"--log-format", "json", "--", "--config", "/srv/ipsec.conf", "--rundir", g.rundir, "--nssdir", "/srv/nss", "--vendorid", "lab vendor"}
 		g.supervise(args...)
@@ -125,7 +126,7 @@ func TestPreflightAndPlutosArguments(t *testing.T) {
 		// A database that is damaged is reported, and not replaced.
 		g.Write("/srv/nss/cert9.db", "not a database")
 		g.launch(args...)
-		wantText(t, g.awaitStatus("an error", func(s health.Status) bool { return s.Pluto.Error != "" }).Pluto.Error, "status 6", "NSS")
+		wantText(t, g.awaitStatus("an error", func(s health.Status) bool { return s.Pluto.Error != "" }).Pluto.Error, "FATAL ERROR: NSS")
 		wantText(t, g.Read("/srv/nss/cert9.db"), "not a database")
 	})
 }

@@ -54,30 +54,36 @@ func TestCrashDuringARekey(t *testing.T) {
 	})
 }
 
-func TestLostAuthReplyAndASecondCrash(t *testing.T) {
+// loseAuthReply leaves a with new SAs that its peer lacks. Both ends crash, and so both keep the old SAs.
+// Our own initiate goes nowhere, and the peer's gets as far as our reply.
+func loseAuthReply(t *testing.T, v lab.System) (p pair, flow *lab.Flow, before lab.Kernel, lift func()) {
+	t.Helper()
+	p = newPair(t, v)
+	p.a.supervise()
+	p.b.supervise()
+	flow = pair{p.Net, t, p.b, p.a}.connect(cable{})
+	before = p.a.settled()
+	const initRequest = "0x2208"
+	lift = p.b.dropIKE(fmt.Sprintf("@th,208,16 { %s, 0x%02x20 }", initRequest, ikeAuth))
+	p.a.crash()
+	p.b.crash()
+	p.a.awaitKernel("new SAs beside the old", func(k lab.Kernel) bool { return len(k.SAs) == 4 })
+	return p, flow, before, lift
+}
+
+func TestLostAuthReply(t *testing.T) {
 	eachVersion(t, func(t *testing.T, v lab.System) {
-		p := newPair(t, v).start()
-		flow := p.connect(cable{})
-		before := p.a.settled()
-		// Our own initiate goes nowhere. The peer's gets as far as our reply, and so we have new SAs that it lacks.
-		stall := func() (lift func()) {
-			const initiator = 0x08
-			lift = p.b.dropIKE(fmt.Sprintf("@th,208,16 { 0x22%02x, 0x%02x20 }", initiator, ikeAuth))
-			p.a.crash()
-			p.b.Start(whackPath, "--crash", p.a.Addr.String())
-			p.a.awaitKernel("new SAs beside the old", func(k lab.Kernel) bool { return len(k.SAs) >= 4 })
-			return lift
-		}
-		lift := stall()
-		p.a.awaitState(cable{}.name(), health.Bridged)
+		p, flow, before, lift := loseAuthReply(t, v)
 		survived(t, flow)
 		lift()
 		p.a.handedOver(before)
 		survived(t, flow)
+	})
+}
 
-		before = p.a.settled()
-		flow.Begin()
-		lift = stall()
+func TestSecondCrashInMidHandover(t *testing.T) {
+	eachVersion(t, func(t *testing.T, v lab.System) {
+		p, flow, before, lift := loseAuthReply(t, v)
 		p.a.crash()
 		survived(t, flow)
 		lift()
@@ -88,16 +94,10 @@ func TestLostAuthReplyAndASecondCrash(t *testing.T) {
 
 func TestPeerThatIgnoresTheNewSAsIsAskedAgain(t *testing.T) {
 	eachVersion(t, func(t *testing.T, v lab.System) {
-		p := newPair(t, v).start()
-		flow := p.connect(cable{})
-		before := p.a.settled()
-		lift := p.b.dropIKE(fmt.Sprintf("@th,208,16 { 0x2208, 0x%02x20 }", ikeAuth))
-		p.a.crash()
-		p.b.Start(whackPath, "--crash", p.a.Addr.String())
-		p.a.awaitLog(p.a.daemon, "the peer ignores the new SAs")
+		p, flow, before, _ := loseAuthReply(t, v)
 		// From now on only an exchange that we begin can succeed.
-		lift()
-		p.b.dropReplies(ikeAuth)
+		p.b.Run("nft", "flush chain inet fault in; add rule inet fault in udp dport 500 @th,208,16 0x2320 drop")
+		p.a.awaitLog(p.a.daemon, "the peer ignores the new SAs")
 		p.a.awaitStatus("no bridge", func(s health.Status) bool { return s.BridgedSAs == 0 })
 		wantEmpty(t, p.a.Kernel().Matching(before.SPIs()[0]))
 		survived(t, flow)

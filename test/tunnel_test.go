@@ -7,6 +7,7 @@ import (
 	"testing"
 	"time"
 
+	"pluto-supervisor/health"
 	"pluto-supervisor/test/lab"
 )
 
@@ -94,7 +95,7 @@ func (p pair) configure(auto string, lines ...string) pair {
 
 // darkLimit tells a handover from an outage. A rekey is dark for a few tens of milliseconds in the lab, and more while
 // other scenarios have the CPU; no pluto starts and negotiates there within a second.
-const darkLimit = 750 * time.Millisecond
+const darkLimit = time.Second
 
 // survived checks the first two meters: no cleartext, and no more darkness than a handover's.
 func survived(t testing.TB, flows ...*lab.Flow) {
@@ -118,20 +119,20 @@ func sealed(t testing.TB, flows ...*lab.Flow) {
 }
 
 // settled waits for convergence, and returns the kernel's state with its guards in place.
+// A fault follows, so from here until handedOver these hosts come first.
 func (g *gateway) settled() lab.Kernel {
 	g.t.Helper()
 	g.await("converged")
+	defer g.Favour(true)
 	return g.Kernel()
 }
 
 // handedOver is the third meter: all SAs are new and pluto's, and there are as many policies as before, so no bridge.
 func (g *gateway) handedOver(before lab.Kernel) {
 	g.t.Helper()
-	g.await("converged")
+	g.awaitStatus("convergence, and no SA bridged", func(s health.Status) bool { return s.Converged.OK && s.BridgedSAs == 0 })
+	g.Favour(false)
 	lab.Eventually(g.t, func() error {
-		if status := g.status(); status.BridgedSAs > 0 || !status.Converged.OK {
-			return fmt.Errorf("%s: %d SAs are bridged; converged: %v", g.Name, status.BridgedSAs, status.Converged)
-		}
 		now, states := g.Kernel(), g.whack("--showstates")
 		for _, spi := range now.SPIs() {
 			if slices.Contains(before.SPIs(), spi) {

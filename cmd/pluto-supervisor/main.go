@@ -7,6 +7,7 @@ import (
 	"os"
 	"path/filepath"
 	"runtime"
+	"strings"
 
 	"github.com/alecthomas/kong"
 
@@ -57,6 +58,9 @@ func execute(args []string) error {
 	}
 	command, err := parser.Parse(args)
 	if err != nil {
+		if strings.HasPrefix(err.Error(), "unknown flag") && args[0] == "run" {
+			err = fmt.Errorf("%w (pluto's own options go after --)", err)
+		}
 		return usageError{err}
 	}
 	return command.Run()

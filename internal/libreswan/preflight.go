@@ -46,6 +46,9 @@ func ParseSetup(args Args, printed string) Setup {
 			section[strings.ReplaceAll(key, "-", "_")] = strings.Trim(value, "'")
 		}
 	}
+	if len(section) > 0 {
+		section["nhelpers"] = cmp.Or(section["nhelpers"], "0") // addconn leaves out a zero, and the default is -1
+	}
 	// Pluto reads the section when it meets --config, so the later of the two wins.
 	configAt, _ := args.find(OptConfig)
 	setting := func(o Option, key string) string {

@@ -13,6 +13,7 @@ import (
 	"os"
 	"os/exec"
 	"path/filepath"
+	"runtime/debug"
 	"strconv"
 	"strings"
 	"syscall"
@@ -104,7 +105,7 @@ func pack(checkout, work string, prepare func(checkout, files string) error) err
 	}
 	for _, args := range [][]string{
 		{"build", "-ldflags=-s", "-o", files, filepath.Join(checkout, "cmd", "pluto-supervisor")},
-		{"test", "-c", "-ldflags=-s", "-o", filepath.Join(dir, "tests"), "."},
+		{"test", "-c", "-ldflags=-s", "-tags=" + buildTags(), "-o", filepath.Join(dir, "tests"), "."},
 	} {
 		cmd := loud(exec.Command("go", args...))
 		cmd.Env = append(os.Environ(), "CGO_ENABLED=0", "GOOS=linux", "GOARCH=amd64")
@@ -122,6 +123,17 @@ func pack(checkout, work string, prepare func(checkout, files string) error) err
 		os.WriteFile(filepath.Join(dir, "run.sh"), []byte(runScript(os.Args[1:])), 0o644),
 		loud(exec.Command("tar", "-cf", filepath.Join(work, "in.tar"), "-C", dir, ".")).Run(),
 	)
+}
+
+func buildTags() string {
+	if info, ok := debug.ReadBuildInfo(); ok {
+		for _, setting := range info.Settings {
+			if setting.Key == "-tags" {
+				return setting.Value
+			}
+		}
+	}
+	return ""
 }
 
 // runScript repeats this process's flags, less those that name files outside the guest.

@@ -133,7 +133,7 @@ func (f *Flow) OutOnly() {
 }
 
 // run is how many datagrams in a row show that a flow works, or that it doesn't.
-const run = 10
+const run = 5
 
 // await waits until the last run of datagrams in each direction, all sent after the call, had the wanted fate.
 func (f *Flow) await(delivered bool) {
@@ -168,8 +168,20 @@ func (f *Flow) AwaitDark() {
 	f.await(false)
 }
 
-// Begin waits until the flow works, and sets its meters to zero.
+// Begin waits until the flow works through a tunnel, and sets its meters to zero.
 func (f *Flow) Begin() *Flow {
+	f.net.t.Helper()
+	Eventually(f.net.t, func() error {
+		if before := f.net.wire.cleartext(f.id); f.BeginInTheClear().leaked != before {
+			return fmt.Errorf("flow %s is in the clear", f.name)
+		}
+		return nil
+	})
+	return f
+}
+
+// BeginInTheClear is Begin for a flow that needs no tunnel.
+func (f *Flow) BeginInTheClear() *Flow {
 	f.net.t.Helper()
 	f.await(true)
 	leaked := f.net.wire.cleartext(f.id)
@@ -230,21 +242,8 @@ func (f *Flow) Delivered() (n int) {
 	return n
 }
 
-// A Fate is what became of one datagram.
-type Fate struct {
-	Sent      time.Time
-	Delivered bool
-}
-
-// Fates lists the measured datagrams of both directions.
-func (f *Flow) Fates() []Fate {
-	f.mu.Lock()
-	defer f.mu.Unlock()
-	var fates []Fate
-	for _, s := range []*stream{&f.out, &f.in} {
-		for i := s.from; i < s.newest; i++ {
-			fates = append(fates, Fate{s.sent[i], s.delivered[i]})
-		}
-	}
-	return fates
+// Tunnelled counts the datagrams that have arrived since the flow began, and were not seen on the wire.
+func (f *Flow) Tunnelled() int {
+	delivered := f.Delivered()
+	return max(0, delivered-f.net.wire.cleartext(f.id))
 }

@@ -41,6 +41,7 @@ type Host struct {
 
 	t       testing.TB
 	number  int
+	net     *Net
 	ns, lan *netns
 	dir     string
 	cgroup  string

@@ -3,6 +3,7 @@ package lab
 import (
 	"fmt"
 	"net/netip"
+	"os"
 	"testing"
 	"time"
 )
@@ -10,11 +11,11 @@ import (
 // A Net is one Ethernet switch with gateways on it. Gateway n (from 1) has 192.0.2.n and 2001:db8::n, and a LAN
 // with 10.n.0.0/16 and fd00:n::/32 behind it. All have plain routes to each other's LANs, so that a leak can happen.
 type Net struct {
-	t     testing.TB
-	ns    *netns
-	wire  *wire
-	hosts int
-	flows uint32
+	t        testing.TB
+	ns       *netns
+	wire     *wire
+	gateways []*Host
+	flows    uint32
 }
 
 const maxHosts = 4
@@ -43,7 +44,7 @@ func (n *Net) HostsBehindNAT(timeout time.Duration, system System, names ...stri
 	n.t.Helper()
 	router := newNetns(n.t)
 	router.forward()
-	public := n.hosts + 1
+	public := len(n.gateways) + 1
 	n.plug(router, public)
 	router.feed(`table ip nat { chain out { type nat hook postrouting priority srcnat; ip saddr 172.16.0.0/16 masquerade random; }; }`,
 		"nft", "-f", "-")
@@ -87,12 +88,12 @@ func (n *Net) plug(ns *netns, number int) {
 
 func (n *Net) newGateway(name string, system System) *Host {
 	n.t.Helper()
-	n.hosts++
 	h := NewHost(n.t, name, system)
-	h.number = n.hosts
+	h.number, h.net, n.gateways = len(n.gateways)+1, n, append(n.gateways, h)
 	h.Addr = netip.AddrFrom4([4]byte{192, 0, 2, byte(h.number)})
 	h.Public = h.Addr
 	h.Addr6 = netip.MustParseAddr(fmt.Sprint("2001:db8::", h.number))
+	h.Favour(false)
 	h.lan = newNetns(n.t)
 	h.lan.forward()
 	// The LAN is reached over link-local addresses, which no tunnel's selector covers.
@@ -107,6 +108,16 @@ func (n *Net) newGateway(name string, system System) *Host {
 		fmt.Sprintf("route add local 10.%d.0.0/16 dev lo", h.number),
 		"route add default via 169.254.0.1", "route add ::/0 via fe80::1 dev eth0")
 	return h
+}
+
+// Favour puts the hosts of this one's Net ahead of other tests' in the queue for the CPU, or back among them.
+// What a handover loses is the time that two plutos take to answer each other, and must not be others' work.
+func (h *Host) Favour(ahead bool) {
+	h.t.Helper()
+	weight := map[bool]string{true: "1000", false: "20"}[ahead]
+	for _, g := range h.net.gateways {
+		Must(h.t, os.WriteFile(g.cgroup+"/cpu.weight", []byte(weight), 0))
+	}
 }
 
 // An Endpoint is one end of a Flow.

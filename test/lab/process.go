@@ -132,7 +132,8 @@ func (h *Host) spawn(argv []string, namespaces uintptr) *Process {
 	h.t.Helper()
 	if h.systemd != nil {
 		enter := append([]string{"--all", "--target", strconv.Itoa(h.systemd.Pid())}, argv...)
-		return h.launch(argv, exec.Command("nsenter", enter...), "main", &syscall.SysProcAttr{})
+		Must(h.t, os.MkdirAll(h.cgroup+"/system/lab", 0o755)) // systemd removes it whenever it is empty
+		return h.launch(argv, exec.Command("nsenter", enter...), "system/lab", &syscall.SysProcAttr{})
 	}
 	cmd := &exec.Cmd{Path: h.lookPath(argv[0]), Args: argv, Dir: "/"}
 	return h.launch(argv, cmd, "main", &syscall.SysProcAttr{Chroot: h.Path("/"), Cloneflags: namespaces})

@@ -35,15 +35,15 @@ func Within(t testing.TB, limit time.Duration, check func() error) {
 		if began.After(deadline) {
 			t.Fatalf("after %v: %v", limit, err)
 		}
-		// A check that forks must leave most of the CPU to what it waits for.
-		time.Sleep(min(time.Second, 20*time.Millisecond+3*time.Since(began)))
+		// Checks must leave most of the CPU to what they wait for.
+		time.Sleep(min(time.Second, 50*time.Millisecond+4*time.Since(began)+(limit-time.Until(deadline))/20))
 	}
 }
 
 // Throughout ends the test if check complains at any time during period.
 func Throughout(t testing.TB, period time.Duration, check func() error) {
 	t.Helper()
-	for began := time.Now(); time.Since(began) < period; time.Sleep(500 * time.Millisecond) {
+	for began := time.Now(); time.Since(began) < period; time.Sleep(time.Second) {
 		if err := check(); err != nil {
 			t.Fatalf("%v into %v: %v", time.Since(began).Round(time.Millisecond), period, err)
 		}

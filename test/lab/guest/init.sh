@@ -14,6 +14,10 @@ modprobe -a virtio_console virtio_rng overlay veth bridge xfrm_user esp4 esp6 xf
 	gcm seqiv echainiv authenc
 sysctl -qw fs.inotify.max_user_instances=1024 net.ipv4.neigh.default.gc_thresh3=8192
 ulimit -n 65536
+# The meters run ahead of the hosts, or they would measure their own wait for the CPU.
+mkdir /sys/fs/cgroup/meters
+echo 1000 >/sys/fs/cgroup/meters/cpu.weight
+echo $$ >/sys/fs/cgroup/meters/cgroup.procs
 until [ -e /dev/vport*p1 ]; do sleep 0.05; done
 
 sh /lab/run.sh >"$(echo /dev/vport*p1)" 2>&1

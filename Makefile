@@ -1,0 +1,99 @@
+PREFIX  ?= /usr/local
+DESTDIR ?=
+VERSION ?= 0.1.0+git$(shell git log -1 --format=%ct 2>/dev/null)
+export SOURCE_DATE_EPOCH ?= $(shell git log -1 --format=%ct 2>/dev/null || echo 0)
+
+LINT_VERSION := v2.15.0
+CACHE := $(or $(LAB_CACHE),$(or $(XDG_CACHE_HOME),$(HOME)/.cache)/pluto-supervisor)
+LINT  := $(CACHE)/golangci-lint-$(LINT_VERSION)/golangci-lint
+BUILD := CGO_ENABLED=0 go build -trimpath -buildvcs=false -ldflags '-s -w -X main.version=$(VERSION)'
+SUDO  := $(if $(filter 0,$(shell id -u)),,sudo)
+UNITS  = $(filter-out pluto-supervisor/test,$(shell go list ./...))
+# Most scenarios spend much of their time waiting, so more of them run at once than the guest has cores.
+LAB   := cd test && go test -count=1 -parallel 4
+# Of go test -v, what shows progress. A failure is printed whole.
+QUIET := grep --line-buffered -Ev '^=== (RUN|PAUSE|CONT|NAME)'
+
+SHELL := bash
+.SHELLFLAGS := -o pipefail -ec
+
+# $(call need,PROGRAM,PACKAGE) installs a Debian package if its program is missing.
+need = command -v $(1) >/dev/null || { echo "installing $(2)"; $(SUDO) apt-get -qq update || true; \
+	$(SUDO) env DEBIAN_FRONTEND=noninteractive apt-get -qq install -y --no-install-recommends $(2); }
+
+.PHONY: build install demo test lint unit lab test-long test-deploy fuzz dist image clean
+
+build:
+	$(BUILD) -o bin/pluto-supervisor ./cmd/pluto-supervisor
+
+# The drop-in goes below share/: it takes over ipsec.service only once it is linked into place.
+install: build
+	install -D bin/pluto-supervisor '$(DESTDIR)$(PREFIX)/bin/pluto-supervisor'
+	install -Dm644 packaging/pluto-supervisor.8 '$(DESTDIR)$(PREFIX)/share/man/man8/pluto-supervisor.8'
+	install -Dm644 packaging/completions/bash '$(DESTDIR)$(PREFIX)/share/bash-completion/completions/pluto-supervisor'
+	install -Dm644 packaging/completions/zsh '$(DESTDIR)$(PREFIX)/share/zsh/site-functions/_pluto-supervisor'
+	install -Dm644 packaging/completions/fish '$(DESTDIR)$(PREFIX)/share/fish/vendor_completions.d/pluto-supervisor.fish'
+	install -Dm644 -t '$(DESTDIR)$(PREFIX)/share/pluto-supervisor' packaging/prometheus/alerts.yml
+	sed 's|/usr/bin/pluto-supervisor|$(PREFIX)/bin/pluto-supervisor|' packaging/systemd/pluto-supervisor.conf \
+		>'$(DESTDIR)$(PREFIX)/share/pluto-supervisor/pluto-supervisor.conf'
+
+demo:
+	@$(LAB) -timeout 30m -run '^TestDemo$$'
+
+test: lint unit lab
+
+$(LINT):
+	@echo "installing golangci-lint $(LINT_VERSION)"
+	GOBIN=$(dir $@) go install github.com/golangci/golangci-lint/v2/cmd/golangci-lint@$(LINT_VERSION)
+
+lint: $(LINT)
+	$(LINT) run ./...
+	cd packaging/tools && $(LINT) run ./...
+
+unit:
+	@$(call need,gcc,gcc libc6-dev)
+	go test -race $(UNITS)
+	cd packaging/tools && go test ./...
+
+lab:
+	$(LAB) -timeout 75m -v | $(QUIET)
+
+test-long:
+	$(LAB) -timeout 2h -v -long -run 'StaysAway|NewContainer|RealNAT|Liveness|AbsentPeer|BothEnds' | $(QUIET)
+
+test-deploy:
+	$(LAB) -timeout 2h -v -tags deploy -run '^TestDeploy' -parallel 2 -patience 5m | $(QUIET)
+
+FUZZTIME ?= 30s
+fuzz:
+	for package in $(UNITS); do for target in $$(go test -list '^Fuzz' $$package | grep '^Fuzz' || true); do \
+		go test -run '^$$' -fuzz "^$$target\$$" -fuzztime $(FUZZTIME) $$package; done; done
+
+DIST ?= dist
+dist:
+	rm -rf '$(DIST)' && mkdir -p '$(DIST)'
+	go build -C packaging/tools -o ../../build/nfpm github.com/goreleaser/nfpm/v2/cmd/nfpm
+	for arch in amd64 arm64; do \
+		export GOARCH=$$arch VERSION='$(VERSION)' BINARY='$(DIST)'/pluto-supervisor-linux-$$arch; \
+		$(BUILD) -o "$$BINARY" ./cmd/pluto-supervisor; \
+		for format in deb rpm; do build/nfpm package --config packaging/nfpm.yaml --packager $$format --target '$(DIST)'; done; \
+	done
+	tar -C packaging --sort=name --mtime=@$(SOURCE_DATE_EPOCH) --owner=0 --group=0 --numeric-owner --mode=go=rX,u+rw -c \
+		pluto-supervisor.8 completions systemd | gzip -n >'$(DIST)/pluto-supervisor-support.tar.gz'
+	cd '$(DIST)' && sha256sum -- * >SHA256SUMS
+
+IMAGE ?= build/pluto-supervisor-image.tar
+image: build
+	@$(call need,mmdebstrap,mmdebstrap debian-archive-keyring)
+	mkdir -p build
+	apt-config dump Acquire::Check-Valid-Until Acquire::Check-Date Acquire::http Acquire::https >build/apt.conf
+	mmdebstrap --variant=essential --include=libreswan,nftables,mawk --aptopt=build/apt.conf \
+		--dpkgopt='path-exclude=/usr/share/locale/*' --dpkgopt='path-exclude=/usr/share/man/*' \
+		--customize-hook='upload bin/pluto-supervisor /usr/bin/pluto-supervisor' \
+		--customize-hook='cd "$$1" && chmod 755 usr/bin/pluto-supervisor && rm -f var/lib/ipsec/nss/* etc/apt/apt.conf.d/99mmdebstrap' \
+		trixie build/rootfs.tar
+	go run -C packaging/tools ./image '$(abspath build/rootfs.tar)' '$(abspath $(IMAGE))' '$(VERSION)'
+	rm build/rootfs.tar build/apt.conf
+
+clean:
+	rm -rf bin build dist

@@ -1,0 +1,191 @@
+package main
+
+import (
+	"flag"
+	"fmt"
+	"os"
+	"reflect"
+	"regexp"
+	"strings"
+	"testing"
+
+	"github.com/alecthomas/kong"
+	"github.com/google/go-cmp/cmp"
+
+	"pluto-supervisor/health"
+	"pluto-supervisor/internal/whack"
+)
+
+var update = flag.Bool("update", false, "rewrite the generated files")
+
+const referencePath = "../../docs/reference.md"
+
+func verbs(t *testing.T) []*kong.Node {
+	t.Helper()
+	parser, err := newParser(&cli{})
+	if err != nil {
+		t.Fatal(err)
+	}
+	return parser.Model.Children
+}
+
+func read(t *testing.T, path string) string {
+	t.Helper()
+	text, err := os.ReadFile(path)
+	if err != nil && !*update {
+		t.Fatal(err)
+	}
+	return string(text)
+}
+
+func keepInStep(t *testing.T, path, want string) {
+	t.Helper()
+	if *update {
+		if err := os.WriteFile(path, []byte(want), 0o644); err != nil {
+			t.Fatal(err)
+		}
+	}
+	if diff := cmp.Diff(read(t, path), want); diff != "" {
+		t.Errorf("%s is out of step; run: go test ./cmd/pluto-supervisor -update\n%s", path, diff)
+	}
+}
+
+func usage(verb *kong.Node) string {
+	line := name + " " + verb.Name
+	for _, arg := range verb.Positional {
+		if arg.Enum != "" {
+			line += " " + strings.ReplaceAll(arg.Enum, ",", "|")
+		}
+	}
+	if len(verb.Flags) > 0 {
+		line += " [FLAGS]"
+	}
+	if len(verb.Positional) > 0 && verb.Positional[0].Enum == "" {
+		line += " [-- PLUTO-ARGS...]"
+	}
+	return line
+}
+
+// spellings are the ways to write a flag.
+func spellings(f *kong.Flag) []string {
+	if f.Tag.Negatable != "" {
+		return []string{"--" + f.Name, "--no-" + f.Name}
+	}
+	return []string{"--" + f.Name}
+}
+
+func TestReferenceHasTheFlagsAndMetrics(t *testing.T) {
+	var flags, metrics strings.Builder
+	for _, verb := range verbs(t) {
+		fmt.Fprintf(&flags, "### `%s`\n\n%s\n\n", usage(verb), verb.Help)
+		if len(verb.Flags) == 0 {
+			continue
+		}
+		flags.WriteString("| flag | default | meaning |\n|---|---|---|\n")
+		for _, f := range verb.Flags {
+			fmt.Fprintf(&flags, "| `%s` | %s | %s |\n", strings.Join(spellings(f), "`, `"), f.Default, f.Help)
+			if want := "PLUTO_SUPERVISOR_" + strings.ToUpper(strings.ReplaceAll(f.Name, "-", "_")); len(f.Envs) != 1 || f.Envs[0] != want {
+				t.Errorf("--%s has the variables %v", f.Name, f.Envs)
+			}
+		}
+		flags.WriteString("\n")
+	}
+
+	board := health.NewBoard("")
+	board.Update(func(f *health.Facts) { f.Connections = []health.Connection{{}} })
+	board.Metrics.Requested(whack.Add, 0, false)
+	board.Metrics.XFRMErrors = func() map[string]uint64 { return map[string]uint64{"": 0} }
+	families, err := board.Metrics.Registry.Gather()
+	if err != nil {
+		t.Fatal(err)
+	}
+	metrics.WriteString("| metric | type | labels | meaning |\n|---|---|---|---|\n")
+	for _, family := range families {
+		var labels []string
+		for _, label := range family.GetMetric()[0].GetLabel() {
+			labels = append(labels, label.GetName())
+		}
+		if strings.HasPrefix(family.GetName(), "pluto_") {
+			fmt.Fprintf(&metrics, "| `%s` | %s | %s | %s |\n", family.GetName(), strings.ToLower(family.GetType().String()), strings.Join(labels, ", "), family.GetHelp())
+		}
+	}
+
+	text := read(t, referencePath)
+	for part, content := range map[string]string{"flags": flags.String(), "metrics": metrics.String() + "\n"} {
+		begin := "<!-- generated: " + part + " -->\n\n"
+		between := regexp.MustCompile(`(?s)` + begin + `.*?<!-- end -->`)
+		if !between.MatchString(text) {
+			t.Fatalf("the reference has no place for the %s", part)
+		}
+		text = between.ReplaceAllLiteralString(text, begin+content+"<!-- end -->")
+	}
+	keepInStep(t, referencePath, text)
+}
+
+func TestReferenceHasEveryStatusFieldAndProblem(t *testing.T) {
+	text := read(t, referencePath)
+	var walk func(reflect.Type)
+	walk = func(typ reflect.Type) {
+		if typ.Kind() == reflect.Slice || typ.Kind() == reflect.Pointer {
+			typ = typ.Elem()
+		}
+		if typ.Kind() != reflect.Struct || !strings.HasSuffix(typ.PkgPath(), "health") {
+			return
+		}
+		for field := range typ.Fields() {
+			if key, _, _ := strings.Cut(field.Tag.Get("json"), ","); !strings.Contains(text, "`"+key+"`") {
+				t.Errorf("the reference lacks the field %s", key)
+			}
+			walk(field.Type)
+		}
+	}
+	walk(reflect.TypeFor[health.Status]())
+	for _, code := range health.ProblemCodes {
+		if !strings.Contains(read(t, "../../docs/troubleshooting.md"), "| `"+string(code)+"` |") {
+			t.Errorf("troubleshooting lacks the problem %s", code)
+		}
+	}
+}
+
+func TestManPage(t *testing.T) {
+	roff := strings.NewReplacer("-", `\-`, `\`, `\e`).Replace
+	page := ".TH PLUTO-SUPERVISOR 8\n.SH NAME\npluto\\-supervisor \\- supervise Libreswan's IKE daemon\n.SH DESCRIPTION\n" + summary +
+		"\nEach flag has a variable: PLUTO_SUPERVISOR_ and its name in capitals, with _ for \\-.\n" +
+		"Called by the name\n.BR pluto ,\nit takes pluto's arguments and its own flags from those variables.\n.SH VERBS\n"
+	for _, verb := range verbs(t) {
+		page += ".SS " + roff(usage(verb)) + "\n" + roff(verb.Help) + "\n"
+		for _, f := range verb.Flags {
+			page += ".TP\n.B " + roff(strings.Join(spellings(f), ", ")) + "\n" + roff(f.Help) + "\n"
+			if f.Default != "" && !strings.Contains(f.Help, "default") {
+				page += "Default: " + roff(f.Default) + ".\n"
+			}
+		}
+	}
+	page += ".SH SIGNALS\nSIGTERM and SIGINT stop as \\-\\-on\\-stop says. SIGUSR1 stops and keeps the tunnels. SIGHUP is ignored.\n" +
+		".SH EXIT STATUS\n0 on success, 1 on failure, 2 for a usage error.\n.SH SEE ALSO\n.BR ipsec (8),\n.BR pluto (8)\n"
+	keepInStep(t, "../../packaging/pluto-supervisor.8", page)
+}
+
+func TestCompletions(t *testing.T) {
+	var names []string
+	var bashCases, zshCases, fish string
+	for _, verb := range verbs(t) {
+		names = append(names, verb.Name)
+		words := []string{"--help"}
+		for _, arg := range verb.Positional {
+			words = append(words, strings.FieldsFunc(arg.Enum, func(r rune) bool { return r == ',' })...)
+		}
+		for _, f := range verb.Flags {
+			words = append(words, spellings(f)...)
+		}
+		bashCases += fmt.Sprintf("\t\t%s) words='%s' ;;\n", verb.Name, strings.Join(words, " "))
+		zshCases += fmt.Sprintf("\t%s) compadd -- %s ;;\n", verb.Name, strings.Join(words, " "))
+		fish += fmt.Sprintf("complete -c %s -f -n __fish_use_subcommand -a %s -d %q\n", name, verb.Name, verb.Help)
+		fish += fmt.Sprintf("complete -c %s -n '__fish_seen_subcommand_from %s' -a '%s'\n", name, verb.Name, strings.Join(words, " "))
+	}
+	all := strings.Join(names, " ")
+	keepInStep(t, "../../packaging/completions/fish", fish)
+	keepInStep(t, "../../packaging/completions/zsh", "#compdef "+name+"\nif ((CURRENT == 2)); then\n\tcompadd -- "+all+"\nelse\n\tcase $words[2] in\n"+zshCases+"\tesac\nfi\n")
+	keepInStep(t, "../../packaging/completions/bash", "_pluto_supervisor() {\n\tlocal words='"+all+"'\n\tif ((COMP_CWORD > 1)); then\n\t\tcase ${COMP_WORDS[1]} in\n"+bashCases+
+		"\t\tesac\n\tfi\n\tmapfile -t COMPREPLY < <(compgen -W \"$words\" -- \"${COMP_WORDS[COMP_CWORD]}\")\n}\ncomplete -o default -F _pluto_supervisor "+name+"\n")
+}

@@ -1,0 +1,38 @@
+# The supervisor as a gateway pod's entrypoint. The Secret "ipsec" has the *.conf and *.secrets files.
+apiVersion: v1
+kind: Pod
+metadata:
+  name: gateway
+spec:
+  hostNetwork: true
+  automountServiceAccountToken: false
+  securityContext:
+    seccompProfile: {type: RuntimeDefault}
+  containers:
+    - name: pluto
+      image: localhost/pluto-supervisor:latest
+      imagePullPolicy: IfNotPresent
+      args: [run]
+      securityContext:
+        allowPrivilegeEscalation: false
+        capabilities: {drop: [ALL], add: [NET_ADMIN, NET_BIND_SERVICE]}
+      # Exec probes, because a TCP port on the host's network would be open to all, and could clash.
+      startupProbe:
+        exec: {command: [pluto-supervisor, probe, live]}
+        periodSeconds: 2
+        timeoutSeconds: 5
+        failureThreshold: 60
+      livenessProbe:
+        exec: {command: [pluto-supervisor, probe, live]}
+        timeoutSeconds: 5
+      readinessProbe:
+        exec: {command: [pluto-supervisor, probe, ready]}
+        periodSeconds: 5
+        timeoutSeconds: 5
+      volumeMounts:
+        - {name: run, mountPath: /run/pluto}
+        - {name: config, mountPath: /etc/ipsec.d, readOnly: true}
+  volumes:
+    # It outlives the container, so the next supervisor replays the ledger.
+    - {name: run, emptyDir: {}}
+    - {name: config, secret: {secretName: ipsec, defaultMode: 0400}}

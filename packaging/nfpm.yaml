@@ -1,0 +1,26 @@
+name: pluto-supervisor
+arch: ${GOARCH}
+version: ${VERSION}
+version_schema: none
+section: net
+maintainer: The pluto-supervisor maintainers
+license: Apache-2.0
+description: |
+  Supervisor for Libreswan's IKE daemon
+  A crash, hang, restart or upgrade of pluto costs the traffic no more than a rekey.
+depends: [libreswan]
+rpm:
+  buildhost: reproducible
+scripts:
+  postinstall: packaging/scripts/postinstall
+  postremove: packaging/scripts/postremove
+contents:
+  - {src: "${BINARY}", expand: true, dst: /usr/bin/pluto-supervisor, file_info: {mode: 0755}}
+  - {src: packaging/systemd/pluto-supervisor.conf, dst: /usr/lib/systemd/system/ipsec.service.d/pluto-supervisor.conf, file_info: &plain {mode: 0644}}
+  - {src: packaging/pluto-supervisor.8, dst: /usr/share/man/man8/pluto-supervisor.8, file_info: *plain}
+  - {src: packaging/completions/bash, dst: /usr/share/bash-completion/completions/pluto-supervisor, file_info: *plain}
+  - {src: packaging/completions/zsh, dst: /usr/share/zsh/vendor-completions/_pluto-supervisor, file_info: *plain, packager: deb}
+  - {src: packaging/completions/zsh, dst: /usr/share/zsh/site-functions/_pluto-supervisor, file_info: *plain, packager: rpm}
+  - {src: packaging/completions/fish, dst: /usr/share/fish/vendor_completions.d/pluto-supervisor.fish, file_info: *plain}
+  - {src: packaging/prometheus/alerts.yml, dst: /usr/share/pluto-supervisor/alerts.yml, file_info: *plain}
+  - {src: LICENSE, dst: /usr/share/doc/pluto-supervisor/copyright, file_info: *plain}

@@ -1,0 +1,46 @@
+// Package tools has the build tools, in a module of their own so that the binary's doesn't depend on them.
+package tools
+
+import (
+	"os"
+	"slices"
+	"testing"
+
+	appsv1 "k8s.io/api/apps/v1"
+	corev1 "k8s.io/api/core/v1"
+	"sigs.k8s.io/yaml"
+)
+
+func read[T corev1.Pod | appsv1.DaemonSet](t *testing.T, name string) (object T) {
+	t.Helper()
+	text, err := os.ReadFile("../kubernetes/" + name)
+	if err == nil {
+		err = yaml.UnmarshalStrict(text, &object)
+	}
+	if err != nil {
+		t.Fatalf("%s: %v", name, err)
+	}
+	return object
+}
+
+func TestManifestsFitTheAPIAndAskForLittle(t *testing.T) {
+	for name, spec := range map[string]corev1.PodSpec{
+		"gateway": read[corev1.Pod](t, "gateway.yaml").Spec,
+		"sidecar": read[corev1.Pod](t, "sidecar.yaml").Spec,
+		"hold":    read[appsv1.DaemonSet](t, "hold.yaml").Spec.Template.Spec,
+	} {
+		if spec.HostPID || spec.SecurityContext.SeccompProfile.Type != corev1.SeccompProfileTypeRuntimeDefault {
+			t.Errorf("%s has the host's processes, or not the default seccomp profile", name)
+		}
+		for _, c := range slices.Concat(spec.InitContainers, spec.Containers) {
+			if s := c.SecurityContext; s.Privileged != nil || !slices.Contains(s.Capabilities.Drop, "ALL") || len(s.Capabilities.Add) > 2 {
+				t.Errorf("%s: %s asks for %v", name, c.Name, s)
+			}
+			for _, mount := range c.VolumeMounts {
+				if !slices.ContainsFunc(spec.Volumes, func(v corev1.Volume) bool { return v.Name == mount.Name && v.HostPath == nil }) {
+					t.Errorf("%s: the volume %s is missing, or is the host's", name, mount.Name)
+				}
+			}
+		}
+	}
+}
