@@ -1,6 +1,6 @@
 version: "2"
 run:
-  build-tags: [deploy]
+  build-tags: [deploy, lockdown]
 linters:
   default: standard # errcheck, govet, ineffassign, staticcheck, unused
   enable: [containedctx, depguard, errorlint, exhaustive, misspell, nilerr, nolintlint, unconvert, unparam]
@@ -14,6 +14,8 @@ linters:
               desc: only internal/proc may wait for children
     exhaustive:
       default-signifies-exhaustive: true
+    misspell:
+      ignore-rules: [superviso] # the kernel cuts process names to 15 bytes
     nolintlint:
       require-explanation: true
       require-specific: true

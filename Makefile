@@ -59,7 +59,8 @@ lab:
 	$(LAB) -timeout 75m -v | $(QUIET)
 
 test-long:
-	$(LAB) -timeout 2h -v -long -run 'StaysAway|NewContainer|RealNAT|Liveness|AbsentPeer|BothEnds' | $(QUIET)
+	$(LAB) -timeout 2h -v -long -run 'StaysAway|NewContainer|RealNAT|Liveness|AbsentPeer|BothEnds' -parallel 12 | $(QUIET)
+	$(LAB) -v -tags lockdown -run Lockdown | $(QUIET)
 
 test-deploy:
 	$(LAB) -timeout 2h -v -tags deploy -run '^TestDeploy' -parallel 2 -patience 5m | $(QUIET)

@@ -179,7 +179,7 @@ func TestLedgerCutOrDamagedAnywhere(t *testing.T) {
 	reopen := func(text []byte) ([]string, error) {
 		must(t, os.WriteFile(ledgerPath(dir), text, 0o600))
 		l, err := OpenLedger(dir, "epoch")
-		defer l.Close()
+		l.Close()
 		return names(l), err
 	}
 	for at := bytes.IndexByte(whole, '\n'); at < len(whole); at++ {
@@ -217,7 +217,7 @@ func TestEveryLedgerVersionOpens(t *testing.T) {
 
 	must(t, os.WriteFile(ledgerPath(dir), bytes.Replace(sample, []byte("ledger 1"), []byte("ledger 99"), 1), 0o600))
 	future, err := OpenLedger(dir, "epoch")
-	defer future.Close()
+	future.Close()
 	if err == nil || !strings.Contains(err.Error(), "version 99") || len(future.Entries()) > 0 {
 		t.Errorf("a later format gives %v, %v", names(future), err)
 	}

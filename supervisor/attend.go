@@ -44,7 +44,7 @@ func (l *life) attend(ctx context.Context) {
 			l.cure(wedged, cureAfter)
 			l.collect(ctx, states, min(max(250*time.Millisecond, 4*took), time.Second))
 			owed, due := l.owed()
-			l.report.noteSurvey(surveyResult{roster: l.roster, found: found, states: states, owed: owed, wedged: wedged, serial: l.ledger.Serial()})
+			l.report.noteSurvey(surveyResult{roster: l.roster, found: found, states: states, owed: owed, wedged: wedged, serial: l.rosterSerial})
 			l.board.Update(func(f *health.Facts) { f.Unsurveyed = f.Unsurveyed || found.Unsure })
 			l.publish()
 			l.board.Update(func(f *health.Facts) { f.Unsurveyed = found.Unsure })

@@ -49,6 +49,8 @@ type life struct {
 	ignored     chan []state.Peering
 	// The rest is for whoever has the gate's turn.
 	roster *state.Roster
+	// rosterSerial was the ledger's when the roster was read. Later entries can't be in it.
+	rosterSerial uint64
 	// replayed has pluto's answer for each connection that a client has yet to declare again.
 	replayed map[string]whack.Reply
 	debts    map[state.Peering]*debt

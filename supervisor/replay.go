@@ -125,6 +125,7 @@ func (l *life) listAll(ctx context.Context) ([]whack.State, error) {
 	}
 	l.roster = state.NewRoster(listing.Connections)
 	l.ledger.Enrol(l.roster)
+	l.rosterSerial = l.ledger.Serial()
 	return listing.States, nil
 }
 

@@ -20,8 +20,7 @@ type surveyResult struct {
 	states []whack.State
 	owed   map[string]bool
 	wedged map[string]time.Time
-	// serial is the ledger's at the time. Later entries are not in the roster yet.
-	serial uint64
+	serial uint64 // as life.rosterSerial
 }
 
 // reporter has what the status needs beside the ledger and the keeper.

@@ -3,6 +3,7 @@ package supervisor
 import (
 	"context"
 	"errors"
+	"fmt"
 	"slices"
 	"sync"
 	"time"
@@ -39,13 +40,17 @@ func (o gateOwner) Vet(r whack.Request, err error) (whack.Request, error) {
 	return r, errUpgraded
 }
 
-// Prepare lets a client declare once more what we have already replayed for it.
+// Prepare lets a client declare once more what we have already replayed for it, and delete what we could not.
 func (o gateOwner) Prepare(ctx context.Context, pluto *whack.Client, r whack.Request) (whack.Reply, error) {
 	l := o.current.Load() // set for as long as the gate is open
 	// What is deleted goes at once, so an inherited tunnel must be claimed by then.
 	if r.Ops.Has(whack.Delete|whack.Down) && !r.Ops.Has(whack.Add) && l.rosterStale.Load() &&
 		slices.ContainsFunc(o.keeper.Kept(), func(k state.Kept) bool { return k.Tunnel && !k.Claimed }) {
 		_, _, _ = l.survey(ctx) // if pluto has died, the request finds that out
+	}
+	if e, known := o.ledger.Get(r.Name); r.Ops == whack.Delete && known && !e.Deleted && e.Serial <= l.rosterSerial && !l.roster.Loaded(r.Name) {
+		o.Commit(r, gate.Caller{}, "")
+		return whack.Line(whack.CodeLog, fmt.Sprintf("pluto-supervisor: forgot %q, which was not loaded", r.Name)), nil
 	}
 	added, replayed := l.replayed[r.Name]
 	if !replayed || !r.Ops.Has(whack.Add) || r.Ops.Has(whack.Replace|whack.Delete) {

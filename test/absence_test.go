@@ -314,7 +314,9 @@ func TestRestoreWhenTheListenerIsRefused(t *testing.T) {
 	if status.Preserve != "restore" || !hasProblem(status, health.ProblemPreserve) {
 		t.Fatalf("have %+v", status)
 	}
-	flows := []*lab.Flow{p.connect(cable{}), p.connect(cable{subnet: 1, natt: true})}
+	p.connect(cable{}).Pause(true)
+	// The faster flow gives the gap that the docs quote.
+	flows := []*lab.Flow{p.connect(cable{subnet: 1, natt: true}), p.Flow(p.a.Client(0), p.b.Client(0), 200).Begin()}
 	before := p.a.settled()
 
 	// With IKE cut off, only the restored SAs can carry the traffic.

@@ -144,6 +144,9 @@ func TestHostToHostAndDefaultRouteTunnels(t *testing.T) {
 	})
 }
 
+// foreignSPIs is how the SPIs of plantForeign begin.
+const foreignSPIs = "0x0000770"
+
 // plantForeign adds SAs and policies that are not pluto's, but look as much like it as they can, and returns a check that they are unchanged.
 // With -s in the ip command, that covers their limits and their time of creation too.
 func plantForeign(p pair, ip string) (unchanged func(when string)) {
@@ -155,7 +158,7 @@ func plantForeign(p pair, ip string) (unchanged func(when string)) {
 		ip xfrm policy add src 10.77.0.0/16 dst 10.1.77.0/24 dir in priority 77 tmpl src 192.0.2.77 dst 192.0.2.1 proto esp reqid 16389 mode tunnel
 		ip xfrm policy add src 10.1.77.0/24 dst 10.78.0.0/16 dir out priority 77 action block`)
 	read := func() string {
-		return p.a.Shell(ip + ` xfrm state | grep 'spi 0x000077' | sed 's/oseq 0x[0-9a-f]*//'; ` + ip + ` xfrm policy | grep 'priority 77 '`)
+		return p.a.Shell(ip + ` xfrm state | grep 'spi ` + foreignSPIs + `' | sed 's/oseq 0x[0-9a-f]*//'; ` + ip + ` xfrm policy | grep 'priority 77 '`)
 	}
 	before := read()
 	return func(when string) {
@@ -226,7 +229,7 @@ func TestKeysStayInTheKernel(t *testing.T) {
 		p.a.strike(syscall.SIGSEGV)
 		keys = append(keys, p.a.settled().Keys()...)
 
-		places := map[string]string{"log": p.a.daemon.Output(), "status": p.a.Run("pluto-supervisor", "status", "--json"), "metrics": p.a.get("/metrics")}
+		places := map[string]string{"log": p.a.daemon.Output(), "status": p.a.Run("pluto-supervisor", "status", "--json"), "metrics": p.a.metrics()}
 		lab.Must(t, filepath.WalkDir(p.a.Path("/run/pluto"), func(path string, entry fs.DirEntry, err error) error {
 			if err == nil && entry.Type().IsRegular() {
 				content, _ := os.ReadFile(path)
@@ -250,7 +253,7 @@ func TestKeysStayInTheKernel(t *testing.T) {
 // holdsKey looks for part of a key as bytes, in hex with or without spaces, and in base64 at any alignment.
 func holdsKey(content, key string) bool {
 	raw, _ := hex.DecodeString(key)
-	forms := []string{string(raw[:12]), strings.Trim(fmt.Sprint(raw[:12]), "[]"), fmt.Sprintf("% x", raw[:12]), key[:24]}
+	forms := []string{string(raw[:12]), strings.Trim(fmt.Sprintf("%d", raw[:12]), "[]"), fmt.Sprintf("% x", raw[:12]), key[:24]}
 	for offset := range 3 {
 		forms = append(forms, base64.StdEncoding.EncodeToString(raw[offset:offset+12]))
 	}

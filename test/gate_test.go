@@ -376,7 +376,7 @@ func TestOddNamesStayText(t *testing.T) {
 			t.Errorf("have %v", status.Connections)
 		}
 		wantText(t, g.Run("pluto-supervisor", "status"), `"new\nline"`, "né-日本")
-		wantText(t, g.get("/metrics"), `connection="new\nline"`, `connection="quote\": \"d"`)
+		wantText(t, g.metrics(), `connection="new\nline"`, `connection="quote\": \"d"`)
 		for _, name := range names {
 			g.tryWhack("--name", name, "--delete")
 		}

@@ -276,8 +276,8 @@ func (g *gateway) request(address, method, path string) (code int, body string) 
 	return response.StatusCode, string(text)
 }
 
-func (g *gateway) get(path string) string {
+func (g *gateway) metrics() string {
 	g.t.Helper()
-	_, body := g.request("", http.MethodGet, path)
+	_, body := g.request("", http.MethodGet, "/metrics")
 	return body
 }

@@ -64,7 +64,7 @@ func TestFrozenPlutoIsReplaced(t *testing.T) {
 		}
 		wantText(t, strings.Join(r.Evidence.Requests, "\n"), `add "`+cable{}.name())
 		wantText(t, strings.Join(r.Evidence.Log, "\n"), "established Child SA")
-		wantText(t, p.a.get("/metrics"), `pluto_supervisor_restarts_total{cause="hang"} 1`)
+		wantText(t, p.a.metrics(), `pluto_supervisor_restarts_total{cause="hang"} 1`)
 
 		_, public := p.a.request(address, http.MethodGet, "/status")
 		wantNoText(t, public, "evidence")
@@ -225,7 +225,7 @@ func TestDriftAndMetrics(t *testing.T) {
 		}
 		wantText(t, p.a.Run("pluto-supervisor", "status"), "the kernel lacks esp.", "the kernel lacks the outbound policy")
 		wantFailure(t, p.a.Try("pluto-supervisor", "probe", "converged", "--wait", "200ms"), "not converged")
-		metrics := p.a.get("/metrics")
+		metrics := p.a.metrics()
 		wantText(t, metrics, `drift{kind="sa"} 1`, `drift{kind="policy"} 1`, `state{state="running"} 1`, `restarts_total{cause="crash"} 1`,
 			`request_duration_seconds_count{operation="add"} 1`, `recovery_duration_seconds_count{until="converged"} 1`)
 		for _, counting := range []string{`xfrm_errors_total\{reason="XfrmInNoStates"\}`, `connection_bytes_total\{.*direction="in"\}`, `probe_duration_seconds_count`} {

@@ -103,8 +103,11 @@ func TestUpdownsDaemonOutlivesItsPluto(t *testing.T) {
 		// Its writes are of a flush's size and on a high descriptor, so the veto's filter reports each.
 		p.a.Write("/etc/daemon", `#!/usr/bin/perl
 			open(my $out, ">>", "/run/daemon") or die; select(undef, undef, undef, 0.1) while syswrite($out, "x" x 16) == 16;`)
-		p.a.Write("/etc/updown", "#!/bin/sh\nif mkdir /run/once 2>/dev/null; then setsid /etc/daemon >/dev/null & fi\n")
+		p.a.Write("/etc/updown", "#!/bin/sh\nif mkdir /run/once 2>/dev/null; then setsid /etc/daemon >/dev/null 2>&1 & fi\n")
 		p.configure("start", p.subnets(0, "leftupdown=/etc/updown")...).start().survivesCrash(p.flow(0))
+		if restarts := p.a.status().Restarts; restarts != 1 {
+			t.Errorf("%d restarts", restarts)
+		}
 		written := len(p.a.Read("/run/daemon"))
 		lab.Eventually(t, func() error {
 			if len(p.a.Read("/run/daemon")) == written {
@@ -231,7 +234,7 @@ func TestTwoIdentitiesBehindOneNAT(t *testing.T) {
 		spoof := n.Flow(forger.At(forged), a.Client(0), rate)
 		spoof.OutOnly()
 		spoof.AwaitDark()
-		if wantNoText(t, a.get("/metrics"), `{reason="XfrmInTmplMismatch"} 0`); spoof.Delivered() > 0 {
+		if wantNoText(t, a.metrics(), `{reason="XfrmInTmplMismatch"} 0`); spoof.Delivered() > 0 {
 			t.Errorf("%d forged datagrams came through another's bridge", spoof.Delivered())
 		}
 

@@ -135,6 +135,9 @@ func (g *gateway) handedOver(before lab.Kernel) {
 	lab.Eventually(g.t, func() error {
 		now, states := g.Kernel(), g.whack("--showstates")
 		for _, spi := range now.SPIs() {
+			if strings.HasPrefix(spi, foreignSPIs) {
+				continue
+			}
 			if slices.Contains(before.SPIs(), spi) {
 				return fmt.Errorf("%s: the old SA %s is still there", g.Name, spi)
 			}

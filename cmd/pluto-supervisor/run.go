@@ -48,6 +48,14 @@ func (f plutoFlags) dir() (rundir.Dir, error) {
 	return absolute(cmp.Or(f.Rundir, theirs, rundir.Default))
 }
 
+// withConfig names the config as the stock unit does. Without that, pluto would ignore "config setup".
+func (f plutoFlags) withConfig() libreswan.Args {
+	if libreswan.Args(f.PlutoArgs).Has(libreswan.OptConfig) {
+		return f.PlutoArgs
+	}
+	return append([]string{"--config", libreswan.DefaultConfig}, f.PlutoArgs...)
+}
+
 func absolute(path string) (rundir.Dir, error) {
 	abs, err := filepath.Abs(path)
 	return rundir.Dir(abs), err
@@ -77,10 +85,7 @@ func (c *runCommand) Run() error {
 	if endsAtOnce(args) {
 		return usageError{errors.New("with --help, --version or --selftest pluto exits at once: run pluto itself for those")}
 	}
-	// As the stock unit does. Without it, pluto would ignore "config setup".
-	if !args.Has(libreswan.OptConfig) {
-		c.PlutoArgs = append([]string{"--config", libreswan.DefaultConfig}, args...)
-	}
+	c.PlutoArgs = c.withConfig()
 	return c.supervise(nil)
 }
 

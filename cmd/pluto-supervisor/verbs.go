@@ -133,7 +133,7 @@ func (c *doctorCommand) Run() error {
 	if err = errors.Join(dirErr, err); err != nil {
 		return err
 	}
-	doctor := health.Doctor{Reaper: reaper, ExecDir: c.Execdir, Dir: dir, PlutoArgs: c.PlutoArgs}
+	doctor := health.Doctor{Reaper: reaper, ExecDir: c.Execdir, Dir: dir, PlutoArgs: c.withConfig()}
 	if !health.WriteFindings(os.Stdout, doctor.Examine(context.Background())) {
 		return errors.New("tunnels won't work until the failures above are mended")
 	}

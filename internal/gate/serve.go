@@ -215,7 +215,7 @@ func (g *Gate) follow(x *exchange) error {
 			}
 			return nil
 		case <-release:
-			go g.track(&Unanswered{Request: x.request, Since: x.sent}, finished)
+			g.track(&Unanswered{Request: x.request, Since: x.sent}, finished)
 			return nil
 		}
 	}
@@ -227,8 +227,12 @@ func (g *Gate) track(u *Unanswered, finished <-chan error) {
 	g.mu.Lock()
 	g.unanswered[u] = true
 	g.mu.Unlock()
-	<-finished
-	g.mu.Lock()
-	defer g.mu.Unlock()
-	delete(g.unanswered, u)
+	go func() {
+		if err := <-finished; err != nil {
+			g.Log.Debug("a request has ended with its pluto", "request", u.Request.String())
+		}
+		g.mu.Lock()
+		defer g.mu.Unlock()
+		delete(g.unanswered, u)
+	}()
 }

@@ -13,6 +13,7 @@ type Reply string
 
 // Codes that mean the same in every version.
 const (
+	CodeLog           = 2
 	CodeDuplicateName = 20
 	CodeUnknownName   = 21
 	CodeNotListening  = 24
