@@ -98,7 +98,7 @@ func TestPreflightAndPlutosArguments(t *testing.T) {
 		wantText(t, g.whack("--rundir", g.rundir, "--status"), `"mine"`, "nssdir=/srv/nss", "lab vendor")
 		wantText(t, g.Run("pluto-supervisor", "status", "--rundir", g.rundir), "mine", "loaded", "Libreswan "+v.Name)
 		wantText(t, g.Run("cat", "/proc/sys/net/core/xfrm_acq_expires"), "77")
-		wantText(t, g.Run("nft", "list", "ruleset"), "all-ipsec-input")
+		wantText(t, g.Run("nft", "list", "ruleset"), "all-ipsec")
 
 		heardPluto := false
 		for line := range strings.Lines(g.daemon.Output()) {
@@ -116,7 +116,7 @@ func TestPreflightAndPlutosArguments(t *testing.T) {
 		created, err := os.Stat(g.Path("/srv/nss/key4.db"))
 		lab.Must(t, err)
 		g.whack("--rundir", g.rundir, "--shutdown")
-		wantNoText(t, g.Run("nft", "list", "ruleset"), "all-ipsec-input")
+		wantNoText(t, g.Run("nft", "list", "ruleset"), "all-ipsec")
 		g.supervise(args...)
 		if now, err := os.Stat(g.Path("/srv/nss/key4.db")); err != nil || !os.SameFile(created, now) || !now.ModTime().Equal(created.ModTime()) {
 			t.Errorf("the NSS database was made again (%v)", err)

@@ -1,0 +1,156 @@
+package test
+
+import (
+	"flag"
+	"fmt"
+	"maps"
+	"math/rand/v2"
+	"os"
+	"slices"
+	"strings"
+	"syscall"
+	"testing"
+
+	"github.com/google/go-cmp/cmp"
+
+	"pluto-supervisor/health"
+	"pluto-supervisor/test/lab"
+)
+
+var (
+	faults = flag.Int("faults", 15, "how many faults the soak deals on each version")
+	seed   = flag.Uint64("seed", 1, "what the soak's faults follow from")
+)
+
+// A soak is two supervised gateways under random faults, and a model of what should be up between them.
+type soak struct {
+	pair
+	random *rand.Rand
+	// flows has the traffic of each cable that should be up, by subnet.
+	flows map[int]*lab.Flow
+	// lossy ends the loss of IKE packets, while there is one.
+	lossy func()
+}
+
+const soakCables = 4
+
+var soakFlags = []string{"--probe-timeout", "3s"}
+
+func soakCable(i int) cable { return cable{subnet: i, extra: []string{"--pfs", "--retransmit-timeout", "15"}} }
+
+// toggle adds a cable that isn't there, or deletes one that is.
+func (s *soak) toggle(i int) {
+	if flow := s.flows[i]; flow != nil {
+		sealed(s.t, flow)
+		flow.Pause(true)
+		delete(s.flows, i)
+		s.a.whack("--delete", "--name", soakCable(i).name())
+		return
+	}
+	soakCable(i).declare(s.a, s.b)
+	s.flows[i] = s.Flow(s.a.Client(i), s.b.Client(i), rate/2)
+}
+
+func (s *soak) faults() map[string]func() {
+	someCable := func() int { return s.random.IntN(soakCables) }
+	// The next fault may come at any point of the recovery from this one.
+	signal := func(g *gateway, sig syscall.Signal) func() {
+		return func() {
+			pid := g.awaitStatus("a pluto", func(s health.Status) bool { return s.Pluto.Pid != 0 }).Pluto.Pid
+			_ = syscall.Kill(pid, sig) // an earlier fault may just have ended it
+		}
+	}
+	return map[string]func(){
+		"kill pluto":    signal(s.a, syscall.SIGKILL),
+		"freeze pluto":  signal(s.a, syscall.SIGSTOP),
+		"kill the peer": signal(s.b, syscall.SIGKILL),
+		"kill the supervisor": func() {
+			s.a.daemon.Stop(syscall.SIGKILL)
+			s.a.supervise(soakFlags...)
+		},
+		"restart":       func() { s.a.Run("pluto-supervisor", "restart") },
+		"rekey":         func() { s.a.tryWhack("--name", soakCable(someCable()).name(), rekeyOption(s.a.System), "--asynchronous") },
+		"add or delete": func() { s.toggle(someCable()) },
+		"lose IKE packets": func() {
+			if s.lossy == nil {
+				s.lossy = s.b.dropIKE("numgen inc mod 3 0")
+			}
+		},
+	}
+}
+
+// check lets the gateways settle, and compares them with the model.
+func (s *soak) check() {
+	s.t.Helper()
+	if s.lossy != nil {
+		s.lossy()
+		s.lossy = nil
+	}
+	var want []string
+	for i := range s.flows {
+		want = append(want, soakCable(i).name())
+	}
+	slices.Sort(want)
+	if diff := cmp.Diff(want, slices.Sorted(maps.Keys(s.a.loaded()))); diff != "" {
+		s.t.Fatalf("a connection was lost or revived:\n%s", diff)
+	}
+	for _, flow := range s.flows {
+		flow.Measure()
+		sealed(s.t, flow)
+	}
+	lab.Eventually(s.t, func() error {
+		status, kernel, states := s.a.status(), s.a.Kernel(), s.a.whack("--showstates")
+		for _, spi := range kernel.SPIs() {
+			if !strings.Contains(states, strings.TrimLeft(spi, "0x")+"@") {
+				return fmt.Errorf("the SA %s is left over", spi)
+			}
+		}
+		// Out, in, forward and the guard.
+		if !status.Converged.OK || len(kernel.Policies) != 4*len(s.flows) || len(s.a.Pids("")) != 2 {
+			return fmt.Errorf("converged: %v; %d policies for %d cables; processes %v", status.Converged, len(kernel.Policies), len(s.flows), s.a.Pids(""))
+		}
+		return nil
+	})
+}
+
+// usage is the supervisor's open descriptors and resident KiB.
+func (g *gateway) usage() (descriptors, resident int) {
+	g.t.Helper()
+	open, err := os.ReadDir(fmt.Sprintf("/proc/%d/fd", g.daemon.Pid()))
+	lab.Must(g.t, err)
+	_, after, _ := strings.Cut(g.Read(fmt.Sprintf("/proc/%d/status", g.daemon.Pid())), "RssAnon:")
+	_, err = fmt.Sscan(after, &resident)
+	lab.Must(g.t, err)
+	return len(open), resident
+}
+
+func TestSoak(t *testing.T) {
+	eachVersion(t, func(t *testing.T, v lab.System) {
+		s := &soak{pair: newPair(t, v), random: rand.New(rand.NewPCG(*seed, 0)), flows: map[int]*lab.Flow{}}
+		s.a.supervise(soakFlags...)
+		s.b.supervise()
+		for i := range soakCables {
+			soakCable(i).add(s.b, s.a)
+			s.b.whack("--route", "--name", soakCable(i).name())
+			s.toggle(i)
+		}
+		s.check()
+		descriptors, resident := s.a.usage()
+
+		kinds := s.faults()
+		names := slices.Sorted(maps.Keys(kinds))
+		var recent []string
+		t.Cleanup(func() { t.Logf("seed %d; the last faults were %q", *seed, recent) })
+		for n := 1; n <= *faults; n++ {
+			name := names[s.random.IntN(len(names))]
+			recent = append(recent[max(0, len(recent)-9):], name)
+			if kinds[name](); n%5 == 0 || n == *faults {
+				s.check()
+			}
+		}
+		// The slack is for a probe in flight, and for the collector's own rhythm.
+		if d, r := s.a.usage(); d > descriptors+3 || r > resident+8<<10 {
+			t.Errorf("the supervisor went from %d descriptors and %d KiB to %d and %d", descriptors, resident, d, r)
+		}
+	})
+}
