@@ -44,7 +44,7 @@ func (l *life) owe(now time.Time) {
 			peers = []netip.Addr{c.Remote.Host}
 		}
 		for _, peer := range peers {
-			if loaded && !c.Shunt && !e.Idle() {
+			if loaded && !c.Shunt && !c.Leases && !e.Idle() {
 				l.debts[peering(c, peer)] = &debt{due: now.Add(state.Stagger(e.Role, c.Local.Host, peer))}
 			}
 		}
@@ -56,7 +56,7 @@ func (l *life) reckon(now time.Time, found state.Findings) {
 	kept := map[state.Peering]bool{}
 	for _, k := range l.keeper.Kept() {
 		c, loaded := l.roster.Get(k.Name)
-		if !loaded || !k.Claimed || k.Draining || c.Template() && !k.Peer.IsValid() {
+		if !loaded || c.Leases || !k.Claimed || k.Draining || c.Template() && !k.Peer.IsValid() {
 			continue
 		}
 		p := peering(c, k.Peer)

@@ -117,7 +117,7 @@ func (l *life) launch() (err error) {
 	l.client = &whack.Client{Protocol: l.build.protocol, Install: l.Install, Socket: l.Dir.PlutoSocket()}
 	l.inputs = inputs{secrets: libreswan.Tree{Root: l.setup.Secrets}, addresses: addressStamp()}
 	l.inputs.stamp = l.inputs.secrets.Stamp()
-	showInterface := l.hideInterface()
+	showLink := l.hideLink()
 	l.acrossFlush(func() {
 		if err = l.spawn(); err != nil {
 			return
@@ -129,14 +129,14 @@ func (l *life) launch() (err error) {
 		}
 	})
 	if err != nil {
-		showInterface(l.ctx)
+		showLink(l.ctx)
 		return err
 	}
 	var ctx context.Context
 	ctx, l.stopWork = context.WithCancel(l.ctx)
 	l.work.Go(func() {
 		answering := l.awaitAnswer(ctx)
-		showInterface(ctx)
+		showLink(ctx)
 		for answering && !l.replay(ctx) {
 			// A pluto that is dying ends this, and the probe sees to one that isn't.
 			answering = sleep(ctx, time.Second)

@@ -4,14 +4,12 @@ import (
 	"context"
 	"errors"
 	"fmt"
-	"net"
 	"sync"
 
 	"pluto-supervisor/health"
 	"pluto-supervisor/internal/libreswan"
 	"pluto-supervisor/internal/veto"
 	"pluto-supervisor/internal/whack"
-	"pluto-supervisor/internal/xfrm"
 )
 
 // A build is one installed Libreswan, as we have measured it.
@@ -121,27 +119,4 @@ func (l *life) choosePreserve() Preserve {
 	}
 	l.problem(health.ProblemPreserve, problem)
 	return choice
-}
-
-// hideInterface gets 4.x past a leftover ipsec1: on finding that, it refuses every ipsec-interface= connection for
-// the rest of its life. It looks once, at the first such add. So the link has another name until we have made one.
-func (l *life) hideInterface() (show func(context.Context)) {
-	const name, hidden, probe = "ipsec1", "ipsec1-kept", "pluto-supervisor"
-	if l.build.version.Before5() {
-		if _, err := xfrm.RenameLink(name, hidden); err != nil {
-			l.problem(health.ProblemPreflight, fmt.Errorf("Libreswan 4 won't load ipsec-interface= connections while %s exists, and renaming it failed: %w: delete it and restart", name, err)) //nolint:staticcheck // a name
-		}
-	}
-	return func(ctx context.Context) {
-		if _, err := net.InterfaceByName(hidden); err != nil {
-			return
-		}
-		// Its addresses are nobody's, so it is never oriented and touches nothing. All that counts is that pluto has looked.
-		_, _ = l.client.Whack(ctx, "--name", probe, "--psk", "--encrypt", "--ipsec-interface", "yes", "--host", "192.0.0.170", "--to", "--host", "192.0.0.171")
-		_, err := xfrm.RenameLink(hidden, name)
-		_, _ = l.client.Ask(ctx, whack.Delete, probe)
-		if err != nil {
-			l.problem(health.ProblemPreflight, fmt.Errorf("renaming the link %s back to %s: %w", hidden, name, err))
-		}
-	}
 }

@@ -13,6 +13,11 @@ import (
 	"pluto-supervisor/state"
 )
 
+// recorder is for a caller that has the lock of the builds.
+func (l *life) recorder() whack.Recorder {
+	return whack.Recorder{Install: l.Install, Socket: l.Dir.Recorder(), Network: l.build.protocol.Network()}
+}
+
 // refreshLedger makes the ledger fit for the pluto that is about to start. After an operator's restart the
 // config file is the truth for what came from it, and after an upgrade every recording must be made again.
 func (l *life) refreshLedger() {
@@ -22,7 +27,7 @@ func (l *life) refreshLedger() {
 	}
 	l.builds.Lock()
 	defer l.builds.Unlock()
-	recorder := whack.Recorder{Install: l.Install, Socket: l.Dir.Recorder(), Network: protocol.Network()}
+	recorder := l.recorder()
 	reload := l.ledger.Globals().Reload
 	byConfig := map[string][]state.Entry{}
 	for _, e := range l.ledger.Entries() {

@@ -280,6 +280,7 @@ func TestRoadWarriorWithAnAddressPool(t *testing.T) {
 		p.a.awaitState("c", health.Bridged)
 		lab.Throughout(t, 6*time.Second, func() error { return p.a.probe("ready") })
 		survived(t, flow)
+		wantNoText(t, p.a.daemon.Output(), "initiating")
 		p.b.whack("--crash", p.a.Addr.String())
 		p.a.handedOver(before)
 		sealed(t, flow.Begin())

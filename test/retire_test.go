@@ -16,7 +16,7 @@ import (
 // stayBridged crashes a's pluto while its peer hears no IKE, so that the bridges stay until lift is called.
 func (p pair) stayBridged() (lift func()) {
 	p.t.Helper()
-	p.a.await("converged")
+	p.a.settled()
 	lift = p.b.dropIKE("")
 	p.a.crash()
 	return lift
@@ -108,13 +108,16 @@ func TestKeepForEndsInAClosedSelector(t *testing.T) {
 	eachVersion(t, func(t *testing.T, v lab.System) {
 		p := newPair(t, v)
 		unloadable := p.subnets(1, "auto=start")
-		p.configure("start", unloadable...).start("--keep-for", "14s", "--claim-timeout", "1s").a.await("converged")
+		p.configure("start", unloadable...).start("--keep-for", "20s", "--claim-timeout", "1s").a.await("converged")
 		flows := []*lab.Flow{p.connect(cable{}), p.flow(1)}
 		// The config still has it, and passes the check, but pluto rejects it.
 		p.a.Write(configPath, p.section("c", append(unloadable, "esp=nonsense")...))
 		lift := p.stayBridged()
-		wantText(t, p.a.awaitState("c", health.Bridged).Detail+p.a.Run("pluto-supervisor", "status"), "bridged")
+		p.a.awaitStatus("c bridged, and why", func(s health.Status) bool {
+			return connection(s, "c").State == health.Bridged && strings.Contains(connection(s, "c").Detail, "not loaded")
+		})
 		survived(t, flows...)
+		p.a.Favour(false)
 
 		p.a.awaitKernel("no SA", func(k lab.Kernel) bool { return len(k.SAs) == 0 })
 		wantText(t, p.a.awaitState("c", health.Stuck).Detail, "not loaded")

@@ -36,7 +36,9 @@ const soakCables = 4
 
 var soakFlags = []string{"--probe-timeout", "3s"}
 
-func soakCable(i int) cable { return cable{subnet: i, extra: []string{"--pfs", "--retransmit-timeout", "15"}} }
+func soakCable(i int) cable {
+	return cable{subnet: i, extra: []string{"--pfs", "--retransmit-timeout", "15"}}
+}
 
 // toggle adds a cable that isn't there, or deletes one that is.
 func (s *soak) toggle(i int) {
@@ -68,8 +70,10 @@ func (s *soak) faults() map[string]func() {
 			s.a.daemon.Stop(syscall.SIGKILL)
 			s.a.supervise(soakFlags...)
 		},
-		"restart":       func() { s.a.Run("pluto-supervisor", "restart") },
-		"rekey":         func() { s.a.tryWhack("--name", soakCable(someCable()).name(), rekeyOption(s.a.System), "--asynchronous") },
+		"restart": func() { s.a.Run("pluto-supervisor", "restart") },
+		"rekey": func() {
+			s.a.tryWhack("--name", soakCable(someCable()).name(), rekeyOption(s.a.System), "--asynchronous")
+		},
 		"add or delete": func() { s.toggle(someCable()) },
 		"lose IKE packets": func() {
 			if s.lossy == nil {

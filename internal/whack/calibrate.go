@@ -84,13 +84,8 @@ func calibrate(ctx context.Context, recorder Recorder) (*Protocol, error) {
 	if failure != nil {
 		return nil, failure
 	}
-	config := recorder.Socket + ".conf"
-	defer os.Remove(config)
-	if err := os.WriteFile(config, []byte(sampleConfig), 0o600); err != nil {
-		return nil, err
-	}
 	var err error
-	if s.fromAddconn, err = one(recorder.Addconn(ctx, config, sampleName)); err != nil {
+	if s.fromAddconn, err = recorder.Section(ctx, sampleName, sampleConfig); err != nil {
 		return nil, err
 	}
 	p, err := s.protocol()

@@ -30,6 +30,8 @@ type Connection struct {
 	Routed, Up bool
 	// Shunt is set for a passthrough or drop connection, and Marked if its policies have a mark.
 	Shunt, Marked bool
+	// Leases is set if it gives its peers their addresses, which they can only ask for as initiators.
+	Leases bool
 }
 
 // A State is an IKE or Child SA, or a Child SA that waits for its IKE SA.
@@ -84,6 +86,8 @@ func (c *Connection) addDetail(detail string) {
 	case "policy":
 		flags := strings.Split(strings.TrimSuffix(value, ";"), "+")
 		c.Up, c.Shunt = slices.Contains(flags, "UP"), slices.Contains(flags, "NEVER_NEGOTIATE")
+	case "modecfg info":
+		c.Leases = strings.HasPrefix(value, "us:server")
 	case "aliases":
 		c.Aliases = strings.Fields(value)
 	case "nflog-group":

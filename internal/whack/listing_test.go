@@ -33,8 +33,9 @@ var connectionLines = map[string]Connection{
 	`"v6": fd00:1::/64/TCP/22===[2001:db8::1]:4501[@a]...2001:db8::2===fd00:2::/64/TCP; unrouted-bare-negotiation; my_ip=unset;`: {
 		Name: "v6", Parsed: true, Local: end("2001:db8::1", subnet("fd00:1::/64", 6, 22)), Remote: end("2001:db8::2", subnet("fd00:2::/64", 6, 0)),
 	},
-	`"any": 0.0.0.0/0===192.0.2.1[@a,MS+S=C]...%any[C=US, CN=b\=\=\=c...d,+MC+S=C]==={10.9.0.1-10.9.0.9}; unrouted; my_ip=unset;`: {
-		Name: "any", Parsed: true, Local: end("192.0.2.1", subnet("0.0.0.0/0", 0, 0)),
+	`"any": 0.0.0.0/0===192.0.2.1[@a,MS+S=C]...%any[C=US, CN=b\=\=\=c...d,+MC+S=C]==={10.9.0.1-10.9.0.9}; unrouted; my_ip=unset;
+"any":   modecfg info: us:server, them:client, modecfg policy:push;`: {
+		Name: "any", Parsed: true, Leases: true, Local: end("192.0.2.1", subnet("0.0.0.0/0", 0, 0)),
 	},
 	`"q": "x/1x0": 192.0.2.1---192.0.2.9...192.0.2.2; routed-never-negotiate; my_ip=unset;
 "q": "x/1x0":   policy: IKEv2+AUTH_NEVER+ROUTE+PASS+NEVER_NEGOTIATE;

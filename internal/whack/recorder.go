@@ -26,6 +26,16 @@ func (r Recorder) Addconn(ctx context.Context, config string, names ...string) (
 	return r.record(ctx, r.Install.Addconn, append([]string{"--config", config, "--"}, names...))
 }
 
+// Section returns the one request that addconn sends for the text of a conn section.
+func (r Recorder) Section(ctx context.Context, name, text string) ([]byte, error) {
+	config := r.Socket + ".conf"
+	defer os.Remove(config)
+	if err := os.WriteFile(config, []byte(text), 0o600); err != nil {
+		return nil, err
+	}
+	return one(r.Addconn(ctx, config, name))
+}
+
 func (r Recorder) record(ctx context.Context, program string, args []string) ([][]byte, error) {
 	_ = os.Remove(r.Socket)
 	listener, err := net.Listen(r.Network, r.Socket)

@@ -114,7 +114,7 @@ func (n *Net) newGateway(name string, system System) *Host {
 // What a handover loses is the time that two plutos take to answer each other, and must not be others' work.
 func (h *Host) Favour(ahead bool) {
 	h.t.Helper()
-	weight := map[bool]string{true: "1000", false: "20"}[ahead]
+	weight := map[bool]string{true: "1000", false: "100"}[ahead]
 	for _, g := range h.net.gateways {
 		Must(h.t, os.WriteFile(g.cgroup+"/cpu.weight", []byte(weight), 0))
 	}
