@@ -21,7 +21,7 @@ SHELL := bash
 need = command -v $(1) >/dev/null || { echo "installing $(2)"; $(SUDO) apt-get -qq update || true; \
 	$(SUDO) env DEBIAN_FRONTEND=noninteractive apt-get -qq install -y --no-install-recommends $(2); }
 
-.PHONY: build install demo test lint unit lab test-long test-deploy fuzz dist image clean
+.PHONY: build install demo test lint unit lab test-long test-deploy soak fuzz dist image clean
 
 build:
 	$(BUILD) -o bin/pluto-supervisor ./cmd/pluto-supervisor
@@ -59,11 +59,16 @@ lab:
 	$(LAB) -timeout 75m -v | $(QUIET)
 
 test-long:
-	$(LAB) -timeout 2h -v -long -run 'StaysAway|NewContainer|RealNAT|Liveness|AbsentPeer|BothEnds' -parallel 12 | $(QUIET)
+	$(LAB) -timeout 2h -v -long -run 'StaysAway|NewContainer|RealNAT|Liveness|AbsentPeer|BothEnds' -parallel 12 -patience 5m | $(QUIET)
 	$(LAB) -v -tags lockdown -run Lockdown | $(QUIET)
 
 test-deploy:
 	$(LAB) -timeout 2h -v -tags deploy -run '^TestDeploy' -parallel 2 -patience 5m | $(QUIET)
+
+FAULTS ?= 500
+SEED   ?= 1
+soak:
+	$(LAB) -timeout 6h -v -run '^TestSoak$$' -faults $(FAULTS) -seed $(SEED) | $(QUIET)
 
 FUZZTIME ?= 30s
 fuzz:

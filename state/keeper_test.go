@@ -156,6 +156,22 @@ func TestPacketsDecideTheHandover(t *testing.T) {
 	}
 }
 
+func TestAPeerThatNeverMovesIsAskedLessAndLess(t *testing.T) {
+	synctest.Test(t, func(t *testing.T) {
+		m, k, c := crashed(t, "", nil)
+		old := c.in
+		m.establish(&c, 16393, 200)
+		retries := 0
+		for range 3600 {
+			m.sa(old).Packets++
+			retries += len(tend(t, k, time.Second))
+		}
+		if retries != 11 {
+			t.Errorf("%d retries in an hour", retries)
+		}
+	})
+}
+
 func TestBridgeFollowsThePeerAfterARekey(t *testing.T) {
 	for name, tt := range map[string]struct{ receivingOn, sendsOn uint32 }{
 		"the peer has the new SAs": {201, 200}, "the peer never got them": {101, 100}, "no traffic": {0, 200},

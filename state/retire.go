@@ -14,6 +14,7 @@ const (
 	// quietAfter is how long both the old and the new SAs may be silent before we take the new ones on trust.
 	quietAfter = 2 * time.Second
 	// retryAfter is how long the peer may ignore the new SAs before we negotiate again.
+	// It doubles each time, since that also interrupts the peer's other tunnels.
 	retryAfter = 5 * time.Second
 )
 
@@ -24,6 +25,7 @@ type progress struct {
 	// successor is the new outbound SA, and since is when it appeared or was last given up on.
 	successor xfrm.SAID
 	since     time.Time
+	retries   int
 }
 
 // A Peering is a connection and the peer that it was up with.
@@ -86,8 +88,8 @@ func (r *retirer) tunnel(k *kept, record *keptRecord) {
 				retired = append(retired, deletePolicy{s.bridge.Key})
 				continue
 			}
-			if r.now.Sub(p.since) > retryAfter+Stagger("", local, peer) {
-				r.retry, p.since = append(r.retry, Peering{record.name, local, peer}), r.now
+			if r.now.Sub(p.since) > retryAfter<<min(p.retries, 7)+Stagger("", local, peer) {
+				r.retry, p.since, p.retries = append(r.retry, Peering{record.name, local, peer}), r.now, p.retries+1
 			}
 		}
 		remaining++

@@ -158,7 +158,7 @@ func plantForeign(p pair, ip string) (unchanged func(when string)) {
 		ip xfrm policy add src 10.77.0.0/16 dst 10.1.77.0/24 dir in priority 77 tmpl src 192.0.2.77 dst 192.0.2.1 proto esp reqid 16389 mode tunnel
 		ip xfrm policy add src 10.1.77.0/24 dst 10.78.0.0/16 dir out priority 77 action block`)
 	read := func() string {
-		return p.a.Shell(ip + ` xfrm state | grep 'spi ` + foreignSPIs + `' | sed 's/oseq 0x[0-9a-f]*//'; ` + ip + ` xfrm policy | grep 'priority 77 '`)
+		return p.a.Shell(ip + ` xfrm state | grep 'spi ` + foreignSPIs + `' | sed 's/oseq 0x[0-9a-f]*//'; ` + ip + ` xfrm policy | grep 'priority 77 ' | sort`)
 	}
 	before := read()
 	return func(when string) {
