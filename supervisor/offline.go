@@ -78,7 +78,8 @@ func Hold(ctx context.Context, log hclog.Logger, keepFor time.Duration) error {
 			}
 			lastErr = fmt.Sprint(err)
 		}
-		if !sleep(ctx, 50*time.Millisecond+4*time.Since(began)) {
+		// Bounded, because keepalives are due however slow the host is.
+		if !sleep(ctx, min(50*time.Millisecond+4*time.Since(began), time.Second)) {
 			return nil
 		}
 		select {

@@ -28,7 +28,7 @@ func TestContainerStaysAway(t *testing.T) {
 	eachVersion(t, func(t *testing.T, v lab.System) {
 		p := newPair(t, v)
 		p.b.stock()
-		p.a.Start("pluto-supervisor", "hold")
+		hold := p.a.Start("pluto-supervisor", "hold")
 		p.a.superviseInContainer()
 		ends := func(id, family string, a, b netip.Addr, port string, subnetA, subnetB netip.Prefix) []string {
 			return strings.Fields(fmt.Sprintf("--name %s %s --id @a-%[1]s --host %[3]v --ikeport %[5]s --client %[6]v --to --id @b-%[1]s --host %[4]v --ikeport %[5]s --client %[7]v",
@@ -55,6 +55,9 @@ func TestContainerStaysAway(t *testing.T) {
 			t.Fatalf("%d SAs use NAT-T, want 6", n)
 		}
 
+		for _, port := range []string{"udp4-4500", "udp6-4500", "udp4-4501"} {
+			p.a.awaitLog(hold, port)
+		}
 		p.a.killContainer()
 		p.a.stayAway(flows...)
 		if limited := strings.Count(p.a.Run("ip", "-s", "xfrm", "state"), "hard 288"); limited != 6 {
@@ -108,18 +111,19 @@ func TestNewContainerClaimsWhatIsDeclaredAgain(t *testing.T) {
 func TestHoldKeepsARealNATOpen(t *testing.T) {
 	eachVersion(t, func(t *testing.T, v lab.System) {
 		n := lab.NewNet(t)
-		p := pair{n, t, newGateway(t, n.HostsBehindNAT(8*time.Second, v, "a")[0]), newGateway(t, n.Host("b", v))}
+		p := pair{n, t, newGateway(t, n.HostsBehindNAT(12*time.Second, v, "a")[0]), newGateway(t, n.Host("b", v))}
 		p.a.setup("keep-alive=3")
 		p.a.Write(configPath, p.section("c", p.subnets(0, "auto=start")...))
 		p.b.Write(configPath, p.section("c", p.subnets(0, "left=%any")...))
 		p.b.stock()
-		p.a.Start("pluto-supervisor", "hold")
+		hold := p.a.Start("pluto-supervisor", "hold")
 		p.a.superviseInContainer()
 		flow := p.flow(0)
 		before := p.a.settled()
 
 		// With no traffic, only keepalives can hold the mapping; and a new one would have another port.
 		flow.Pause(true)
+		p.a.awaitLog(hold, "udp4-4500")
 		p.a.killContainer()
 		p.a.stayAway(flow)
 		flow.Pause(false)
