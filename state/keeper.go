@@ -129,6 +129,11 @@ func (k *Keeper) finish(v *view, p plan) error {
 			return errors.Join(err, lookErr)
 		}
 	}
+	return errors.Join(err, k.summarise(v))
+}
+
+// summarise lists what is kept, and tells the hold of the tunnels.
+func (k *Keeper) summarise(v *view) error {
 	k.kept = nil
 	var managed, unmanaged []xfrm.SA
 	for id, record := range k.snap.kept {
@@ -143,10 +148,10 @@ func (k *Keeper) finish(v *view, p plan) error {
 			managed = append(managed, v.sas[record.sas[0]])
 		}
 	}
-	if k.config.Hold != nil {
-		err = errors.Join(err, k.config.Hold.Serve(managed, unmanaged))
+	if k.config.Hold == nil {
+		return nil
 	}
-	return err
+	return k.config.Hold.Serve(managed, unmanaged)
 }
 
 func (k *Keeper) save() {
@@ -246,83 +251,4 @@ func (k *Keeper) Tend() (retry []Peering, changed bool, err error) {
 	before := len(k.snap.kept)
 	err = k.finish(v, r.plan)
 	return r.retry, len(r.plan) > 0 || len(k.snap.kept) != before, err
-}
-
-// ErrOutdated means that the kernel was changed under a survey, which should be tried again.
-var ErrOutdated = errors.New("the survey was overtaken by events")
-
-// Survey reads the kernel, then calls list for pluto's account, and brings the snapshot and the guards up to date.
-// list is told whether a policy has turned up that only a fresh roster could explain.
-func (k *Keeper) Survey(list func(unexplained bool) (*Roster, []whack.State, error), standing func(string) Standing) (Findings, error) {
-	k.mu.Lock()
-	earlier := k.takeNews()
-	epoch := k.epoch
-	dump, err := k.config.Kernel.Dump()
-	unexplained := slices.ContainsFunc(dump.Policies, func(p xfrm.Policy) bool {
-		_, recorded := k.snap.sites[p.Key]
-		return p.Dir == xfrm.Out && p.User == 0 && !recorded && !isTunnel(p) && len(k.roster.at(p.Key)) > 0
-	})
-	k.mu.Unlock()
-	if err != nil {
-		return Findings{}, err
-	}
-	roster, states, err := list(unexplained)
-	if err != nil {
-		return Findings{}, err
-	}
-
-	k.mu.Lock()
-	defer k.mu.Unlock()
-	hints := k.takeNews()
-	if k.roster = roster; k.epoch != epoch {
-		return Findings{}, ErrOutdated
-	}
-	clear(k.snap.foreign)
-	s := surveyor{
-		view: newView(dump, k.snap), snap: k.snap, roster: roster, hints: hints, condemned: k.condemned,
-		standing: standing, claimTimeout: k.config.ClaimTimeout, now: time.Now(),
-	}
-	s.run(states)
-	k.condemned = map[uint32]bool{}
-	for id := range s.listed {
-		if s.condemned[id.SPI] {
-			k.condemned[id.SPI] = true
-		}
-	}
-	k.forgetHints(earlier, s.view)
-
-	// An SA that came or went between the dump and the listing looks like drift once, but not twice.
-	suspected := map[Drift]bool{}
-	s.found.Drift = slices.DeleteFunc(s.found.Drift, func(d Drift) bool {
-		suspected[d] = true
-		return !k.drift[d]
-	})
-	k.drift, s.found.Unsure = suspected, len(suspected) > len(s.found.Drift)
-
-	// Tend may have been at work since the dump, so what is kept is read again.
-	if err = s.plan.apply(k.config.Kernel); len(k.snap.kept) > 0 {
-		fresh, lookErr := k.look()
-		if lookErr != nil {
-			return s.found, errors.Join(err, lookErr)
-		}
-		s.view = fresh
-	}
-	packets := k.packets
-	if err = errors.Join(err, k.finish(s.view, nil)); len(k.snap.kept) > 0 {
-		k.packets = packets // Tend must see every movement itself
-	}
-	k.save()
-	return s.found, err
-}
-
-// forgetHints drops those of the hints, which are older than the view, whose SAs have gone.
-func (k *Keeper) forgetHints(hints map[uint32]whack.Established, v *view) {
-	for id := range v.sas {
-		delete(hints, id.SPI)
-	}
-	k.news.Lock()
-	defer k.news.Unlock()
-	for spi := range hints {
-		delete(k.news.hints, spi)
-	}
 }

@@ -218,6 +218,25 @@ func TestKeptSAsExpireAfterTheirBridge(t *testing.T) {
 	})
 }
 
+func TestOnlyAPolicyThatIsReallyGoneFences(t *testing.T) {
+	m, c := &model{budget: -1}, conn{priority: 100}
+	m.establish(&c, 16389, 100)
+	k, key := newKeeper(m, ""), xfrm.Key{Selector: c.selector(), Dir: xfrm.Out}
+	for _, step := range []struct {
+		fault  func()
+		fenced int
+	}{
+		{func() {}, 0},
+		{func() { m.skip = key }, 0},
+		{func() { _ = m.DeletePolicy(key) }, 1},
+	} {
+		step.fault()
+		if found, _ := survey(k, []conn{c}, []conn{c}); len(found.Fenced) != step.fenced || (m.send(c.selector()) == cleartext) != (step.fenced > 0) {
+			t.Fatalf("fenced: %v, with the policies %v", found.Fenced, m.policies)
+		}
+	}
+}
+
 func TestNothingIsAdoptedBesideAnotherDaemon(t *testing.T) {
 	m, _, _ := crashed(t, "", nil)
 	m.establish(&conn{number: 1, priority: 100}, 16389, 300)

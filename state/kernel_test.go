@@ -16,6 +16,8 @@ type model struct {
 	sas      []xfrm.SA     // newest first
 	// budget is how many more changes it takes before the supervisor is killed, or negative.
 	budget int
+	// skip is a policy that the next dump misses.
+	skip xfrm.Key
 	// after runs after each change.
 	after func()
 }
@@ -34,7 +36,9 @@ func (m *model) change(f func()) error {
 }
 
 func (m *model) Dump() (xfrm.Dump, error) {
-	return xfrm.Dump{Policies: slices.Clone(m.policies), SAs: slices.Clone(m.sas)}, nil
+	policies := slices.DeleteFunc(slices.Clone(m.policies), func(p xfrm.Policy) bool { return p.Key == m.skip })
+	m.skip = xfrm.Key{}
+	return xfrm.Dump{Policies: policies, SAs: slices.Clone(m.sas)}, nil
 }
 
 func (m *model) put(p xfrm.Policy) {

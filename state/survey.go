@@ -89,7 +89,7 @@ func (s *surveyor) run(states []whack.State) {
 	for _, st := range states {
 		s.state(st)
 	}
-	s.snap.listed = s.listed
+	s.snap.listed, s.snap.foreign = s.listed, map[xfrm.SAID]bool{}
 	for id, sa := range s.view.sas {
 		if !s.listed[id] && tagOf(sa.Lifetime) == 0 {
 			s.snap.foreign[id] = true

@@ -236,9 +236,6 @@ func (g *Gate) Unanswered() []Unanswered {
 	return all
 }
 
-// Clients is how many are connected.
-func (g *Gate) Clients() int { return int(g.count.Load()) }
-
 // Close stops listening, and gives the clients a moment to take their answers.
 func (g *Gate) Close() {
 	g.mu.Lock()

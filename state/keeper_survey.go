@@ -1,0 +1,105 @@
+package state
+
+import (
+	"errors"
+	"maps"
+	"slices"
+	"time"
+
+	"pluto-supervisor/internal/whack"
+	"pluto-supervisor/internal/xfrm"
+)
+
+// ErrOutdated means that the kernel was changed under a survey, which should be tried again.
+var ErrOutdated = errors.New("the survey was overtaken by events")
+
+// A Lister gives pluto's account of itself. It is told whether a policy has turned up that only a fresh roster could explain.
+type Lister func(unexplained bool) (*Roster, []whack.State, error)
+
+// Survey reads the kernel, then asks pluto, and brings the snapshot and the guards up to date.
+// Pluto may take long, so the keeper goes on tending meanwhile.
+func (k *Keeper) Survey(list Lister, standing func(string) Standing) (Findings, error) {
+	k.mu.Lock()
+	earlierHints, epoch := k.takeNews(), k.epoch
+	dump, err := k.config.Kernel.Dump()
+	unexplained := slices.ContainsFunc(dump.Policies, func(p xfrm.Policy) bool {
+		_, recorded := k.snap.sites[p.Key]
+		return p.Dir == xfrm.Out && p.User == 0 && !recorded && !isTunnel(p) && len(k.roster.at(p.Key)) > 0
+	})
+	k.mu.Unlock()
+	if err != nil {
+		return Findings{}, err
+	}
+	roster, states, err := list(unexplained)
+	if err != nil {
+		return Findings{}, err
+	}
+
+	k.mu.Lock()
+	defer k.mu.Unlock()
+	k.roster = roster
+	hints := k.takeNews()
+	s := surveyor{
+		view: newView(dump, k.snap), snap: k.snap, roster: roster, hints: hints, condemned: k.condemned,
+		standing: standing, claimTimeout: k.config.ClaimTimeout, now: time.Now(),
+	}
+	if k.epoch != epoch || k.missedPolicy(s.view) {
+		return Findings{}, ErrOutdated
+	}
+	s.run(states)
+	k.condemned = map[uint32]bool{}
+	for id := range s.listed {
+		if s.condemned[id.SPI] {
+			k.condemned[id.SPI] = true
+		}
+	}
+	k.forgetHints(earlierHints, s.view)
+	k.confirmDrift(&s.found)
+
+	defer k.save()
+	if err = s.plan.apply(k.config.Kernel); len(k.snap.kept) == 0 {
+		return s.found, errors.Join(err, k.finish(s.view, nil))
+	}
+	// Tend may have been at work since the dump; and it must see every movement of the counters itself.
+	fresh, lookErr := k.look()
+	if lookErr == nil {
+		lookErr = k.summarise(fresh)
+	}
+	return s.found, errors.Join(err, lookErr)
+}
+
+// missedPolicy reports whether a policy of pluto's that the view lacks is there after all. A long dump comes in parts, and
+// skips a policy that is replaced between two of them, as in a rekey. Taken for deleted, that would fence its connection.
+func (k *Keeper) missedPolicy(v *view) bool {
+	var missing []xfrm.Key
+	for key := range k.snap.sites {
+		if s := v.byKey[key]; s == nil || s.live == nil && s.stale == nil {
+			missing = append(missing, key)
+		}
+	}
+	if missing == nil {
+		return false
+	}
+	again, err := k.look()
+	return err != nil || slices.ContainsFunc(missing, func(key xfrm.Key) bool { return again.site(key).live != nil })
+}
+
+// confirmDrift keeps only what the last survey found too. An SA that came or went between dump and listing looks like drift once.
+func (k *Keeper) confirmDrift(found *Findings) {
+	suspected := map[Drift]bool{}
+	found.Drift = slices.DeleteFunc(found.Drift, func(d Drift) bool {
+		suspected[d] = true
+		return !k.drift[d]
+	})
+	k.drift, found.Unsure = suspected, len(suspected) > len(found.Drift)
+}
+
+// forgetHints drops those of the hints, which are older than the view, whose SAs have gone.
+func (k *Keeper) forgetHints(hints map[uint32]whack.Established, v *view) {
+	for id := range v.sas {
+		delete(hints, id.SPI)
+	}
+	k.news.Lock()
+	defer k.news.Unlock()
+	maps.DeleteFunc(k.news.hints, func(spi uint32, _ whack.Established) bool { return hints[spi].Out == spi })
+}
