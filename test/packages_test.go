@@ -80,6 +80,7 @@ func TestDeployPods(t *testing.T) {
 	p.b.stock()
 	p.a.Remove("/usr/local/bin/pluto-supervisor")
 	p.a.Write("/etc/containers/containers.conf", "[engine]\ncgroup_manager = \"cgroupfs\"\nevents_logger = \"file\"\n[containers]\nlog_driver = \"k8s-file\"\ncgroups = \"disabled\"\n")
+	p.a.Favour(true)
 	p.a.Boot()
 	p.a.Shell("mkdir -p /var/lib/containers; mount -t tmpfs tmpfs /var/lib/containers; podman load -q -i " + lab.Files + "/image.tar")
 	play := func(name string, edit *strings.Replacer) {
