@@ -36,10 +36,12 @@ type life struct {
 	build    *build
 	preserve Preserve
 	inputs   inputs
-	client   *whack.Client
-	child    *proc.Child
-	log      *plutoLog
-	probing  sync.WaitGroup
+	// leftoverLink is set if pluto must not see ipsec1 while it loads connections.
+	leftoverLink bool
+	client       *whack.Client
+	child        *proc.Child
+	log          *plutoLog
+	probing      sync.WaitGroup
 	// The work is the replay and then the surveys. stopWork ends it early.
 	work     sync.WaitGroup
 	stopWork context.CancelFunc
@@ -87,6 +89,7 @@ func (s *supervisor) newLife(ctx context.Context, h history) *life {
 func (l *life) run() {
 	defer close(l.ended)
 	defer l.end(nil)
+	defer l.showLink()
 	err := l.preflight()
 	if err == nil {
 		if l.history.unready < hopelessAfter {
@@ -117,7 +120,8 @@ func (l *life) launch() (err error) {
 	l.client = &whack.Client{Protocol: l.build.protocol, Install: l.Install, Socket: l.Dir.PlutoSocket()}
 	l.inputs = inputs{secrets: libreswan.Tree{Root: l.setup.Secrets}, addresses: addressStamp()}
 	l.inputs.stamp = l.inputs.secrets.Stamp()
-	showLink := l.hideLink()
+	l.findLeftoverLink()
+	l.hideLink()
 	l.acrossFlush(func() {
 		if err = l.spawn(); err != nil {
 			return
@@ -129,14 +133,12 @@ func (l *life) launch() (err error) {
 		}
 	})
 	if err != nil {
-		showLink(l.ctx)
 		return err
 	}
 	var ctx context.Context
 	ctx, l.stopWork = context.WithCancel(l.ctx)
 	l.work.Go(func() {
 		answering := l.awaitAnswer(ctx)
-		showLink(ctx)
 		for answering && !l.replay(ctx) {
 			// A pluto that is dying ends this, and the probe sees to one that isn't.
 			answering = sleep(ctx, time.Second)

@@ -10,6 +10,7 @@ import (
 	"pluto-supervisor/health"
 	"pluto-supervisor/internal/proc"
 	"pluto-supervisor/internal/whack"
+	"pluto-supervisor/internal/xfrm"
 	"pluto-supervisor/state"
 )
 
@@ -57,11 +58,16 @@ func (l *life) replay(ctx context.Context) bool {
 func (l *life) awaitConfig(ctx context.Context) error {
 	// 4.x's addconn also initiates, and one of those may never return.
 	const patience = 30 * time.Second
+	defer l.showLink()
 	var cpu uint64
 	for began, active := time.Now(), time.Now(); time.Since(active) < patience; {
 		reply, err := l.client.Ask(ctx, whack.ProcessStatus, "")
 		if err != nil || !strings.Contains(string(reply), "addconn") {
 			return err
+		}
+		// addconn says listen after its last add, and before it routes or initiates.
+		if l.leftoverLink && xfrm.IKEListening() {
+			l.showLink()
 		}
 		var now uint64
 		for _, p := range append(proc.Children(l.child.Pid), l.look(began).Stat) {
@@ -72,7 +78,7 @@ func (l *life) awaitConfig(ctx context.Context) error {
 			cpu, active = now, time.Now()
 			l.progress()
 		}
-		if !sleep(ctx, min(time.Millisecond+time.Since(began)/20, 250*time.Millisecond)) {
+		if !sleep(ctx, min(time.Millisecond+time.Since(began)/50, 250*time.Millisecond)) {
 			return ctx.Err()
 		}
 	}
@@ -108,10 +114,11 @@ func (l *life) replayDefinitions(ctx context.Context) error {
 	if len(steps) == 0 {
 		return nil
 	}
-	if err := l.runSteps(ctx, steps); err != nil {
-		return err
+	l.hideLink()
+	err := l.runSteps(ctx, steps)
+	if l.showLink(); err == nil {
+		_, err = l.listAll(ctx)
 	}
-	_, err := l.listAll(ctx)
 	return err
 }
 

@@ -52,6 +52,9 @@ func (o gateOwner) Prepare(ctx context.Context, pluto *whack.Client, r whack.Req
 		o.Commit(r, gate.Caller{}, "")
 		return whack.Line(whack.CodeLog, fmt.Sprintf("pluto-supervisor: forgot %q, which was not loaded", r.Name)), nil
 	}
+	if r.Ops.Has(whack.Replace) { // 4.x's whack has no way to ask for an interface
+		l.hideLink()
+	}
 	added, replayed := l.replayed[r.Name]
 	if !replayed || !r.Ops.Has(whack.Add) || r.Ops.Has(whack.Replace|whack.Delete) {
 		return "", nil
@@ -70,6 +73,9 @@ func (o gateOwner) Prepare(ctx context.Context, pluto *whack.Client, r whack.Req
 // Commit enters a request in the kernel and the ledger.
 func (o gateOwner) Commit(r whack.Request, from gate.Caller, reply whack.Reply) {
 	l := o.current.Load()
+	if r.Ops.Has(whack.Replace) {
+		l.showLink()
+	}
 	protocol := l.client.Protocol
 	told := state.Told{Ops: r.Ops, Name: r.Name, Build: protocol.Build, Pid: from.Pid, Reply: reply}
 	if len(from.Args) > 0 {

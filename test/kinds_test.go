@@ -97,6 +97,20 @@ func TestEveryKindOfTunnelSurvives(t *testing.T) {
 	}
 }
 
+func TestInterfaceConnectionLoadedAtRunTime(t *testing.T) {
+	t.Parallel()
+	p := newPair(t, lab.V4)
+	p.configure("", p.subnets(0, "ipsec-interface=1")...).start()
+	p.a.Run(addconnPath, "c")
+	p.a.whack("--name", "c", "--initiate")
+	for g, peer := range map[*gateway]*gateway{p.a: p.b, p.b: p.a} {
+		g.Run("ip", "route", "add", peer.Subnet(0).String(), "dev", "ipsec1")
+	}
+	p.survivesCrash(p.flow(0))
+	p.a.Run(addconnPath, "c")
+	p.a.Run("ip", "link", "show", "ipsec1")
+}
+
 func TestUpdownsDaemonOutlivesItsPluto(t *testing.T) {
 	eachVersion(t, func(t *testing.T, v lab.System) {
 		p := newPair(t, v)

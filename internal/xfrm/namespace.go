@@ -93,11 +93,11 @@ func Addresses() ([]netip.Addr, error) {
 	return slices.Compact(addrs), err
 }
 
-// RenameLink renames a link, and reports false if there is none of that name. A link that is up needs Linux 6.2.
-func RenameLink(from, to string) (bool, error) {
+// RenameLink renames a link, if there is one of that name. A link that is up needs Linux 6.2.
+func RenameLink(from, to string) error {
 	link, err := net.InterfaceByName(from)
 	if err != nil {
-		return false, nil //nolint:nilerr // the error can't be told from "no such link"
+		return nil //nolint:nilerr // the error can't be told from "no such link"
 	}
 	head := make([]byte, unix.SizeofIfInfomsg)
 	binary.NativeEndian.PutUint32(head[4:], uint32(link.Index))
@@ -105,7 +105,7 @@ func RenameLink(from, to string) (bool, error) {
 	if err == nil {
 		_, err = route(unix.RTM_SETLINK, netlink.Acknowledge, append(head, attrs...))
 	}
-	return true, err
+	return err
 }
 
 func route(kind netlink.HeaderType, flags netlink.HeaderFlags, data []byte) ([]netlink.Message, error) {
