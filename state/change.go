@@ -12,6 +12,7 @@ import (
 
 // Kernel is the part of xfrm.Kernel that the Keeper uses.
 type Kernel interface {
+	TakeTurn() (done func())
 	Dump() (xfrm.Dump, error)
 	Put(p xfrm.Policy) error
 	DeletePolicy(key xfrm.Key) error

@@ -101,6 +101,7 @@ func (h *Hold) Ports() []uint16 {
 // Watch is one round of the hold command, which has only the kernel to go by. It serves every guarded or kept tunnel,
 // and if abandoned says after the dump that no IKE daemon is there, gives their SAs a time limit. It returns how many got one.
 func (h *Hold) Watch(kernel Kernel, keepFor time.Duration, abandoned func() bool) (int, error) {
+	defer kernel.TakeTurn()()
 	dump, err := kernel.Dump()
 	if err != nil {
 		return 0, err

@@ -211,10 +211,7 @@ func (k *Keeper) bridger() (*bridger, error) {
 func (k *Keeper) Bridge() (fenced []string, err error) {
 	k.mu.Lock()
 	defer k.mu.Unlock()
-	return k.bridge()
-}
-
-func (k *Keeper) bridge() ([]string, error) {
+	defer k.config.Kernel.TakeTurn()()
 	b, err := k.bridger()
 	if err != nil {
 		return nil, err

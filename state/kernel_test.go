@@ -35,6 +35,8 @@ func (m *model) change(f func()) error {
 	return nil
 }
 
+func (*model) TakeTurn() func() { return func() {} }
+
 func (m *model) Dump() (xfrm.Dump, error) {
 	policies := slices.DeleteFunc(slices.Clone(m.policies), func(p xfrm.Policy) bool { return p.Key == m.skip })
 	m.skip = xfrm.Key{}

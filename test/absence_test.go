@@ -119,6 +119,8 @@ func TestHoldKeepsARealNATOpen(t *testing.T) {
 		hold := p.a.Start("pluto-supervisor", "hold")
 		p.a.superviseInContainer()
 		flow := p.flow(0)
+		// Here hold and the supervisor both find pluto gone, and both set about its SAs.
+		p.survivesCrash(flow)
 		before := p.a.settled()
 
 		// With no traffic, only keepalives can hold the mapping; and a new one would have another port.

@@ -3,9 +3,11 @@ package xfrm
 import (
 	"errors"
 	"fmt"
+	"net"
 	"os"
 	"slices"
 	"sync"
+	"time"
 
 	"github.com/mdlayher/netlink"
 	"golang.org/x/sys/unix"
@@ -48,6 +50,22 @@ func Open() (*Kernel, error) {
 	_ = conn.SetOption(netlink.ExtendedAcknowledge, true)
 	_ = conn.SetOption(netlink.CapAcknowledge, true)
 	return &Kernel{conn: conn}, nil
+}
+
+// TakeTurn keeps our other processes in this network namespace from changing SAs' limits until done is called: an update
+// replaces all of them, and would undo one that came after its dump. The lock is an abstract socket's name, since those
+// processes share no file. Anybody could take that, so the wait has an end.
+func (*Kernel) TakeTurn() (done func()) {
+	for deadline := time.Now().Add(5 * time.Second); time.Now().Before(deadline); time.Sleep(2 * time.Millisecond) {
+		lock, err := net.ListenPacket("unixgram", "@pluto-supervisor/limits")
+		if err == nil {
+			return func() { lock.Close() }
+		}
+		if !errors.Is(err, unix.EADDRINUSE) {
+			break
+		}
+	}
+	return func() {}
 }
 
 // Close releases the connection.

@@ -6,7 +6,10 @@ import (
 	"errors"
 	"net/netip"
 	"reflect"
+	"runtime"
 	"strings"
+	"sync"
+	"sync/atomic"
 	"testing"
 
 	"github.com/mdlayher/netlink"
@@ -98,4 +101,21 @@ func TestCurtainFollowsPrecedence(t *testing.T) {
 	if have := Curtain([]Policy{samplePolicy, pass}, nil); !strings.Contains(have, want) {
 		t.Errorf("have\n%s", have)
 	}
+}
+
+func TestTurnsExcludeEachOther(t *testing.T) {
+	var k Kernel
+	var inside atomic.Int32
+	var all sync.WaitGroup
+	for range 8 {
+		all.Go(func() {
+			defer k.TakeTurn()()
+			if inside.Add(1) > 1 {
+				t.Error("two have the turn")
+			}
+			runtime.Gosched()
+			inside.Add(-1)
+		})
+	}
+	all.Wait()
 }
