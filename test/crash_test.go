@@ -31,8 +31,7 @@ func stockCrash(t testing.TB, v lab.System, rate int) *lab.Flow {
 	p.a.useStockUpdown()
 	p.b.stock()
 	c.add(p.b, p.a)
-	// 4.x's script runs modprobe a hundred times, which under emulation would make it an easy mark.
-	p.a.Write("/usr/sbin/modprobe", "#!/bin/sh\n")
+	p.a.stubModprobe()
 	start := func() {
 		p.a.daemon = p.a.StartContainer("sh", "-ec", stockScript)
 		p.a.awaitLog(p.a.daemon, "listening for IKE messages")

@@ -36,14 +36,14 @@ const (
 // Main runs the tests of the calling package in the guest, and returns their exit code.
 // Before the boot, prepare may put more into files, the directory that the guest sees as Files.
 func Main(m *testing.M, prepare func(checkout, files string) error) int {
+	flag.Parse()
 	if os.Getenv(insideVariable) != "" {
-		if err := pinUDPEncap(); err != nil {
+		if err := pinUDPEncap(); err != nil && !Native() {
 			fmt.Println("lab:", err)
 			return 1
 		}
 		return m.Run()
 	}
-	flag.Parse()
 	code, err := launch(prepare)
 	if err != nil {
 		fmt.Println("lab:", err)
@@ -82,8 +82,11 @@ func launch(prepare func(checkout, files string) error) (int, error) {
 	if err := pack(checkout, work, prepare); err != nil {
 		return 0, err
 	}
-	fmt.Println("lab: booting the guest")
 	out := filepath.Join(checkout, "build", "lab")
+	if Native() {
+		return runNative(image, work, out)
+	}
+	fmt.Println("lab: booting the guest")
 	err = boot(image, work)
 	code := 0
 	if err == nil {
@@ -138,7 +141,7 @@ func buildTags() string {
 
 // runScript repeats this process's flags, less those that name files outside the guest.
 func runScript(args []string) string {
-	script := insideVariable + "=1 exec /lab/tests"
+	script := insideVariable + "=1 /lab/tests"
 	for _, arg := range args {
 		if !strings.HasPrefix(arg, "-test.testlogfile") && !strings.HasPrefix(arg, "-test.gocoverdir") {
 			script += " " + Quote(arg)

@@ -247,3 +247,32 @@ func (f *Flow) Tunnelled() int {
 	delivered := f.Delivered()
 	return max(0, delivered-f.net.wire.cleartext(f.id))
 }
+
+// A Tally is what became of the datagrams that were sent in some period, in both directions.
+type Tally struct{ Sent, Delivered, Cleartext int }
+
+// Timeline tallies n periods in a row.
+func (f *Flow) Timeline(from time.Time, period time.Duration, n int) []Tally {
+	f.net.t.Helper()
+	leaked := f.net.wire.leaked(f.id)
+	f.mu.Lock()
+	defer f.mu.Unlock()
+	tallies := make([]Tally, n)
+	at := func(sent time.Time) *Tally {
+		if i := int(sent.Sub(from) / period); !sent.Before(from) && i < n {
+			return &tallies[i]
+		}
+		return &Tally{}
+	}
+	for _, s := range []*stream{&f.out, &f.in} {
+		for i, sent := range s.sent {
+			if at(sent).Sent++; s.delivered[i] {
+				at(sent).Delivered++
+			}
+		}
+	}
+	for _, number := range leaked {
+		at(f.out.sent[number]).Cleartext++
+	}
+	return tallies
+}

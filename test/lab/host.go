@@ -59,7 +59,10 @@ func NewHost(t testing.TB, name string, system System) *Host {
 	h := &Host{Name: name, System: system, t: t, ns: newNetns(t), dir: "/lab/hosts/" + id, cgroup: "/sys/fs/cgroup/" + id}
 	h.ns.forward()
 	h.ns.ip("link set lo up")
-	for _, dir := range []string{h.cgroup + "/main", h.dir + "/upper", h.dir + "/work", h.dir + "/root"} {
+	if !Native() {
+		Must(t, os.MkdirAll(h.cgroup+"/main", 0o755))
+	}
+	for _, dir := range []string{h.dir + "/upper", h.dir + "/work", h.dir + "/root"} {
 		Must(t, os.MkdirAll(dir, 0o755))
 	}
 	Must(t, unix.Mount("overlay", h.Path("/"), "overlay", 0,
@@ -74,9 +77,13 @@ func NewHost(t testing.TB, name string, system System) *Host {
 }
 
 func (h *Host) destroy() {
-	Must(h.t, os.WriteFile(h.cgroup+"/cgroup.kill", []byte("1"), 0))
+	if Native() {
+		Eventually(h.t, h.killByRoot)
+	} else {
+		Must(h.t, os.WriteFile(h.cgroup+"/cgroup.kill", []byte("1"), 0))
+		Eventually(h.t, func() error { return removeCgroup(h.cgroup) })
+	}
 	Must(h.t, unix.Unmount(h.Path("/"), unix.MNT_DETACH))
-	Eventually(h.t, func() error { return removeCgroup(h.cgroup) })
 	Must(h.t, os.RemoveAll(h.dir))
 }
 
@@ -149,6 +156,9 @@ func (h *Host) Do(f func() error) error { return h.ns.do(f) }
 
 // Pids lists the host's live processes with that name, or all for "", by the guest's numbering.
 func (h *Host) Pids(name string) []int {
+	if Native() {
+		return h.pidsByRoot(name)
+	}
 	var pids []int
 	_ = filepath.WalkDir(h.cgroup, func(path string, entry fs.DirEntry, err error) error {
 		if err != nil || entry.Name() != "cgroup.procs" {

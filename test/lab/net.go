@@ -114,6 +114,9 @@ func (n *Net) newGateway(name string, system System) *Host {
 // What a handover loses is the time that two plutos take to answer each other, and must not be others' work.
 func (h *Host) Favour(ahead bool) {
 	h.t.Helper()
+	if Native() {
+		return
+	}
 	weight := map[bool]string{true: "1000", false: "100"}[ahead]
 	for _, g := range h.net.gateways {
 		Must(h.t, os.WriteFile(g.cgroup+"/cpu.weight", []byte(weight), 0))

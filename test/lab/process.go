@@ -153,14 +153,16 @@ func (h *Host) launch(argv []string, cmd *exec.Cmd, cgroup string, attr *syscall
 	log, err := os.CreateTemp(h.dir, "log")
 	Must(h.t, err)
 	defer log.Close()
-	group, err := os.Open(h.cgroup + "/" + cgroup)
-	Must(h.t, err)
-	defer group.Close()
-	attr.UseCgroupFD, attr.CgroupFD, attr.Setsid = true, int(group.Fd()), true
+	if attr.Setsid = true; !Native() {
+		group, err := os.Open(h.cgroup + "/" + cgroup)
+		Must(h.t, err)
+		defer group.Close()
+		attr.UseCgroupFD, attr.CgroupFD = true, int(group.Fd())
+	}
 	cmd.SysProcAttr, cmd.Stdout, cmd.Stderr = attr, log, log
 	Must(h.t, h.ns.do(func() error {
 		// QEMU translates code anew for each address that it is loaded at.
-		if !h.Randomize {
+		if !h.Randomize && !Native() {
 			_, _, _ = syscall.RawSyscall(syscall.SYS_PERSONALITY, addrNoRandomize, 0, 0)
 		}
 		if h.beforeFork != nil {

@@ -19,14 +19,14 @@ type wire struct {
 
 	mu     sync.Mutex
 	closed bool
-	leaks  map[uint32]int // by flow
+	leaks  map[uint32][]int // the datagrams' numbers, by flow
 	seen   map[[8]byte]bool
 	reused int
 }
 
 func watchWire(ns *netns) *wire {
 	ns.t.Helper()
-	w := &wire{t: ns.t, leaks: map[uint32]int{}, seen: map[[8]byte]bool{}}
+	w := &wire{t: ns.t, leaks: map[uint32][]int{}, seen: map[[8]byte]bool{}}
 	Must(ns.t, ns.do(func() (err error) {
 		const allProtocols = unix.ETH_P_ALL << 8 // in network byte order
 		w.fd, err = unix.Socket(unix.AF_PACKET, unix.SOCK_DGRAM|unix.SOCK_CLOEXEC|unix.SOCK_NONBLOCK, allProtocols)
@@ -66,10 +66,11 @@ func (w *wire) drain() bool {
 }
 
 func (w *wire) inspect(packet []byte) {
-	if _, rest, found := bytes.Cut(packet, []byte(marker)); found && len(rest) >= 4 {
+	if _, rest, found := bytes.Cut(packet, []byte(marker)); found && len(rest) >= 8 {
 		// An ICMP error quotes the datagram that caused it, and is no second leak.
 		if packet[0]>>4 != 4 || packet[9] != unix.IPPROTO_ICMP {
-			w.leaks[binary.BigEndian.Uint32(rest)]++
+			flow := binary.BigEndian.Uint32(rest)
+			w.leaks[flow] = append(w.leaks[flow], int(binary.BigEndian.Uint32(rest[4:])))
 		}
 	}
 	if len(packet) >= 28 && packet[0] == 0x45 && packet[9] == unix.IPPROTO_ESP {
@@ -82,6 +83,11 @@ func (w *wire) inspect(packet []byte) {
 }
 
 func (w *wire) cleartext(flow uint32) int {
+	w.t.Helper()
+	return len(w.leaked(flow))
+}
+
+func (w *wire) leaked(flow uint32) []int {
 	w.t.Helper()
 	w.drain()
 	stats, err := unix.GetsockoptTpacketStats(w.fd, unix.SOL_PACKET, unix.PACKET_STATISTICS)

@@ -1,5 +1,5 @@
 #!/bin/sh
-# Builds the lab's guest in the directory $1: vmlinuz, initrd and disk.img. Needs root.
+# Builds the lab's guest in the directory $1: vmlinuz, initrd, disk.img, and the same files as root/. Needs root.
 #
 # The guest is Debian trixie (Libreswan 5.2). Two more root file systems lie below /lab/roots:
 # bookworm for Libreswan 4.10, and one for strongSwan, whose packages conflict with Libreswan's.
@@ -62,5 +62,4 @@ mv "$root/tmp/initrd.cpio" "$out/initrd"
 cp "$root"/boot/vmlinuz-* "$out/vmlinuz"
 rm -f "$out/disk.tmp"
 mkfs.ext4 -q -d "$root" "$out/disk.tmp" 6G >/dev/null
-rm -rf "$root"
 mv "$out/disk.tmp" "$out/disk.img"

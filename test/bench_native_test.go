@@ -1,0 +1,230 @@
+package test
+
+import (
+	"fmt"
+	"os"
+	"strings"
+	"syscall"
+	"testing"
+	"time"
+
+	"golang.org/x/sys/unix"
+
+	"pluto-supervisor/health"
+	"pluto-supervisor/test/lab"
+)
+
+// timed runs a script on the host, and returns how long that took. One shell forks all its commands, as a client would.
+func (g *gateway) timed(script string) time.Duration {
+	g.t.Helper()
+	g.Write("/run/script", "exec >/dev/null\n"+script)
+	began := time.Now()
+	g.Run("sh", "-e", "/run/script")
+	return time.Since(began)
+}
+
+// declarations is a script that loads n connections with Submariner's arguments, two to a peer.
+func declarations(n int) string {
+	var script strings.Builder
+	for i := range n {
+		peer := fmt.Sprintf("198.18.%d.%d", i/2/250, 1+i/2%250)
+		fmt.Fprintf(&script, "%s --psk --encrypt --name submariner-cable-%d --id 192.0.2.1 --host 192.0.2.1 --client 10.1.0.0/16 "+
+			"--to --id %s --host %[3]s --client 100.64.%d.%d/30 --dpdaction=hold\n", whackPath, i, peer, i/64, i%64*4)
+	}
+	return script.String()
+}
+
+// startBare starts pluto by itself, and returns how long it took to load its config, after which it listens and reads its secrets.
+func (g *gateway) startBare() time.Duration {
+	g.t.Helper()
+	if g.daemon != nil {
+		g.daemon.Stop(syscall.SIGKILL)
+		g.Remove(g.rundir)
+	}
+	began := time.Now()
+	g.daemon = g.Start(plutoPath, "--config", "/etc/ipsec.conf", "--nofork", "--stderrlog")
+	for !strings.Contains(g.daemon.Output(), secretsPath) {
+		if time.Sleep(500 * time.Microsecond); time.Since(began) > time.Minute {
+			g.t.Fatal("pluto did not start")
+		}
+	}
+	return time.Since(began)
+}
+
+// renew replaces the supervisor by one that has seen no crash, and so won't delay a restart.
+func (g *gateway) renew() {
+	g.t.Helper()
+	if g.daemon != nil {
+		g.daemon.Stop(syscall.SIGKILL)
+	}
+	g.supervise()
+	g.await("converged")
+}
+
+// timeCrash returns the time from the kill to ready.
+func (g *gateway) timeCrash() time.Duration {
+	g.t.Helper()
+	pid, began := g.pluto(), time.Now()
+	lab.Must(g.t, syscall.Kill(pid, syscall.SIGKILL))
+	// The gate holds this until pluto is ready, so nothing polls meanwhile.
+	time.Sleep(50 * time.Millisecond)
+	g.whack("--briefstatus")
+	r := lastRecovery(g.t, g.awaitStatus("a recovery", func(s health.Status) bool { return s.Restarts == 1 && s.Converged.OK }))
+	return r.Time.Add(time.Duration(r.ReadySeconds * float64(time.Second))).Sub(began)
+}
+
+func (g *gateway) wantConnections(n int) {
+	g.t.Helper()
+	if have := len(g.loaded()); have != n {
+		g.t.Fatalf("%s has %d connections; want %d", g.Name, have, n)
+	}
+}
+
+func BenchmarkNativeRecoveryOfOneConnection(b *testing.B) {
+	measureEachVersion(b, func(b *testing.B, v lab.System) {
+		bare, supervised := alone(b, v), alone(b, v)
+		bare.manyConnections(1)
+		supervised.manyConnections(1)
+		f := figure{measure: "crash to ready, 1 connection", unit: " ms", against: "bare pluto's start", target: 1.2}
+		for range 3 * rounds {
+			f.baseline.add(bare.startBare())
+			supervised.renew()
+			f.ours.add(supervised.timeCrash())
+		}
+		supervised.wantConnections(1)
+		f.report(b, v.Name)
+	})
+}
+
+// BenchmarkNativeThousandConnections times their declaration, their listing and their recovery.
+func BenchmarkNativeThousandConnections(b *testing.B) {
+	const n, few = 1000, 10
+	measureEachVersion(b, func(b *testing.B, v lab.System) {
+		call := func(measure string) *figure {
+			return &figure{measure: measure, unit: " ms", against: "bare pluto", target: 1.1}
+		}
+		add, short, long := call("`whack` add, mean of 1,000"), call("`whack --status`, 10 connections"), call("`whack --status`, 1,000 connections")
+		recovery := &figure{measure: "crash to ready, 1,000 connections", unit: " ms", against: "declaring them again", target: 0.1}
+		calls := func(g *gateway, readings func(*figure) *samples) time.Duration {
+			status := func(times int) time.Duration {
+				time.Sleep(time.Second) // for the survey that follows a change
+				return g.timed(strings.Repeat(whackPath+" --status\n", times)) / time.Duration(times)
+			}
+			took := g.timed(declarations(few))
+			readings(short).add(status(100))
+			took += g.timed(strings.TrimPrefix(declarations(n), declarations(few)))
+			readings(add).add(took / n)
+			readings(long).add(status(5))
+			g.wantConnections(n)
+			return took
+		}
+		for round := range rounds {
+			b.Run(fmt.Sprint(round), func(b *testing.B) {
+				bare, supervised := alone(b, v), alone(b, v)
+				bare.startBare()
+				recovery.baseline.add(calls(bare, func(f *figure) *samples { return &f.baseline }))
+				supervised.renew()
+				calls(supervised, func(f *figure) *samples { return &f.ours })
+				recovery.ours.add(supervised.timeCrash())
+				supervised.wantConnections(n)
+			})
+		}
+		for _, f := range []*figure{recovery, add, short, long} {
+			f.report(b, v.Name)
+		}
+	})
+}
+
+// megabytes reads a line of a process's status, such as VmRSS.
+func megabytes(t testing.TB, pid int, field string) (mb float64) {
+	t.Helper()
+	status, err := os.ReadFile(fmt.Sprintf("/proc/%d/status", pid))
+	lab.Must(t, err)
+	_, after, _ := strings.Cut(string(status), field+":")
+	_, err = fmt.Sscan(after, &mb)
+	lab.Must(t, err)
+	return mb * 1024 / 1e6
+}
+
+// cpuTime is that of all a process's threads, without its children's.
+func cpuTime(t testing.TB, pid int) time.Duration {
+	t.Helper()
+	const schedulerClock = 2
+	var spent unix.Timespec
+	lab.Must(t, unix.ClockGettime(int32(^pid<<3|schedulerClock), &spent))
+	return time.Duration(spent.Nano())
+}
+
+// BenchmarkNativeIdle has a supervisor for each round, and watches them all at once.
+func BenchmarkNativeIdle(b *testing.B) {
+	// The watch is a multiple of the supervisor's own slowest rhythm.
+	const settle, watch = 20 * time.Second, time.Minute
+	type group struct {
+		version lab.System
+		n       int
+		limit   float64
+		hosts   []*gateway
+	}
+	var groups []group
+	for _, v := range lab.Versions {
+		for _, size := range []group{{version: v, n: 10, limit: 15}, {version: v, n: 1000, limit: 30}} {
+			for range rounds {
+				g := alone(b, v)
+				g.renew()
+				g.timed(declarations(size.n))
+				g.wantConnections(size.n)
+				size.hosts = append(size.hosts, g)
+			}
+			groups = append(groups, size)
+		}
+	}
+	time.Sleep(settle)
+	before := map[int]time.Duration{}
+	for _, group := range groups {
+		for _, g := range group.hosts {
+			before[g.daemon.Pid()], before[g.pluto()] = cpuTime(b, g.daemon.Pid()), cpuTime(b, g.pluto())
+		}
+	}
+	time.Sleep(watch)
+	for _, group := range groups {
+		size := fmt.Sprintf(", %d connections", group.n)
+		memory := figure{measure: "idle RSS" + size, unit: " MB", against: "pluto's own", target: group.limit, absolute: true}
+		cpu := figure{measure: "idle CPU" + size, unit: "%", against: "pluto's own", target: 0.2, absolute: true}
+		share := func(pid int) float64 { return 100 * (cpuTime(b, pid) - before[pid]).Seconds() / watch.Seconds() }
+		for _, g := range group.hosts {
+			memory.ours, memory.baseline = append(memory.ours, megabytes(b, g.daemon.Pid(), "VmRSS")), append(memory.baseline, megabytes(b, g.pluto(), "VmRSS"))
+			cpu.ours, cpu.baseline = append(cpu.ours, share(g.daemon.Pid())), append(cpu.baseline, share(g.pluto()))
+			g.wantNoRestart()
+		}
+		memory.report(b, group.version.Name)
+		cpu.report(b, group.version.Name)
+	}
+}
+
+// BenchmarkNativeReplayGrowth follows a recovery of real pluto, from the kill until it has converged.
+func BenchmarkNativeReplayGrowth(b *testing.B) {
+	measureEachVersion(b, func(b *testing.B, v lab.System) {
+		measure := func(n int) (ready, cpu, peak samples) {
+			g := alone(b, v)
+			g.renew()
+			g.timed(declarations(n))
+			for range rounds {
+				g.renew()
+				pid := g.daemon.Pid()
+				lab.Must(b, os.WriteFile(fmt.Sprintf("/proc/%d/clear_refs", pid), []byte("5"), 0)) // resets VmHWM
+				before := cpuTime(b, pid)
+				ready.add(g.timeCrash())
+				cpu.add(cpuTime(b, pid) - before)
+				peak = append(peak, megabytes(b, pid, "VmHWM"))
+			}
+			g.wantConnections(n)
+			return ready, cpu, peak
+		}
+		ready, cpu, peak := growth("replay: time to ready", " ms"), growth("replay: the supervisor's CPU time", " ms"), growth("replay: the supervisor's peak RSS", " MB")
+		ready.baseline, cpu.baseline, peak.baseline = measure(growthFrom)
+		ready.ours, cpu.ours, peak.ours = measure(growthTo)
+		for _, f := range []figure{ready, cpu, peak} {
+			f.report(b, v.Name)
+		}
+	})
+}

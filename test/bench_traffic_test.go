@@ -1,0 +1,255 @@
+package test
+
+import (
+	"errors"
+	"fmt"
+	"net/netip"
+	"strings"
+	"sync/atomic"
+	"syscall"
+	"testing"
+	"time"
+
+	"pluto-supervisor/health"
+	"pluto-supervisor/test/lab"
+)
+
+// stubModprobe spares 4.x's start script its hundred calls of modprobe, which under emulation would make it an easy mark.
+func (g *gateway) stubModprobe() { g.Write("/usr/sbin/modprobe", "#!/bin/sh\n") }
+
+// startStockUnit boots systemd and starts Libreswan's own service.
+func (g *gateway) startStockUnit() {
+	g.t.Helper()
+	g.stubModprobe()
+	g.Boot()
+	g.Run("systemctl", "start", "ipsec")
+}
+
+// switchToSupervisor puts the running service under the shipped drop-in.
+func (g *gateway) switchToSupervisor() {
+	g.t.Helper()
+	g.installDropIn()
+	g.Shell("systemctl daemon-reload; systemctl restart ipsec")
+	g.awaitRest()
+}
+
+// awaitRest waits until no handover is under way.
+func (g *gateway) awaitRest() {
+	g.t.Helper()
+	g.await("converged")
+	g.awaitStatus("no SA bridged", func(s health.Status) bool { return s.Converged.OK && s.BridgedSAs == 0 })
+}
+
+// awaitTunnels waits until a stock pluto has n tunnels.
+func (g *gateway) awaitTunnels(n int) {
+	g.t.Helper()
+	lab.Eventually(g.t, func() error {
+		if have := strings.Count(g.tryWhack("--trafficstatus").Output, "type=ESP"); have < n {
+			return fmt.Errorf("%s has %d of %d tunnels", g.Name, have, n)
+		}
+		return nil
+	})
+}
+
+// killStock kills a pluto that has no supervisor, and waits until the next one carries the flows.
+func (g *gateway) killStock(flows ...*lab.Flow) {
+	g.t.Helper()
+	lab.Must(g.t, syscall.Kill(g.pluto(), syscall.SIGKILL))
+	for _, flow := range flows {
+		lab.Eventually(g.t, func() error {
+			if flow.Measure().Dark < darkLimit/10 {
+				return errors.New("the old SAs still carry the flow")
+			}
+			return nil
+		})
+	}
+}
+
+// BenchmarkGuestOneTunnel compares a crash with a rekey and with the stock restarts. It also writes the data of the plot.
+func BenchmarkGuestOneTunnel(b *testing.B) {
+	const rate, rounds = 1000, 2*rounds - 1
+	measureEachVersion(b, func(b *testing.B, v lab.System) {
+		setUp := func(b *testing.B) pair {
+			p := newPair(b, v)
+			p.a.useStockUpdown()
+			p.configure("start", p.subnets(0)...).b.stock()
+			return p
+		}
+		// measure deals each fault under a flow that has been steady for a second. The last round is plotted.
+		measure := func(b *testing.B, p pair, plot string, fault func(*lab.Flow)) (dark samples, total lab.Loss) {
+			flow := p.Flow(p.a.Client(0), p.b.Client(0), rate)
+			defer flow.Pause(true)
+			var began time.Time
+			for range rounds {
+				flow.Begin()
+				time.Sleep(plotLead)
+				began = time.Now()
+				fault(flow)
+				loss := flow.Measure()
+				dark.add(loss.Dark)
+				total.Out, total.In, total.Cleartext = total.Out+loss.Out, total.In+loss.In, total.Cleartext+loss.Cleartext
+			}
+			if plot != "" && v == lab.V5 {
+				writePlot(b, plot, flow, began)
+			}
+			b.Logf("%d rounds together: lost %d out and %d in, %d cleartext", rounds, total.Out, total.In, total.Cleartext)
+			return dark, total
+		}
+
+		var runit, unit, rekey, crash samples
+		b.Run("runit", func(b *testing.B) {
+			p := setUp(b)
+			p.a.stubModprobe()
+			p.a.Write("/etc/sv/pluto/run", "#!/bin/sh -e\n"+stockScript)
+			p.a.Start("runsv", "/etc/sv/pluto")
+			runit, _ = measure(b, p, "", func(flow *lab.Flow) { p.a.killStock(flow) })
+		})
+		b.Run("systemd", func(b *testing.B) {
+			p := setUp(b)
+			p.a.startStockUnit()
+			unit, _ = measure(b, p, "stock", func(flow *lab.Flow) { p.a.killStock(flow) })
+			p.a.switchToSupervisor()
+			rekey, _ = measure(b, p, "", func(*lab.Flow) {
+				old := p.a.Kernel().SPIs()[0]
+				p.a.whack("--name", "c", rekeyOption(v))
+				p.a.awaitKernel("the old SAs gone", func(k lab.Kernel) bool { return k.Matching(old).Empty() })
+			})
+			var total lab.Loss
+			crash, total = measure(b, p, "supervised", func(*lab.Flow) {
+				p.a.strike(syscall.SIGKILL)
+				p.a.awaitRest()
+			})
+			if total.Out > 0 || total.Cleartext > 0 {
+				b.Errorf("supervised crashes lost %d datagrams outbound, and leaked %d", total.Out, total.Cleartext)
+			}
+		})
+		const name = "dark time, 1 tunnel"
+		figure{measure: name, unit: " ms", ours: crash, against: "a rekey", baseline: rekey, target: 1}.report(b, v.Name)
+		figure{measure: name, unit: " ms", ours: crash, against: "stock unit", baseline: unit, target: 0.02}.report(b, v.Name)
+		figure{measure: name, unit: " ms", ours: crash, against: "stock script under runit", baseline: runit, target: 0.02}.report(b, v.Name)
+	})
+}
+
+const plotLead, plotSpan, plotStep = time.Second, 8 * time.Second, 50 * time.Millisecond
+
+// writePlot writes the flow's timeline around a crash.
+func writePlot(b *testing.B, name string, flow *lab.Flow, crash time.Time) {
+	b.Helper()
+	time.Sleep(time.Until(crash.Add(plotSpan)))
+	text := "seconds,sent,delivered,cleartext\n"
+	for i, tally := range flow.Timeline(crash.Add(-plotLead), plotStep, int(plotSpan/plotStep)) {
+		text += fmt.Sprintf("%.2f,%d,%d,%d\n", (time.Duration(i)*plotStep - plotLead).Seconds(), tally.Sent, tally.Delivered, tally.Cleartext)
+	}
+	appendResult(b, "crash-"+name+".csv", text)
+}
+
+// manyTunnels configures n tunnels that a starts, two to each of b's many addresses, as in a cluster of n/2 nodes.
+// They have no updown script, which under emulation would take most of the stock restart's time.
+func (p pair) manyTunnels(n int) {
+	p.t.Helper()
+	var addresses, ours, theirs strings.Builder
+	for i := range n {
+		peer := netip.AddrFrom4([4]byte{198, 18, byte(i / 2 / 250), byte(1 + i/2%250)})
+		if i%2 == 0 {
+			fmt.Fprintf(&addresses, "addr add %v/32 dev eth0\n", peer)
+		}
+		lines := p.subnets(i, fmt.Sprint("right=", peer), "leftid=", "rightid=", "leftupdown=%disabled", "rightupdown=%disabled",
+			"ike=aes_gcm256-sha2_256-dh31", "esp=aes_gcm256", "pfs=no")
+		theirs.WriteString(p.section(fmt.Sprint("c", i), lines...))
+		ours.WriteString(p.section(fmt.Sprint("c", i), append(lines, "auto=start")...))
+	}
+	p.a.Write(configPath, ours.String())
+	p.a.Run("ip", "route", "add", "198.18.0.0/15", "via", p.b.Addr.String())
+	p.b.Write(configPath, theirs.String())
+	p.b.Write("/run/addresses", addresses.String())
+	p.b.Run("ip", "-batch", "/run/addresses")
+}
+
+// BenchmarkGuestManyTunnels compares a crash with the stock unit's. A round's reading is the mean over the sampled flows.
+func BenchmarkGuestManyTunnels(b *testing.B) {
+	const sampled, rate = 10, 20
+	for _, n := range []int{100, 1000} {
+		b.Run(fmt.Sprint(n), func(b *testing.B) {
+			measureEachVersion(b, func(b *testing.B, v lab.System) {
+				p := newPair(b, v)
+				p.manyTunnels(n)
+				p.b.stock()
+				p.a.startStockUnit()
+				p.a.awaitTunnels(n)
+				var flows []*lab.Flow
+				for i := range sampled {
+					at := (2*i+1)*n/2/sampled - i%2
+					flows = append(flows, p.Flow(p.a.Client(at), p.b.Client(at), rate))
+				}
+				measure := func(fault func()) (dark samples, leaked int) {
+					for range rounds {
+						for _, flow := range flows {
+							flow.Begin()
+						}
+						began := time.Now()
+						fault()
+						var sum time.Duration
+						for _, flow := range flows {
+							loss := flow.Measure()
+							sum, leaked = sum+loss.Dark, leaked+loss.Cleartext
+						}
+						dark.add(sum / sampled)
+						b.Logf("dark for %v on average; all tunnels back after %v", sum/sampled, time.Since(began))
+					}
+					return dark, leaked
+				}
+				stock, _ := measure(func() {
+					p.a.killStock(flows...)
+					p.a.awaitTunnels(n)
+				})
+				p.a.switchToSupervisor()
+				ours, leaked := measure(func() {
+					p.a.strike(syscall.SIGKILL)
+					p.a.awaitRest()
+				})
+				if status := p.a.status(); leaked > 0 || status.Restarts != rounds || len(status.Connections) != n {
+					b.Errorf("%d datagrams leaked; %d restarts for %d crashes; %d connections", leaked, status.Restarts, rounds, len(status.Connections))
+				}
+				figure{measure: fmt.Sprintf("dark time, %d tunnels", n), unit: " ms", ours: ours, against: "stock unit", baseline: stock, target: 0.02}.report(b, v.Name)
+			})
+		})
+	}
+}
+
+// BenchmarkGuestFrozenPluto times from SIGSTOP to the next pluto. The stock watchdog takes minutes, so each round has its own host and all wait together.
+func BenchmarkGuestFrozenPluto(b *testing.B) {
+	var left atomic.Int64
+	freezeAll := func(start func(*gateway)) map[lab.System]samples {
+		took := map[lab.System]samples{}
+		for _, v := range lab.Versions {
+			readings := make(samples, rounds)
+			took[v] = readings
+			for i := range readings {
+				g := alone(b, v)
+				start(g)
+				pid, began := g.pluto(), time.Now()
+				lab.Must(b, syscall.Kill(pid, syscall.SIGSTOP))
+				left.Add(1)
+				go func() {
+					for b.Context().Err() == nil && (syscall.Kill(pid, 0) == nil || len(g.Pids("pluto")) == 0) {
+						time.Sleep(100 * time.Millisecond)
+					}
+					readings[i] = time.Since(began).Seconds()
+					left.Add(-1)
+				}()
+			}
+		}
+		return took
+	}
+	stock := freezeAll((*gateway).startStockUnit)
+	ours := freezeAll(func(g *gateway) { g.supervise() })
+	lab.Eventually(b, func() error {
+		if n := left.Load(); n > 0 {
+			return fmt.Errorf("%d frozen plutos have not been replaced", n)
+		}
+		return nil
+	})
+	for _, v := range lab.Versions {
+		figure{measure: "frozen pluto to the next", unit: " s", ours: ours[v], against: "stock unit", baseline: stock[v], target: 0.07}.report(b, v.Name)
+	}
+}
