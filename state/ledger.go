@@ -75,9 +75,11 @@ func (l *Ledger) unlink(name string) {
 }
 
 func (l *Ledger) commit(r record) {
-	r.Put = slices.DeleteFunc(r.Put, func(e Entry) bool {
-		return !slices.Contains(r.Drop, e.Name) && reflect.DeepEqual(e, l.entries[e.Name])
-	})
+	dropped := map[string]bool{}
+	for _, name := range r.Drop {
+		dropped[name] = true
+	}
+	r.Put = slices.DeleteFunc(r.Put, func(e Entry) bool { return !dropped[e.Name] && reflect.DeepEqual(e, l.entries[e.Name]) })
 	if len(r.Put)+len(r.Drop) == 0 && r.Globals == nil {
 		return
 	}

@@ -1,6 +1,8 @@
 package state
 
 import (
+	"slices"
+
 	"pluto-supervisor/internal/whack"
 )
 
@@ -51,4 +53,13 @@ func PlanWishes(entries []Entry, roster *Roster) []Step {
 		}
 	}
 	return steps
+}
+
+// With returns a roster that also has the connections of these adds, by name alone.
+func (r *Roster) With(adds []Step) *Roster {
+	connections := slices.Clone(r.Connections)
+	for _, step := range adds {
+		connections = append(connections, whack.Connection{Name: step.Name})
+	}
+	return NewRoster(connections)
 }

@@ -113,6 +113,7 @@ func (l *life) survey(ctx context.Context) (found state.Findings, states []whack
 	for _, selector := range found.Abandoned {
 		l.Log.Info("removed what was inherited and not declared again", "selector", selector)
 	}
+	l.owing.Do(func() { l.owe(time.Now()) })
 	l.reckon(time.Now(), found)
 	owed, _ := l.owed()
 	l.ledger.Observe(found, l.roster, func(name string) bool { return owed[name] })

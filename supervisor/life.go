@@ -56,7 +56,9 @@ type life struct {
 	// replayed has pluto's answer for each connection that a client has yet to declare again.
 	replayed map[string]whack.Reply
 	debts    map[state.Peering]*debt
-	pacer    pacer
+	// owing enters the ledger's debts, at the first survey.
+	owing sync.Once
+	pacer pacer
 	// suspect is the connection that pluto is loading or routing for us.
 	suspect string
 }
@@ -154,7 +156,7 @@ func (l *life) launch() (err error) {
 }
 
 func (l *life) spawn() error {
-	reader, writer, err := os.Pipe()
+	reader, writer, err := logPipe()
 	if err != nil {
 		return err
 	}
@@ -176,6 +178,7 @@ func (l *life) spawn() error {
 		}
 		return err
 	}
+	l.client.Running = l.child.Running
 	if listener != nil {
 		go listener.Serve(l.child.Pid, l.board.Metrics.Vetoed)
 	}

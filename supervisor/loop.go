@@ -5,6 +5,7 @@ import (
 	"errors"
 	"fmt"
 	"os"
+	"runtime/debug"
 	"time"
 
 	"golang.org/x/sys/unix"
@@ -43,6 +44,9 @@ func (l *loop) run(ctx context.Context) (keep bool, err error) {
 	}
 	tick := time.NewTicker(interval)
 	defer tick.Stop()
+	// Go would keep what a recovery or a long listing took for many minutes, and a host may run hundreds of supervisors.
+	shrink := time.NewTicker(surveyRestful)
+	defer shrink.Stop()
 	for l.start(ctx); ; {
 		var ready, ended <-chan struct{}
 		var poll <-chan time.Time
@@ -72,6 +76,8 @@ func (l *loop) run(ctx context.Context) (keep bool, err error) {
 			if sig != unix.SIGHUP { // which pluto ignores too
 				return l.keepsOn(sig), nil
 			}
+		case <-shrink.C:
+			debug.FreeOSMemory()
 		case <-tick.C:
 			l.board.Update(func(f *health.Facts) { f.Beat = time.Now() })
 			l.systemd.Watchdog()

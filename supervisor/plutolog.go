@@ -2,6 +2,7 @@ package supervisor
 
 import (
 	"bufio"
+	"fmt"
 	"io"
 	"os"
 	"slices"
@@ -10,6 +11,7 @@ import (
 	"time"
 
 	"github.com/hashicorp/go-hclog"
+	"golang.org/x/sys/unix"
 
 	"pluto-supervisor/internal/whack"
 )
@@ -27,13 +29,43 @@ type plutoLog struct {
 	lines []string
 }
 
+// logPipe makes a pipe that stays out of Go's poller, which would wake for each line.
+func logPipe() (reader, writer *os.File, err error) {
+	var ends [2]int
+	if err := unix.Pipe2(ends[:], unix.O_CLOEXEC); err != nil {
+		return nil, nil, fmt.Errorf("making a pipe for pluto's log: %w", err)
+	}
+	_, _ = unix.FcntlInt(uintptr(ends[0]), unix.F_SETPIPE_SZ, 256<<10) // with less, a busy pluto waits for us more often
+	return os.NewFile(uintptr(ends[0]), "log"), os.NewFile(uintptr(ends[1]), "log"), nil
+}
+
+// A batchReader lets lines gather while pluto is talkative, which spares both sides a wake-up for each.
+type batchReader struct {
+	pipe    *os.File
+	emptied time.Time
+}
+
+func (r *batchReader) Read(p []byte) (int, error) {
+	const gather = 10 * time.Millisecond
+	if left := gather - time.Since(r.emptied); left > 0 {
+		// Pluto's end cuts this short.
+		timeout := unix.NsecToTimespec(left.Nanoseconds())
+		_, _ = unix.Ppoll([]unix.PollFd{{Fd: int32(r.pipe.Fd()), Events: unix.POLLHUP}}, &timeout, nil)
+	}
+	n, err := r.pipe.Read(p)
+	if n < len(p) {
+		r.emptied = time.Now()
+	}
+	return n, err
+}
+
 // followLog reads until every process that has the pipe has ended, and then closes it.
-func followLog(pipe io.ReadCloser, out hclog.Logger, established func(whack.Established)) *plutoLog {
+func followLog(pipe *os.File, out hclog.Logger, established func(whack.Established)) *plutoLog {
 	log := &plutoLog{done: make(chan struct{})}
 	go func() {
 		defer close(log.done)
 		defer pipe.Close()
-		reader := bufio.NewReaderSize(pipe, 8<<10)
+		reader := bufio.NewReaderSize(&batchReader{pipe: pipe}, 8<<10)
 		for continued := false; ; {
 			data, more, err := reader.ReadLine()
 			if err != nil {

@@ -37,7 +37,7 @@ func (l *life) replay(ctx context.Context) bool {
 		if len(steps) > 0 && !slices.ContainsFunc(steps, func(s state.Step) bool { return s.Op != whack.Route }) {
 			l.awaitCalm(ctx)
 		}
-		err = l.runSteps(ctx, steps)
+		_, err = l.runSteps(ctx, steps)
 	}
 	if err == nil && globals.Deaf {
 		_, err = l.client.Ask(ctx, whack.Unlisten, "")
@@ -49,7 +49,6 @@ func (l *life) replay(ctx context.Context) bool {
 	if globals.Reload {
 		l.ledger.UpdateGlobals(func(g *state.Globals) { g.Reload = false })
 	}
-	l.owe(time.Now())
 	l.board.Update(func(f *health.Facts) { f.Deaf = globals.Deaf })
 	return true
 }
@@ -115,10 +114,20 @@ func (l *life) replayDefinitions(ctx context.Context) error {
 		return nil
 	}
 	l.hideLink()
-	err := l.runSteps(ctx, steps)
-	if l.showLink(); err == nil {
-		_, err = l.listAll(ctx)
+	taken, err := l.runSteps(ctx, steps)
+	if l.showLink(); err != nil {
+		return err
 	}
+	// Listing a connection takes pluto nearly as long as loading it. Where the outcome is plain, that can wait until it is ready.
+	plain := func(step state.Step) bool {
+		reached := l.ledger.Reach(step.Name)
+		return step.Op == whack.Add && len(reached) == 1 && reached[0].Origin == state.FromWhack && l.replayed[step.Name].Added()
+	}
+	if taken && !slices.ContainsFunc(steps, func(step state.Step) bool { return !plain(step) }) {
+		l.roster = l.roster.With(steps)
+		return nil
+	}
+	_, err = l.listAll(ctx)
 	return err
 }
 
@@ -136,44 +145,65 @@ func (l *life) listAll(ctx context.Context) ([]whack.State, error) {
 	return listing.States, nil
 }
 
-func (l *life) runSteps(ctx context.Context, steps []state.Step) error {
-	// A dying pluto ends a reply like any other. Once one has died in a replay, it is worth a probe after each step to know over which.
-	careful := l.history.unready > 0
+// runSteps reports whether pluto took them all.
+func (l *life) runSteps(ctx context.Context, steps []state.Step) (taken bool, err error) {
+	var requests []whack.Request
 	for _, step := range steps {
+		if step.Op != whack.Add {
+			requests = append(requests, l.client.Protocol.Request(step.Op, step.Name, ""))
+		}
+		for i, data := range step.Requests {
+			// A connection's keys follow it.
+			requests = append(requests, whack.Request{Ops: map[bool]whack.Op{true: whack.Add, false: whack.Key}[i == 0], Name: step.Name, Bytes: data})
+		}
+	}
+	taken = true
+	answered := func(i int, reply whack.Reply) {
 		l.progress()
+		if r, refusal := requests[i], reply.Err(); refusal != nil {
+			l.Log.Warn("pluto rejects a request that an earlier one took", "request", r.String(), "error", refusal)
+			l.report.noteRefusal(r.Name, refusal)
+			taken = false
+		} else if r.Ops == whack.Add {
+			l.replayed[r.Name] = reply
+		}
+	}
+	// A dying pluto ends a reply like any other. Once one has died in a replay, it is worth making sure after each step, to know over which.
+	careful := l.history.unready > 0
+	for len(requests) > 0 {
 		l.rosterStale.Store(true)
-		if careful {
-			l.suspect = step.Name
+		n := slices.IndexFunc(requests, func(r whack.Request) bool {
+			return careful || r.Bytes == nil || !r.Ops.Has(whack.Add|whack.Key|whack.Route)
+		})
+		if n < 0 {
+			n = len(requests)
 		}
-		requests := []whack.Request{l.client.Protocol.Request(step.Op, step.Name, "")}
-		if step.Op == whack.Add {
-			requests = nil
-			for _, data := range step.Requests {
-				requests = append(requests, whack.Request{Ops: whack.Add, Name: step.Name, Bytes: data})
-			}
+		if n > 0 {
+			err = l.client.DoAll(ctx, requests[:n], answered)
+		} else {
+			n, err = 1, l.submit(ctx, requests[0], careful, func(reply whack.Reply) { answered(0, reply) })
 		}
-		for i, r := range requests {
-			send := l.client.Do
-			if careful || !step.Op.Has(whack.Add|whack.Route) {
-				send = l.client.Submit
-			}
-			reply, err := send(ctx, r)
-			if errors.Is(err, whack.ErrUnsent) {
-				l.suspect = ""
-			}
-			if err != nil {
-				return err
-			}
-			if refusal := reply.Err(); refusal != nil {
-				l.Log.Warn("pluto rejects a request that an earlier one took", "request", r.String(), "error", refusal)
-				l.report.noteRefusal(step.Name, refusal)
-			} else if step.Op == whack.Add && i == 0 {
-				l.replayed[step.Name] = reply
-			}
+		if err != nil {
+			return false, err
 		}
+		requests = requests[n:]
+	}
+	return taken, nil
+}
+
+// submit sends one request of a replay. With suspect, its connection is to blame if pluto ends over it.
+func (l *life) submit(ctx context.Context, r whack.Request, suspect bool, answered func(whack.Reply)) error {
+	if suspect {
+		l.suspect = r.Name
+	}
+	reply, err := l.client.Submit(ctx, r)
+	if err == nil {
+		answered(reply)
+	}
+	if err == nil || errors.Is(err, whack.ErrUnsent) {
 		l.suspect = ""
 	}
-	return nil
+	return err
 }
 
 // acquit clears the strikes of connections that pluto has lived with for a while.

@@ -5,7 +5,9 @@ import (
 	"errors"
 	"fmt"
 	"net"
+	"os"
 	"path/filepath"
+	"runtime"
 	"strings"
 	"time"
 
@@ -100,6 +102,10 @@ func (c *runCommand) supervise(started func()) error {
 	dir, err := c.dir()
 	if err != nil {
 		return err
+	}
+	// The supervisor mostly waits. With a second processor, Go would wake a thread for each goroutine, at pluto's and its clients' cost.
+	if os.Getenv("GOMAXPROCS") == "" {
+		runtime.GOMAXPROCS(1)
 	}
 	inherited := activation.Files(true)
 	reaper, err := proc.NewReaper()

@@ -20,6 +20,8 @@ type Stat struct {
 	State byte
 	// CPU and Start are in clock ticks, Start since boot.
 	CPU, Start uint64
+	// Exiting is set from before the kernel closes the files of a process that ends.
+	Exiting bool
 }
 
 // Stopped reports whether a signal or a debugger holds the process.
@@ -27,12 +29,14 @@ func (s Stat) Stopped() bool { return s.State == 'T' || s.State == 't' }
 
 // ReadStat describes the main thread of a process.
 func ReadStat(pid int) (Stat, error) {
-	text, err := os.ReadFile(fmt.Sprintf("/proc/%d/task/%[1]d/stat", pid))
+	text, err := os.ReadFile(statPath(pid))
 	if err != nil {
 		return Stat{}, err
 	}
 	return parseStat(pid, string(text))
 }
+
+func statPath(pid int) string { return fmt.Sprintf("/proc/%d/task/%[1]d/stat", pid) }
 
 func parseStat(pid int, text string) (Stat, error) {
 	// The name may itself contain spaces and parentheses.
@@ -45,7 +49,11 @@ func parseStat(pid int, text string) (Stat, error) {
 		n, _ := strconv.ParseUint(fields[i], 10, 64)
 		return n
 	}
-	return Stat{Pid: pid, Name: text[open+1 : end], State: fields[0][0], Parent: int(number(1)), CPU: number(11) + number(12), Start: number(19)}, nil
+	const exitingFlag = 0x4
+	return Stat{
+		Pid: pid, Name: text[open+1 : end], State: fields[0][0], Parent: int(number(1)),
+		CPU: number(11) + number(12), Start: number(19), Exiting: number(6)&exitingFlag != 0,
+	}, nil
 }
 
 // All lists the live processes that we can see.

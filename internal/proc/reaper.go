@@ -50,6 +50,7 @@ func (r *Reaper) reapOne() bool {
 	}
 	if child, ok := r.children[pid]; ok {
 		delete(r.children, pid)
+		child.stat.Close()
 		// An orphaned addconn would feed the next pluto. The group's number stays reserved while it has members.
 		if !child.detached {
 			_ = unix.Kill(-pid, unix.SIGKILL)
@@ -84,6 +85,8 @@ type Child struct {
 	detached bool
 	done     chan struct{}
 	exit     Exit
+	// stat stays open for Running, under the reaper's lock.
+	stat *os.File
 }
 
 // Start runs a child.
@@ -137,6 +140,23 @@ func (r *Reaper) fork(spec Spec, child *Child) error {
 
 // Done is closed once the child has ended.
 func (c *Child) Done() <-chan struct{} { return c.done }
+
+// Running reports whether the child has yet to begin its exit. If so, a socket that it has closed was not closed by its death.
+func (c *Child) Running() bool {
+	c.reaper.mu.Lock()
+	defer c.reaper.mu.Unlock()
+	if c.reaper.children[c.Pid] != c {
+		return false
+	}
+	if c.stat == nil {
+		c.stat, _ = os.Open(statPath(c.Pid)) // a nil file fails the read
+	}
+	var text [1024]byte
+	n, _ := c.stat.ReadAt(text[:], 0)
+	stat, err := parseStat(c.Pid, string(text[:n]))
+	// With the /proc of another PID namespace, the number would be a stranger's.
+	return err == nil && !stat.Exiting && stat.Parent == os.Getpid()
+}
 
 // Wait returns how the child ended.
 func (c *Child) Wait() Exit {

@@ -5,24 +5,16 @@ import (
 	"errors"
 	"fmt"
 	"io"
-	"net"
 	"os"
-	"sync"
 	"time"
-
-	"golang.org/x/sys/unix"
 )
 
 // A Call is a request whose reply may be still coming.
 type Call struct {
 	client *Client
-	conn   *net.UnixConn
-	detach func() bool
+	socket *socket
 	ended  bool
 }
-
-// lull is how long a reply may pause before we ask whether pluto has moved on to other work.
-const lull = 20 * time.Millisecond
 
 // Begin sends a request, and returns once pluto has acted on it and was alive afterwards.
 // All that pluto has said by then is in sink, which must neither block nor fail.
@@ -31,13 +23,12 @@ func (c *Client) Begin(ctx context.Context, r Request, sink io.Writer) (*Call, e
 	if err != nil {
 		return nil, err
 	}
-	_ = call.conn.SetReadDeadline(time.Now().Add(lull))
-	err = call.copyTo(sink)
-	if errors.Is(err, os.ErrDeadlineExceeded) {
+	switch err = call.note(call.socket.copyFlowing(ctx, call.hearing(sink))); {
+	case err != nil:
+	case call.ended:
+		err = c.outlived(ctx, r)
+	default:
 		err = call.copyUntilProbed(ctx, sink)
-	}
-	if err == nil && call.ended {
-		err = call.confirm(ctx)
 	}
 	if err != nil {
 		call.Close()
@@ -46,45 +37,45 @@ func (c *Client) Begin(ctx context.Context, r Request, sink io.Writer) (*Call, e
 	return call, nil
 }
 
-// copyUntilProbed keeps reading while a probe waits its turn: pluto blocks on a reply that nobody reads.
-func (call *Call) copyUntilProbed(ctx context.Context, sink io.Writer) error {
-	_ = call.conn.SetReadDeadline(time.Time{})
-	probed := make(chan error, 1)
-	go func() {
-		err := call.confirm(ctx)
-		_ = call.conn.SetReadDeadline(time.Now())
-		probed <- err
-	}()
-	err := call.copyTo(sink)
-	if probeErr := <-probed; probeErr != nil {
-		return probeErr
+// outlived fails if it may have been pluto's own end that has just ended its reply to r.
+func (c *Client) outlived(ctx context.Context, r Request) error {
+	// These end when pluto returns from them, or else with the process. Others can be let go by a pluto on its way out.
+	const immediate = Add | Replace | Delete | Key | Route | Unroute | Listen | Status | ShowStates | TrafficStatus | BriefStatus | ConnectionStatus
+	if r.Ops != 0 && r.Ops&^immediate == 0 && c.Running != nil && c.Running() {
+		return nil
 	}
-	_ = call.conn.SetReadDeadline(time.Time{})
-	if !errors.Is(err, os.ErrDeadlineExceeded) {
-		return err
-	}
-	for err = nil; err == nil && !call.ended && call.readable(); {
-		err = call.copyOnce(sink)
-	}
-	return err
+	return c.confirm(ctx)
 }
 
-func (call *Call) readable() (ready bool) {
-	if raw, err := call.conn.SyscallConn(); err == nil {
-		_ = raw.Control(func(fd uintptr) {
-			_, _, err := unix.Recvfrom(int(fd), make([]byte, 1), unix.MSG_PEEK|unix.MSG_DONTWAIT)
-			ready = !errors.Is(err, unix.EAGAIN)
-		})
-	}
-	return ready
-}
-
-func (call *Call) confirm(ctx context.Context) error {
+func (c *Client) confirm(ctx context.Context) error {
 	// Without a Protocol the request may have been a shutdown.
-	if call.client.Protocol != nil && call.client.Probe(ctx) != nil {
+	if c.Protocol != nil && c.Probe(ctx) != nil {
 		return ErrDied
 	}
 	return nil
+}
+
+// copyUntilProbed keeps reading while a probe waits its turn: pluto blocks on a reply that nobody reads.
+func (call *Call) copyUntilProbed(ctx context.Context, sink io.Writer) error {
+	file := call.socket.file
+	probed := make(chan error, 1)
+	go func() {
+		err := call.client.confirm(ctx)
+		_ = file.SetReadDeadline(time.Now())
+		probed <- err
+	}()
+	err := call.note(call.socket.copyPaused(call.hearing(sink), false))
+	if probeErr := <-probed; probeErr != nil {
+		return probeErr
+	}
+	_ = file.SetReadDeadline(time.Time{})
+	if errors.Is(err, os.ErrDeadlineExceeded) {
+		err = call.note(call.socket.copyPaused(call.hearing(sink), true))
+	}
+	if err == nil && call.ended {
+		err = call.client.confirm(ctx)
+	}
+	return err
 }
 
 // Ended reports whether Begin has already seen the whole reply.
@@ -95,49 +86,51 @@ func (call *Call) Finish(ctx context.Context, sink io.Writer) error {
 	if call.ended {
 		return nil
 	}
-	if err := call.copyTo(sink); err != nil {
+	if err := call.note(call.socket.copyPaused(call.hearing(sink), false)); err != nil {
 		return err
 	}
-	return call.confirm(ctx)
+	return call.client.confirm(ctx)
 }
 
 // Answer passes on what the user typed at one of pluto's prompts.
 func (call *Call) Answer(typed []byte) error {
-	_, err := call.conn.Write(typed)
+	_, err := call.socket.file.Write(typed)
 	return err
 }
 
 // Close hangs up. Pluto carries on with the request.
-func (call *Call) Close() {
-	call.detach()
-	call.conn.Close()
+func (call *Call) Close() { call.socket.close() }
+
+// copyAll copies the whole reply, however long it takes, and hangs up.
+func (call *Call) copyAll(ctx context.Context, sink io.Writer) error {
+	defer call.Close()
+	err := call.note(call.socket.copyFlowing(ctx, call.hearing(sink)))
+	if err == nil && !call.ended {
+		err = call.note(call.socket.copyPaused(call.hearing(sink), false))
+	}
+	return err
 }
 
-func (call *Call) copyTo(sink io.Writer) error {
-	for !call.ended {
-		if err := call.copyOnce(sink); err != nil {
-			return err
-		}
-	}
-	return nil
-}
-
-var buffers = sync.Pool{New: func() any { return new([16 << 10]byte) }}
-
-func (call *Call) copyOnce(sink io.Writer) error {
-	buf, _ := buffers.Get().(*[16 << 10]byte)
-	defer buffers.Put(buf)
-	n, err := call.conn.Read(buf[:])
-	if n > 0 {
-		call.client.hear()
-		_, _ = sink.Write(buf[:n])
-	}
-	switch {
-	case errors.Is(err, io.EOF):
-		call.ended = true
+// note takes in why the copying has stopped.
+func (call *Call) note(err error) error {
+	if call.ended = errors.Is(err, io.EOF); call.ended {
 		return nil
-	case err == nil, errors.Is(err, os.ErrDeadlineExceeded):
+	}
+	if err == nil || errors.Is(err, os.ErrDeadlineExceeded) {
 		return err
 	}
 	return fmt.Errorf("%w: %w", ErrDied, err)
+}
+
+func (call *Call) hearing(sink io.Writer) io.Writer { return listener{call.client, sink} }
+
+// A listener tells the client whenever pluto speaks.
+type listener struct {
+	client *Client
+	sink   io.Writer
+}
+
+func (l listener) Write(p []byte) (int, error) {
+	l.client.hear()
+	return l.sink.Write(p)
 }

@@ -5,11 +5,9 @@ import (
 	"errors"
 	"fmt"
 	"io"
-	"net"
 	"slices"
 	"strings"
 	"sync"
-	"syscall"
 	"time"
 
 	"pluto-supervisor/internal/libreswan"
@@ -27,6 +25,8 @@ type Client struct {
 	Protocol *Protocol
 	Install  libreswan.Install
 	Socket   string
+	// Running, which may be nil, reports that pluto's process has not begun to exit. It saves a probe after each request.
+	Running func() bool
 
 	mu     sync.Mutex
 	heard  time.Time
@@ -63,25 +63,13 @@ func (c *Client) note(r Request) {
 	c.recent = append(c.recent[max(0, len(c.recent)-kept+1):], fmt.Sprintf("%s %.200s", time.Now().Format("15:04:05.000"), r))
 }
 
-// send connects and sends a request in one write, since pluto reads once and waits for that with its whole event loop.
 func (c *Client) send(ctx context.Context, r Request) (*Call, error) {
-	for {
-		conn, err := net.DialUnix(c.Protocol.Network(), nil, &net.UnixAddr{Name: c.Socket})
-		if errors.Is(err, syscall.EAGAIN) && ctx.Err() == nil { // pluto's backlog is five
-			time.Sleep(10 * time.Millisecond)
-			continue
-		}
-		if err != nil {
-			return nil, fmt.Errorf("%w: %w", ErrUnsent, err)
-		}
-		call := &Call{client: c, conn: conn, detach: context.AfterFunc(ctx, func() { conn.Close() })}
-		c.note(r)
-		if _, err := conn.Write(r.Bytes); err != nil {
-			call.Close()
-			return nil, fmt.Errorf("%w: %w", ErrUnsent, err)
-		}
-		return call, nil
+	socket, err := dial(ctx, c.Protocol.Network(), c.Socket, r.Bytes)
+	if err != nil {
+		return nil, fmt.Errorf("%w: %w", ErrUnsent, err)
 	}
+	c.note(r)
+	return &Call{client: c, socket: socket}, nil
 }
 
 // Do sends a request that pluto answers at once, and returns the reply.
@@ -94,10 +82,39 @@ func (c *Client) Do(ctx context.Context, r Request) (Reply, error) {
 	if err != nil {
 		return "", err
 	}
-	defer call.Close()
+	return call.reply(ctx)
+}
+
+func (call *Call) reply(ctx context.Context) (Reply, error) {
 	var reply strings.Builder
-	err = call.copyTo(&reply)
+	err := call.copyAll(ctx, &reply)
 	return Reply(reply.String()), err
+}
+
+// DoAll is Do for many requests, in their order. It keeps the next ones in pluto's backlog, so that pluto never waits for us.
+func (c *Client) DoAll(ctx context.Context, requests []Request, answered func(i int, reply Reply)) error {
+	const ahead = 4
+	var calls []*Call
+	defer func() {
+		for _, call := range calls {
+			call.Close()
+		}
+	}()
+	for i := range requests {
+		for _, r := range requests[i+len(calls) : min(i+ahead, len(requests))] {
+			call, err := c.send(ctx, r)
+			if err != nil {
+				return err
+			}
+			calls = append(calls, call)
+		}
+		reply, err := calls[0].reply(ctx)
+		if calls = calls[1:]; err != nil {
+			return err
+		}
+		answered(i, reply)
+	}
+	return nil
 }
 
 // fork is Do without a Protocol.

@@ -62,7 +62,7 @@ var (
 	protocols         = map[string]uint8{"esp": unix.IPPROTO_ESP, "ah": unix.IPPROTO_AH, "comp": unix.IPPROTO_COMP}
 )
 
-// ParseListing reads the reply to Status or ShowStates. It skips what it doesn't know.
+// ParseListing reads the reply to Status or ShowStates. It skips what it doesn't know, and keeps none of the reply alive.
 func ParseListing(reply Reply) Listing {
 	var l Listing
 	prefix := ""
@@ -72,7 +72,7 @@ func ParseListing(reply Reply) Listing {
 		} else if strings.HasPrefix(line, "#") {
 			l.addState(line)
 		} else if m := connectionPattern.FindStringSubmatch(line); m != nil && strings.Contains(m[4], "...") {
-			c := Connection{Name: m[2], Instance: m[3] != ""}
+			c := Connection{Name: strings.Clone(m[2]), Instance: m[3] != ""}
 			c.parseTopology(m[4])
 			l.Connections, prefix = append(l.Connections, c), m[1]+"  "
 		}
@@ -89,13 +89,14 @@ func (c *Connection) addDetail(detail string) {
 	case "modecfg info":
 		c.Leases = strings.HasPrefix(value, "us:server")
 	case "aliases":
-		c.Aliases = strings.Fields(value)
+		c.Aliases = strings.Fields(strings.Clone(value))
 	case "nflog-group":
 		c.Marked = !strings.Contains(value, "mark: unset")
 	}
 }
 
 func (l *Listing) addState(line string) {
+	line = strings.Clone(line)
 	if m := pendingPattern.FindStringSubmatch(line); m != nil {
 		parent, _ := strconv.Atoi(m[1])
 		l.States = append(l.States, State{Name: m[2], Parent: parent})
