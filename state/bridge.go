@@ -25,10 +25,31 @@ type bridger struct {
 	fenced []string
 	shared map[netip.Addr]bool
 	tags   map[xfrm.SAID]tag // of the SAs handled so far; one SA can serve several selectors
+	// ranks has each bridge's priority, by the key of the policy that it is a copy of.
+	ranks map[xfrm.Key]uint32
+	// byRank has all policies but bridges and guards.
+	byRank map[rank][]*xfrm.Policy
+}
+
+type rank struct {
+	dir      xfrm.Dir
+	priority uint32
+}
+
+func (b *bridger) index() {
+	b.shared, b.tags = b.view.sharedPeers(), make(map[xfrm.SAID]tag, len(b.view.sas))
+	b.ranks, b.byRank = make(map[xfrm.Key]uint32, len(b.view.policies)), map[rank][]*xfrm.Policy{}
+	for i := range b.view.policies {
+		if p := &b.view.policies[i]; p.User == bridgeUser {
+			b.ranks[withUser(p.Key, 0)] = p.Priority
+		} else if p.User != guardUser {
+			b.byRank[rank{p.Dir, p.Priority}] = append(b.byRank[rank{p.Dir, p.Priority}], p)
+		}
+	}
 }
 
 func (b *bridger) run() {
-	b.shared, b.tags = b.view.sharedPeers(), map[xfrm.SAID]tag{}
+	b.index()
 	b.view.addHalfMade()
 	for key := range b.snap.sites {
 		b.view.site(key)
@@ -156,20 +177,20 @@ func (b *bridger) bridges(s *site, t tunnel, mark tag) []change {
 		} else {
 			bridge.Templates = inboundTemplates(p.Templates, inSAs, generation, b.shared[t.peer])
 		}
-		if existing := b.view.bridges[p.Key]; existing != nil && existing.Priority <= p.Priority {
-			bridge.Priority = existing.Priority
-		} else if p.Priority > 0 && (mark.has(tagPresumed) || !b.view.tiesAhead(p)) {
+		if existing, ok := b.ranks[p.Key]; ok && existing <= p.Priority {
+			bridge.Priority = existing
+		} else if p.Priority > 0 && (mark.has(tagPresumed) || !b.tiesAhead(p)) {
 			bridge.Priority--
 		}
-		b.view.bridges[p.Key] = &bridge
+		b.ranks[p.Key] = bridge.Priority
 		changes = append(changes, put{bridge})
 	}
 	return changes
 }
 
 // tiesAhead reports whether a copy of p one step ahead would tie with a policy that now takes precedence over it.
-func (v *view) tiesAhead(p xfrm.Policy) bool {
-	return slices.ContainsFunc(v.byPriority[rank{p.Dir, p.Priority - 1}], p.Overlaps)
+func (b *bridger) tiesAhead(p xfrm.Policy) bool {
+	return slices.ContainsFunc(b.byRank[rank{p.Dir, p.Priority - 1}], func(ahead *xfrm.Policy) bool { return p.Overlaps(ahead.Selector) })
 }
 
 // inUse says which generation of a tunnel's SAs the peer is known to have, counting back from the newest. That is the newest,
@@ -251,7 +272,7 @@ func (b *bridger) closures(s *site, t tunnel, mark tag) []change {
 		}
 		// Among equals with one selector the kernel takes the first, and a replacement inherits its place.
 		// So where the bridge could not go a step ahead, the policy leaves and comes back behind it.
-		if bridge := b.view.bridges[p.Key]; bridge != nil && bridge.Priority == p.Priority {
+		if bridge, ok := b.ranks[p.Key]; ok && bridge == p.Priority {
 			changes = append(changes, deletePolicy{p.Key})
 		}
 		changes = append(changes, put{p})

@@ -16,18 +16,11 @@ type view struct {
 	kept  map[tag]*kept
 	// inbound has the in and fwd policies that are not ours, by the outbound selector that they mirror.
 	inbound map[xfrm.Key][]xfrm.Policy
-	// bridges is by the key of the policy that each is a copy of.
-	bridges map[xfrm.Key]*xfrm.Policy
 	// flows has the SAs that are not known to be foreign, newest first; sas has all, by ID without mark.
 	flows map[flow][]xfrm.SA
 	sas   map[xfrm.SAID]xfrm.SA
-	// byPriority has the selectors of all policies but bridges and guards.
-	byPriority map[rank][]xfrm.Selector
-}
-
-type rank struct {
-	dir      xfrm.Dir
-	priority uint32
+	// policies has all, foreign ones too.
+	policies []xfrm.Policy
 }
 
 // A flow is how a template finds its SAs.
@@ -58,10 +51,11 @@ type kept struct {
 	tunnel, presumed bool
 }
 
+// newView takes over the dump.
 func newView(dump xfrm.Dump, snap *snapshot) *view {
 	v := &view{
-		byKey: map[xfrm.Key]*site{}, kept: map[tag]*kept{}, inbound: map[xfrm.Key][]xfrm.Policy{}, bridges: map[xfrm.Key]*xfrm.Policy{},
-		flows: map[flow][]xfrm.SA{}, sas: make(map[xfrm.SAID]xfrm.SA, len(dump.SAs)), byPriority: map[rank][]xfrm.Selector{},
+		byKey: make(map[xfrm.Key]*site, len(dump.SAs)/2), kept: make(map[tag]*kept, len(snap.kept)), inbound: map[xfrm.Key][]xfrm.Policy{},
+		flows: map[flow][]xfrm.SA{}, sas: make(map[xfrm.SAID]xfrm.SA, len(dump.SAs)), policies: dump.Policies,
 	}
 	presumedSAs, presumedPolicies := snap.presumed()
 	for _, sa := range dump.SAs {
@@ -70,7 +64,8 @@ func newView(dump xfrm.Dump, snap *snapshot) *view {
 		}
 		v.addSA(sa, snap.foreign[unmarked(sa.SAID)])
 	}
-	for _, p := range dump.Policies {
+	for i := range dump.Policies {
+		p := &dump.Policies[i]
 		if t, ok := presumedPolicies[policyStamp{p.Key, p.Added}]; ok {
 			p.Lifetime.SoftUse = uint64(t)
 		}
@@ -114,42 +109,37 @@ func (v *view) site(key xfrm.Key) *site {
 	return s
 }
 
-func (v *view) addPolicy(p xfrm.Policy) {
+func (v *view) addPolicy(p *xfrm.Policy) {
 	t := tagOf(p.Lifetime)
-	if p.User != bridgeUser && p.User != guardUser {
-		v.byPriority[rank{p.Dir, p.Priority}] = append(v.byPriority[rank{p.Dir, p.Priority}], p.Selector)
-		if p.User != 0 {
-			return
-		}
-	}
-	if p.User == bridgeUser {
-		v.bridges[withUser(p.Key, 0)] = &p
+	if p.User != 0 && p.User != bridgeUser && p.User != guardUser {
+		return
 	}
 	if p.Dir != xfrm.Out {
 		switch {
 		case t != 0 && p.User == bridgeUser:
-			v.group(t).inBridges = append(v.group(t).inBridges, p)
+			v.group(t).inBridges = append(v.group(t).inBridges, *p)
 		case t != 0:
-			v.group(t).staleIn = append(v.group(t).staleIn, p)
+			v.group(t).staleIn = append(v.group(t).staleIn, *p)
 		case p.User == 0:
-			v.inbound[outline(mirror(p.Key))] = append(v.inbound[outline(mirror(p.Key))], p)
+			key := outline(mirror(p.Key))
+			v.inbound[key] = append(v.inbound[key], *p)
 		}
 		return
 	}
 	s := v.site(withUser(p.Key, 0))
 	switch {
 	case p.User == guardUser:
-		s.guard = &p
+		s.guard = p
 		return
 	case t == 0:
 		if p.User == 0 {
-			s.live = &p
+			s.live = p
 		}
 		return
 	case p.User == bridgeUser:
-		s.bridge, v.group(t).presumed = &p, t.has(tagPresumed)
+		s.bridge, v.group(t).presumed = p, t.has(tagPresumed)
 	default:
-		s.stale = &p
+		s.stale = p
 	}
 	k := v.group(t)
 	if k.tunnel = k.tunnel || t.has(tagTunnel); !slices.Contains(k.sites, s) {

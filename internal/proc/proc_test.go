@@ -74,3 +74,22 @@ func FuzzStat(f *testing.F) {
 		}
 	})
 }
+
+// The gate takes the end of a reply for whole if pluto is running afterwards.
+func TestAChildWhoseDeathClosedAFileIsNotRunning(t *testing.T) {
+	for range 100 {
+		reader, writer, err := os.Pipe()
+		if err != nil {
+			t.Fatal(err)
+		}
+		child, err := reaper().Start(Spec{Path: "/bin/sleep", Args: []string{"sleep", "600"}, Files: []*os.File{writer}})
+		if writer.Close(); err != nil || !child.Running() {
+			t.Fatalf("a sleeping child is not running: %v", err)
+		}
+		child.Kill()
+		if _, _ = reader.Read(make([]byte, 1)); child.Running() {
+			t.Fatal("a child is running after its death has closed its pipe")
+		}
+		reader.Close()
+	}
+}

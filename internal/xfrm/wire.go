@@ -1,9 +1,12 @@
 package xfrm
 
 import (
+	"bytes"
 	"encoding/binary"
 	"errors"
+	"io"
 	"net/netip"
+	"unsafe"
 
 	"github.com/mdlayher/netlink"
 	"golang.org/x/sys/unix"
@@ -107,14 +110,20 @@ type wireStruct interface {
 	wirePolicy | wirePolicyID | wireTemplate | wireSA | wireSAID | Mark | uint32
 }
 
-func encode[T wireStruct](value T) []byte {
-	data, _ := binary.Append(nil, binary.NativeEndian, value) // fails only on types that wireStruct excludes
-	return data
+// memory is a structure's own bytes. They are the kernel's layout, since all padding is spelt out.
+// encoding/binary would take several times as long over a dump as the kernel does.
+func memory[T wireStruct](value *T) []byte {
+	return unsafe.Slice((*byte)(unsafe.Pointer(value)), unsafe.Sizeof(*value))
 }
 
+func encode[T wireStruct](value T) []byte { return bytes.Clone(memory(&value)) }
+
 func decode[T wireStruct](data []byte) (value T, rest []byte, err error) {
-	n, err := binary.Decode(data, binary.NativeEndian, &value)
-	return value, data[n:], err
+	if len(data) < len(memory(&value)) {
+		return value, nil, io.ErrUnexpectedEOF
+	}
+	n := copy(memory(&value), data)
+	return value, data[n:], nil
 }
 
 // split takes a message apart into its fixed structure and its attributes.
