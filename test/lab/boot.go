@@ -164,7 +164,7 @@ func boot(image, work string) error {
 		"-accel", "tcg,thread=multi", "-cpu", "max,la57=off", "-smp", "2", "-m", "6144",
 		"-nodefaults", "-no-reboot", "-display", "none", "-nic", "none",
 		"-kernel", filepath.Join(image, "vmlinuz"), "-initrd", filepath.Join(image, "initrd"),
-		"-append", "console=ttyS0 quiet panic=-1 mitigations=off tsc=reliable cryptomgr.notests init_on_alloc=0",
+		"-append", "console=ttyS0 quiet maxcpus=1 panic=-1 mitigations=off tsc=reliable cryptomgr.notests init_on_alloc=0",
 		"-drive", "file="+filepath.Join(image, "disk.img")+",format=raw,if=virtio,snapshot=on",
 		"-drive", "file="+filepath.Join(work, "in.tar")+",format=raw,if=virtio",
 		"-drive", "file="+results+",format=raw,if=virtio",

@@ -18,9 +18,17 @@ ulimit -n 65536
 mkdir /sys/fs/cgroup/meters
 echo 1000 >/sys/fs/cgroup/meters/cpu.weight
 echo $$ >/sys/fs/cgroup/meters/cgroup.procs
+# When the kernel patches its own code, QEMU 7.2 may run a stale breakpoint on the other CPU, which panics. So that CPU
+# starts only now, and the switches that scenarios would flip back and forth are turned on for good.
+for hook in prerouting input forward output postrouting; do
+	echo "table inet pin { chain $hook { type filter hook $hook priority 0; }; }"
+done | nft -f -
+mkdir /sys/fs/cgroup/pin
+echo 50000 >/sys/fs/cgroup/pin/cpu.max
+echo 1 >/sys/devices/system/cpu/cpu1/online
 until [ -e /dev/vport*p1 ]; do sleep 0.05; done
 
-sh /lab/run.sh >"$(echo /dev/vport*p1)" 2>&1
+taskset 3 sh /lab/run.sh >"$(echo /dev/vport*p1)" 2>&1
 echo $? >/lab/out/exit
 tar -cf /dev/vdc -C /lab/out .
 sync
