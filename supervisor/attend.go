@@ -34,16 +34,20 @@ func (l *life) attend(ctx context.Context) {
 	for {
 		l.resurvey.clear()
 		began, next, took := time.Now(), surveyLatest, time.Duration(0)
+		var states []whack.State
+		more := false
 		_ = l.gate.Exclusive(ctx, func() error {
 			began = time.Now()
-			found, states, err := l.survey(ctx)
-			if took = time.Since(began); err != nil {
+			found, listed, err := l.survey(ctx)
+			if took, states = time.Since(began), listed; err != nil {
 				return err
 			}
 			wedged := wedges.Look(time.Now(), states)
 			l.cure(wedged, cureAfter)
-			l.collect(ctx, states, min(max(250*time.Millisecond, 4*took), time.Second))
-			owed, due := l.owed()
+			if !l.pacer.underWay(time.Now(), states) || len(l.bridged()) == 0 {
+				more = l.collect(ctx, states)
+			}
+			owed, _ := l.owed()
 			l.report.noteSurvey(surveyResult{roster: l.roster, found: found, states: states, owed: owed, wedged: wedged, serial: l.rosterSerial})
 			l.board.Update(func(f *health.Facts) { f.Unsurveyed = f.Unsurveyed || found.Unsure })
 			l.publish()
@@ -56,19 +60,28 @@ func (l *life) attend(ctx context.Context) {
 				next = surveyRestful
 			}
 			// Surveys take pluto's time, so they get a twentieth of it at most, unless something asks for one.
-			if next = max(next, 20*took); !due.IsZero() {
-				next = min(next, max(surveyLull, time.Until(due)))
-			}
+			next = max(next, 20*took)
 			return nil
 		})
-		if !l.awaitChange(ctx, next, took) {
+		// With many tunnels a survey takes longer than an exchange, so one serves for several rounds. Clients go in between.
+		for more && time.Since(began) < 10*took {
+			more = false
+			_ = l.gate.Exclusive(ctx, func() error {
+				more = l.collect(ctx, states)
+				return nil
+			})
+		}
+		if _, due := l.owed(); !l.awaitChange(ctx, next, took, due) {
 			return
 		}
 	}
 }
 
-// awaitChange returns true when it is time for the next survey.
-func (l *life) awaitChange(ctx context.Context, latest, took time.Duration) bool {
+// awaitChange returns true when it is time for the next survey. due is that of the next debt, or zero.
+func (l *life) awaitChange(ctx context.Context, latest, took time.Duration, due time.Time) bool {
+	if !due.IsZero() {
+		latest = min(latest, max(surveyLull, time.Until(due)))
+	}
 	select {
 	case <-ctx.Done():
 		return false
@@ -79,7 +92,7 @@ func (l *life) awaitChange(ctx context.Context, latest, took time.Duration) bool
 	case <-l.resurvey:
 	}
 	for limit := time.Now().Add(max(time.Second, 20*took)); sleep(ctx, max(surveyLull, min(took, time.Second))); {
-		if len(l.resurvey) == 0 || time.Now().After(limit) {
+		if now := time.Now(); len(l.resurvey) == 0 || now.After(limit) || !due.IsZero() && now.After(due) {
 			return true
 		}
 		l.resurvey.clear()

@@ -40,7 +40,7 @@ func (l *life) owe(now time.Time) {
 	for _, e := range l.ledger.Entries() {
 		c, loaded := l.roster.Get(e.Name)
 		peers := e.Peers
-		if len(peers) == 0 && e.Up == state.Yes && !c.Template() {
+		if len(peers) == 0 && (e.Up == state.Yes || l.held.has(e.Name)) && !c.Template() {
 			peers = []netip.Addr{c.Remote.Host}
 		}
 		for _, peer := range peers {
@@ -93,13 +93,11 @@ func (l *life) owed() (names map[string]bool, next time.Time) {
 	return names, next
 }
 
-// collect initiates what is due and not already under way. It has the gate's turn, so it stops after the round's time.
+// collect initiates what is due and not already under way. It has the gate's turn, so it stops after a round's time, and then reports that there is more.
 // One peer's connections go back to back, since INITIAL_CONTACT costs the siblings.
-func (l *life) collect(ctx context.Context, states []whack.State, round time.Duration) {
+func (l *life) collect(ctx context.Context, states []whack.State) (more bool) {
+	const round = 250 * time.Millisecond
 	bridged := l.bridged()
-	if l.pacer.underWay(time.Now(), states) && len(bridged) > 0 {
-		return
-	}
 	// The states are newer than the kernel dump, so they can have a tunnel that has yet to pay its debt.
 	busy, justUp := map[string]bool{}, map[state.Peering]bool{}
 	for _, s := range states {
@@ -124,12 +122,12 @@ func (l *life) collect(ctx context.Context, states []whack.State, round time.Dur
 		if d.due.IsZero() || time.Now().Before(d.due) {
 			continue
 		}
-		if busy[p.Name] || justUp[p] || l.ledger.Globals().Deaf || strikes[p.Name] > 0 && len(l.lastInitiated()) > 0 {
+		if busy[p.Name] || justUp[p] || !l.stillWanted(p.Name) || l.ledger.Globals().Deaf || strikes[p.Name] > 0 && len(l.lastInitiated()) > 0 {
 			d.due = time.Now().Add(time.Second << min(d.tries, 5))
 			continue
 		}
 		if time.Since(began) > round {
-			return
+			return true
 		}
 		d.tried = time.Now()
 		d.due = d.tried.Add(min(5*time.Second<<min(d.tries, 10), 5*time.Minute))
@@ -140,7 +138,7 @@ func (l *life) collect(ctx context.Context, states []whack.State, round time.Dur
 		}
 		l.saAdded.clear()
 		if _, err := l.client.Submit(ctx, l.client.Protocol.Request(whack.Initiate, p.Name, host)); err != nil {
-			return
+			return false
 		}
 		if bridged[p.Name] && d.tries == 1 {
 			l.pacer.await(ctx, l.saAdded)
@@ -148,6 +146,7 @@ func (l *life) collect(ctx context.Context, states []whack.State, round time.Dur
 			sleep(ctx, leastPace)
 		}
 	}
+	return false
 }
 
 // lastInitiated names the connections that we initiated just before pluto last spoke, and that are not up yet.

@@ -38,6 +38,7 @@ type life struct {
 	inputs   inputs
 	// leftoverLink is set if pluto must not see ipsec1 while it loads connections.
 	leftoverLink bool
+	held         heldStarts
 	client       *whack.Client
 	child        *proc.Child
 	log          *plutoLog
@@ -110,6 +111,7 @@ func (l *life) run() {
 	l.end(nil)
 	l.work.Wait()
 	l.probing.Wait()
+	l.closeTap()
 	l.gate.Queue()
 	l.current.Store(nil)
 	l.report.noteSurvey(surveyResult{})
@@ -119,7 +121,7 @@ func (l *life) run() {
 
 // launch starts pluto and all that attends it.
 func (l *life) launch() (err error) {
-	l.client = &whack.Client{Protocol: l.build.protocol, Install: l.Install, Socket: l.Dir.PlutoSocket()}
+	l.client = &whack.Client{Protocol: l.build.protocol, Install: l.Install, Socket: l.plutoSocket()}
 	l.inputs = inputs{secrets: libreswan.Tree{Root: l.setup.Secrets}, addresses: addressStamp()}
 	l.inputs.stamp = l.inputs.secrets.Stamp()
 	l.findLeftoverLink()
@@ -130,6 +132,7 @@ func (l *life) launch() (err error) {
 		}
 		context.AfterFunc(l.ctx, l.child.Kill)
 		l.probing.Go(l.probe)
+		l.holdStarts(l.ctx)
 		if l.preserve == PreserveRestore {
 			l.awaitFlush()
 		}

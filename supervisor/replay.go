@@ -25,6 +25,7 @@ func (s *supervisor) progress() {
 func (l *life) replay(ctx context.Context) bool {
 	globals := l.ledger.Globals()
 	err := l.awaitConfig(ctx)
+	l.closeTap()
 	for _, step := range []func(context.Context) error{l.replaySettings, l.replayDefinitions} {
 		if err == nil {
 			err = step(ctx)
@@ -106,7 +107,15 @@ func (l *life) buildID() string {
 }
 
 func (l *life) replayDefinitions(ctx context.Context) error {
-	if _, err := l.listAll(ctx); err != nil {
+	_, err := l.listAll(ctx)
+	changed := false
+	if err == nil {
+		changed, err = l.leaveStartsToPluto(ctx)
+	}
+	if err == nil && changed {
+		_, err = l.listAll(ctx)
+	}
+	if err != nil {
 		return err
 	}
 	steps := state.PlanLoad(l.ledger.Entries(), l.roster, l.buildID())
@@ -138,6 +147,9 @@ func (l *life) listAll(ctx context.Context) ([]whack.State, error) {
 	if err != nil {
 		l.rosterStale.Store(true)
 		return nil, err
+	}
+	for i, c := range listing.Connections {
+		listing.Connections[i].Up = c.Up || l.held.has(c.Name)
 	}
 	l.roster = state.NewRoster(listing.Connections)
 	l.ledger.Enrol(l.roster)

@@ -91,6 +91,12 @@ func (o gateOwner) Commit(r whack.Request, from gate.Caller, reply whack.Reply) 
 		delete(l.replayed, r.Name)
 		o.report.noteRefusal(r.Name, nil)
 	}
+	if r.Ops.Has(whack.Add | whack.Delete | whack.Down) {
+		for _, e := range o.ledger.Reach(r.Name) {
+			l.held.drop(e.Name)
+		}
+		l.held.drop(r.Name)
+	}
 	if r.Ops.Has(whack.Replace | whack.Delete) {
 		o.untidy.add(r.Name)
 	}

@@ -263,6 +263,6 @@ func (s *supervisor) tend(ctx context.Context) {
 		// Only counters show that a packet has come: look often after a change, then less and less.
 		took := time.Since(began)
 		idle = max(min(2*idle+10*time.Millisecond, 500*time.Millisecond), min(idle+took, 20*took))
-		sleep(ctx, took)
+		sleep(ctx, 3*took)
 	}
 }

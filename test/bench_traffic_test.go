@@ -3,7 +3,6 @@ package test
 import (
 	"errors"
 	"fmt"
-	"net/netip"
 	"strings"
 	"sync/atomic"
 	"syscall"
@@ -141,28 +140,6 @@ func writePlot(b *testing.B, name string, flow *lab.Flow, crash time.Time) {
 		text += fmt.Sprintf("%.2f,%d,%d,%d\n", (time.Duration(i)*plotStep - plotLead).Seconds(), tally.Sent, tally.Delivered, tally.Cleartext)
 	}
 	appendResult(b, "crash-"+name+".csv", text)
-}
-
-// manyTunnels configures n tunnels that a starts, two to each of b's many addresses, as in a cluster of n/2 nodes.
-// They have no updown script, which under emulation would take most of the stock restart's time.
-func (p pair) manyTunnels(n int) {
-	p.t.Helper()
-	var addresses, ours, theirs strings.Builder
-	for i := range n {
-		peer := netip.AddrFrom4([4]byte{198, 18, byte(i / 2 / 250), byte(1 + i/2%250)})
-		if i%2 == 0 {
-			fmt.Fprintf(&addresses, "addr add %v/32 dev eth0\n", peer)
-		}
-		lines := p.subnets(i, fmt.Sprint("right=", peer), "leftid=", "rightid=", "leftupdown=%disabled", "rightupdown=%disabled",
-			"ike=aes_gcm256-sha2_256-dh31", "esp=aes_gcm256", "pfs=no")
-		theirs.WriteString(p.section(fmt.Sprint("c", i), lines...))
-		ours.WriteString(p.section(fmt.Sprint("c", i), append(lines, "auto=start")...))
-	}
-	p.a.Write(configPath, ours.String())
-	p.a.Run("ip", "route", "add", "198.18.0.0/15", "via", p.b.Addr.String())
-	p.b.Write(configPath, theirs.String())
-	p.b.Write("/run/addresses", addresses.String())
-	p.b.Run("ip", "-batch", "/run/addresses")
 }
 
 // BenchmarkGuestManyTunnels compares a crash with the stock unit's. A round's reading is the mean over the sampled flows.

@@ -2,6 +2,7 @@ package test
 
 import (
 	"fmt"
+	"net/netip"
 	"slices"
 	"strings"
 	"testing"
@@ -91,6 +92,29 @@ func (p pair) configure(auto string, lines ...string) pair {
 	p.b.Write(configPath, p.section("c", lines...))
 	p.a.Write(configPath, p.section("c", append(slices.Clone(lines), "auto="+auto)...))
 	return p
+}
+
+// manyTunnels configures n tunnels that a starts, two to each of b's many addresses, as in a cluster of n/2 nodes.
+// Unless more says otherwise they have no updown script, which under emulation would take most of the stock restart's time.
+func (p pair) manyTunnels(n int, more ...string) {
+	p.t.Helper()
+	var addresses, ours, theirs strings.Builder
+	for i := range n {
+		peer := netip.AddrFrom4([4]byte{198, 18, byte(i / 2 / 250), byte(1 + i/2%250)})
+		if i%2 == 0 {
+			fmt.Fprintf(&addresses, "addr add %v/32 dev eth0\n", peer)
+		}
+		lines := p.subnets(i, fmt.Sprint("right=", peer), "leftid=", "rightid=", "leftupdown=%disabled", "rightupdown=%disabled",
+			"ike=aes_gcm256-sha2_256-dh31", "esp=aes_gcm256", "pfs=no")
+		lines = append(lines, more...)
+		theirs.WriteString(p.section(fmt.Sprint("c", i), lines...))
+		ours.WriteString(p.section(fmt.Sprint("c", i), append(lines, "auto=start")...))
+	}
+	p.a.Write(configPath, ours.String())
+	p.a.Run("ip", "route", "add", "198.18.0.0/15", "via", p.b.Addr.String())
+	p.b.Write(configPath, theirs.String())
+	p.b.Write("/run/addresses", addresses.String())
+	p.b.Run("ip", "-batch", "/run/addresses")
 }
 
 // darkLimit tells a handover from an outage. A rekey is dark for a few tens of milliseconds in the lab, and more while

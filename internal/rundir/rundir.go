@@ -42,6 +42,9 @@ func (d Dir) Private() string { return d.join("child") }
 // PlutoSocket is pluto's real control socket.
 func (d Dir) PlutoSocket() string { return d.join("child", "pluto.ctl") }
 
+// DirectSocket is a second name for PlutoSocket, while tunnels are being recovered.
+func (d Dir) DirectSocket() string { return d.join("child", "real.ctl") }
+
 // Recorder is where whack and addconn are made to send requests that no pluto is to see.
 func (d Dir) Recorder() string { return d.join("child", "tape.ctl") }
 

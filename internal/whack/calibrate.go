@@ -4,6 +4,7 @@ import (
 	"bytes"
 	"context"
 	"crypto/sha256"
+	"encoding/binary"
 	"errors"
 	"fmt"
 	"maps"
@@ -92,10 +93,34 @@ func calibrate(ctx context.Context, recorder Recorder) (*Protocol, error) {
 	if err != nil {
 		return nil, err
 	}
+	p.learnAuto(ctx, recorder)
 	// 4.x's magic number stays the same while its layout changes, so the program itself names the build.
 	program, err := os.ReadFile(recorder.Install.Whack)
 	p.network, p.Build = recorder.Network, fmt.Sprintf("%.12x", sha256.Sum256(append(program, p.magic...)))
 	return p, err
+}
+
+// learnAuto finds the auto= setting in addconn's adds: the one small number that tells them apart.
+// If there is none, pluto starts those connections as it would without us.
+func (p *Protocol) learnAuto(ctx context.Context, recorder Recorder) {
+	settings, config := []string{"add", "start", "up"}, ""
+	for i, setting := range settings {
+		config += strings.Replace(sampleConfig, sampleName, fmt.Sprint(sampleName, i), 1) + "\tauto=" + setting + "\n"
+	}
+	adds, _ := recorder.config(ctx, config, "--autoall") // the count tells
+	if len(adds) < len(settings) || slices.ContainsFunc(adds, func(data []byte) bool { return len(data) < p.strings }) {
+		return
+	}
+	var found []int
+	for at := magicSize; at+4 <= p.strings; at += 4 {
+		number := func(i int) uint32 { return binary.LittleEndian.Uint32(adds[i][at:]) }
+		if number(0) != number(1) && number(0) != number(2) && max(number(0), number(1), number(2)) <= 0xff {
+			found = append(found, at)
+		}
+	}
+	if len(found) == 1 {
+		p.auto, p.starts = mark{found[0], adds[0][found[0]]}, []byte{adds[1][found[0]], adds[2][found[0]]}
+	}
 }
 
 func one(requests [][]byte, err error) ([]byte, error) {
@@ -111,7 +136,7 @@ func one(requests [][]byte, err error) ([]byte, error) {
 func (s samples) protocol() (*Protocol, error) {
 	route, probe := s.ops[Route], s.ops[BriefStatus]
 	p := &Protocol{
-		strings: bytes.Index(route, []byte(sampleName)), shortest: len(probe),
+		strings: bytes.Index(route, []byte(sampleName)),
 		marks: map[Op][]mark{}, templates: maps.Clone(s.ops), withHost: s.host,
 	}
 	if s.connStatus != nil {

@@ -26,6 +26,8 @@ type Connection struct {
 	// Local and Remote are valid if Parsed.
 	Local, Remote End
 	Parsed        bool
+	// Unoriented is set if 5.x's pluto has neither end's address.
+	Unoriented bool
 	// Routed is set if pluto has a policy in the kernel for it, and Up if pluto tries to keep it established.
 	Routed, Up bool
 	// Shunt is set for a passthrough or drop connection, and Marked if its policies have a mark.

@@ -107,7 +107,6 @@ type Protocol struct {
 	network   string
 	magic     []byte
 	strings   int // where the strings begin, the name first
-	shortest  int
 	nuls      int // how many strings even an empty request has
 	nameSlot  int // where the name's length is, or zero
 	hostSlot  int
@@ -115,6 +114,9 @@ type Protocol struct {
 	marks     map[Op][]mark
 	templates map[Op][]byte
 	withHost  []byte
+	// auto is where an add has its auto= setting, if it does, and starts are the values that make pluto initiate.
+	auto   mark
+	starts []byte
 }
 
 // A mark is a byte that shows an operation: one with that value, or if that is zero, with any but zero.
@@ -141,7 +143,7 @@ func (p *Protocol) Parse(data []byte) (Request, error) {
 		return r, nil
 	case !bytes.HasPrefix(data, p.magic) && !bytes.HasPrefix(data, basicMagic):
 		return r, ErrForeign
-	case len(data) < p.shortest:
+	case len(data) < p.strings:
 		return r, ErrIncomplete
 	}
 	for op, marks := range p.marks {
@@ -209,6 +211,17 @@ func (p *Protocol) Definition(r Request) []byte {
 		}
 	}
 	return data
+}
+
+// WithoutStart reports whether a request of addconn's makes pluto initiate, and returns what is left of it without that.
+// 4.x's addconn asks separately, which leaves nil. 5.x's puts auto= in the add.
+func (p *Protocol) WithoutStart(r Request) (rest []byte, starts bool) {
+	if r.Ops.Has(Add) && slices.Contains(p.starts, r.Bytes[p.auto.at]) {
+		rest = bytes.Clone(r.Bytes)
+		rest[p.auto.at] = p.auto.value
+		return rest, true
+	}
+	return nil, r.Ops&^Async == Initiate
 }
 
 // Same reports whether two requests say the same.

@@ -28,12 +28,17 @@ func (r Recorder) Addconn(ctx context.Context, config string, names ...string) (
 
 // Section returns the one request that addconn sends for the text of a conn section.
 func (r Recorder) Section(ctx context.Context, name, text string) ([]byte, error) {
+	return one(r.config(ctx, text, "--", name))
+}
+
+// config returns what addconn sends for the text of a config file.
+func (r Recorder) config(ctx context.Context, text string, args ...string) ([][]byte, error) {
 	config := r.Socket + ".conf"
 	defer os.Remove(config)
 	if err := os.WriteFile(config, []byte(text), 0o600); err != nil {
 		return nil, err
 	}
-	return one(r.Addconn(ctx, config, name))
+	return r.record(ctx, r.Install.Addconn, append([]string{"--config", config}, args...))
 }
 
 func (r Recorder) record(ctx context.Context, program string, args []string) ([][]byte, error) {

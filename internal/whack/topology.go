@@ -39,7 +39,8 @@ var (
 // parseTopology reads "SUBNETS===HOST[ID]---NEXTHOP...NEXTHOP---HOST[ID]===SUBNETS; ROUTING; ...".
 func (c *Connection) parseTopology(text string) {
 	topology, routing, _ := strings.Cut(decorationPattern.ReplaceAllString(text, "$1"), "; ")
-	c.Routed = !strings.HasPrefix(routing, "unrouted;") && !strings.HasPrefix(routing, "unrouted-bare") && !strings.HasPrefix(routing, "unoriented")
+	c.Unoriented = strings.HasPrefix(routing, "unoriented")
+	c.Routed = !strings.HasPrefix(routing, "unrouted;") && !strings.HasPrefix(routing, "unrouted-bare") && !c.Unoriented
 	left, right, _ := strings.Cut(topology, "...")
 	leftSubnets, left, found := strings.Cut(left, "===")
 	if !found {

@@ -1,0 +1,58 @@
+package test
+
+import (
+	"fmt"
+	"testing"
+
+	"pluto-supervisor/health"
+	"pluto-supervisor/test/lab"
+)
+
+// Started all at once, the last peer would send on its new SA for three scripts' time before pluto installed it.
+func TestAutoStartConnectionsTakeTurns(t *testing.T) {
+	const peers = 4
+	eachVersion(t, func(t *testing.T, v lab.System) {
+		p := newPair(t, v)
+		p.manyTunnels(2*peers, "leftupdown=/etc/slow")
+		p.a.Write("/etc/slow", "#!/bin/sh\n[ $PLUTO_VERB != up-client ] || [ ! -e /etc/be-slow ] || sleep 1\n")
+		p.b.Write("/etc/slow", "#!/bin/sh\n")
+		p.b.stock()
+		p.a.superviseInContainer()
+		var flows []*lab.Flow
+		for i := range peers {
+			flows = append(flows, p.flow(2*i))
+		}
+		p.a.Write("/etc/be-slow", "")
+		p.survivesCrash(flows...)
+
+		before := p.a.settled()
+		for _, flow := range flows {
+			flow.Begin()
+		}
+		p.a.killContainer()
+		p.a.superviseInContainer()
+		p.a.handedOver(before)
+		survived(t, flows...)
+	})
+}
+
+// Libreswan 5 starts such a connection once its address is there. Libreswan 4 never does.
+func TestAutoStartWaitsForItsAddress(t *testing.T) {
+	t.Parallel()
+	const late = "192.0.2.101"
+	p := newPair(t, lab.V5)
+	lines := p.subnets(1, "left="+late, "leftid=@late")
+	p.a.Write(configPath, p.section("c", p.subnets(0, "auto=start")...)+p.section("late", append(lines, "auto=start")...))
+	p.b.Write(configPath, p.section("c", p.subnets(0)...)+p.section("late", lines...))
+	p.b.stock()
+	p.a.superviseInContainer()
+	flow := p.flow(0)
+	p.a.awaitState("c", health.Up)
+
+	p.a.killContainer()
+	p.a.superviseInContainer()
+	p.a.awaitState("c", health.Up)
+	p.a.Shell(fmt.Sprintf("ip addr add %s/24 dev eth0", late))
+	p.a.awaitState("late", health.Up)
+	survived(t, flow)
+}
