@@ -29,12 +29,15 @@ func TestClientsSeeWhatTheySeeOfBarePluto(t *testing.T) {
 			addconnPath + " file", addconnPath + " nobody", auto + "replace file", auto + "route file", auto + "down file",
 			"ipsec status | grep -v -e '^[0 ]*$' -e 'whack\\|rundir'", "ipsec trafficstatus", "ipsec briefstatus", "ipsec showstates",
 			whackPath + " --rereadsecrets", whackPath + " --listen", whackPath + " --debug none", whackPath + " --fipsstatus",
+			addconnPath + " --config /etc/more.conf --autoall", whackPath + " --name started --delete >/dev/null",
 			whackPath + " --unlisten", whackPath + " --name w --route", auto + "delete file", whackPath + " --name w --delete",
 			whackPath + " --shutdown", whackPath + " --status",
 		}
 		transcript := func(start func(*gateway)) []string {
 			g := alone(t, v)
 			g.Write(configPath, section("file", "left=192.0.2.1", "right=192.0.2.2", "authby=secret"))
+			g.Write("/etc/more.conf", section("routed", "left=192.0.2.1", "right=192.0.2.3", "authby=secret", "auto=route")+
+				section("started", "left=192.0.2.1", "right=192.0.2.4", "authby=secret", "auto=start"))
 			start(g)
 			return strings.Split(g.Try("sh", "-c", strings.Join(commands, "\necho exit $?\n")+"\necho exit $?").Output, "\n")
 		}
