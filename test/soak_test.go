@@ -32,7 +32,10 @@ type soak struct {
 	lossy func()
 }
 
-const soakCables = 4
+const (
+	soakCables     = 4
+	killSupervisor = "kill the supervisor"
+)
 
 var soakFlags = []string{"--probe-timeout", "3s"}
 
@@ -66,7 +69,7 @@ func (s *soak) faults() map[string]func() {
 		"kill pluto":    signal(s.a, syscall.SIGKILL),
 		"freeze pluto":  signal(s.a, syscall.SIGSTOP),
 		"kill the peer": signal(s.b, syscall.SIGKILL),
-		"kill the supervisor": func() {
+		killSupervisor: func() {
 			s.a.daemon.Stop(syscall.SIGKILL)
 			s.a.supervise(soakFlags...)
 		},
@@ -146,6 +149,10 @@ func TestSoak(t *testing.T) {
 		var recent []string
 		t.Cleanup(func() { t.Logf("seed %d; the last faults were %q", *seed, recent) })
 		for n := 1; n <= *faults; n++ {
+			// A leak shows only in a supervisor that lasts.
+			if n > *faults/2 {
+				names = slices.DeleteFunc(names, func(name string) bool { return name == killSupervisor })
+			}
 			name := names[s.random.IntN(len(names))]
 			recent = append(recent[max(0, len(recent)-9):], name)
 			if kinds[name](); n%5 == 0 || n == *faults {
@@ -153,8 +160,9 @@ func TestSoak(t *testing.T) {
 			}
 		}
 		// The slack is for a probe in flight, and for the collector's own rhythm.
-		if d, r := s.a.usage(); d > descriptors+3 || r > resident+8<<10 {
-			t.Errorf("the supervisor went from %d descriptors and %d KiB to %d and %d", descriptors, resident, d, r)
+		d, r := s.a.usage()
+		if t.Logf("the supervisor went from %d descriptors and %d KiB to %d and %d", descriptors, resident, d, r); d > descriptors+3 || r > resident+8<<10 {
+			t.Error("that is a leak")
 		}
 	})
 }
