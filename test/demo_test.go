@@ -14,7 +14,7 @@ import (
 func TestDemo(t *testing.T) {
 	const rate = 200
 	table := tabwriter.NewWriter(os.Stdout, 0, 0, 3, ' ', 0)
-	fmt.Fprintf(table, "\nkill -9 of pluto, one tunnel, %d datagrams a second each way:\n\nLibreswan\tstarted by\tlost out\tlost in\tdark\tcleartext\n", rate)
+	fmt.Fprintln(table, "Libreswan\tstarted by\tlost out\tlost in\tdark\tcleartext")
 	for _, v := range lab.Versions {
 		run := func(starter string, crash func(*testing.T) *lab.Flow) (loss lab.Loss) {
 			fmt.Printf("demo: killing Libreswan %s's pluto under %s\n", v.Name, starter)
@@ -37,6 +37,7 @@ func TestDemo(t *testing.T) {
 			t.Errorf("supervised: %v; stock: %v", supervised, stock)
 		}
 	}
+	fmt.Printf("\nkill -9 of pluto, one tunnel, %d datagrams a second each way:\n\n", rate)
 	fmt.Fprintln(table)
 	lab.Must(t, table.Flush())
 }
