@@ -137,7 +137,7 @@ func (s samples) protocol() (*Protocol, error) {
 	route, probe := s.ops[Route], s.ops[BriefStatus]
 	p := &Protocol{
 		strings: bytes.Index(route, []byte(sampleName)),
-		marks: map[Op][]mark{}, templates: maps.Clone(s.ops), withHost: s.host,
+		marks:   map[Op][]mark{}, templates: maps.Clone(s.ops), withHost: s.host,
 	}
 	if s.connStatus != nil {
 		p.templates[ConnectionStatus] = s.connStatus
