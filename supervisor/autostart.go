@@ -36,20 +36,20 @@ func (h *heldStarts) drop(name string) {
 }
 
 // plutoSocket is the path by which we reach pluto. While there are bridges, it is one that a tap leaves alone.
-func (l *life) plutoSocket() string {
-	if l.build.protocol != nil && len(l.bridged()) > 0 && os.Symlink(filepath.Base(l.Dir.PlutoSocket()), l.Dir.DirectSocket()) == nil {
+func (l *life) plutoSocket(bridges bool) string {
+	if l.build.protocol != nil && bridges && os.Symlink(filepath.Base(l.Dir.PlutoSocket()), l.Dir.DirectSocket()) == nil {
 		return l.Dir.DirectSocket()
 	}
 	return l.Dir.PlutoSocket()
 }
 
 // holdStarts taps a new pluto's socket as soon as that is there, which is well before pluto forks addconn.
-func (l *life) holdStarts(ctx context.Context) {
+func (l *life) holdStarts(names map[string]bool) {
 	if l.client.Socket != l.Dir.DirectSocket() {
 		return
 	}
 	bridged := map[string]bool{}
-	for name := range l.bridged() {
+	for name := range names {
 		bridged[name], bridged[state.Section(name)] = true, true
 	}
 	l.held.requests = map[string]whack.Request{}
@@ -73,8 +73,10 @@ func (l *life) holdStarts(ctx context.Context) {
 			}
 			return
 		}
-		if !sleep(ctx, time.Millisecond+time.Since(began)/50) {
+		select {
+		case <-l.child.Done():
 			return
+		case <-time.After(time.Millisecond + time.Since(began)/50):
 		}
 	}
 }

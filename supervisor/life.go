@@ -121,7 +121,8 @@ func (l *life) run() {
 
 // launch starts pluto and all that attends it.
 func (l *life) launch() (err error) {
-	l.client = &whack.Client{Protocol: l.build.protocol, Install: l.Install, Socket: l.plutoSocket()}
+	bridged := l.bridged() // the keeper may be paused below
+	l.client = &whack.Client{Protocol: l.build.protocol, Install: l.Install, Socket: l.plutoSocket(len(bridged) > 0)}
 	l.inputs = inputs{secrets: libreswan.Tree{Root: l.setup.Secrets}, addresses: addressStamp()}
 	l.inputs.stamp = l.inputs.secrets.Stamp()
 	l.findLeftoverLink()
@@ -132,7 +133,7 @@ func (l *life) launch() (err error) {
 		}
 		context.AfterFunc(l.ctx, l.child.Kill)
 		l.probing.Go(l.probe)
-		l.holdStarts(l.ctx)
+		l.holdStarts(bridged)
 		if l.preserve == PreserveRestore {
 			l.awaitFlush()
 		}
