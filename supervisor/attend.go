@@ -44,6 +44,7 @@ func (l *life) attend(ctx context.Context) {
 			}
 			wedged := wedges.Look(time.Now(), states)
 			l.cure(wedged, cureAfter)
+			l.uncross(ctx, found)
 			if !l.pacer.underWay(time.Now(), states) || len(l.bridged()) == 0 {
 				more = l.collect(ctx, states)
 			}

@@ -159,25 +159,3 @@ func (l *life) lastInitiated() []string {
 	}
 	return names
 }
-
-// askAgain reports tunnels whose new SAs the peer ignores while it goes on using the old.
-func (l *life) askAgain(peerings []state.Peering) {
-	select {
-	case l.ignored <- peerings:
-	default: // the keeper will say so again
-	}
-}
-
-// renegotiate replaces the IKE SAs with those peers. An initiate wouldn't do: pluto takes the connection for up.
-func (l *life) renegotiate(ctx context.Context, peerings []state.Peering) {
-	done := map[netip.Addr]bool{}
-	for _, p := range peerings {
-		if !done[p.Peer] {
-			done[p.Peer] = true
-			l.Log.Warn("the peer ignores the new SAs; negotiating again", "connection", p.Name, "peer", p.Peer.String())
-			ctx, cancel := context.WithTimeout(ctx, l.RequestTimeout)
-			_, _ = l.client.Whack(ctx, "--crash", p.Peer.String()) // if it doesn't help, the keeper will say so
-			cancel()
-		}
-	}
-}

@@ -50,6 +50,7 @@ type life struct {
 	resurvey    nudge
 	rosterStale atomic.Bool
 	ignored     chan []state.Peering
+	abandoned   nameSet
 	// The rest is for whoever has the gate's turn.
 	roster *state.Roster
 	// rosterSerial was the ledger's when the roster was read. Later entries can't be in it.
@@ -191,15 +192,22 @@ func (l *life) spawn() error {
 	if !l.setup.DumpsCore && unix.Getrlimit(unix.RLIMIT_CORE, &core) == nil {
 		_ = unix.Prlimit(l.child.Pid, unix.RLIMIT_CORE, &unix.Rlimit{Max: core.Max}, nil) // fails only if it has already ended
 	}
-	l.log = followLog(reader, l.Log.Named("pluto"), func(e whack.Established) {
-		l.keeper.NoteEstablished(e)
-		l.kernelChanged.send()
-	})
+	l.log = followLog(reader, l.Log.Named("pluto"), l.heed)
 	if err := l.lock.NoteChild(l.child.Pid); err != nil {
 		l.Log.Debug("can't record pluto's identity", "error", err)
 	}
 	l.board.Update(func(f *health.Facts) { f.Pluto.Pid = l.child.Pid })
 	return nil
+}
+
+// heed takes from a line of pluto's log what its listings don't tell.
+func (l *life) heed(line string) {
+	if e, ok := whack.ParseEstablished(line); ok {
+		l.keeper.NoteEstablished(e)
+		l.kernelChanged.send()
+	} else if name, ok := whack.ParseAbandoned(line); ok {
+		l.noteAbandoned(name)
+	}
 }
 
 // awaitAnswer returns true once pluto's event loop runs.

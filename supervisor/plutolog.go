@@ -12,8 +12,6 @@ import (
 
 	"github.com/hashicorp/go-hclog"
 	"golang.org/x/sys/unix"
-
-	"pluto-supervisor/internal/whack"
 )
 
 const (
@@ -60,7 +58,7 @@ func (r *batchReader) Read(p []byte) (int, error) {
 }
 
 // followLog reads until every process that has the pipe has ended, and then closes it.
-func followLog(pipe *os.File, out hclog.Logger, established func(whack.Established)) *plutoLog {
+func followLog(pipe *os.File, out hclog.Logger, heed func(line string)) *plutoLog {
 	log := &plutoLog{done: make(chan struct{})}
 	go func() {
 		defer close(log.done)
@@ -72,8 +70,8 @@ func followLog(pipe *os.File, out hclog.Logger, established func(whack.Establish
 				return
 			}
 			line := string(data)
-			if e, ok := whack.ParseEstablished(line); ok && !continued {
-				established(e)
+			if !continued {
+				heed(line)
 			}
 			if out.Info(line); !continued {
 				log.keep(line)

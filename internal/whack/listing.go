@@ -141,29 +141,3 @@ func parseSAs(text string) []xfrm.SAID {
 	}
 	return ids
 }
-
-// Established is the news, from pluto's log, that a Child SA is up.
-type Established struct {
-	Name string
-	// Initiator is set if our pluto began the exchange, in which case the peer is known to have the SAs.
-	Initiator bool
-	// Out and In are the SPIs.
-	Out, In uint32
-}
-
-var establishedPattern = regexp.MustCompile(
-	`^"(.*)"(?:\[\d+\] \S+)? #\d+: (initiator|responder) (established|rekeyed) Child SA[^{]*\{\S*?=>0x([0-9a-f]+) <0x([0-9a-f]+)`)
-
-// ParseEstablished recognises that line of the log, which only IKEv2 has.
-func ParseEstablished(line string) (Established, bool) {
-	if !strings.Contains(line, " Child SA") {
-		return Established{}, false
-	}
-	m := establishedPattern.FindStringSubmatch(line)
-	if m == nil {
-		return Established{}, false
-	}
-	out, outErr := strconv.ParseUint(m[4], 16, 32)
-	in, inErr := strconv.ParseUint(m[5], 16, 32)
-	return Established{Name: m[1], Initiator: m[2] == "initiator", Out: uint32(out), In: uint32(in)}, outErr == nil && inErr == nil
-}

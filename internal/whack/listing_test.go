@@ -83,6 +83,19 @@ func TestEstablishedInTheLog(t *testing.T) {
 	}
 }
 
+func TestAbandonedInTheLog(t *testing.T) {
+	for line, want := range map[string]string{
+		`"c" #4: deleting IKE SA (sent IKE_AUTH request)`:                                         "c",
+		`"d" #1: deleting state (STATE_V2_PARENT_I2) aged 2.143107s and NOT sending notification`: "d",
+		`"c" #5: deleting IKE SA (sent IKE_SA_INIT request)`:                                      "",
+		`packet from 192.0.2.9: "c" #4: deleting IKE SA (sent IKE_AUTH request)`:                  "",
+	} {
+		if name, ok := ParseAbandoned(line); name != want || ok != (want != "") {
+			t.Errorf("%s gives %q, %v", line, name, ok)
+		}
+	}
+}
+
 func FuzzListing(f *testing.F) {
 	f.Add(stateLines + establishedLine)
 	for text := range connectionLines {
@@ -90,6 +103,7 @@ func FuzzListing(f *testing.F) {
 	}
 	f.Fuzz(func(t *testing.T, text string) {
 		ParseEstablished(text)
+		ParseAbandoned(text)
 		for _, c := range ParseListing(Reply(text)).Connections {
 			for _, s := range c.Selectors() {
 				if !s.Src.IsValid() || !s.Dst.IsValid() {

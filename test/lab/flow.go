@@ -168,6 +168,19 @@ func (f *Flow) AwaitDark() {
 	f.await(false)
 }
 
+// AwaitOneWay waits until a run of datagrams has gone out, and fails if any has come in.
+func (f *Flow) AwaitOneWay() {
+	f.net.t.Helper()
+	Eventually(f.net.t, func() error {
+		f.mu.Lock()
+		defer f.mu.Unlock()
+		if f.out.newest < run || f.in.newest > 0 {
+			return fmt.Errorf("flow %s: want it one-way; last delivered %d out, %d in", f.name, f.out.newest, f.in.newest)
+		}
+		return nil
+	})
+}
+
 // Begin waits until the flow works through a tunnel, and sets its meters to zero.
 func (f *Flow) Begin() *Flow {
 	f.net.t.Helper()
