@@ -26,7 +26,7 @@ var (
 type soak struct {
 	pair
 	random *rand.Rand
-	// flows has the traffic of each cable that should be up, by subnet.
+	// flows has the traffic of each cable that should be up, by subnet. It is nil until the first check.
 	flows map[int]*lab.Flow
 	// lossy ends the loss of IKE packets, while there is one.
 	lossy func()
@@ -45,15 +45,17 @@ func soakCable(i int) cable {
 
 // toggle adds a cable that isn't there, or deletes one that is.
 func (s *soak) toggle(i int) {
-	if flow := s.flows[i]; flow != nil {
-		sealed(s.t, flow)
-		flow.Pause(true)
+	if flow, there := s.flows[i]; there {
+		if flow != nil {
+			sealed(s.t, flow)
+			flow.Pause(true)
+		}
 		delete(s.flows, i)
 		s.a.whack("--delete", "--name", soakCable(i).name())
 		return
 	}
 	soakCable(i).declare(s.a, s.b)
-	s.flows[i] = s.Flow(s.a.Client(i), s.b.Client(i), rate/2)
+	s.flows[i] = nil
 }
 
 func (s *soak) faults() map[string]func() {
@@ -101,9 +103,14 @@ func (s *soak) check() {
 	if diff := cmp.Diff(want, slices.Sorted(maps.Keys(s.a.loaded()))); diff != "" {
 		s.t.Fatalf("a connection was lost or revived:\n%s", diff)
 	}
-	for _, flow := range s.flows {
-		flow.Measure()
-		sealed(s.t, flow)
+	for i := range s.flows {
+		// Any sooner, the peer's trap would cross with the first initiate, which can leave stock 4.10 one-way.
+		if s.flows[i] == nil {
+			s.a.awaitState(soakCable(i).name(), health.Up)
+			s.flows[i] = s.Flow(s.a.Client(i), s.b.Client(i), rate/2)
+		}
+		s.flows[i].Measure()
+		sealed(s.t, s.flows[i])
 	}
 	lab.Eventually(s.t, func() error {
 		status, kernel, states := s.a.status(), s.a.Kernel(), s.a.whack("--showstates")
@@ -157,6 +164,10 @@ func TestSoak(t *testing.T) {
 			recent = append(recent[max(0, len(recent)-9):], name)
 			if kinds[name](); n%5 == 0 || n == *faults {
 				s.check()
+			}
+			if n%50 == 0 {
+				d, r := s.a.usage()
+				t.Logf("after %d faults: %d descriptors, %d KiB", n, d, r)
 			}
 		}
 		// The slack is for a probe in flight, and for the collector's own rhythm.
