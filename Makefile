@@ -21,7 +21,7 @@ SHELL := bash
 need = command -v $(1) >/dev/null || { echo "installing $(2)"; $(SUDO) apt-get -qq update || true; \
 	$(SUDO) env DEBIAN_FRONTEND=noninteractive apt-get -qq install -y --no-install-recommends $(2); }
 
-.PHONY: build install demo test lint unit lab test-long test-deploy soak fuzz dist image clean
+.PHONY: build install demo test guest lint unit lab test-long test-deploy soak bench bench-native bench-guest plot fuzz dist image clean
 
 build:
 	$(BUILD) -o bin/pluto-supervisor ./cmd/pluto-supervisor
@@ -40,7 +40,13 @@ install: build
 demo:
 	@$(LAB) -timeout 30m -run '^TestDemo$$'
 
-test: lint unit lab
+# On a fresh machine, the linter is compiled while the guest is built.
+test:
+	@[ -e '$(LINT)' ] || $(MAKE) --no-print-directory -j2 '$(LINT)' guest
+	@$(MAKE) --no-print-directory lint unit lab
+
+guest:
+	$(LAB) -run '^$$'
 
 $(LINT):
 	@echo "installing golangci-lint $(LINT_VERSION)"
@@ -56,10 +62,11 @@ unit:
 	cd packaging/tools && go test ./...
 
 lab:
-	$(LAB) -timeout 75m -v | $(QUIET)
+	$(LAB) -timeout 75m -v -skip '^TestDemo$$' | $(QUIET)
 
 test-long:
 	$(LAB) -timeout 2h -v -long -run 'StaysAway|NewContainer|RealNAT|Liveness|AbsentPeer|BothEnds' -parallel 12 -patience 5m | $(QUIET)
+	$(LAB) -timeout 1h -v -long -run 'Reqids|DefaultRoute|ForeignState|BrokenConfig|KeysStay' | $(QUIET)
 	$(LAB) -v -tags lockdown -run Lockdown | $(QUIET)
 
 test-deploy:
@@ -69,6 +76,23 @@ FAULTS ?= 500
 SEED   ?= 1
 soak:
 	$(LAB) -timeout 6h -v -run '^TestSoak$$' -faults $(FAULTS) -seed $(SEED) | $(QUIET)
+
+# Each half writes the rows of its table in docs/measurements.md to build/lab/. BENCH picks benchmarks by the rest of their name.
+BENCH ?=
+BENCHMARK := $(LAB) -timeout 6h -run '^$$' -benchtime 1x -patience 20m
+bench: bench-native bench-guest
+
+bench-native:
+	rm -f build/lab/native.md
+	$(BENCHMARK) -bench '^BenchmarkNative$(BENCH)' -native
+
+bench-guest:
+	$(BENCHMARK) -bench '^BenchmarkGuest$(BENCH)'
+
+plot:
+	@$(call need,gnuplot,gnuplot-nox)
+	if [ -e build/lab/crash-supervised.csv ]; then cp build/lab/crash-{stock,supervised}.csv docs/plot/; fi
+	cd docs/plot && gnuplot crash.gnuplot
 
 FUZZTIME ?= 30s
 fuzz:

@@ -93,11 +93,16 @@ func TestCrashCostsNoMoreThanARekey(t *testing.T) {
 }
 
 // eachTransport runs a scenario on both versions, with plain ESP and with NAT-T.
+// The usual run gives each version one of the two, and not the same one in every scenario.
 func eachTransport(t *testing.T, scenario func(t *testing.T, v lab.System, natt bool)) {
 	t.Helper()
+	swap := len(t.Name())%2 == 0
 	eachVersion(t, func(t *testing.T, v lab.System) {
-		t.Run("esp", func(t *testing.T) { scenario(t, v, false) })
-		t.Run("nat-t", func(t *testing.T) { scenario(t, v, true) })
+		for transport, natt := range map[string]bool{"esp": false, "nat-t": true} {
+			if *long || natt == (v == lab.V5) != swap {
+				t.Run(transport, func(t *testing.T) { scenario(t, v, natt) })
+			}
+		}
 	})
 }
 

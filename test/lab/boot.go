@@ -155,16 +155,23 @@ func Quote(s string) string {
 	return "'" + strings.ReplaceAll(s, "'", `'\''`) + "'"
 }
 
+// Both leave out what is slow under emulation, such as copies that go byte by byte, and hardening.
+const (
+	guestCPU      = "max,la57=off,erms=off,fsrm=off,smap=off,smep=off,pku=off,avx=off,avx2=off,f16c=off,fma=off,vaes=off"
+	kernelOptions = "console=ttyS0 quiet maxcpus=1 panic=-1 mitigations=off tsc=reliable cryptomgr.notests init_on_alloc=0 " +
+		"hardened_usercopy=off randomize_kstack_offset=off lsm=lockdown,capability"
+)
+
 func boot(image, work string) error {
 	results := filepath.Join(work, "out.tar")
 	if err := errors.Join(os.WriteFile(results, nil, 0o644), os.Truncate(results, 64<<20)); err != nil {
 		return err
 	}
 	cmd := loud(exec.Command("qemu-system-x86_64",
-		"-accel", "tcg,thread=multi", "-cpu", "max,la57=off", "-smp", "2", "-m", "6144",
+		"-accel", "tcg,thread=multi", "-cpu", guestCPU, "-smp", "2", "-m", "6144",
 		"-nodefaults", "-no-reboot", "-display", "none", "-nic", "none",
 		"-kernel", filepath.Join(image, "vmlinuz"), "-initrd", filepath.Join(image, "initrd"),
-		"-append", "console=ttyS0 quiet maxcpus=1 panic=-1 mitigations=off tsc=reliable cryptomgr.notests init_on_alloc=0",
+		"-append", kernelOptions,
 		"-drive", "file="+filepath.Join(image, "disk.img")+",format=raw,if=virtio,snapshot=on",
 		"-drive", "file="+filepath.Join(work, "in.tar")+",format=raw,if=virtio",
 		"-drive", "file="+results+",format=raw,if=virtio",
