@@ -95,10 +95,11 @@ func TestDeployOpenVSwitch(t *testing.T) {
 			return strings.Count(fmt.Sprint(s.Connections), " up addconn ") == 4 && s.Converged.OK
 		})
 	}
-	// 5.2 rejects both the monitor's command for its drop rules and their text. This is the rule, loaded as the monitor would.
+	// 5.2 rejects both the monitor's command for its drop rules and their text. This is the rule as 5.2 takes it.
 	a.Write("/etc/drop.conf", section("prevent_unencrypted_geneve", "type=drop", "authby=never", "mark=0/1",
 		fmt.Sprint("left=", a.Addr), "leftprotoport=udp/6081", "right=%any", "rightsubnet=0.0.0.0/0"))
 	a.Run("ipsec", "add", "--config", "/etc/drop.conf", "prevent_unencrypted_geneve")
+	a.Run("ipsec", "route", "prevent_unencrypted_geneve")
 	a.await("converged")
 	loaded := a.loaded()
 	if !strings.Contains(loaded["prevent_unencrypted_geneve"], "routed-never") {
