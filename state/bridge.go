@@ -14,6 +14,8 @@ type bridger struct {
 	clock
 	view *view
 	snap *snapshot
+	// roster is the dead pluto's, or nil.
+	roster *Roster
 	// adopt allows taking on what the snapshot doesn't know.
 	adopt bool
 	// owner names the dead pluto's connection for a tunnel that it made too late for the snapshot.
@@ -54,10 +56,13 @@ func (b *bridger) run() {
 	for key := range b.snap.sites {
 		b.view.site(key)
 	}
-	orphans := slices.Collect(maps.Keys(b.snap.listed))
+	orphans, surveyed := slices.Collect(maps.Keys(b.snap.listed)), len(b.snap.sites) > 0 || b.roster != nil
 	b.snap.listed = map[xfrm.SAID]bool{}
 	for _, s := range b.view.sites {
 		orphans = append(orphans, b.site(s)...)
+	}
+	if surveyed && b.adopt {
+		orphans = append(orphans, b.halfInstalled()...)
 	}
 	for _, id := range orphans {
 		if sa, ok := b.view.sas[unmarked(id)]; ok && tagOf(sa.Lifetime) == 0 && b.tags[sa.SAID] == 0 {
@@ -69,6 +74,46 @@ func (b *bridger) run() {
 			b.snap.keep(id, "")
 		}
 	}
+}
+
+// halfInstalled finds the SAs that pluto added as it died, ahead of their policies: they have come since the last survey,
+// have a reqid of its series, join us to one of its peers, and no policy uses them.
+func (b *bridger) halfInstalled() []xfrm.SAID {
+	suspects := map[flow][]xfrm.SA{}
+	for f, sas := range b.view.flows {
+		if inSeries(f.reqid) && b.tags[sas[0].SAID] == 0 {
+			suspects[f] = sas
+		}
+	}
+	if len(suspects) == 0 {
+		return nil
+	}
+	for _, p := range b.view.policies {
+		if p.User != bridgeUser && isTunnel(p) {
+			for _, f := range flowsOf(p) {
+				delete(suspects, f)
+				delete(suspects, f.reverse())
+			}
+		}
+	}
+	peers := map[[2]netip.Addr]bool{}
+	for _, sa := range b.view.sas {
+		if tagOf(sa.Lifetime) != 0 || b.tags[sa.SAID] != 0 {
+			peers[[2]netip.Addr{sa.Src, sa.Dst}] = true
+		}
+	}
+	if b.roster != nil {
+		for _, c := range b.roster.Connections {
+			peers[[2]netip.Addr{c.Local.Host, c.Remote.Host}] = true
+		}
+	}
+	var found []xfrm.SAID
+	for f, sas := range suspects {
+		if peers[[2]netip.Addr{f.src, f.dst}] || peers[[2]netip.Addr{f.dst, f.src}] {
+			found = append(found, ids(sas)...)
+		}
+	}
+	return found
 }
 
 // addHalfMade makes a site for each inbound tunnel policy that has none.

@@ -192,7 +192,7 @@ func (k *Keeper) SaveError() error {
 func (k *Keeper) bridger() (*bridger, error) {
 	hints := k.takeNews()
 	v, err := k.look()
-	b := &bridger{clock: k.clock(), view: v, snap: k.snap, adopt: !k.config.OtherIKE(), moved: k.moved}
+	b := &bridger{clock: k.clock(), view: v, snap: k.snap, roster: k.roster, adopt: !k.config.OtherIKE(), moved: k.moved}
 	b.owner = func(key xfrm.Key, t tunnel) string {
 		for _, sa := range t.outSAs {
 			if hint, ok := hints[sa.SPI]; ok {

@@ -1,6 +1,7 @@
 package state
 
 import (
+	"net/netip"
 	"os"
 	"reflect"
 	"slices"
@@ -233,6 +234,30 @@ func TestOnlyAPolicyThatIsReallyGoneFences(t *testing.T) {
 		step.fault()
 		if found, _ := survey(k, []conn{c}, []conn{c}); len(found.Fenced) != step.fenced || (m.send(c.selector()) == cleartext) != (step.fenced > 0) {
 			t.Fatalf("fenced: %v, with the policies %v", found.Fenced, m.policies)
+		}
+	}
+}
+
+// Pluto adds a tunnel's SAs one by one and then its policies, and can die after any of them.
+func TestAnSAWithoutItsPolicyDiesWithPluto(t *testing.T) {
+	m := &model{budget: -1}
+	add := func(spi, reqid uint32, dst netip.Addr) {
+		m.sas = append(m.sas, xfrm.SA{SAID: xfrm.SAID{Dst: dst, SPI: spi, Proto: 50}, Src: here, Reqid: reqid, Mode: 1, Lifetime: xfrm.Unlimited})
+	}
+	const older, half, elsewhere, otherReqid, inUse = 200, 201, 202, 203, 204
+	add(older, 16393, there)
+	k := newKeeper(m, "")
+	_, err := survey(k, []conn{{}}, nil)
+	must(t, err)
+	add(half, 16389, there)
+	add(elsewhere, 16389, there.Next())
+	add(otherReqid, 7, there)
+	m.establish(&conn{number: 9}, 16397, inUse)
+	_, err = k.Bridge()
+	must(t, err)
+	for _, spi := range []uint32{older, half, elsewhere, otherReqid, inUse} {
+		if gone := m.sa(spi).SPI == 0; gone != (spi == half) {
+			t.Errorf("SA %d: gone is %v", spi, gone)
 		}
 	}
 }
