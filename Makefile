@@ -64,9 +64,10 @@ unit:
 lab:
 	$(LAB) -timeout 75m -v -skip '^TestDemo$$' | $(QUIET)
 
+OUTAGES := StaysAway|NewContainer|RealNAT|Liveness|AbsentPeer|BothEnds
 test-long:
-	$(LAB) -timeout 2h -v -long -run 'StaysAway|NewContainer|RealNAT|Liveness|AbsentPeer|BothEnds' -parallel 12 -patience 5m | $(QUIET)
-	$(LAB) -timeout 1h -v -long -run 'Reqids|DefaultRoute|ForeignState|BrokenConfig|KeysStay' | $(QUIET)
+	$(LAB) -timeout 2h -v -long -skip '$(OUTAGES)' | $(QUIET)
+	$(LAB) -timeout 2h -v -long -run '$(OUTAGES)' -parallel 12 -patience 5m | $(QUIET)
 	$(LAB) -v -tags lockdown -run Lockdown | $(QUIET)
 
 test-deploy:
@@ -75,7 +76,7 @@ test-deploy:
 FAULTS ?= 500
 SEED   ?= 1
 soak:
-	$(LAB) -timeout 6h -v -run '^TestSoak$$' -faults $(FAULTS) -seed $(SEED) | $(QUIET)
+	$(LAB) -timeout 6h -v -long -run '^TestSoak$$' -patience 5m -faults $(FAULTS) -seed $(SEED) | $(QUIET)
 
 # Each half writes the rows of its table in docs/measurements.md to build/lab/. BENCH picks benchmarks by the rest of their name.
 BENCH ?=

@@ -15,7 +15,7 @@ func (g *gateway) standInForPluto() {
 }
 
 func TestInPlaceOfPluto(t *testing.T) {
-	eachVersion(t, func(t *testing.T, v lab.System) {
+	eitherVersion(t, func(t *testing.T, v lab.System) {
 		g := alone(t, v)
 		passed := []string{"--version", "--help", "--selftest", "--perpeerlog"}
 		stock := map[string]lab.Result{}

@@ -66,7 +66,7 @@ func (g *gateway) killStock(flows ...*lab.Flow) {
 
 // BenchmarkGuestOneTunnel compares a crash with a rekey and with the stock restarts. It also writes the data of the plot.
 func BenchmarkGuestOneTunnel(b *testing.B) {
-	const rate, rounds = 1000, 2*rounds - 1
+	const rate = 1000
 	measureEachVersion(b, func(b *testing.B, v lab.System) {
 		setUp := func(b *testing.B) pair {
 			p := newPair(b, v)
@@ -100,7 +100,7 @@ func BenchmarkGuestOneTunnel(b *testing.B) {
 			p := setUp(b)
 			p.a.stubModprobe()
 			p.a.Write("/etc/sv/pluto/run", "#!/bin/sh -e\n"+stockScript)
-			p.a.Start("runsv", "/etc/sv/pluto")
+			p.a.StartContainer("runsv", "/etc/sv/pluto") // where 4.x's script doesn't take the peer's pluto for its own
 			runit, _ = measure(b, p, "", func(flow *lab.Flow) { p.a.killStock(flow) })
 		})
 		b.Run("systemd", func(b *testing.B) {

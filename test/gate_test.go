@@ -235,7 +235,7 @@ func (g *gateway) record(args ...string) []byte {
 }
 
 func TestBadClientsHurtNobodyAtAThousandConnections(t *testing.T) {
-	eachVersion(t, func(t *testing.T, v lab.System) {
+	eitherVersion(t, func(t *testing.T, v lab.System) {
 		g := alone(t, v)
 		g.manyConnections(1000)
 		g.launch("--probe-timeout", "2s") // far less than the load takes

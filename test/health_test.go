@@ -100,7 +100,7 @@ func TestSpinningPlutoIsReplacedAtTheHardCap(t *testing.T) {
 }
 
 func TestSlowPlutoIsNotRestarted(t *testing.T) {
-	eachVersion(t, func(t *testing.T, v lab.System) {
+	eitherVersion(t, func(t *testing.T, v lab.System) {
 		p := newPair(t, v).start("--probe-timeout", "3s")
 		flow := p.connect(cable{})
 		p.a.addWithUpdown("slow", 101, "#!/bin/sh\ncase $PLUTO_VERB in route-*) sleep 15 ;; esac\n")
@@ -158,7 +158,7 @@ func TestWedgedInitiateIsReleasedAndCured(t *testing.T) {
 }
 
 func TestAbsentPeerCausesNoRestart(t *testing.T) {
-	eachVersion(t, func(t *testing.T, v lab.System) {
+	eitherVersion(t, func(t *testing.T, v lab.System) {
 		p := newPair(t, v)
 		// Short timers put several rounds of giving up and trying again into the outage.
 		p.configure("start", p.subnets(0, "dpddelay=2", "dpdaction=restart", "retransmit-timeout=4")...).start().a.await("converged")
@@ -183,7 +183,7 @@ func TestAbsentPeerCausesNoRestart(t *testing.T) {
 
 func TestPoisonousConnectionIsSetAside(t *testing.T) {
 	const pluto = `p=$PPID; until [ "$(cat /proc/$p/comm)" = pluto ]; do p=$(cut -d' ' -f4 /proc/$p/stat); done`
-	eachVersion(t, func(t *testing.T, v lab.System) {
+	eitherVersion(t, func(t *testing.T, v lab.System) {
 		for name, poison := range map[string]struct{ verb, signal string }{
 			"kills when routed": {"route", "KILL"}, "hangs when routed": {"route", "STOP"}, "crashes when up": {"up", "SEGV"},
 		} {
@@ -212,7 +212,7 @@ func TestPoisonousConnectionIsSetAside(t *testing.T) {
 }
 
 func TestDriftAndMetrics(t *testing.T) {
-	eachVersion(t, func(t *testing.T, v lab.System) {
+	eitherVersion(t, func(t *testing.T, v lab.System) {
 		p := newPair(t, v).start()
 		p.connect(cable{})
 		p.a.crash()
@@ -246,7 +246,7 @@ func TestDriftAndMetrics(t *testing.T) {
 }
 
 func TestChangedSecretsAndAddresses(t *testing.T) {
-	eachVersion(t, func(t *testing.T, v lab.System) {
+	eitherVersion(t, func(t *testing.T, v lab.System) {
 		p := newPair(t, v)
 		// As Kubernetes mounts a Secret.
 		p.a.Write("/etc/secret/..old/psk", `%any %any : PSK "the wrong key, which is long enough too"`+"\n")
@@ -275,7 +275,7 @@ func TestChangedSecretsAndAddresses(t *testing.T) {
 }
 
 func TestDoctor(t *testing.T) {
-	eachVersion(t, func(t *testing.T, v lab.System) {
+	eitherVersion(t, func(t *testing.T, v lab.System) {
 		g := alone(t, v)
 		g.setup("nhelpers=0")
 		healthy := g.Run("pluto-supervisor", "doctor")

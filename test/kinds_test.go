@@ -74,7 +74,7 @@ func TestEveryKindOfTunnelSurvives(t *testing.T) {
 	t.Parallel()
 	for name, k := range kinds {
 		t.Run(name, func(t *testing.T) {
-			eachVersion(t, func(t *testing.T, v lab.System) {
+			eitherVersion(t, func(t *testing.T, v lab.System) {
 				p := newPair(t, v)
 				if k.prepare != nil {
 					k.prepare(p)
@@ -112,7 +112,7 @@ func TestInterfaceConnectionLoadedAtRunTime(t *testing.T) {
 }
 
 func TestUpdownsDaemonOutlivesItsPluto(t *testing.T) {
-	eachVersion(t, func(t *testing.T, v lab.System) {
+	eitherVersion(t, func(t *testing.T, v lab.System) {
 		p := newPair(t, v)
 		// Its writes are of a flush's size and on a high descriptor, so the veto's filter reports each.
 		p.a.Write("/etc/daemon", `#!/usr/bin/perl
@@ -149,7 +149,7 @@ func TestTransportModeAsOVSWritesIt(t *testing.T) {
 }
 
 func TestCertificatesAndRawKeys(t *testing.T) {
-	eachVersion(t, func(t *testing.T, v lab.System) {
+	eitherVersion(t, func(t *testing.T, v lab.System) {
 		p := newPair(t, v)
 		// One database with both ends' keys serves both. ECDSA, because RSA keys take long to make under emulation.
 		p.a.Shell(`cd /var/lib/ipsec/nss; head -c 64 /dev/urandom >noise
@@ -181,7 +181,7 @@ func TestCertificatesAndRawKeys(t *testing.T) {
 }
 
 func TestBridgesKeepTheOrderOfShunts(t *testing.T) {
-	eachVersion(t, func(t *testing.T, v lab.System) {
+	eitherVersion(t, func(t *testing.T, v lab.System) {
 		p := newPair(t, v)
 		wide := func(g *gateway) string { return g.Subnet(0).Addr().String() + "/24" }
 		shunt := func(name string, i, priority int, kind string) string {
@@ -215,7 +215,7 @@ func TestBridgesKeepTheOrderOfShunts(t *testing.T) {
 }
 
 func TestTwoIdentitiesBehindOneNAT(t *testing.T) {
-	eachVersion(t, func(t *testing.T, v lab.System) {
+	eitherVersion(t, func(t *testing.T, v lab.System) {
 		n := lab.NewNet(t)
 		a := newGateway(t, n.Host("a", v))
 		var peers []pair
@@ -265,7 +265,7 @@ func TestTwoIdentitiesBehindOneNAT(t *testing.T) {
 }
 
 func TestResponderOnlyTemplate(t *testing.T) {
-	eachVersion(t, func(t *testing.T, v lab.System) {
+	eitherVersion(t, func(t *testing.T, v lab.System) {
 		p := newPair(t, v)
 		p.a.Write(configPath, p.section("c", p.subnets(0, "right=%any")...))
 		p.b.Write(configPath, p.section("c", p.subnets(0, "auto=start")...))
@@ -278,7 +278,7 @@ func TestResponderOnlyTemplate(t *testing.T) {
 
 // The lease dies with pluto, and only the road warrior can ask for another: it stays on its bridge until it does.
 func TestRoadWarriorWithAnAddressPool(t *testing.T) {
-	eachVersion(t, func(t *testing.T, v lab.System) {
+	eitherVersion(t, func(t *testing.T, v lab.System) {
 		p := newPair(t, v)
 		leased := netip.MustParseAddr("10.2.200.1")
 		lines := []string{fmt.Sprint("leftsubnet=", p.a.Subnet(0)), "narrowing=yes"}
@@ -302,7 +302,7 @@ func TestRoadWarriorWithAnAddressPool(t *testing.T) {
 }
 
 func TestStrongSwanPeer(t *testing.T) {
-	eachVersion(t, func(t *testing.T, v lab.System) {
+	eitherVersion(t, func(t *testing.T, v lab.System) {
 		n := lab.NewNet(t)
 		p := pair{n, t, newGateway(t, n.Host("a", v)), &gateway{Host: n.Host("b", lab.StrongSwan), t: t}}
 		p.b.Write("/etc/swanctl/swanctl.conf", fmt.Sprintf(`

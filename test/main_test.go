@@ -10,7 +10,7 @@ import (
 	"pluto-supervisor/test/lab"
 )
 
-var long = flag.Bool("long", false, "give outages and repetitions their full size")
+var long = flag.Bool("long", false, "run every scenario on both versions, and give outages and repetitions their full size")
 
 func TestMain(m *testing.M) { os.Exit(lab.Main(m, prepare)) }
 
@@ -27,8 +27,24 @@ func prepare(checkout, files string) error {
 // eachVersion runs a scenario on Libreswan 4.10 and 5.2, beside others.
 func eachVersion(t *testing.T, scenario func(t *testing.T, v lab.System)) {
 	t.Helper()
+	onVersions(t, lab.Versions, scenario)
+}
+
+// eitherVersion is eachVersion in the long run. To keep the usual run short, it there takes one version, always the same for a scenario.
+func eitherVersion(t *testing.T, scenario func(t *testing.T, v lab.System)) {
+	t.Helper()
+	if *long {
+		eachVersion(t, scenario)
+		return
+	}
+	at := len(t.Name()) % len(lab.Versions)
+	onVersions(t, lab.Versions[at:at+1], scenario)
+}
+
+func onVersions(t *testing.T, versions []lab.System, scenario func(t *testing.T, v lab.System)) {
+	t.Helper()
 	t.Parallel()
-	for _, v := range lab.Versions {
+	for _, v := range versions {
 		t.Run(v.Name, func(t *testing.T) {
 			t.Parallel()
 			scenario(t, v)

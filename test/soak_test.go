@@ -139,7 +139,7 @@ func (g *gateway) usage() (descriptors, resident int) {
 }
 
 func TestSoak(t *testing.T) {
-	eachVersion(t, func(t *testing.T, v lab.System) {
+	eitherVersion(t, func(t *testing.T, v lab.System) {
 		s := &soak{pair: newPair(t, v), random: rand.New(rand.NewPCG(*seed, 0)), flows: map[int]*lab.Flow{}}
 		s.a.supervise(soakFlags...)
 		s.b.supervise()

@@ -29,7 +29,7 @@ func (g *gateway) unit(property string) string {
 }
 
 func TestUnderSystemd(t *testing.T) {
-	eachVersion(t, func(t *testing.T, v lab.System) {
+	eitherVersion(t, func(t *testing.T, v lab.System) {
 		p := newPair(t, v)
 		p.a.installDropIn("WatchdogSec=8")
 		p.a.Boot()
