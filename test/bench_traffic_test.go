@@ -129,7 +129,7 @@ func BenchmarkGuestOneTunnel(b *testing.B) {
 	})
 }
 
-const plotLead, plotSpan, plotStep = time.Second, 8 * time.Second, 50 * time.Millisecond
+const plotLead, plotSpan, plotStep = time.Second, 13 * time.Second, 50 * time.Millisecond
 
 // writePlot writes the flow's timeline around a crash.
 func writePlot(b *testing.B, name string, flow *lab.Flow, crash time.Time) {

@@ -5,7 +5,7 @@ set datafile separator ","
 set multiplot layout 1,2
 set xlabel "seconds since kill -9 of pluto"
 set ylabel "datagrams, % of those sent"
-set xrange [-1:4]
+set autoscale xfix
 set yrange [0:125]
 set ytics 0,25,100 nomirror
 set xtics nomirror
