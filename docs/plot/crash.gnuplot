@@ -2,6 +2,8 @@
 set terminal svg size 900,300 font "sans-serif,13" background "white"
 set output "crash.svg"
 set datafile separator ","
+# A step in which the sender stalled says nothing, and leaves no gap.
+set datafile missing NaN
 set multiplot layout 1,2
 set xlabel "seconds since kill -9 of pluto"
 set ylabel "datagrams, % of those sent"
