@@ -35,6 +35,7 @@ func (l *life) attend(ctx context.Context) {
 		l.resurvey.clear()
 		began, next, took := time.Now(), surveyLatest, time.Duration(0)
 		var states []whack.State
+		var due time.Time
 		more := false
 		_ = l.gate.Exclusive(ctx, func() error {
 			began = time.Now()
@@ -48,7 +49,8 @@ func (l *life) attend(ctx context.Context) {
 			if !l.pacer.underWay(time.Now(), states) || len(l.bridged()) == 0 {
 				more = l.collect(ctx, states)
 			}
-			owed, _ := l.owed()
+			var owed map[string]bool
+			owed, due = l.owed()
 			l.report.noteSurvey(surveyResult{roster: l.roster, found: found, states: states, owed: owed, wedged: wedged, serial: l.rosterSerial})
 			l.board.Update(func(f *health.Facts) { f.Unsurveyed = f.Unsurveyed || found.Unsure })
 			l.publish()
@@ -69,10 +71,11 @@ func (l *life) attend(ctx context.Context) {
 			more = false
 			_ = l.gate.Exclusive(ctx, func() error {
 				more = l.collect(ctx, states)
+				_, due = l.owed()
 				return nil
 			})
 		}
-		if _, due := l.owed(); !l.awaitChange(ctx, next, took, due) {
+		if !l.awaitChange(ctx, next, took, due) {
 			return
 		}
 	}
