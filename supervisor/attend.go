@@ -47,7 +47,7 @@ func (l *life) attend(ctx context.Context) {
 			l.cure(wedged, cureAfter)
 			l.uncross(ctx, found)
 			if !l.pacer.underWay(time.Now(), states) || len(l.bridged()) == 0 {
-				more = l.collect(ctx, states)
+				more = l.collect(ctx, states, began)
 			}
 			var owed map[string]bool
 			owed, due = l.owed()
@@ -70,7 +70,7 @@ func (l *life) attend(ctx context.Context) {
 		for more && time.Since(began) < 10*took {
 			more = false
 			_ = l.gate.Exclusive(ctx, func() error {
-				more = l.collect(ctx, states)
+				more = l.collect(ctx, states, began)
 				_, due = l.owed()
 				return nil
 			})

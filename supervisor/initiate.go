@@ -93,9 +93,10 @@ func (l *life) owed() (names map[string]bool, next time.Time) {
 	return names, next
 }
 
-// collect initiates what is due and not already under way. It has the gate's turn, so it stops after a round's time, and then reports that there is more.
+// collect initiates what is due and not already under way, by the states as they were listed at that time.
+// It has the gate's turn, so it stops after a round's time, and then reports that there is more.
 // One peer's connections go back to back, since INITIAL_CONTACT costs the siblings.
-func (l *life) collect(ctx context.Context, states []whack.State) (more bool) {
+func (l *life) collect(ctx context.Context, states []whack.State, listed time.Time) (more bool) {
 	const round = 250 * time.Millisecond
 	bridged := l.bridged()
 	// The states are newer than the kernel dump, so they can have a tunnel that has yet to pay its debt.
@@ -119,7 +120,8 @@ func (l *life) collect(ctx context.Context, states []whack.State) (more bool) {
 	began := time.Now()
 	for _, p := range order {
 		d := l.debts[p]
-		if d.due.IsZero() || time.Now().Before(d.due) {
+		// States from before the last try don't show how that went.
+		if d.due.IsZero() || time.Now().Before(d.due) || d.tried.After(listed) {
 			continue
 		}
 		if busy[p.Name] || justUp[p] || !l.stillWanted(p.Name) || l.ledger.Globals().Deaf || strikes[p.Name] > 0 && len(l.lastInitiated()) > 0 {
@@ -136,14 +138,14 @@ func (l *life) collect(ctx context.Context, states []whack.State) (more bool) {
 		if c, _ := l.roster.Get(p.Name); c.Template() {
 			host = p.Peer.String()
 		}
-		l.saAdded.clear()
+		l.pacer.begin(l.saAdded)
 		if _, err := l.client.Submit(ctx, l.client.Protocol.Request(whack.Initiate, p.Name, host)); err != nil {
 			return false
 		}
-		if bridged[p.Name] && d.tries == 1 {
-			l.pacer.await(ctx, l.saAdded)
-		} else {
+		if !bridged[p.Name] {
 			sleep(ctx, leastPace)
+		} else if !l.pacer.await(ctx, p.Peer, l.saAdded) {
+			return false
 		}
 	}
 	return false

@@ -2,6 +2,7 @@ package supervisor
 
 import (
 	"context"
+	"net/netip"
 	"time"
 
 	"pluto-supervisor/internal/whack"
@@ -11,6 +12,8 @@ const (
 	// mostPace is how long an exchange gets before we take its peer for absent, and leastPace what that shrinks to if many are.
 	mostPace  = time.Second
 	leastPace = 5 * time.Millisecond
+	// longestYield is how long we wait for exchanges whose peers have answered before.
+	longestYield = 3 * time.Second
 )
 
 // A pacer keeps pluto free for the one exchange that is under way.
@@ -32,14 +35,30 @@ type exchange struct {
 
 func (p *pacer) patience() time.Duration { return max(mostPace>>min(p.misses, 10), leastPace) }
 
-// await returns when the exchange that we have just begun has brought its SAs, or seems to have no peer.
-func (p *pacer) await(ctx context.Context, installed nudge) {
-	select {
-	case <-installed:
+// begin comes before an initiate. An SA that came too late for its await shows that there are peers worth waiting for.
+func (p *pacer) begin(added <-chan netip.Addr) {
+	for len(added) > 0 {
+		<-added
 		p.misses = 0
-	case <-time.After(p.patience()):
-		p.misses++
-	case <-ctx.Done():
+	}
+}
+
+// await returns when the exchange that we have just begun has brought its SAs, or seems to have no peer.
+// It reports false if only pluto's states can tell whether the next may begin. After a few absent peers that isn't worth a listing each.
+func (p *pacer) await(ctx context.Context, peer netip.Addr, added <-chan netip.Addr) bool {
+	const doubted = 2
+	for timeout := time.After(p.patience()); ; {
+		select {
+		case dst := <-added:
+			if p.misses = 0; dst == peer {
+				return true
+			}
+		case <-timeout:
+			p.misses++
+			return p.misses > doubted
+		case <-ctx.Done():
+			return false
+		}
 	}
 }
 
@@ -55,13 +74,17 @@ func (p *pacer) underWay(now time.Time, states []whack.State) bool {
 		if !seen {
 			began = now
 		}
-		since[key], moving = began, moving || now.Sub(began) < p.patience()
+		patience := longestYield
+		if s.Opening() {
+			patience = p.patience()
+		}
+		since[key], moving = began, moving || now.Sub(began) < patience
 	}
 	// On a busy host something is always moving, and our turn has to come all the same.
 	if p.since = since; !moving || p.yielding.IsZero() {
 		p.yielding = now
 	}
-	if moving && now.Sub(p.yielding) < 3*mostPace {
+	if moving && now.Sub(p.yielding) < longestYield {
 		return true
 	}
 	p.yielding = time.Time{}

@@ -5,6 +5,7 @@ import (
 	"errors"
 	"fmt"
 	"net"
+	"net/netip"
 	"os"
 	"os/signal"
 	"slices"
@@ -59,7 +60,9 @@ type supervisor struct {
 	restarts chan chan error
 	stops    chan whack.Request
 	// From the kernel.
-	kernelChanged, saFlushed, saAdded nudge
+	kernelChanged, saFlushed nudge
+	// saAdded has the peers of new SAs, as far as it has room.
+	saAdded chan netip.Addr
 
 	// stopped is closed once all is cleaned up; farewell is then pluto's answer to its shutdown.
 	stopped  chan struct{}
@@ -100,7 +103,7 @@ func Run(config Config) error {
 	s := &supervisor{
 		Config: config, board: health.NewBoard(config.Version),
 		signals: make(chan os.Signal, 8), restarts: make(chan chan error), stops: make(chan whack.Request),
-		kernelChanged: newNudge(), saFlushed: newNudge(), saAdded: newNudge(), stopped: make(chan struct{}),
+		kernelChanged: newNudge(), saFlushed: newNudge(), saAdded: make(chan netip.Addr, 16), stopped: make(chan struct{}),
 	}
 	s.configTree.Root = s.PlutoArgs.Value(libreswan.OptConfig, libreswan.DefaultConfig)
 	s.setup = libreswan.ParseSetup(s.PlutoArgs, "")
@@ -201,13 +204,16 @@ func (s *supervisor) problem(code health.ProblemCode, err error) {
 }
 
 func (s *supervisor) kernelEvent(event xfrm.Event) {
-	switch event {
+	switch event.Kind {
 	case xfrm.PoliciesFlushed:
 		s.keeper.NoteFlush()
 	case xfrm.SAsFlushed:
 		s.saFlushed.send()
 	case xfrm.SAAdded:
-		s.saAdded.send()
+		select {
+		case s.saAdded <- event.Dst:
+		default:
+		}
 	case xfrm.Changed:
 	}
 	s.kernelChanged.send()

@@ -55,6 +55,12 @@ func (s State) Settled() bool {
 		slices.ContainsFunc([]string{"MAIN_I4", "MAIN_R3", "AGGR_I2", "AGGR_R2"}, func(v1 string) bool { return strings.HasSuffix(s.Phase, v1) })
 }
 
+// Opening reports whether the state is an IKE SA of ours whose peer has yet to say a word.
+func (s State) Opening() bool {
+	return slices.ContainsFunc([]string{"PARENT_I0", "PARENT_I1", "IKE_SA_INIT_I0", "IKE_SA_INIT_I", "MAIN_I1", "AGGR_I1"},
+		func(phase string) bool { return strings.HasSuffix(s.Phase, phase) })
+}
+
 // Pluto doesn't escape names, so the patterns take the last quote that fits.
 var (
 	connectionPattern = regexp.MustCompile(`(?s)^("(.*)"(\[\d+\][^"]*?)?:) (\S.*)$`)

@@ -3,52 +3,66 @@ package xfrm
 import (
 	"context"
 	"errors"
+	"net/netip"
 
 	"github.com/mdlayher/netlink"
 	"golang.org/x/sys/unix"
 )
 
 // An Event says that it is time for a new Dump. Nobody keeps state by events, so losing some does no harm.
-type Event int
+type Event struct {
+	Kind EventKind
+	// Dst is that of an SA that was added.
+	Dst netip.Addr
+}
 
-// The kinds of event.
+// An EventKind tells apart the few changes that someone waits for.
+type EventKind int
+
+// The kinds of event. Pluto adds only a tunnel's outbound SA: the inbound one is an update of the larval SA that holds its SPI.
 const (
-	Changed Event = iota
+	Changed EventKind = iota
 	PoliciesFlushed
 	SAsFlushed
 	SAAdded
 )
 
-var events = map[netlink.HeaderType]Event{MsgFlushPolicy: PoliciesFlushed, MsgFlushSA: SAsFlushed, msgNewSA: SAAdded}
+// The kernel's broadcast groups.
+const groupExpiries, groupSAs, groupPolicies = 1 << 1, 1 << 2, 1 << 3
+
+var events = map[netlink.HeaderType]EventKind{MsgFlushPolicy: PoliciesFlushed, MsgFlushSA: SAsFlushed, msgNewSA: SAAdded}
 
 // Watch calls handle, on one goroutine, for every change to SAs and policies until ctx ends.
 func Watch(ctx context.Context, handle func(Event)) error {
-	const expiries, sas, policies = 1 << 1, 1 << 2, 1 << 3
-	conn, err := dial(expiries | sas | policies)
+	conn, err := dial(groupExpiries | groupSAs | groupPolicies)
 	if err != nil {
 		return err
 	}
-	listen(ctx, conn, func(kind netlink.HeaderType) {
-		handle(events[kind])
+	listen(ctx, conn, func(message netlink.Message) {
+		event := Event{Kind: events[message.Header.Type]}
+		if sa, _, err := decode[wireSA](message.Data); event.Kind == SAAdded && err == nil {
+			event.Dst = sa.ID.Dst.addr(sa.Family)
+		}
+		handle(event)
 	})
 	return nil
 }
 
-// listen reports the type of each broadcast, and type zero when the socket has overflowed.
-func listen(ctx context.Context, conn *netlink.Conn, handle func(netlink.HeaderType)) {
+// listen reports each broadcast before it wipes it, and an empty one when the socket has overflowed.
+func listen(ctx context.Context, conn *netlink.Conn, handle func(netlink.Message)) {
 	_ = conn.SetReadBuffer(1 << 20) // the default works too, with more overflows
 	context.AfterFunc(ctx, func() { conn.Close() })
 	go func() {
 		for {
 			messages, err := conn.Receive()
 			if errors.Is(err, unix.ENOBUFS) {
-				handle(0)
+				handle(netlink.Message{})
 			} else if err != nil {
 				return
 			}
 			for _, message := range messages {
+				handle(message)
 				clear(message.Data)
-				handle(message.Header.Type)
 			}
 		}
 	}()

@@ -60,7 +60,7 @@ func WatchAddresses(ctx context.Context, changed func()) error {
 	if err != nil {
 		return fmt.Errorf("watching addresses: %w", err)
 	}
-	listen(ctx, conn, func(netlink.HeaderType) { changed() })
+	listen(ctx, conn, func(netlink.Message) { changed() })
 	return nil
 }
 
