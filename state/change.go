@@ -16,6 +16,7 @@ type Kernel interface {
 	Dump() (xfrm.Dump, error)
 	Put(p xfrm.Policy) error
 	DeletePolicy(key xfrm.Key) error
+	DeletePolicyIf(key xfrm.Key, meant func(xfrm.Policy) bool) error
 	DeleteSA(id xfrm.SAID) error
 	SetLifetime(id xfrm.SAID, lifetime xfrm.Lifetime) error
 }
@@ -29,8 +30,10 @@ type change interface {
 type (
 	put          struct{ xfrm.Policy }
 	deletePolicy struct{ xfrm.Key }
-	deleteSA     struct{ xfrm.SAID }
-	limitSA      struct {
+	// deleteStale is for a dead pluto's policy, which the living one may replace at any moment.
+	deleteStale struct{ xfrm.Policy }
+	deleteSA    struct{ xfrm.SAID }
+	limitSA     struct {
 		xfrm.SAID
 		lifetime xfrm.Lifetime
 	}
@@ -39,6 +42,12 @@ type (
 func (c put) apply(k Kernel) error          { return k.Put(c.Policy) }
 func (c deletePolicy) apply(k Kernel) error { return k.DeletePolicy(c.Key) }
 func (c deleteSA) apply(k Kernel) error     { return k.DeleteSA(c.SAID) }
+
+func (c deleteStale) apply(k Kernel) error {
+	return k.DeletePolicyIf(c.Key, func(now xfrm.Policy) bool {
+		return tagOf(now.Lifetime) != 0 || tagOf(c.Lifetime).has(tagPresumed) && now.Added == c.Added
+	})
+}
 
 func (c limitSA) apply(k Kernel) error {
 	if err := k.SetLifetime(c.SAID, c.lifetime); !errors.Is(err, unix.ESRCH) {
@@ -49,6 +58,7 @@ func (c limitSA) apply(k Kernel) error {
 
 func (c put) String() string          { return "put " + describe(c.Key) }
 func (c deletePolicy) String() string { return describe(c.Key) }
+func (c deleteStale) String() string  { return describe(c.Key) }
 func (c deleteSA) String() string     { return "SA " + c.SAID.String() }
 func (c limitSA) String() string      { return "limit SA " + c.SAID.String() }
 
@@ -88,6 +98,14 @@ func deletePolicies(policies ...xfrm.Policy) []change {
 	var changes []change
 	for _, p := range policies {
 		changes = append(changes, deletePolicy{p.Key})
+	}
+	return changes
+}
+
+func deleteStales(policies ...xfrm.Policy) []change {
+	var changes []change
+	for _, p := range policies {
+		changes = append(changes, deleteStale{p})
 	}
 	return changes
 }

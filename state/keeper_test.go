@@ -262,6 +262,32 @@ func TestAnSAWithoutItsPolicyDiesWithPluto(t *testing.T) {
 	}
 }
 
+// Pluto replaces a connection's policies one by one, and a dump can fall between any two.
+func TestWhatPlutoPutsAfterTheDumpStays(t *testing.T) {
+	for name, remove := range map[string]func(*model, *Keeper, conn) error{
+		"the rest of a replaced tunnel": func(m *model, k *Keeper, c conn) error {
+			m.route(c)
+			time.Sleep(2 * idleAfter)
+			_, _, err := k.Tend()
+			return err
+		},
+		"a released tunnel": func(_ *model, k *Keeper, c conn) error { return k.Release([]string{c.name()}, false) },
+	} {
+		t.Run(name, func(t *testing.T) {
+			synctest.Test(t, func(t *testing.T) {
+				m, k, c := crashed(t, "", nil)
+				m.sas = nil
+				tend(t, k, 0)
+				m.overtake = func() { m.establish(&c, 16393, 200) }
+				must(t, remove(m, k, c))
+				if m.send(c.selector()) != c.out || !m.accepts(c.selector(), c.in) {
+					t.Errorf("the new tunnel is left with %v", m.policies)
+				}
+			})
+		})
+	}
+}
+
 func TestNothingIsAdoptedBesideAnotherDaemon(t *testing.T) {
 	m, _, _ := crashed(t, "", nil)
 	m.establish(&conn{number: 1, priority: 100}, 16389, 300)

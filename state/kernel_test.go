@@ -20,6 +20,8 @@ type model struct {
 	skip xfrm.Key
 	// after runs after each change.
 	after func()
+	// overtake runs once, just after the next dump.
+	overtake func()
 }
 
 var errKilled = errors.New("killed")
@@ -40,7 +42,12 @@ func (*model) TakeTurn() func() { return func() {} }
 func (m *model) Dump() (xfrm.Dump, error) {
 	policies := slices.DeleteFunc(slices.Clone(m.policies), func(p xfrm.Policy) bool { return p.Key == m.skip })
 	m.skip = xfrm.Key{}
-	return xfrm.Dump{Policies: policies, SAs: slices.Clone(m.sas)}, nil
+	dump := xfrm.Dump{Policies: policies, SAs: slices.Clone(m.sas)}
+	if overtake := m.overtake; overtake != nil {
+		m.overtake = nil
+		overtake()
+	}
+	return dump, nil
 }
 
 func (m *model) put(p xfrm.Policy) {
@@ -55,6 +62,12 @@ func (m *model) Put(p xfrm.Policy) error { return m.change(func() { m.put(p) }) 
 
 func (m *model) DeletePolicy(key xfrm.Key) error {
 	return m.change(func() { m.policies = slices.DeleteFunc(m.policies, func(p xfrm.Policy) bool { return p.Key == key }) })
+}
+
+func (m *model) DeletePolicyIf(key xfrm.Key, meant func(xfrm.Policy) bool) error {
+	return m.change(func() {
+		m.policies = slices.DeleteFunc(m.policies, func(p xfrm.Policy) bool { return p.Key == key && meant(p) })
+	})
 }
 
 func (m *model) DeleteSA(id xfrm.SAID) error {

@@ -141,7 +141,7 @@ func (r *retirer) drain(k *kept, p *progress) {
 	if r.now.Sub(p.received) > idleAfter {
 		changes = slices.Concat(changes, deletePolicies(k.inBridges...), deleteSAs(k.inSAs))
 		if len(k.sites) == 0 {
-			changes = append(changes, deletePolicies(k.staleIn...)...)
+			changes = append(changes, deleteStales(k.staleIn...)...)
 		}
 	}
 	r.plan.add(changes...)
@@ -165,10 +165,10 @@ func (k *kept) dismantle() []change {
 
 // remove removes all of it, and the guards of selectors where pluto has no policy.
 func (k *kept) remove() []change {
-	changes := append(k.dismantle(), deletePolicies(k.staleIn...)...)
+	changes := append(k.dismantle(), deleteStales(k.staleIn...)...)
 	for _, s := range k.sites {
 		if s.stale != nil {
-			changes = append(changes, deletePolicy{s.stale.Key})
+			changes = append(changes, deleteStale{*s.stale})
 		}
 		if s.guard != nil && s.live == nil {
 			changes = append(changes, deletePolicy{s.guard.Key})

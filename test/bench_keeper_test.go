@@ -53,6 +53,11 @@ func (k *tableKernel) SetLifetime(id xfrm.SAID, lifetime xfrm.Lifetime) error {
 func (*tableKernel) DeletePolicy(key xfrm.Key) error {
 	return fmt.Errorf("the policy %v was deleted", key)
 }
+
+func (k *tableKernel) DeletePolicyIf(key xfrm.Key, _ func(xfrm.Policy) bool) error {
+	return k.DeletePolicy(key)
+}
+
 func (*tableKernel) DeleteSA(id xfrm.SAID) error { return fmt.Errorf("the SA %v was deleted", id) }
 
 // established is what the kernel and pluto have for n tunnels, two to a peer.

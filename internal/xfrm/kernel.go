@@ -132,10 +132,7 @@ func (k *Kernel) Put(p Policy) error {
 
 // DeletePolicy removes a policy, if it is there.
 func (k *Kernel) DeletePolicy(key Key) error {
-	err := k.change(msgDelPolicy, func() ([]byte, error) {
-		return join(wirePolicyID{Selector: key.wire(), Dir: uint8(key.Dir)}, key.attributes())
-	})
-	if err != nil && !errors.Is(err, unix.ENOENT) {
+	if err := k.change(msgDelPolicy, key.marshal); err != nil && !errors.Is(err, unix.ENOENT) {
 		return fmt.Errorf("deleting policy %v: %w", key, err)
 	}
 	return nil

@@ -6,6 +6,7 @@ import (
 	"errors"
 	"io"
 	"net/netip"
+	"slices"
 	"unsafe"
 
 	"github.com/mdlayher/netlink"
@@ -17,6 +18,7 @@ const (
 	msgNewSA       = 0x10
 	msgDelSA       = 0x11
 	msgGetSA       = 0x12
+	msgNewPolicy   = 0x13
 	msgDelPolicy   = 0x14
 	msgGetPolicy   = 0x15
 	msgUpdPolicy   = 0x19
@@ -29,6 +31,7 @@ const (
 	attrComp       = 3
 	attrEncap      = 4
 	attrTemplates  = 5
+	attrPolicy     = 7
 	attrLabel      = 8
 	attrReplay     = 10
 	attrPolicyType = 16
@@ -250,6 +253,26 @@ func flag(set bool) uint8 {
 		return 1
 	}
 	return 0
+}
+
+// parseDeleted reads the kernel's broadcast of a deletion, which has the policy's own structure as an attribute.
+func parseDeleted(data []byte) (Policy, error) {
+	_, attrs, err := split[wirePolicyID](data)
+	if err != nil {
+		return Policy{}, err
+	}
+	at := slices.IndexFunc(attrs, func(a netlink.Attribute) bool { return a.Type == attrPolicy })
+	if at < 0 {
+		return Policy{}, io.ErrUnexpectedEOF
+	}
+	head, _, headErr := decode[wirePolicy](attrs[at].Data)
+	whole, joinErr := join(head, attrs)
+	p, _, err := parsePolicy(whole)
+	return p, errors.Join(headErr, joinErr, err)
+}
+
+func (k Key) marshal() ([]byte, error) {
+	return join(wirePolicyID{Selector: k.wire(), Dir: uint8(k.Dir)}, k.attributes())
 }
 
 func (p Policy) marshal() ([]byte, error) {

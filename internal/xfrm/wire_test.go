@@ -52,6 +52,7 @@ func FuzzNetlink(f *testing.F) {
 		if saved, _, err := parseSaved(bytes.Clone(data)); err == nil {
 			_, _ = saved.marshal()
 		}
+		_, _ = parseDeleted(data)
 		p, _, err := parsePolicy(data)
 		if err != nil || !p.Src.IsValid() || !p.Dst.IsValid() {
 			return

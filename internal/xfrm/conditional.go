@@ -1,0 +1,70 @@
+package xfrm
+
+import (
+	"errors"
+	"fmt"
+	"time"
+
+	"github.com/mdlayher/netlink"
+	"golang.org/x/sys/unix"
+)
+
+// DeletePolicyIf removes the policy with that key, if it is still the one that is meant.
+//
+// The kernel has no conditional delete, and a replacement even inherits the index. So this looks first; and since the policy
+// can be replaced between the look and the delete, it hears from the kernel which one went, and puts a wrong one back.
+func (k *Kernel) DeletePolicyIf(key Key, meant func(Policy) bool) error {
+	if err := k.deletePolicyIf(key, meant); err != nil && !errors.Is(err, unix.ENOENT) {
+		return fmt.Errorf("deleting policy %v: %w", key, err)
+	}
+	return nil
+}
+
+func (k *Kernel) deletePolicyIf(key Key, meant func(Policy) bool) error {
+	request, err := key.marshal()
+	if err != nil {
+		return err
+	}
+	replies, err := k.execute(msgGetPolicy, 0, request)
+	if err != nil || len(replies) == 0 {
+		return err
+	}
+	if present, _, err := parsePolicy(replies[0].Data); err != nil || !meant(present) {
+		return err
+	}
+	witness, err := dial(groupPolicies)
+	if err != nil {
+		return err
+	}
+	defer witness.Close()
+	acks, err := k.execute(msgDelPolicy, netlink.Acknowledge, request)
+	if err != nil || len(acks) == 0 {
+		return err
+	}
+	deleted, err := awaitDeleted(witness, acks[0].Header)
+	if err != nil || meant(deleted) {
+		return err
+	}
+	if err := k.change(msgNewPolicy, deleted.marshal); !errors.Is(err, unix.EEXIST) {
+		return err
+	}
+	return nil
+}
+
+// awaitDeleted finds the broadcast of a deletion, which the kernel sends before its acknowledgement.
+func awaitDeleted(witness *netlink.Conn, ack netlink.Header) (Policy, error) {
+	if err := witness.SetReadDeadline(time.Now().Add(5 * time.Second)); err != nil {
+		return Policy{}, err
+	}
+	for {
+		messages, err := witness.Receive()
+		if err != nil && !errors.Is(err, unix.ENOBUFS) {
+			return Policy{}, err
+		}
+		for _, message := range messages {
+			if h := message.Header; h.Type == msgDelPolicy && h.PID == ack.PID && h.Sequence == ack.Sequence {
+				return parseDeleted(message.Data)
+			}
+		}
+	}
+}
