@@ -35,9 +35,13 @@ func (h *heldStarts) drop(name string) {
 	delete(h.requests, name)
 }
 
-// plutoSocket is the path by which we reach pluto. While there are bridges, it is one that a tap leaves alone.
+// plutoSocket is the path by which we reach pluto. Where there is to be a tap, it is one that the tap leaves alone.
+//
+// Libreswan 5 needs one even without bridges. Its pluto reads addconn's output between requests, so on the long reply
+// to the listen that ends a big config, each would wait for the other for ever. The tap takes the whole reply first.
 func (l *life) plutoSocket(bridges bool) string {
-	if l.build.protocol != nil && bridges && os.Symlink(filepath.Base(l.Dir.PlutoSocket()), l.Dir.DirectSocket()) == nil {
+	tapped := l.build.protocol != nil && (bridges || !l.build.version.Before5())
+	if tapped && os.Symlink(filepath.Base(l.Dir.PlutoSocket()), l.Dir.DirectSocket()) == nil {
 		return l.Dir.DirectSocket()
 	}
 	return l.Dir.PlutoSocket()
@@ -69,14 +73,14 @@ func (l *life) holdStarts(names map[string]bool) {
 		tap, err := l.client.Tap(l.ctx, l.Dir.PlutoSocket(), filter)
 		if !errors.Is(err, fs.ErrNotExist) {
 			if l.held.tap = tap; err != nil {
-				l.Log.Warn("pluto will start all auto=start connections at once, which loses more packets", "error", err)
+				l.Log.Warn("can't relay pluto's addconn: auto=start connections all start at once, and a long config may hang", "error", err)
 			}
 			return
 		}
 		select {
 		case <-l.child.Done():
 			return
-		case <-time.After(time.Millisecond + time.Since(began)/50):
+		case <-time.After(pollPause(began)):
 		}
 	}
 }

@@ -213,7 +213,7 @@ func (l *life) heed(line string) {
 // awaitAnswer returns true once pluto's event loop runs.
 func (l *life) awaitAnswer(ctx context.Context) bool {
 	for began := time.Now(); l.client.Probe(ctx) != nil; {
-		if !sleep(ctx, time.Millisecond+time.Since(began)/50) {
+		if !sleep(ctx, pollPause(began)) {
 			return false
 		}
 	}

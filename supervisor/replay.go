@@ -78,7 +78,7 @@ func (l *life) awaitConfig(ctx context.Context) error {
 			cpu, active = now, time.Now()
 			l.progress()
 		}
-		if !sleep(ctx, min(time.Millisecond+time.Since(began)/50, 250*time.Millisecond)) {
+		if !sleep(ctx, pollPause(began)) {
 			return ctx.Err()
 		}
 	}

@@ -98,6 +98,11 @@ func sleep(ctx context.Context, d time.Duration) bool {
 	}
 }
 
+// pollPause is for a wait that has no event to go by. It overshoots by a fiftieth.
+func pollPause(began time.Time) time.Duration {
+	return min(time.Millisecond+time.Since(began)/50, 250*time.Millisecond)
+}
+
 // Run supervises pluto until a signal or a client ends it.
 func Run(config Config) error {
 	s := &supervisor{

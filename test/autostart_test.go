@@ -2,6 +2,7 @@ package test
 
 import (
 	"fmt"
+	"strings"
 	"testing"
 
 	"pluto-supervisor/health"
@@ -55,4 +56,19 @@ func TestAutoStartWaitsForItsAddress(t *testing.T) {
 	p.a.Shell(fmt.Sprintf("ip addr add %s/24 dev eth0", late))
 	p.a.awaitState("late", health.Up)
 	survived(t, flow)
+}
+
+// By itself, 5.2 never gets through such a config: it waits for addconn to read a reply, and addconn for pluto to read its output.
+func TestALongConfigLoads(t *testing.T) {
+	t.Parallel()
+	const n = 500
+	g := alone(t, lab.V5)
+	var config strings.Builder
+	for i := range n {
+		config.WriteString(section(fmt.Sprint(strings.Repeat("long", 50), i), "left=192.0.2.1", fmt.Sprintf("right=198.18.%d.%d", i/250, 1+i%250), "authby=secret", "auto=add"))
+	}
+	g.Write(configPath, config.String())
+	g.supervise()
+	g.wantConnections(n)
+	g.wantNoRestart()
 }

@@ -16,6 +16,14 @@ import (
 // stubModprobe spares 4.x's start script its hundred calls of modprobe, which under emulation would make it an easy mark.
 func (g *gateway) stubModprobe() { g.Write("/usr/sbin/modprobe", "#!/bin/sh\n") }
 
+// muteAddconn lets a stock 5.2 load a long config, over which it would hang, until undo is called.
+func (g *gateway) muteAddconn() (undo func()) {
+	g.t.Helper()
+	g.Shell("mv " + addconnPath + " " + addconnPath + ".real")
+	g.Write(addconnPath, "#!/bin/sh\ncase $* in *--autoall*) exec >/dev/null 2>&1; esac\nexec "+addconnPath+".real \"$@\"\n")
+	return func() { g.Shell("mv " + addconnPath + ".real " + addconnPath) }
+}
+
 // startStockUnit boots systemd and starts Libreswan's own service.
 func (g *gateway) startStockUnit() {
 	g.t.Helper()
@@ -150,6 +158,8 @@ func BenchmarkGuestManyTunnels(b *testing.B) {
 			measureEachVersion(b, func(b *testing.B, v lab.System) {
 				p := newPair(b, v)
 				p.manyTunnels(n)
+				p.b.muteAddconn()
+				unmute := p.a.muteAddconn()
 				p.b.stock()
 				p.a.startStockUnit()
 				p.a.awaitTunnels(n)
@@ -179,6 +189,7 @@ func BenchmarkGuestManyTunnels(b *testing.B) {
 					p.a.killStock(flows...)
 					p.a.awaitTunnels(n)
 				})
+				unmute()
 				p.a.switchToSupervisor()
 				ours, leaked := measure(func() {
 					p.a.strike(syscall.SIGKILL)
