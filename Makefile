@@ -6,7 +6,8 @@ export SOURCE_DATE_EPOCH ?= $(shell git log -1 --format=%ct 2>/dev/null || echo 
 LINT_VERSION := v2.15.0
 CACHE := $(or $(LAB_CACHE),$(or $(XDG_CACHE_HOME),$(HOME)/.cache)/pluto-supervisor)
 LINT  := $(CACHE)/golangci-lint-$(LINT_VERSION)/golangci-lint
-BUILD := CGO_ENABLED=0 go build -trimpath -buildvcs=false -ldflags '-s -w -X main.version=$(VERSION)'
+# The API has no TLS, and so no use for HTTP/2. The lab builds with the same tag.
+BUILD := CGO_ENABLED=0 go build -tags nethttpomithttp2 -trimpath -buildvcs=false -ldflags '-s -w -X main.version=$(VERSION)'
 SUDO  := $(if $(filter 0,$(shell id -u)),,sudo)
 UNITS  = $(filter-out pluto-supervisor/test,$(shell go list ./...))
 # Most scenarios spend much of their time waiting, so more of them run at once than the guest has cores.

@@ -120,7 +120,7 @@ func (b *bridger) halfInstalled() []xfrm.SAID {
 func (v *view) addHalfMade() {
 	for _, policies := range v.inbound {
 		for _, in := range policies {
-			if isTunnel(in) {
+			if isTunnel(*in) {
 				v.site(mirror(in.Key))
 			}
 		}
@@ -143,7 +143,7 @@ func (b *bridger) site(s *site) []xfrm.SAID {
 	case !recorded && record.name == "" && (!inherited || !b.adopt):
 		if b.adopt && t.whole && len(t.inSAs) > 0 && len(t.inbound) > 0 && inSeries(t.outSAs[0].Reqid) {
 			b.plan.add(b.bridges(s, t, mark|tagTunnel|tagPresumed)...)
-			b.snap.presume(mark, *s.live, t)
+			b.snap.presume(mark, s.live, t)
 		}
 		return nil
 	case s.live == nil && !inherited:
@@ -214,8 +214,8 @@ func (b *bridger) bridges(s *site, t tunnel, mark tag) []change {
 	lifetime.HardAdd = b.bridgeSeconds(generationOf(carriers(outSAs), generation))
 
 	var changes []change
-	for _, p := range append(slices.Clone(t.inbound), *s.live) {
-		bridge := p
+	for _, p := range append(slices.Clone(t.inbound), s.live) {
+		bridge := *p
 		bridge.User, bridge.Lifetime = bridgeUser, lifetime
 		if p.Dir == xfrm.Out {
 			bridge.Templates = pinned(p.Templates, outSAs, generation)
@@ -234,7 +234,7 @@ func (b *bridger) bridges(s *site, t tunnel, mark tag) []change {
 }
 
 // tiesAhead reports whether a copy of p one step ahead would tie with a policy that now takes precedence over it.
-func (b *bridger) tiesAhead(p xfrm.Policy) bool {
+func (b *bridger) tiesAhead(p *xfrm.Policy) bool {
 	return slices.ContainsFunc(b.byRank[rank{p.Dir, p.Priority - 1}], func(ahead *xfrm.Policy) bool { return p.Overlaps(ahead.Selector) })
 }
 
@@ -306,12 +306,13 @@ func (b *bridger) tagSAs(t tunnel, mark tag) []change {
 func (b *bridger) closures(s *site, t tunnel, mark tag) []change {
 	policies := slices.Clone(t.inbound)
 	if s.live != nil {
-		policies = append(policies, *s.live)
+		policies = append(policies, s.live)
 	} else if s.stale == nil {
-		policies = append(policies, xfrm.Policy{Key: s.key, Priority: guardPriority, Block: true})
+		policies = append(policies, &xfrm.Policy{Key: s.key, Priority: guardPriority, Block: true})
 	}
 	var changes []change
-	for _, p := range policies {
+	for _, found := range policies {
+		p := *found
 		if p.Lifetime = mark.lifetime(); isTunnel(p) {
 			p.Block, p.Templates = true, nil
 		}

@@ -94,7 +94,7 @@ func (p plan) apply(k Kernel) error {
 	return errors.Join(errs...)
 }
 
-func deletePolicies(policies ...xfrm.Policy) []change {
+func deletePolicies(policies ...*xfrm.Policy) []change {
 	var changes []change
 	for _, p := range policies {
 		changes = append(changes, deletePolicy{p.Key})
@@ -102,10 +102,10 @@ func deletePolicies(policies ...xfrm.Policy) []change {
 	return changes
 }
 
-func deleteStales(policies ...xfrm.Policy) []change {
+func deleteStales(policies ...*xfrm.Policy) []change {
 	var changes []change
 	for _, p := range policies {
-		changes = append(changes, deleteStale{p})
+		changes = append(changes, deleteStale{*p})
 	}
 	return changes
 }

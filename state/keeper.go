@@ -134,18 +134,26 @@ func (k *Keeper) finish(v *view, p plan) error {
 
 // summarise lists what is kept, and tells the hold of the tunnels.
 func (k *Keeper) summarise(v *view) error {
-	k.kept = nil
+	k.kept = make([]Kept, 0, len(k.snap.kept))
 	var managed, unmanaged []xfrm.SA
+	encapsulated := func(list []xfrm.SA, sas ...xfrm.SA) []xfrm.SA {
+		for _, sa := range sas {
+			if sa.SrcPort != 0 {
+				list = append(list, sa)
+			}
+		}
+		return list
+	}
 	for id, record := range k.snap.kept {
 		if group := v.kept[id]; group == nil {
 			delete(k.snap.kept, id)
 		} else {
-			k.kept, unmanaged = append(k.kept, group.summary(record)), append(unmanaged, group.outSAs...)
+			k.kept, unmanaged = append(k.kept, group.summary(record)), encapsulated(unmanaged, group.outSAs...)
 		}
 	}
 	for _, record := range k.snap.sites {
 		if len(record.sas) > 0 {
-			managed = append(managed, v.sas[record.sas[0]])
+			managed = encapsulated(managed, v.sas[record.sas[0]])
 		}
 	}
 	if k.config.Hold == nil {

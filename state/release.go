@@ -126,7 +126,7 @@ func (k *Keeper) Teardown(dryRun bool) ([]string, error) {
 	}
 	for _, policies := range b.view.inbound {
 		if b.adopt {
-			p.add(deletePolicies(slices.DeleteFunc(policies, func(p xfrm.Policy) bool { return !isNeighbourHole(p) })...)...)
+			p.add(deletePolicies(slices.DeleteFunc(policies, func(p *xfrm.Policy) bool { return !isNeighbourHole(*p) })...)...)
 		}
 	}
 	var removed []string

@@ -70,7 +70,7 @@ func (r *retirer) tunnel(k *kept, record *keptRecord) {
 		return
 	}
 	local, peer := k.hosts()
-	exclusive := slices.ContainsFunc(k.inBridges, func(in xfrm.Policy) bool { return len(in.Templates) > 0 && in.Templates[0].Reqid != 0 })
+	exclusive := slices.ContainsFunc(k.inBridges, func(in *xfrm.Policy) bool { return len(in.Templates) > 0 && in.Templates[0].Reqid != 0 })
 	var retired []change
 	remaining := 0
 	for _, s := range k.sites {
@@ -129,7 +129,8 @@ func (r *retirer) repin(k *kept, bridge xfrm.Policy) {
 // narrow shuts the inbound bridges to all but the old SA, once someone else has turned up at the peer's address.
 func (r *retirer) narrow(k *kept) {
 	generation, _ := inUse(k.outSAs, k.inSAs, r.moved)
-	for _, bridge := range k.inBridges {
+	for _, wide := range k.inBridges {
+		bridge := *wide
 		bridge.Templates, bridge.Lifetime.HardAdd = pinned(bridge.Templates, k.inSAs, generation), r.bridgeSeconds(k.outSAs[0])
 		r.plan.add(put{bridge})
 	}

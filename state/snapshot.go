@@ -73,7 +73,7 @@ func (s *snapshot) keep(t tag, name string) *keptRecord {
 	return record
 }
 
-func (s *snapshot) presume(mark tag, out xfrm.Policy, t tunnel) {
+func (s *snapshot) presume(mark tag, out *xfrm.Policy, t tunnel) {
 	p := &s.keep(mark, "").presumed
 	p.Out, p.In = append(p.Out, ids(t.outSAs)...), append(p.In, ids(t.inSAs)...)
 	for _, policy := range append(slices.Clone(t.inbound), out) {
@@ -161,7 +161,7 @@ func loadSnapshot(path, epoch string) (*snapshot, error) {
 
 // save writes the file, if that would change it.
 func (s *snapshot) save(path, epoch string) error {
-	file := snapshotFile{Version: snapshotVersion, Epoch: epoch}
+	file := snapshotFile{Version: snapshotVersion, Epoch: epoch, Sites: make([]siteEntry, 0, len(s.sites)), Kept: make([]keptEntry, 0, len(s.kept))}
 	for key, r := range s.sites {
 		file.Sites = append(file.Sites, siteEntry{key, escape(r.name), r.sas, r.guarded})
 	}

@@ -15,7 +15,7 @@ type view struct {
 	byKey map[xfrm.Key]*site
 	kept  map[tag]*kept
 	// inbound has the in and fwd policies that are not ours, by the outbound selector that they mirror.
-	inbound map[xfrm.Key][]xfrm.Policy
+	inbound map[xfrm.Key][]*xfrm.Policy
 	// flows has the SAs that are not known to be foreign, newest first; sas has all, by ID without mark.
 	flows map[flow][]xfrm.SA
 	sas   map[xfrm.SAID]xfrm.SA
@@ -45,17 +45,18 @@ type kept struct {
 	id tag
 	// sites have an outbound bridge or a stale policy of this tunnel.
 	sites            []*site
-	inBridges        []xfrm.Policy
-	staleIn          []xfrm.Policy
+	inBridges        []*xfrm.Policy
+	staleIn          []*xfrm.Policy
 	outSAs, inSAs    []xfrm.SA
 	tunnel, presumed bool
 }
 
 // newView takes over the dump.
 func newView(dump xfrm.Dump, snap *snapshot) *view {
+	tunnels := max(0, len(dump.SAs)/2-len(snap.kept))
 	v := &view{
-		byKey: make(map[xfrm.Key]*site, len(dump.SAs)/2), kept: make(map[tag]*kept, len(snap.kept)), inbound: map[xfrm.Key][]xfrm.Policy{},
-		flows: map[flow][]xfrm.SA{}, sas: make(map[xfrm.SAID]xfrm.SA, len(dump.SAs)), policies: dump.Policies,
+		byKey: make(map[xfrm.Key]*site, len(dump.SAs)/2), kept: make(map[tag]*kept, len(snap.kept)), inbound: make(map[xfrm.Key][]*xfrm.Policy, tunnels),
+		flows: make(map[flow][]xfrm.SA, 2*tunnels), sas: make(map[xfrm.SAID]xfrm.SA, len(dump.SAs)), policies: dump.Policies,
 	}
 	presumedSAs, presumedPolicies := snap.presumed()
 	for _, sa := range dump.SAs {
@@ -117,12 +118,12 @@ func (v *view) addPolicy(p *xfrm.Policy) {
 	if p.Dir != xfrm.Out {
 		switch {
 		case t != 0 && p.User == bridgeUser:
-			v.group(t).inBridges = append(v.group(t).inBridges, *p)
+			v.group(t).inBridges = append(v.group(t).inBridges, p)
 		case t != 0:
-			v.group(t).staleIn = append(v.group(t).staleIn, *p)
+			v.group(t).staleIn = append(v.group(t).staleIn, p)
 		case p.User == 0:
 			key := outline(mirror(p.Key))
-			v.inbound[key] = append(v.inbound[key], *p)
+			v.inbound[key] = append(v.inbound[key], p)
 		}
 		return
 	}
@@ -175,7 +176,7 @@ func flowsOf(p xfrm.Policy) []flow {
 
 // A tunnel is what a living pluto put at a site, or one that has only just died.
 type tunnel struct {
-	inbound       []xfrm.Policy
+	inbound       []*xfrm.Policy
 	outSAs, inSAs []xfrm.SA
 	local, peer   netip.Addr
 	// whole is false for a tunnel that lacks its outbound policy or SA.
@@ -193,17 +194,17 @@ func (v *view) tunnelAt(s *site) tunnel {
 	for _, in := range v.inbound[outline(s.key)] {
 		switch {
 		case in.Proto != 0 && in.Proto != s.key.Proto:
-		case !isTunnel(in):
+		case !isTunnel(*in):
 			if s.live != nil && !outbound && in.Priority == s.live.Priority && in.Block == s.live.Block {
 				t.inbound = append(t.inbound, in)
 			}
 		case flows == nil && (in.Mark == s.key.Mark && !v.paired(in)):
 			// Pluto installs the inbound side first, and may have died in between.
-			for _, f := range flowsOf(in) {
+			for _, f := range flowsOf(*in) {
 				flows = append(flows, f.reverse())
 			}
 			fallthrough
-		case flows != nil && flowsOf(in)[0].reverse() == flows[0]:
+		case flows != nil && flowsOf(*in)[0].reverse() == flows[0]:
 			t.inbound = append(t.inbound, in)
 		}
 	}
@@ -216,7 +217,7 @@ func (v *view) tunnelAt(s *site) tunnel {
 }
 
 // paired reports whether an inbound policy has an outbound tunnel policy of its own.
-func (v *view) paired(in xfrm.Policy) bool {
+func (v *view) paired(in *xfrm.Policy) bool {
 	s := v.byKey[mirror(in.Key)]
 	return s != nil && s.live != nil && isTunnel(*s.live)
 }

@@ -29,9 +29,16 @@ func (h *heldStarts) has(name string) bool {
 	return h.requests[name].Bytes != nil || h.requests[state.Section(name)].Bytes != nil
 }
 
-func (h *heldStarts) drop(name string) {
+// drop forgets the starts that a request for name acts on.
+func (h *heldStarts) drop(name string, ledger *state.Ledger) {
 	h.mu.Lock()
 	defer h.mu.Unlock()
+	if len(h.requests) == 0 {
+		return
+	}
+	for _, e := range ledger.Reach(name) {
+		delete(h.requests, e.Name)
+	}
 	delete(h.requests, name)
 }
 

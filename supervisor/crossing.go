@@ -25,9 +25,7 @@ func (l *life) renegotiate(ctx context.Context, peerings []state.Peering) {
 		if !done[p.Peer] {
 			done[p.Peer] = true
 			l.Log.Warn("the peer ignores the new SAs; negotiating again", "connection", p.Name, "peer", p.Peer.String())
-			ctx, cancel := context.WithTimeout(ctx, l.RequestTimeout)
-			_, _ = l.client.Whack(ctx, "--crash", p.Peer.String()) // if it doesn't help, the keeper will say so
-			cancel()
+			_ = l.whack(ctx, "--crash", p.Peer.String()) // if it doesn't help, the keeper will say so
 		}
 	}
 }
@@ -51,11 +49,16 @@ func (l *life) uncross(ctx context.Context, found state.Findings) {
 	for name := range l.abandoned.take() {
 		if o := found.Connections[name]; o != nil && len(o.Peers) > 0 {
 			l.Log.Warn("the peer may be sending on an SA that pluto has given up; rekeying", "connection", name)
-			ctx, cancel := context.WithTimeout(ctx, l.RequestTimeout)
-			if _, err := l.client.Whack(ctx, "--name", name, option, "--asynchronous"); err != nil {
+			if err := l.whack(ctx, "--name", name, option, "--asynchronous"); err != nil {
 				l.Log.Warn("pluto did not take the rekey", "connection", name, "error", err)
 			}
-			cancel()
 		}
 	}
+}
+
+func (l *life) whack(ctx context.Context, args ...string) error {
+	ctx, cancel := context.WithTimeout(ctx, l.RequestTimeout)
+	defer cancel()
+	_, err := l.client.Whack(ctx, args...)
+	return err
 }

@@ -92,10 +92,7 @@ func (o gateOwner) Commit(r whack.Request, from gate.Caller, reply whack.Reply) 
 		o.report.noteRefusal(r.Name, nil)
 	}
 	if r.Ops.Has(whack.Add | whack.Delete | whack.Down) {
-		for _, e := range o.ledger.Reach(r.Name) {
-			l.held.drop(e.Name)
-		}
-		l.held.drop(r.Name)
+		l.held.drop(r.Name, o.ledger)
 	}
 	if r.Ops.Has(whack.Replace | whack.Delete) {
 		o.untidy.add(r.Name)

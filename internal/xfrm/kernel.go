@@ -30,6 +30,8 @@ func DisarmDebug() error {
 type Kernel struct {
 	mu   sync.Mutex
 	conn *netlink.Conn
+	// listed is how many objects the last dump of each kind had, which spares the next one its growing.
+	listed map[netlink.HeaderType]int
 }
 
 func dial(groups uint32) (*netlink.Conn, error) {
@@ -49,7 +51,7 @@ func Open() (*Kernel, error) {
 	// Both only improve errors: the first explains them, the second keeps the request's keys out of them.
 	_ = conn.SetOption(netlink.ExtendedAcknowledge, true)
 	_ = conn.SetOption(netlink.CapAcknowledge, true)
-	return &Kernel{conn: conn}, nil
+	return &Kernel{conn: conn, listed: map[netlink.HeaderType]int{}}, nil
 }
 
 // TakeTurn keeps our other processes in this network namespace from changing SAs' limits until done is called: an update
@@ -94,7 +96,7 @@ func list[T SA | Policy | savedSA](k *Kernel, kind netlink.HeaderType, parse fun
 	if err != nil {
 		return nil, err
 	}
-	var all []T
+	all := make([]T, 0, k.listed[kind]+k.listed[kind]/8)
 	for message, receiveErr := range k.conn.ReceiveIter() {
 		if receiveErr != nil {
 			return nil, receiveErr
@@ -105,6 +107,7 @@ func list[T SA | Policy | savedSA](k *Kernel, kind netlink.HeaderType, parse fun
 			all = append(all, item)
 		}
 	}
+	k.listed[kind] = len(all)
 	return all, err
 }
 

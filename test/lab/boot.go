@@ -107,7 +107,7 @@ func pack(checkout, work string, prepare func(checkout, files string) error) err
 		return err
 	}
 	for _, args := range [][]string{
-		{"build", "-ldflags=-s", "-o", files, filepath.Join(checkout, "cmd", "pluto-supervisor")},
+		{"build", "-ldflags=-s", "-tags=nethttpomithttp2", "-o", files, filepath.Join(checkout, "cmd", "pluto-supervisor")},
 		{"test", "-c", "-ldflags=-s", "-tags=" + buildTags(), "-o", filepath.Join(dir, "tests"), "."},
 	} {
 		cmd := loud(exec.Command("go", args...))
