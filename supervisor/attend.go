@@ -108,14 +108,14 @@ func (l *life) awaitChange(ctx context.Context, latest, took time.Duration, due 
 func (l *life) survey(ctx context.Context) (found state.Findings, states []whack.State, err error) {
 	var listErr error
 	found, err = l.keeper.Survey(func(unexplained bool) (*state.Roster, []whack.State, error) {
+		var listing whack.Listing
 		// Without calibration, any request may have changed the connections.
 		if l.rosterStale.Load() || unexplained || l.client.Protocol == nil {
-			states, listErr = l.listAll(ctx)
+			listing, listErr = l.listAll(ctx)
 		} else {
-			var listing whack.Listing
 			listing, listErr = l.client.List(ctx, whack.ShowStates)
-			states = listing.States
 		}
+		states = listing.States
 		return l.roster, states, listErr
 	}, l.ledger.Standing)
 	if errors.Is(err, state.ErrOutdated) {

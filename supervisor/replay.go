@@ -26,7 +26,7 @@ func (l *life) replay(ctx context.Context) bool {
 	globals := l.ledger.Globals()
 	err := l.awaitConfig(ctx)
 	l.closeTap()
-	for _, step := range []func(context.Context) error{l.replaySettings, l.replayDefinitions} {
+	for _, step := range []func(context.Context) error{l.ensureListening, l.replaySettings, l.replayDefinitions} {
 		if err == nil {
 			err = step(ctx)
 		}
@@ -86,9 +86,19 @@ func (l *life) awaitConfig(ctx context.Context) error {
 	return nil
 }
 
-func (l *life) replaySettings(ctx context.Context) error {
-	// addconn says this too, unless it fails.
-	_, err := l.client.Ask(ctx, whack.Listen, "")
+// ensureListening reads the roster of a pluto that listens. Its addconn has told it to, unless that failed.
+func (l *life) ensureListening(ctx context.Context) error {
+	listing, err := l.listAll(ctx)
+	if err != nil || listing.Listening {
+		return err
+	}
+	if _, err = l.client.Ask(ctx, whack.Listen, ""); err == nil {
+		_, err = l.listAll(ctx)
+	}
+	return err
+}
+
+func (l *life) replaySettings(ctx context.Context) (err error) {
 	for _, setting := range l.ledger.Globals().Settings {
 		for _, data := range setting.Requests {
 			if err == nil && setting.Build == l.buildID() {
@@ -107,11 +117,7 @@ func (l *life) buildID() string {
 }
 
 func (l *life) replayDefinitions(ctx context.Context) error {
-	_, err := l.listAll(ctx)
-	changed := false
-	if err == nil {
-		changed, err = l.leaveStartsToPluto(ctx)
-	}
+	changed, err := l.leaveStartsToPluto(ctx)
 	if err == nil && changed {
 		_, err = l.listAll(ctx)
 	}
@@ -140,13 +146,13 @@ func (l *life) replayDefinitions(ctx context.Context) error {
 	return err
 }
 
-// listAll reads the roster anew, and returns pluto's states.
-func (l *life) listAll(ctx context.Context) ([]whack.State, error) {
+// listAll reads the roster anew.
+func (l *life) listAll(ctx context.Context) (whack.Listing, error) {
 	l.rosterStale.Store(false)
 	listing, err := l.client.List(ctx, whack.Status)
 	if err != nil {
 		l.rosterStale.Store(true)
-		return nil, err
+		return whack.Listing{}, err
 	}
 	for i, c := range listing.Connections {
 		listing.Connections[i].Up = c.Up || l.held.has(c.Name)
@@ -154,7 +160,7 @@ func (l *life) listAll(ctx context.Context) ([]whack.State, error) {
 	l.roster = state.NewRoster(listing.Connections)
 	l.ledger.Enrol(l.roster)
 	l.rosterSerial = l.ledger.Serial()
-	return listing.States, nil
+	return listing, nil
 }
 
 // runSteps reports whether pluto took them all.

@@ -72,3 +72,15 @@ func TestALongConfigLoads(t *testing.T) {
 	g.wantConnections(n)
 	g.wantNoRestart()
 }
+
+// Pluto leaves it to its addconn to say listen.
+func TestPlutoListensThoughItsAddconnFails(t *testing.T) {
+	eachVersion(t, func(t *testing.T, v lab.System) {
+		g := alone(t, v)
+		g.wrapAddconn("case $* in *child/pluto.ctl*) touch /run/failed; exit 1; esac")
+		if g.supervise(); !g.Exists("/run/failed") {
+			t.Error("pluto's addconn has not failed")
+		}
+		wantText(t, g.whack("--status"), "interface eth0")
+	})
+}

@@ -19,9 +19,7 @@ func (g *gateway) stubModprobe() { g.Write("/usr/sbin/modprobe", "#!/bin/sh\n") 
 // muteAddconn lets a stock 5.2 load a long config, over which it would hang, until undo is called.
 func (g *gateway) muteAddconn() (undo func()) {
 	g.t.Helper()
-	g.Shell("mv " + addconnPath + " " + addconnPath + ".real")
-	g.Write(addconnPath, "#!/bin/sh\ncase $* in *--autoall*) exec >/dev/null 2>&1; esac\nexec "+addconnPath+".real \"$@\"\n")
-	return func() { g.Shell("mv " + addconnPath + ".real " + addconnPath) }
+	return g.wrapAddconn("case $* in *--autoall*) exec >/dev/null 2>&1; esac")
 }
 
 // startStockUnit boots systemd and starts Libreswan's own service.

@@ -96,7 +96,7 @@ func TestCrashCostsNoMoreThanARekey(t *testing.T) {
 // The usual run gives each version one of the two, and not the same one in every scenario.
 func eachTransport(t *testing.T, scenario func(t *testing.T, v lab.System, natt bool)) {
 	t.Helper()
-	swap := len(t.Name())%2 == 0
+	swap := !tails(t)
 	eachVersion(t, func(t *testing.T, v lab.System) {
 		for transport, natt := range map[string]bool{"esp": false, "nat-t": true} {
 			if *long || natt == (v == lab.V5) != swap {

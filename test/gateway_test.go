@@ -246,6 +246,15 @@ func (g *gateway) dropIKE(match string) (lift func()) {
 	return func() { g.Run("nft", "delete table inet fault") }
 }
 
+// wrapAddconn runs a line of shell before each addconn, until undo is called.
+func (g *gateway) wrapAddconn(line string) (undo func()) {
+	g.t.Helper()
+	const moved = "/usr/libexec/ipsec/real/addconn"
+	g.Shell("install -D " + addconnPath + " " + moved)
+	g.Write(addconnPath, "#!/bin/sh\n"+line+"\nexec "+moved+` "$@"`+"\n")
+	return func() { g.Run("mv", moved, addconnPath) }
+}
+
 // breakConfig keeps any new pluto from starting, until mend is called.
 func (g *gateway) breakConfig() (mend func()) {
 	g.t.Helper()

@@ -257,7 +257,7 @@ func TestChangedSecretsAndAddresses(t *testing.T) {
 		p.a.awaitLog(p.a.daemon, "the secrets have changed")
 		p.connect(cable{})
 		p.a.Shell("for i in 1 2 3; do ip addr add 192.0.2.10$i/24 dev eth0; done")
-		p.a.awaitLog(p.a.daemon, "interface eth0 192.0.2.103:")
+		p.a.awaitLog(p.a.daemon, "interface eth0 192.0.2.103:"+map[lab.System]string{lab.V4: "500", lab.V5: "UDP/500"}[v])
 		if log := p.a.daemon.Output(); strings.Count(log, "secrets have changed") != 1 || strings.Count(log, "addresses have changed") != 1 {
 			t.Error("want one request for each burst of changes")
 		}

@@ -37,9 +37,11 @@ func eitherVersion(t *testing.T, scenario func(t *testing.T, v lab.System)) {
 		eachVersion(t, scenario)
 		return
 	}
-	at := len(t.Name()) % len(lab.Versions)
-	onVersions(t, lab.Versions[at:at+1], scenario)
+	onVersions(t, []lab.System{map[bool]lab.System{false: lab.V4, true: lab.V5}[tails(t)]}, scenario)
 }
+
+// tails is a coin that always falls the same way for a scenario.
+func tails(t *testing.T) bool { return len(t.Name())%2 == 1 }
 
 func onVersions(t *testing.T, versions []lab.System, scenario func(t *testing.T, v lab.System)) {
 	t.Helper()

@@ -16,6 +16,8 @@ import (
 type Listing struct {
 	Connections []Connection
 	States      []State
+	// Listening is set if the reply to Status names an interface.
+	Listening bool
 }
 
 // A Connection is a loaded connection, or an instance of a template.
@@ -77,6 +79,8 @@ func ParseListing(reply Reply) Listing {
 	for _, line := range reply.Lines() {
 		if detail, ok := strings.CutPrefix(line, prefix); ok && prefix != "" {
 			l.Connections[len(l.Connections)-1].addDetail(strings.TrimSpace(detail))
+		} else if strings.HasPrefix(line, "interface ") {
+			l.Listening = true
 		} else if strings.HasPrefix(line, "#") {
 			l.addState(line)
 		} else if m := connectionPattern.FindStringSubmatch(line); m != nil && strings.Contains(m[4], "...") {
