@@ -44,8 +44,9 @@ type Keeper struct {
 	// What pluto's log and the kernel's events say must never wait for the lock above.
 	news struct {
 		sync.Mutex
-		hints   map[uint32]whack.Established
-		flushed bool
+		hints      map[uint32]whack.Established
+		installing string
+		flushed    bool
 	}
 }
 
@@ -81,6 +82,13 @@ func (k *Keeper) NoteEstablished(e whack.Established) {
 	k.news.Lock()
 	defer k.news.Unlock()
 	k.news.hints[e.Out] = e
+}
+
+// NoteInstalling names the connection whose SAs pluto is installing as the initiator, or none.
+func (k *Keeper) NoteInstalling(name string) {
+	k.news.Lock()
+	defer k.news.Unlock()
+	k.news.installing = name
 }
 
 // NoteFlush says that somebody has flushed the policies, which is no sign of a demotion.
@@ -230,6 +238,7 @@ func (k *Keeper) Bridge() (fenced []string, err error) {
 	clear(k.condemned)
 	k.news.Lock()
 	clear(k.news.hints)
+	k.news.installing = ""
 	k.news.Unlock()
 	k.save() // first: only the file can tell a presumed tunnel's SAs from those that replace them
 	return b.fenced, k.finish(b.view, b.plan)
@@ -247,7 +256,11 @@ func (k *Keeper) Tend() (retry []Peering, changed bool, err error) {
 	if err != nil {
 		return nil, false, err
 	}
-	r := retirer{clock: k.clock(), view: v, moved: k.moved, shared: v.sharedPeers(), initiated: func(sa xfrm.SA) bool { return hints[sa.SPI].Initiator }}
+	k.news.Lock()
+	installing := k.news.installing
+	k.news.Unlock()
+	r := retirer{clock: k.clock(), view: v, moved: k.moved, shared: v.sharedPeers()}
+	r.initiated = func(name string, sa xfrm.SA) bool { return hints[sa.SPI].Initiator || name != "" && name == installing }
 	for id, record := range k.snap.kept {
 		if group := v.kept[id]; group != nil {
 			r.tunnel(group, record)

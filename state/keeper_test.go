@@ -131,12 +131,15 @@ func TestPacketsDecideTheHandover(t *testing.T) {
 	const old, fresh = 100, 200
 	for name, tt := range map[string]struct {
 		initiated   bool
+		installing  string
 		receivingOn uint32
 		wait        time.Duration
 		sendsOn     uint32
 		retries     int
 	}{
 		"our initiate has completed":    {initiated: true, receivingOn: old + 1, sendsOn: fresh},
+		"ours is at its updown script":  {installing: "a", sendsOn: fresh},
+		"another's is at its script":    {installing: "b", sendsOn: old},
 		"the new SA has received":       {receivingOn: fresh + 1, sendsOn: fresh},
 		"no sign yet":                   {wait: time.Second, sendsOn: old},
 		"all is quiet for long":         {wait: 3 * time.Second, sendsOn: fresh},
@@ -147,6 +150,7 @@ func TestPacketsDecideTheHandover(t *testing.T) {
 				m, k, c := crashed(t, "", nil)
 				m.establish(&c, 16393, fresh)
 				k.NoteEstablished(whack.Established{Name: c.name(), Initiator: tt.initiated, Out: c.out, In: c.in})
+				k.NoteInstalling(tt.installing)
 				tend(t, k, 0)
 				m.sa(tt.receivingOn).Packets++
 				if retry := tend(t, k, tt.wait); m.send(c.selector()) != tt.sendsOn || len(retry) != tt.retries {

@@ -49,7 +49,7 @@ type retirer struct {
 	view  *view
 	moved func(xfrm.SA) bool
 	// initiated reports that our own pluto began the exchange which made this SA, so that the peer is sure to have it.
-	initiated func(xfrm.SA) bool
+	initiated func(name string, sa xfrm.SA) bool
 	shared    map[netip.Addr]bool
 
 	plan  plan
@@ -84,7 +84,7 @@ func (r *retirer) tunnel(k *kept, record *keptRecord) {
 				r.plan.add(k.dismantle()...)
 				return
 			}
-			if r.proven(t, p) {
+			if r.proven(record.name, t, p) {
 				retired = append(retired, deletePolicy{s.bridge.Key})
 				continue
 			}
@@ -105,12 +105,12 @@ func (r *retirer) tunnel(k *kept, record *keptRecord) {
 }
 
 // proven reports whether outbound traffic can move to the new SAs.
-func (r *retirer) proven(t tunnel, p *progress) bool {
+func (r *retirer) proven(name string, t tunnel, p *progress) bool {
 	newest := generationOf(carriers(t.outSAs), 0)
 	if p.successor != newest.SAID {
 		p.successor, p.since = newest.SAID, r.now
 	}
-	return r.initiated(newest) || slices.ContainsFunc(t.inSAs, func(sa xfrm.SA) bool { return sa.Packets > 0 }) ||
+	return r.initiated(name, newest) || slices.ContainsFunc(t.inSAs, func(sa xfrm.SA) bool { return sa.Packets > 0 }) ||
 		min(r.now.Sub(p.since), r.now.Sub(p.received)) > quietAfter
 }
 

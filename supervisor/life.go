@@ -208,6 +208,11 @@ func (l *life) heed(line string) {
 	} else if name, ok := whack.ParseAbandoned(line); ok {
 		l.noteAbandoned(name)
 	}
+	if name, news := whack.ParseInstalling(line); news {
+		if l.keeper.NoteInstalling(name); name != "" {
+			l.kernelChanged.send()
+		}
+	}
 }
 
 // awaitAnswer returns true once pluto's event loop runs.

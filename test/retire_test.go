@@ -164,8 +164,10 @@ func TestOneWayTrafficIsHandedOver(t *testing.T) {
 		for name, args := range map[string][]string{"log read": nil, "log elsewhere": {"--", "--logfile", "/run/pluto.log"}} {
 			t.Run(name, func(t *testing.T) {
 				p := newPair(t, v)
-				// With INITIAL_CONTACT the peer drops the old SA at once, and only the log tells us in time.
-				p.configure("start", p.subnets(0, map[bool]string{true: "initial-contact=yes"}[args == nil])...).start(args...)
+				// With INITIAL_CONTACT the peer drops the old SA at once. Only the log tells us in time, and must before the script ends.
+				p.a.Write("/etc/slow", "#!/bin/sh\n[ $PLUTO_VERB != up-client ] || sleep 2\n")
+				p.b.Write("/etc/slow", "#!/bin/sh\n")
+				p.configure("start", p.subnets(0, "leftupdown=/etc/slow", map[bool]string{true: "initial-contact=yes"}[args == nil])...).start(args...)
 				flow := p.flow(0)
 				flow.OutOnly()
 				p.survivesCrash(flow)
@@ -252,6 +254,7 @@ func TestTakeoverFromStockPluto(t *testing.T) {
 		flows := []*lab.Flow{p.flow(0), p.flow(1)}
 		before := p.a.Kernel()
 		before.Policies = append(before.Policies, "a guard", "another")
+		p.a.Favour(true)
 
 		p.a.daemon.Stop(syscall.SIGKILL)
 		p.a.supervise()

@@ -83,6 +83,25 @@ func TestEstablishedInTheLog(t *testing.T) {
 	}
 }
 
+func TestInstallingInTheLog(t *testing.T) {
+	const authenticated = ` #1: initiator established IKE SA; authenticated peer using authby=secret and ID_FQDN '@b'`
+	for _, tt := range []struct {
+		line, name string
+		news       bool
+	}{
+		{`"c"` + authenticated, "c", true},
+		{`"c"[1] 192.0.2.2` + authenticated, "", false},
+		{`packet from 192.0.2.9: "c"` + authenticated, "", false},
+		{`"c" #2: up-client output: hello`, "", false},
+		{`"c" #2: IKE_AUTH response rejected Child SA with TS_UNACCEPTABLE`, "", true},
+		{establishedLine, "", true},
+	} {
+		if name, news := ParseInstalling(tt.line); name != tt.name || news != tt.news {
+			t.Errorf("%s gives %q, %v", tt.line, name, news)
+		}
+	}
+}
+
 func TestAbandonedInTheLog(t *testing.T) {
 	for line, want := range map[string]string{
 		`"c" #4: deleting IKE SA (sent IKE_AUTH request)`:                                         "c",
@@ -104,6 +123,7 @@ func FuzzListing(f *testing.F) {
 	f.Fuzz(func(t *testing.T, text string) {
 		ParseEstablished(text)
 		ParseAbandoned(text)
+		ParseInstalling(text)
 		for _, c := range ParseListing(Reply(text)).Connections {
 			for _, s := range c.Selectors() {
 				if !s.Src.IsValid() || !s.Dst.IsValid() {

@@ -32,6 +32,20 @@ func ParseEstablished(line string) (Established, bool) {
 	return Established{Name: m[1], Initiator: m[2] == "initiator", Out: uint32(out), In: uint32(in)}, outErr == nil && inErr == nil
 }
 
+var authenticatedPattern = regexp.MustCompile(`^"(.*)" #\d+: initiator established IKE SA`)
+
+// ParseInstalling follows which connection's first Child SA pluto is installing, as the initiator. That begins with the
+// line for the IKE SA, and ends with any word on a Child SA, which comes only after the updown scripts.
+// The name is empty for an end. Instances of templates are left out, since they share their name.
+func ParseInstalling(line string) (name string, news bool) {
+	if strings.Contains(line, "initiator established IKE SA") {
+		if m := authenticatedPattern.FindStringSubmatch(line); m != nil {
+			return m[1], true
+		}
+	}
+	return "", strings.Contains(line, "Child SA") || strings.Contains(line, "responder established")
+}
+
 var abandonedPattern = regexp.MustCompile(`^"(.*)" #\d+: deleting (?:IKE SA \(sent IKE_AUTH request\)|state \(STATE_V2_PARENT_I2\))`)
 
 // ParseAbandoned recognises the line of the log by which pluto gives up on the answer to its IKE_AUTH request.
