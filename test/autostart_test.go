@@ -49,6 +49,7 @@ func TestAutoStartWaitsForItsAddress(t *testing.T) {
 	p.a.superviseInContainer()
 	flow := p.flow(0)
 	p.a.awaitState("c", health.Up)
+	p.a.Favour(true)
 
 	p.a.killContainer()
 	p.a.superviseInContainer()

@@ -178,9 +178,13 @@ func TestForeignStateIsNeverTouched(t *testing.T) {
 		p := newPair(t, v)
 		unchanged := plantForeign(p, "ip -s -o")
 		foreign := p.a.Kernel()
+		hold := p.a.Start("pluto-supervisor", "hold")
 		p.configure("start", p.subnets(1, encapsulation(natt))...).start("--claim-timeout", "1s")
 		unchanged("after the start")
 		flow := p.connect(cable{natt: natt})
+		if p.a.settled(); natt {
+			p.a.awaitLog(hold, "udp4-4500") // or nothing would decapsulate between the two supervisors
+		}
 		p.a.crash()
 		p.a.await("converged")
 		unchanged("after a crash")

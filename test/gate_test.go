@@ -110,6 +110,7 @@ func TestDeclaringAReplayedConnectionAgain(t *testing.T) {
 		flow := p.connect(cable{})
 		other := cable{subnet: 1}
 		other.add(p.a, p.b)
+		p.a.settled()
 		p.a.crash()
 		spis := p.a.settled().SPIs()
 
@@ -119,6 +120,7 @@ func TestDeclaringAReplayedConnectionAgain(t *testing.T) {
 			t.Errorf("the same definition disturbed the tunnel: SAs %v, before %v", now, spis)
 		}
 		survived(t, flow)
+		p.a.Favour(false)
 
 		other.extra = []string{"--ikelifetime", "4321"}
 		other.add(p.a, p.b)
@@ -165,6 +167,7 @@ func TestRequestsWaitForARecovery(t *testing.T) {
 		p.start(p.a.holdable()...)
 		kept, deleted := p.connect(cable{}), cable{subnet: 1}
 		p.connect(deleted).Pause(true)
+		p.a.settled()
 		release := p.a.holdStart()
 		p.a.strike(syscall.SIGKILL)
 

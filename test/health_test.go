@@ -4,7 +4,6 @@ import (
 	"errors"
 	"fmt"
 	"net/http"
-
 	"regexp"
 	"strings"
 	"syscall"
@@ -139,6 +138,7 @@ func TestWedgedInitiateIsReleasedAndCured(t *testing.T) {
 		c.add(p.b, p.a)
 	}
 	flow := p.connect(c1)
+	p.a.settled()
 
 	began := time.Now()
 	if r := wedge(t, p).Wait(); r.Code != 0 || time.Since(began) > 10*time.Second {
@@ -256,7 +256,7 @@ func TestChangedSecretsAndAddresses(t *testing.T) {
 		p.a.Shell("cd /etc/secret; ln -s ..new ..next; mv -T ..next ..data")
 		p.a.awaitLog(p.a.daemon, "the secrets have changed")
 		p.connect(cable{})
-		p.a.Shell("for i in 1 2 3; do ip addr add 192.0.2.10$i/24 dev eth0; done")
+		p.a.Shell("for i in 1 2 3; do echo addr add 192.0.2.10$i/24 dev eth0; done | ip -batch -")
 		p.a.awaitLog(p.a.daemon, "interface eth0 192.0.2.103:"+map[lab.System]string{lab.V4: "500", lab.V5: "UDP/500"}[v])
 		if log := p.a.daemon.Output(); strings.Count(log, "secrets have changed") != 1 || strings.Count(log, "addresses have changed") != 1 {
 			t.Error("want one request for each burst of changes")

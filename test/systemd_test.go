@@ -80,6 +80,7 @@ func TestLongLoadExtendsSystemdsTimeout(t *testing.T) {
 	g := alone(t, lab.V5)
 	g.installDropIn("TimeoutStartSec=" + strconv.Itoa(limit))
 	g.Boot()
+	g.Favour(true) // the limit is for the load, and not for a start behind other scenarios
 	g.Run("systemctl", "start", "ipsec")
 	for i := range connections {
 		name := fmt.Sprint("slow", i)
