@@ -45,14 +45,30 @@ func (g *gateway) awaitRest() {
 	g.awaitStatus("no SA bridged", func(s health.Status) bool { return s.Converged.OK && s.BridgedSAs == 0 })
 }
 
-// awaitTunnels waits until a stock pluto has n tunnels.
+// awaitTunnels waits until a stock pluto has the n tunnels of manyTunnels.
+// In the rush of a thousand, 4.10 can give one up for good. Those are initiated by hand, once pluto has nothing under way.
 func (g *gateway) awaitTunnels(n int) {
 	g.t.Helper()
+	had := -1
 	lab.Eventually(g.t, func() error {
-		if have := strings.Count(g.tryWhack("--trafficstatus").Output, "type=ESP"); have < n {
-			return fmt.Errorf("%s has %d of %d tunnels", g.Name, have, n)
+		traffic := g.tryWhack("--trafficstatus").Output
+		var missing []string
+		for i := range n {
+			if name := fmt.Sprint("c", i); !strings.Contains(traffic, `"`+name+`"`) {
+				missing = append(missing, name)
+			}
 		}
-		return nil
+		if len(missing) == 0 {
+			return nil
+		}
+		if len(missing) == had && had < n/10 && !strings.Contains(g.whack("--showstates"), "RETRANSMIT") {
+			g.t.Logf("pluto has given up on %v", missing)
+			for _, name := range missing {
+				g.tryWhack("--name", name, "--initiate")
+			}
+		}
+		had = len(missing)
+		return fmt.Errorf("%s lacks %d of %d tunnels", g.Name, had, n)
 	})
 }
 
@@ -156,6 +172,7 @@ func BenchmarkGuestManyTunnels(b *testing.B) {
 			measureEachVersion(b, func(b *testing.B, v lab.System) {
 				p := newPair(b, v)
 				p.manyTunnels(n)
+				p.a.setup("xfrmlifetime=300") // or the stock pluto's SPIs expire before it has got round to their answers
 				p.b.muteAddconn()
 				unmute := p.a.muteAddconn()
 				p.b.stock()
