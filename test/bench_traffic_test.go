@@ -172,7 +172,9 @@ func BenchmarkGuestManyTunnels(b *testing.B) {
 			measureEachVersion(b, func(b *testing.B, v lab.System) {
 				p := newPair(b, v)
 				p.manyTunnels(n)
-				p.a.setup("xfrmlifetime=300") // or the stock pluto's SPIs expire before it has got round to their answers
+				if v == lab.V4 {
+					p.a.setup("xfrmlifetime=300") // or the stock pluto's SPIs expire before it has got round to their answers
+				}
 				p.b.muteAddconn()
 				unmute := p.a.muteAddconn()
 				p.b.stock()
