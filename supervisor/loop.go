@@ -79,8 +79,7 @@ func (l *loop) run(ctx context.Context) (keep bool, err error) {
 		case <-shrink.C:
 			debug.FreeOSMemory()
 		case <-tick.C:
-			l.board.Update(func(f *health.Facts) { f.Beat = time.Now() })
-			l.systemd.Watchdog()
+			l.beat()
 			if l.lock.Gone() {
 				return !l.TeardownOnStop, fmt.Errorf("the run directory %s has been removed", l.Dir)
 			}

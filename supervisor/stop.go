@@ -22,7 +22,7 @@ func (l *loop) stop(ctx context.Context, keep bool) error {
 	if keep {
 		l.endLife()
 		l.ledger.UpdateGlobals(func(g *state.Globals) { g.Reload = true })
-		err = l.keeper.Limit()
+		l.workOnKernel(func() { err = l.keeper.Limit() })
 	} else {
 		err = l.teardown(ctx)
 	}
@@ -69,6 +69,7 @@ func (l *loop) teardown(ctx context.Context) error {
 		})
 	}
 	l.endLife()
-	_, err := l.keeper.Teardown(false)
+	var err error
+	l.workOnKernel(func() { _, err = l.keeper.Teardown(false) })
 	return errors.Join(err, l.ledger.Clear(), l.Install.StopNFLog(ctx, l.setup))
 }

@@ -229,9 +229,11 @@ func (s *supervisor) kernelEvent(event xfrm.Event) {
 
 // bridge makes the kernel safe for the next pluto.
 func (s *supervisor) bridge() {
-	fenced, err := s.keeper.Bridge()
-	s.problem(health.ProblemKernel, err)
-	s.fence(fenced)
+	s.workOnKernel(func() {
+		fenced, err := s.keeper.Bridge()
+		s.problem(health.ProblemKernel, err)
+		s.fence(fenced)
+	})
 	s.kernelChanged.send()
 	s.publish()
 }

@@ -7,6 +7,7 @@ import (
 	"os"
 	"slices"
 	"sync"
+	"sync/atomic"
 	"time"
 
 	"github.com/mdlayher/netlink"
@@ -31,7 +32,8 @@ type Kernel struct {
 	mu   sync.Mutex
 	conn *netlink.Conn
 	// listed is how many objects the last dump of each kind had, which spares the next one its growing.
-	listed map[netlink.HeaderType]int
+	listed  map[netlink.HeaderType]int
+	answers atomic.Uint64
 }
 
 func dial(groups uint32) (*netlink.Conn, error) {
@@ -70,12 +72,16 @@ func (*Kernel) TakeTurn() (done func()) {
 	return func() {}
 }
 
+// Answers counts the messages that the kernel has answered with. It never waits.
+func (k *Kernel) Answers() uint64 { return k.answers.Load() }
+
 // Close releases the connection.
 func (k *Kernel) Close() error { return k.conn.Close() }
 
 func (k *Kernel) execute(kind netlink.HeaderType, flags netlink.HeaderFlags, data []byte) ([]netlink.Message, error) {
 	k.mu.Lock()
 	defer k.mu.Unlock()
+	defer k.answers.Add(1)
 	return k.conn.Execute(netlink.Message{Header: netlink.Header{Type: kind, Flags: netlink.Request | flags}, Data: data})
 }
 
@@ -101,6 +107,7 @@ func list[T SA | Policy | savedSA](k *Kernel, kind netlink.HeaderType, parse fun
 		if receiveErr != nil {
 			return nil, receiveErr
 		}
+		k.answers.Add(1)
 		item, wanted, parseErr := parse(message.Data)
 		clear(message.Data)
 		if err = errors.Join(err, parseErr); wanted {
