@@ -245,7 +245,9 @@ func TestKeysStayInTheKernel(t *testing.T) {
 			}
 			return err
 		}))
-		if len(keys) < 8 || len(places) < 6 || !holdsKey(p.a.Run("ip", "xfrm", "state"), keys[len(keys)-1]) {
+		// Some of the keys are of old SAs, which may have gone by now.
+		kernel := p.a.Run("ip", "xfrm", "state")
+		if len(keys) < 8 || len(places) < 6 || !slices.ContainsFunc(keys, func(key string) bool { return holdsKey(kernel, key) }) {
 			t.Fatalf("the search can't find anything: %d keys, %d places", len(keys), len(places))
 		}
 		for place, content := range places {
