@@ -208,12 +208,17 @@ func BenchmarkGuestManyTunnels(b *testing.B) {
 				})
 				unmute()
 				p.a.switchToSupervisor()
+				crashes := 0
 				ours, leaked := measure(func() {
 					p.a.strike(syscall.SIGKILL)
 					p.a.awaitRest()
+					crashes++
+					if status, replaced := p.a.status(), p.a.unit("NRestarts"); status.Restarts != crashes || len(status.Connections) != n || replaced != "0" {
+						b.Fatalf("%d restarts for %d crashes; %d connections; systemd replaced the supervisor %s times", status.Restarts, crashes, len(status.Connections), replaced)
+					}
 				})
-				if status := p.a.status(); leaked > 0 || status.Restarts != rounds || len(status.Connections) != n {
-					b.Errorf("%d datagrams leaked; %d restarts for %d crashes; %d connections", leaked, status.Restarts, rounds, len(status.Connections))
+				if leaked > 0 {
+					b.Errorf("%d datagrams leaked", leaked)
 				}
 				figure{measure: fmt.Sprintf("dark time, %d tunnels", n), unit: " ms", ours: ours, against: "stock unit", baseline: stock, target: 0.02}.report(b, v.Name)
 			})
