@@ -48,15 +48,25 @@ func (h *Hold) add(port xfrm.Port, socket *xfrm.EncapSocket) {
 
 func localPort(out xfrm.SA) xfrm.Port { return xfrm.Port{Number: out.SrcPort, IPv6: out.Src.Is6()} }
 
-// Serve does what is due for these outbound SAs.
-func (h *Hold) Serve(managed, unmanaged []xfrm.SA) error {
+// appendEncapsulated appends the SAs that are ESP in UDP.
+func appendEncapsulated(list []xfrm.SA, sas ...xfrm.SA) []xfrm.SA {
+	for _, sa := range sas {
+		if sa.SrcPort != 0 {
+			list = append(list, sa)
+		}
+	}
+	return list
+}
+
+// serve does what is due for these encapsulated outbound SAs.
+func (h *Hold) serve(managed, unmanaged []xfrm.SA) error {
 	h.mu.Lock()
 	defer h.mu.Unlock()
 	var errs []error
 	used := map[xfrm.Port]bool{}
 	for _, sa := range slices.Concat(managed, unmanaged) {
 		port := localPort(sa)
-		if port.Number != 0 && !used[port] && h.sockets[port] == nil {
+		if !used[port] && h.sockets[port] == nil {
 			socket, err := xfrm.ListenEncap(port)
 			if errs = append(errs, err); err == nil {
 				if h.add(port, socket); h.Opened != nil {
@@ -114,15 +124,15 @@ func (h *Hold) Watch(kernel Kernel, keepFor time.Duration, abandoned func() bool
 			continue
 		}
 		t := v.tunnelAt(s)
-		if sas = append(sas, t.outSAs...); alone {
+		if sas = appendEncapsulated(sas, t.outSAs...); alone {
 			p.add(clock{time.Now(), keepFor}.limitAll(t)...)
 		}
 	}
 	for _, k := range v.kept {
-		sas = append(sas, k.outSAs...)
+		sas = appendEncapsulated(sas, k.outSAs...)
 	}
 	if alone {
-		return len(slices.Concat(p...)), errors.Join(h.Serve(nil, sas), p.apply(kernel))
+		return len(slices.Concat(p...)), errors.Join(h.serve(nil, sas), p.apply(kernel))
 	}
-	return 0, h.Serve(sas, nil)
+	return 0, h.serve(sas, nil)
 }

@@ -44,10 +44,21 @@ type Keeper struct {
 	// What pluto's log and the kernel's events say must never wait for the lock above.
 	news struct {
 		sync.Mutex
-		hints      map[uint32]whack.Established
-		installing string
-		flushed    bool
+		logged
+		flushed bool
 	}
+}
+
+// logged is what pluto's log has said of SAs that no listing has shown yet.
+type logged struct {
+	// hints are by outbound SPI.
+	hints      map[uint32]whack.Established
+	installing string
+}
+
+// initiated reports that our own pluto began the exchange which made this SA, so that the peer is sure to have it.
+func (l logged) initiated(name string, sa xfrm.SA) bool {
+	return l.hints[sa.SPI].Initiator || name != "" && name == l.installing
 }
 
 // Kept is a tunnel, trap or shunt of a dead pluto's that has not been replaced.
@@ -98,8 +109,8 @@ func (k *Keeper) NoteFlush() {
 	k.news.flushed = true
 }
 
-// takeNews returns the hints by outbound SPI.
-func (k *Keeper) takeNews() map[uint32]whack.Established {
+// takeNews enters a flush in the snapshot, and returns a copy of what was logged.
+func (k *Keeper) takeNews() logged {
 	k.news.Lock()
 	defer k.news.Unlock()
 	if k.news.flushed {
@@ -109,7 +120,7 @@ func (k *Keeper) takeNews() map[uint32]whack.Established {
 		k.news.flushed = false
 		k.epoch++
 	}
-	return maps.Clone(k.news.hints)
+	return logged{maps.Clone(k.news.hints), k.news.installing}
 }
 
 func (k *Keeper) look() (*view, error) {
@@ -144,30 +155,22 @@ func (k *Keeper) finish(v *view, p plan) error {
 func (k *Keeper) summarise(v *view) error {
 	k.kept = make([]Kept, 0, len(k.snap.kept))
 	var managed, unmanaged []xfrm.SA
-	encapsulated := func(list []xfrm.SA, sas ...xfrm.SA) []xfrm.SA {
-		for _, sa := range sas {
-			if sa.SrcPort != 0 {
-				list = append(list, sa)
-			}
-		}
-		return list
-	}
 	for id, record := range k.snap.kept {
 		if group := v.kept[id]; group == nil {
 			delete(k.snap.kept, id)
 		} else {
-			k.kept, unmanaged = append(k.kept, group.summary(record)), encapsulated(unmanaged, group.outSAs...)
+			k.kept, unmanaged = append(k.kept, group.summary(record)), appendEncapsulated(unmanaged, group.outSAs...)
 		}
 	}
 	for _, record := range k.snap.sites {
 		if len(record.sas) > 0 {
-			managed = encapsulated(managed, v.sas[record.sas[0]])
+			managed = appendEncapsulated(managed, v.sas[record.sas[0]])
 		}
 	}
 	if k.config.Hold == nil {
 		return nil
 	}
-	return k.config.Hold.Serve(managed, unmanaged)
+	return k.config.Hold.serve(managed, unmanaged)
 }
 
 func (k *Keeper) save() {
@@ -206,7 +209,7 @@ func (k *Keeper) SaveError() error {
 }
 
 func (k *Keeper) bridger() (*bridger, error) {
-	hints := k.takeNews()
+	hints := k.takeNews().hints
 	v, err := k.look()
 	b := &bridger{clock: k.clock(), view: v, snap: k.snap, roster: k.roster, adopt: !k.config.OtherIKE(), moved: k.moved}
 	b.owner = func(key xfrm.Key, t tunnel) string {
@@ -237,8 +240,7 @@ func (k *Keeper) Bridge() (fenced []string, err error) {
 	k.roster, k.drift = nil, nil
 	clear(k.condemned)
 	k.news.Lock()
-	clear(k.news.hints)
-	k.news.installing = ""
+	k.news.logged = logged{hints: map[uint32]whack.Established{}}
 	k.news.Unlock()
 	k.save() // first: only the file can tell a presumed tunnel's SAs from those that replace them
 	return b.fenced, k.finish(b.view, b.plan)
@@ -251,16 +253,12 @@ func (k *Keeper) Tend() (retry []Peering, changed bool, err error) {
 	if len(k.snap.kept) == 0 {
 		return nil, false, nil
 	}
-	hints := k.takeNews()
+	news := k.takeNews()
 	v, err := k.look()
 	if err != nil {
 		return nil, false, err
 	}
-	k.news.Lock()
-	installing := k.news.installing
-	k.news.Unlock()
-	r := retirer{clock: k.clock(), view: v, moved: k.moved, shared: v.sharedPeers()}
-	r.initiated = func(name string, sa xfrm.SA) bool { return hints[sa.SPI].Initiator || name != "" && name == installing }
+	r := retirer{clock: k.clock(), logged: news, view: v, moved: k.moved, shared: v.sharedPeers()}
 	for id, record := range k.snap.kept {
 		if group := v.kept[id]; group != nil {
 			r.tunnel(group, record)

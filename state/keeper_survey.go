@@ -20,7 +20,7 @@ type Lister func(unexplained bool) (*Roster, []whack.State, error)
 // Pluto may take long, so the keeper goes on tending meanwhile.
 func (k *Keeper) Survey(list Lister, standing func(string) Standing) (Findings, error) {
 	k.mu.Lock()
-	earlierHints, epoch := k.takeNews(), k.epoch
+	earlierHints, epoch := k.takeNews().hints, k.epoch
 	dump, err := k.config.Kernel.Dump()
 	unexplained := slices.ContainsFunc(dump.Policies, func(p xfrm.Policy) bool {
 		_, recorded := k.snap.sites[p.Key]
@@ -38,7 +38,7 @@ func (k *Keeper) Survey(list Lister, standing func(string) Standing) (Findings, 
 	k.mu.Lock()
 	defer k.mu.Unlock()
 	k.roster = roster
-	hints := k.takeNews()
+	hints := k.takeNews().hints
 	s := surveyor{
 		view: newView(dump, k.snap), snap: k.snap, roster: roster, hints: hints, condemned: k.condemned,
 		standing: standing, claimTimeout: k.config.ClaimTimeout, now: time.Now(),

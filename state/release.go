@@ -31,7 +31,7 @@ func (k *Keeper) Release(names []string, stayClosed bool) error {
 		}
 	}
 	k.epoch++
-	for _, hint := range k.takeNews() {
+	for _, hint := range k.takeNews().hints {
 		if released[hint.Name] {
 			k.condemned[hint.Out] = true
 		}

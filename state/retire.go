@@ -46,11 +46,10 @@ func Stagger(role Role, local, peer netip.Addr) time.Duration {
 // A retirer decides, by packets and not by pluto's word, when what was kept has no more use.
 type retirer struct {
 	clock
-	view  *view
-	moved func(xfrm.SA) bool
-	// initiated reports that our own pluto began the exchange which made this SA, so that the peer is sure to have it.
-	initiated func(name string, sa xfrm.SA) bool
-	shared    map[netip.Addr]bool
+	logged
+	view   *view
+	moved  func(xfrm.SA) bool
+	shared map[netip.Addr]bool
 
 	plan  plan
 	retry []Peering

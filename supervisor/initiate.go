@@ -138,13 +138,13 @@ func (l *life) collect(ctx context.Context, states []whack.State, listed time.Ti
 		if c, _ := l.roster.Get(p.Name); c.Template() {
 			host = p.Peer.String()
 		}
-		l.pacer.begin(l.saAdded)
+		l.pacer.begin()
 		if _, err := l.client.Submit(ctx, l.client.Protocol.Request(whack.Initiate, p.Name, host)); err != nil {
 			return false
 		}
 		if !bridged[p.Name] {
 			sleep(ctx, leastPace)
-		} else if !l.pacer.await(ctx, p.Peer, l.saAdded) {
+		} else if !l.pacer.await(ctx, p.Peer) {
 			return false
 		}
 	}

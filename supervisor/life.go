@@ -83,7 +83,7 @@ type outcome struct {
 
 func (s *supervisor) newLife(ctx context.Context, h history) *life {
 	l := &life{
-		supervisor: s, history: h, ready: make(chan struct{}), ended: make(chan struct{}), stopWork: func() {},
+		supervisor: s, history: h, ready: make(chan struct{}), ended: make(chan struct{}), stopWork: func() {}, pacer: pacer{added: s.saAdded},
 		resurvey: newNudge(), ignored: make(chan []state.Peering, 16), replayed: map[string]whack.Reply{}, debts: map[state.Peering]*debt{},
 	}
 	l.ctx, l.end = context.WithCancelCause(ctx)

@@ -22,6 +22,8 @@ const (
 // Pluto runs updown scripts on its event loop, so with two things in hand it loses a script's time, and with a
 // hundred the time of a hundred. Bridged tunnels lose nothing by waiting, so they take turns.
 type pacer struct {
+	// added has the peers of new SAs.
+	added  <-chan netip.Addr
 	misses int
 	since  map[exchange]time.Time
 	// yielding is since when we have been waiting for others.
@@ -36,20 +38,20 @@ type exchange struct {
 func (p *pacer) patience() time.Duration { return max(mostPace>>min(p.misses, 10), leastPace) }
 
 // begin comes before an initiate. An SA that came too late for its await shows that there are peers worth waiting for.
-func (p *pacer) begin(added <-chan netip.Addr) {
-	for len(added) > 0 {
-		<-added
+func (p *pacer) begin() {
+	for len(p.added) > 0 {
+		<-p.added
 		p.misses = 0
 	}
 }
 
 // await returns when the exchange that we have just begun has brought its SAs, or seems to have no peer.
 // It reports false if only pluto's states can tell whether the next may begin. After a few absent peers that isn't worth a listing each.
-func (p *pacer) await(ctx context.Context, peer netip.Addr, added <-chan netip.Addr) bool {
+func (p *pacer) await(ctx context.Context, peer netip.Addr) bool {
 	const doubted = 2
 	for timeout := time.After(p.patience()); ; {
 		select {
-		case dst := <-added:
+		case dst := <-p.added:
 			if p.misses = 0; dst == peer {
 				return true
 			}

@@ -13,11 +13,11 @@ var onePeer, otherPeer = netip.MustParseAddr("192.0.2.2"), netip.MustParseAddr("
 
 func TestOnlyThePeersOwnSAEndsItsTurn(t *testing.T) {
 	synctest.Test(t, func(t *testing.T) {
-		var p pacer
 		added, began := make(chan netip.Addr, 2), time.Now()
+		p := pacer{added: added}
 		added <- otherPeer
 		time.AfterFunc(mostPace/2, func() { added <- onePeer })
-		if next := p.await(t.Context(), onePeer, added); !next || time.Since(began) != mostPace/2 {
+		if next := p.await(t.Context(), onePeer); !next || time.Since(began) != mostPace/2 {
 			t.Errorf("await says %v after %v", next, time.Since(began))
 		}
 	})
@@ -25,10 +25,10 @@ func TestOnlyThePeersOwnSAEndsItsTurn(t *testing.T) {
 
 func TestAbsentPeersCostLittleUntilOneAnswers(t *testing.T) {
 	synctest.Test(t, func(t *testing.T) {
-		var p pacer
 		added, began, listings := make(chan netip.Addr, 1), time.Now(), 0
+		p := pacer{added: added}
 		for range 200 {
-			if p.begin(added); !p.await(t.Context(), onePeer, added) {
+			if p.begin(); !p.await(t.Context(), onePeer) {
 				listings++
 			}
 		}
@@ -36,7 +36,7 @@ func TestAbsentPeersCostLittleUntilOneAnswers(t *testing.T) {
 			t.Errorf("200 absent peers took %v and %d listings", took, listings)
 		}
 		added <- onePeer
-		if p.begin(added); p.patience() != mostPace {
+		if p.begin(); p.patience() != mostPace {
 			t.Errorf("after a late answer, the next peer gets %v", p.patience())
 		}
 	})

@@ -64,11 +64,7 @@ func TestALongConfigLoads(t *testing.T) {
 	t.Parallel()
 	const n = 500
 	g := alone(t, lab.V5)
-	var config strings.Builder
-	for i := range n {
-		config.WriteString(section(fmt.Sprint(strings.Repeat("long", 50), i), "left=192.0.2.1", fmt.Sprintf("right=198.18.%d.%d", i/250, 1+i%250), "authby=secret", "auto=add"))
-	}
-	g.Write(configPath, config.String())
+	g.manyConnections(strings.Repeat("long", 50), n)
 	g.supervise()
 	g.wantConnections(n)
 	g.wantNoRestart()

@@ -83,8 +83,8 @@ func (g *gateway) wantConnections(n int) {
 func BenchmarkNativeRecoveryOfOneConnection(b *testing.B) {
 	measureEachVersion(b, func(b *testing.B, v lab.System) {
 		bare, supervised := alone(b, v), alone(b, v)
-		bare.manyConnections(1)
-		supervised.manyConnections(1)
+		bare.manyConnections("c", 1)
+		supervised.manyConnections("c", 1)
 		f := figure{measure: "crash to ready, 1 connection", unit: " ms", against: "bare pluto's start", target: 1.2}
 		for range 3 * rounds {
 			f.baseline.add(bare.startBare())

@@ -203,10 +203,10 @@ func TestAQueuedRequestGivesUp(t *testing.T) {
 }
 
 // manyConnections writes a config with n connections that are only loaded.
-func (g *gateway) manyConnections(n int) {
+func (g *gateway) manyConnections(prefix string, n int) {
 	var config strings.Builder
 	for i := range n {
-		config.WriteString(section(fmt.Sprint("many-", i), "left=192.0.2.1", fmt.Sprintf("right=198.18.%d.%d", i/250, 1+i%250),
+		config.WriteString(section(fmt.Sprint(prefix, i), "left=192.0.2.1", fmt.Sprintf("right=198.18.%d.%d", i/250, 1+i%250),
 			"authby=secret", "auto=add", "ike=aes_gcm256-sha2_256-dh19", "esp=aes_gcm256"))
 	}
 	g.Write("/etc/ipsec.d/many.conf", config.String())
@@ -240,7 +240,7 @@ func (g *gateway) record(args ...string) []byte {
 func TestBadClientsHurtNobodyAtAThousandConnections(t *testing.T) {
 	eitherVersion(t, func(t *testing.T, v lab.System) {
 		g := alone(t, v)
-		g.manyConnections(1000)
+		g.manyConnections("many-", 1000)
 		g.launch("--probe-timeout", "2s") // far less than the load takes
 		lab.Within(t, 5*time.Minute, func() error { return g.probe("converged") })
 		request := g.record("--briefstatus")

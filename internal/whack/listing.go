@@ -53,14 +53,17 @@ type State struct {
 
 // Settled reports whether the state is established, and not in some exchange that has yet to make it so.
 func (s State) Settled() bool {
-	return len(s.SAs) > 0 || strings.Contains(strings.ToUpper(s.Phase), "ESTABLISHED") ||
-		slices.ContainsFunc([]string{"MAIN_I4", "MAIN_R3", "AGGR_I2", "AGGR_R2"}, func(v1 string) bool { return strings.HasSuffix(s.Phase, v1) })
+	return len(s.SAs) > 0 || strings.Contains(strings.ToUpper(s.Phase), "ESTABLISHED") || s.in("MAIN_I4", "MAIN_R3", "AGGR_I2", "AGGR_R2")
 }
 
 // Opening reports whether the state is an IKE SA of ours whose peer has yet to say a word.
 func (s State) Opening() bool {
-	return slices.ContainsFunc([]string{"PARENT_I0", "PARENT_I1", "IKE_SA_INIT_I0", "IKE_SA_INIT_I", "MAIN_I1", "AGGR_I1"},
-		func(phase string) bool { return strings.HasSuffix(s.Phase, phase) })
+	return s.in("PARENT_I0", "PARENT_I1", "IKE_SA_INIT_I0", "IKE_SA_INIT_I", "MAIN_I1", "AGGR_I1")
+}
+
+// in compares the ends of the names, since their prefixes differ between versions.
+func (s State) in(phases ...string) bool {
+	return slices.ContainsFunc(phases, func(phase string) bool { return strings.HasSuffix(s.Phase, phase) })
 }
 
 // Pluto doesn't escape names, so the patterns take the last quote that fits.

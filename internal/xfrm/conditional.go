@@ -2,7 +2,6 @@ package xfrm
 
 import (
 	"errors"
-	"fmt"
 	"time"
 
 	"github.com/mdlayher/netlink"
@@ -14,10 +13,7 @@ import (
 // The kernel has no conditional delete, and a replacement even inherits the index. So this looks first; and since the policy
 // can be replaced between the look and the delete, it hears from the kernel which one went, and puts a wrong one back.
 func (k *Kernel) DeletePolicyIf(key Key, meant func(Policy) bool) error {
-	if err := k.deletePolicyIf(key, meant); err != nil && !errors.Is(err, unix.ENOENT) {
-		return fmt.Errorf("deleting policy %v: %w", key, err)
-	}
-	return nil
+	return deletionError(key, k.deletePolicyIf(key, meant))
 }
 
 func (k *Kernel) deletePolicyIf(key Key, meant func(Policy) bool) error {

@@ -40,8 +40,10 @@ func Watch(ctx context.Context, handle func(Event)) error {
 	}
 	listen(ctx, conn, func(message netlink.Message) {
 		event := Event{Kind: events[message.Header.Type]}
-		if sa, _, err := decode[wireSA](message.Data); event.Kind == SAAdded && err == nil {
-			event.Dst = sa.ID.Dst.addr(sa.Family)
+		if event.Kind == SAAdded {
+			if sa, _, err := decode[wireSA](message.Data); err == nil {
+				event.Dst = sa.ID.Dst.addr(sa.Family)
+			}
 		}
 		handle(event)
 	})

@@ -142,10 +142,14 @@ func (k *Kernel) Put(p Policy) error {
 
 // DeletePolicy removes a policy, if it is there.
 func (k *Kernel) DeletePolicy(key Key) error {
-	if err := k.change(msgDelPolicy, key.marshal); err != nil && !errors.Is(err, unix.ENOENT) {
-		return fmt.Errorf("deleting policy %v: %w", key, err)
+	return deletionError(key, k.change(msgDelPolicy, key.marshal))
+}
+
+func deletionError(key Key, err error) error {
+	if err == nil || errors.Is(err, unix.ENOENT) {
+		return nil
 	}
-	return nil
+	return fmt.Errorf("deleting policy %v: %w", key, err)
 }
 
 // DeleteSA removes an SA, if it is there.
