@@ -1,6 +1,7 @@
 package health
 
 import (
+	"bufio"
 	"context"
 	"errors"
 	"fmt"
@@ -36,12 +37,8 @@ func (c Client) do(ctx context.Context, method, path string) ([]byte, error) {
 		return nil, fmt.Errorf("no supervisor answers in %s: start one with \"pluto-supervisor run\", or name its directory with --rundir", c.Dir)
 	}
 	defer conn.Close()
-	transport := &http.Transport{DisableKeepAlives: true, DialContext: func(context.Context, string, string) (net.Conn, error) { return conn, nil }}
-	request, err := http.NewRequestWithContext(ctx, method, "http://supervisor"+path, nil)
-	if err != nil {
-		return nil, err
-	}
-	response, err := transport.RoundTrip(request)
+	defer context.AfterFunc(ctx, func() { _ = conn.SetDeadline(time.Now()) })() // fails only once it is closed
+	response, err := exchange(ctx, conn, method, path)
 	if err != nil {
 		return nil, fmt.Errorf("the supervisor in %s did not answer: %w", c.Dir, err)
 	}
@@ -51,6 +48,19 @@ func (c Client) do(ctx context.Context, method, path string) ([]byte, error) {
 		err = errors.New(strings.TrimSpace(string(body)))
 	}
 	return body, err
+}
+
+// exchange sends one request. An http.Transport would bring proxies and TLS into the binary, and so into every supervisor's memory.
+func exchange(ctx context.Context, conn net.Conn, method, path string) (*http.Response, error) {
+	request, err := http.NewRequestWithContext(ctx, method, "http://supervisor"+path, nil)
+	if err != nil {
+		return nil, err
+	}
+	request.Close = true
+	if err := request.Write(conn); err != nil {
+		return nil, err
+	}
+	return http.ReadResponse(bufio.NewReader(conn), request)
 }
 
 // Status returns the supervisor's own JSON, which may have fields that this release doesn't know.
