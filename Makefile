@@ -6,8 +6,9 @@ export SOURCE_DATE_EPOCH ?= $(shell git log -1 --format=%ct 2>/dev/null || echo 
 LINT_VERSION := v2.15.0
 CACHE := $(or $(LAB_CACHE),$(or $(XDG_CACHE_HOME),$(HOME)/.cache)/pluto-supervisor)
 LINT  := $(CACHE)/golangci-lint-$(LINT_VERSION)/golangci-lint
-# The API has no TLS, and so no use for HTTP/2. The lab builds with the same tag.
-BUILD := CGO_ENABLED=0 go build -tags nethttpomithttp2 -trimpath -buildvcs=false -ldflags '-s -w -X main.version=$(VERSION)'
+# An idle supervisor's RSS is mostly its binary. The API has no use for HTTP/2, and code that seldom or never runs has none for inlining.
+COLD  := crypto/... vendor/... math/big encoding/asn1 net/http/... go/... google.golang.org/... github.com/prometheus/... github.com/alecthomas/...
+BUILD := CGO_ENABLED=0 go build -tags nethttpomithttp2 $(COLD:%=-gcflags=%=-l) -trimpath -buildvcs=false -ldflags '-s -w -X main.version=$(VERSION)'
 SUDO  := $(if $(filter 0,$(shell id -u)),,sudo)
 UNITS  = $(filter-out pluto-supervisor/test,$(shell go list ./...))
 # Most scenarios spend much of their time waiting, so more of them run at once than the guest has cores.
@@ -24,8 +25,9 @@ need = command -v $(1) >/dev/null || { echo "installing $(2)"; $(SUDO) apt-get -
 
 .PHONY: build install demo test guest lint unit lab test-long test-deploy soak bench bench-native bench-guest plot fuzz dist image clean
 
+BIN := bin
 build:
-	$(BUILD) -o bin/pluto-supervisor ./cmd/pluto-supervisor
+	$(BUILD) -o '$(BIN)/pluto-supervisor' ./cmd/pluto-supervisor
 
 # The drop-in goes below share/: it takes over ipsec.service only once it is linked into place.
 install: build

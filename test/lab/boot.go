@@ -107,13 +107,13 @@ func pack(checkout, work string, prepare func(checkout, files string) error) err
 		return err
 	}
 	for _, args := range [][]string{
-		{"build", "-ldflags=-s", "-tags=nethttpomithttp2", "-o", files, filepath.Join(checkout, "cmd", "pluto-supervisor")},
-		{"test", "-c", "-ldflags=-s", "-tags=" + buildTags(), "-o", filepath.Join(dir, "tests"), "."},
+		{"make", "-s", "--no-print-directory", "-C", checkout, "build", "BIN=" + files},
+		{"go", "test", "-c", "-ldflags=-s", "-tags=" + buildTags(), "-o", filepath.Join(dir, "tests"), "."},
 	} {
-		cmd := loud(exec.Command("go", args...))
+		cmd := loud(exec.Command(args[0], args[1:]...))
 		cmd.Env = append(os.Environ(), "CGO_ENABLED=0", "GOOS=linux", "GOARCH=amd64")
 		if err := cmd.Run(); err != nil {
-			return fmt.Errorf("go %s: %w", args[0], err)
+			return fmt.Errorf("%s: %w", strings.Join(args, " "), err)
 		}
 	}
 	if prepare != nil {
