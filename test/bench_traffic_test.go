@@ -96,24 +96,23 @@ func BenchmarkGuestOneTunnel(b *testing.B) {
 			p.configure("start", p.subnets(0)...).b.stock()
 			return p
 		}
-		// measure deals each fault under a flow that has been steady for a second. The last round is plotted.
-		measure := func(b *testing.B, p pair, plot string, fault func(*lab.Flow)) (dark samples, total lab.Loss) {
+		// measure deals each fault under a flow that has been steady for a second. The first round is plotted.
+		measure := func(b *testing.B, p pair, n int, plot string, fault func(*lab.Flow)) (dark samples, total lab.Loss) {
 			flow := p.Flow(p.a.Client(0), p.b.Client(0), rate)
 			defer flow.Pause(true)
-			var began time.Time
-			for range rounds {
+			for round := range n {
 				flow.Begin()
 				time.Sleep(plotLead)
-				began = time.Now()
+				began := time.Now()
 				fault(flow)
 				loss := flow.Measure()
 				dark.add(loss.Dark)
 				total.Out, total.In, total.Cleartext = total.Out+loss.Out, total.In+loss.In, total.Cleartext+loss.Cleartext
+				if plot != "" && v == lab.V5 && round == 0 {
+					writePlot(b, plot, flow, began)
+				}
 			}
-			if plot != "" && v == lab.V5 {
-				writePlot(b, plot, flow, began)
-			}
-			b.Logf("%d rounds together: lost %d out and %d in, %d cleartext", rounds, total.Out, total.In, total.Cleartext)
+			b.Logf("%d rounds together: lost %d out and %d in, %d cleartext", n, total.Out, total.In, total.Cleartext)
 			return dark, total
 		}
 
@@ -123,20 +122,21 @@ func BenchmarkGuestOneTunnel(b *testing.B) {
 			p.a.stubModprobe()
 			p.a.Write("/etc/sv/pluto/run", "#!/bin/sh -e\n"+stockScript)
 			p.a.StartContainer("runsv", "/etc/sv/pluto") // where 4.x's script doesn't take the peer's pluto for its own
-			runit, _ = measure(b, p, "", func(flow *lab.Flow) { p.a.killStock(flow) })
+			runit, _ = measure(b, p, rounds, "", func(flow *lab.Flow) { p.a.killStock(flow) })
 		})
 		b.Run("systemd", func(b *testing.B) {
 			p := setUp(b)
 			p.a.startStockUnit()
-			unit, _ = measure(b, p, "stock", func(flow *lab.Flow) { p.a.killStock(flow) })
+			unit, _ = measure(b, p, rounds, "stock", func(flow *lab.Flow) { p.a.killStock(flow) })
 			p.a.switchToSupervisor()
-			rekey, _ = measure(b, p, "", func(*lab.Flow) {
+			// These two gaps are as short as the guest's own jitter, so they take more rounds.
+			rekey, _ = measure(b, p, 3*rounds, "", func(*lab.Flow) {
 				old := p.a.Kernel().SPIs()[0]
 				p.a.whack("--name", "c", rekeyOption(v))
 				p.a.awaitKernel("the old SAs gone", func(k lab.Kernel) bool { return k.Matching(old).Empty() })
 			})
 			var total lab.Loss
-			crash, total = measure(b, p, "supervised", func(*lab.Flow) {
+			crash, total = measure(b, p, 3*rounds, "supervised", func(*lab.Flow) {
 				p.a.strike(syscall.SIGKILL)
 				p.a.awaitRest()
 			})
