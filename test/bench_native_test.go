@@ -204,25 +204,31 @@ func BenchmarkNativeIdle(b *testing.B) {
 // BenchmarkNativeReplayGrowth follows a recovery of real pluto, from the kill until it has converged.
 func BenchmarkNativeReplayGrowth(b *testing.B) {
 	measureEachVersion(b, func(b *testing.B, v lab.System) {
-		measure := func(n int) (ready, cpu, peak samples) {
+		loaded := func(n int) *gateway {
 			g := alone(b, v)
 			g.renew()
 			g.timed(declarations(n))
-			for range rounds {
-				g.renew()
-				pid := g.daemon.Pid()
-				lab.Must(b, os.WriteFile(fmt.Sprintf("/proc/%d/clear_refs", pid), []byte("5"), 0)) // resets VmHWM
-				before := cpuTime(b, pid)
-				ready.add(g.timeCrash())
-				cpu.add(cpuTime(b, pid) - before)
-				peak = append(peak, megabytes(b, pid, "VmHWM"))
-			}
+			return g
+		}
+		measure := func(g *gateway, n int, ready, cpu, peak *samples) {
+			g.renew()
+			pid := g.daemon.Pid()
+			lab.Must(b, os.WriteFile(fmt.Sprintf("/proc/%d/clear_refs", pid), []byte("5"), 0)) // resets VmHWM
+			before := cpuTime(b, pid)
+			ready.add(g.timeCrash())
+			cpu.add(cpuTime(b, pid) - before)
+			*peak = append(*peak, megabytes(b, pid, "VmHWM"))
 			g.wantConnections(n)
-			return ready, cpu, peak
+			g.daemon.Stop(syscall.SIGKILL) // or its surveys would run beside the other's recovery
 		}
 		ready, cpu, peak := growth("replay: time to ready", " ms"), growth("replay: the supervisor's CPU time", " ms"), growth("replay: the supervisor's peak RSS", " MB")
-		ready.baseline, cpu.baseline, peak.baseline = measure(growthFrom)
-		ready.ours, cpu.ours, peak.ours = measure(growthTo)
+		small, large := loaded(growthFrom), loaded(growthTo)
+		large.daemon.Stop(syscall.SIGKILL)
+		// In turn, so that a change in the machine's speed hits both alike.
+		for range rounds {
+			measure(small, growthFrom, &ready.baseline, &cpu.baseline, &peak.baseline)
+			measure(large, growthTo, &ready.ours, &cpu.ours, &peak.ours)
+		}
 		for _, f := range []figure{ready, cpu, peak} {
 			f.report(b, v.Name)
 		}

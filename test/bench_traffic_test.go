@@ -86,6 +86,20 @@ func (g *gateway) killStock(flows ...*lab.Flow) {
 	}
 }
 
+// A trial is one kind of fault, and what its rounds have cost a flow.
+type trial struct {
+	fault func(*lab.Flow)
+	// plot names its curve, if it has one.
+	plot  string
+	dark  samples
+	total lab.Loss
+}
+
+func (t *trial) add(loss lab.Loss) {
+	t.dark.add(loss.Dark)
+	t.total.Out, t.total.In, t.total.Cleartext = t.total.Out+loss.Out, t.total.In+loss.In, t.total.Cleartext+loss.Cleartext
+}
+
 // BenchmarkGuestOneTunnel compares a crash with a rekey and with the stock restarts. It also writes the data of the plot.
 func BenchmarkGuestOneTunnel(b *testing.B) {
 	const rate = 1000
@@ -96,58 +110,63 @@ func BenchmarkGuestOneTunnel(b *testing.B) {
 			p.configure("start", p.subnets(0)...).b.stock()
 			return p
 		}
-		// measure deals each fault under a flow that has been steady for a second. The first round is plotted.
-		measure := func(b *testing.B, p pair, n int, plot string, fault func(*lab.Flow)) (dark samples, total lab.Loss) {
+		// measure deals the faults in turn, so that a change in the machine's speed hits all alike, each under a flow that
+		// has been steady for a second. The first round is plotted.
+		measure := func(b *testing.B, p pair, n int, trials ...*trial) {
 			flow := p.Flow(p.a.Client(0), p.b.Client(0), rate)
 			defer flow.Pause(true)
 			for round := range n {
-				flow.Begin()
-				time.Sleep(plotLead)
-				began := time.Now()
-				fault(flow)
-				loss := flow.Measure()
-				dark.add(loss.Dark)
-				total.Out, total.In, total.Cleartext = total.Out+loss.Out, total.In+loss.In, total.Cleartext+loss.Cleartext
-				if plot != "" && v == lab.V5 && round == 0 {
-					writePlot(b, plot, flow, began)
+				for _, t := range trials {
+					flow.Begin()
+					time.Sleep(plotLead)
+					began := time.Now()
+					t.fault(flow)
+					t.add(flow.Measure())
+					if t.plot != "" && v == lab.V5 && round == 0 {
+						writePlot(b, t.plot, flow, began)
+					}
 				}
 			}
-			b.Logf("%d rounds together: lost %d out and %d in, %d cleartext", n, total.Out, total.In, total.Cleartext)
-			return dark, total
+			for _, t := range trials {
+				b.Logf("%d rounds together: lost %d out and %d in, %d cleartext", n, t.total.Out, t.total.In, t.total.Cleartext)
+			}
 		}
 
-		var runit, unit, rekey, crash samples
+		var runit, unit, rekey, crash trial
 		b.Run("runit", func(b *testing.B) {
 			p := setUp(b)
 			p.a.stubModprobe()
 			p.a.Write("/etc/sv/pluto/run", "#!/bin/sh -e\n"+stockScript)
 			p.a.StartContainer("runsv", "/etc/sv/pluto") // where 4.x's script doesn't take the peer's pluto for its own
-			runit, _ = measure(b, p, rounds, "", func(flow *lab.Flow) { p.a.killStock(flow) })
+			runit.fault = func(flow *lab.Flow) { p.a.killStock(flow) }
+			measure(b, p, rounds, &runit)
 		})
 		b.Run("systemd", func(b *testing.B) {
 			p := setUp(b)
 			p.a.startStockUnit()
-			unit, _ = measure(b, p, rounds, "stock", func(flow *lab.Flow) { p.a.killStock(flow) })
+			unit.plot, unit.fault = "stock", func(flow *lab.Flow) { p.a.killStock(flow) }
+			measure(b, p, rounds, &unit)
 			p.a.switchToSupervisor()
-			// These two gaps are as short as the guest's own jitter, so they take more rounds.
-			rekey, _ = measure(b, p, 3*rounds, "", func(*lab.Flow) {
+			// These two gaps are as short as the guest's own jitter. So they take more rounds, and nothing polls during either.
+			rekey.fault = func(*lab.Flow) {
 				old := p.a.Kernel().SPIs()[0]
 				p.a.whack("--name", "c", rekeyOption(v))
 				p.a.awaitKernel("the old SAs gone", func(k lab.Kernel) bool { return k.Matching(old).Empty() })
-			})
-			var total lab.Loss
-			crash, total = measure(b, p, 3*rounds, "supervised", func(*lab.Flow) {
+			}
+			crash.plot, crash.fault = "supervised", func(*lab.Flow) {
 				p.a.strike(syscall.SIGKILL)
+				p.a.whack("--briefstatus") // which the gate holds until pluto is ready
+				time.Sleep(time.Second)
 				p.a.awaitRest()
-			})
-			if total.Out > 0 || total.Cleartext > 0 {
-				b.Errorf("supervised crashes lost %d datagrams outbound, and leaked %d", total.Out, total.Cleartext)
+			}
+			if measure(b, p, 2*rounds+1, &crash, &rekey); crash.total.Out > 0 || crash.total.Cleartext > 0 {
+				b.Errorf("supervised crashes lost %d datagrams outbound, and leaked %d", crash.total.Out, crash.total.Cleartext)
 			}
 		})
 		const name = "dark time, 1 tunnel"
-		figure{measure: name, unit: " ms", ours: crash, against: "a rekey", baseline: rekey, target: 1}.report(b, v.Name)
-		figure{measure: name, unit: " ms", ours: crash, against: "stock unit", baseline: unit, target: 0.02}.report(b, v.Name)
-		figure{measure: name, unit: " ms", ours: crash, against: "stock script under runit", baseline: runit, target: 0.02}.report(b, v.Name)
+		figure{measure: name, unit: " ms", ours: crash.dark, against: "a rekey", baseline: rekey.dark, target: 1}.report(b, v.Name)
+		figure{measure: name, unit: " ms", ours: crash.dark, against: "stock unit", baseline: unit.dark, target: 0.02}.report(b, v.Name)
+		figure{measure: name, unit: " ms", ours: crash.dark, against: "stock script under runit", baseline: runit.dark, target: 0.02}.report(b, v.Name)
 	})
 }
 
