@@ -54,7 +54,7 @@ func (g *gateway) startBare() time.Duration {
 // renew replaces the supervisor by one that has seen no crash, and so won't delay a restart.
 func (g *gateway) renew() {
 	g.t.Helper()
-	if g.daemon != nil {
+	if g.daemon != nil && g.daemon.Running() {
 		g.daemon.Stop(syscall.SIGKILL)
 	}
 	g.supervise()
