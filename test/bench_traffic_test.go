@@ -46,7 +46,7 @@ func (g *gateway) awaitRest() {
 }
 
 // awaitTunnels waits until a stock pluto has the n tunnels of manyTunnels.
-// In the rush of a thousand, 4.10 can give one up for good. Those are initiated by hand, once pluto has nothing under way.
+// In the rush of a thousand, 4.10 can give one up for good. Those are initiated again, once pluto has nothing under way.
 func (g *gateway) awaitTunnels(n int) {
 	g.t.Helper()
 	had := -1
