@@ -3,8 +3,6 @@ package health
 import (
 	"context"
 	"net"
-	"os"
-	"path/filepath"
 	"strings"
 	"testing"
 
@@ -13,9 +11,6 @@ import (
 
 func TestAClientGivesUpOnASilentSupervisor(t *testing.T) {
 	client := Client{Dir: rundir.Dir(t.TempDir())}
-	if err := os.MkdirAll(filepath.Dir(client.Dir.API()), 0o700); err != nil {
-		t.Fatal(err)
-	}
 	listener, err := net.Listen("unix", client.Dir.API())
 	if err != nil {
 		t.Fatal(err)

@@ -208,6 +208,7 @@ func BenchmarkNativeReplayGrowth(b *testing.B) {
 			g := alone(b, v)
 			g.renew()
 			g.timed(declarations(n))
+			g.daemon.Stop(syscall.SIGKILL)
 			return g
 		}
 		measure := func(g *gateway, n int, ready, cpu, peak *samples) {
@@ -223,7 +224,6 @@ func BenchmarkNativeReplayGrowth(b *testing.B) {
 		}
 		ready, cpu, peak := growth("replay: time to ready", " ms"), growth("replay: the supervisor's CPU time", " ms"), growth("replay: the supervisor's peak RSS", " MB")
 		small, large := loaded(growthFrom), loaded(growthTo)
-		large.daemon.Stop(syscall.SIGKILL)
 		// In turn, so that a change in the machine's speed hits both alike.
 		for range rounds {
 			measure(small, growthFrom, &ready.baseline, &cpu.baseline, &peak.baseline)
