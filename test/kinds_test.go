@@ -152,11 +152,13 @@ func TestCertificatesAndRawKeys(t *testing.T) {
 	eitherVersion(t, func(t *testing.T, v lab.System) {
 		p := newPair(t, v)
 		// One database with both ends' keys serves both. ECDSA, because RSA keys take long to make under emulation.
+		// Left to itself, certutil takes the serial from the clock, and refuses a second certificate within half a second.
 		p.a.Shell(`cd /var/lib/ipsec/nss; head -c 64 /dev/urandom >noise
-			new() { certutil -S -d sql:. -z noise -k ec -q nistp256 "$@" >/dev/null 2>&1; }
-			printf 'y\n\ny\n' | new -n ca -s CN=ca -x -t CT,, -2
-			for host in a b; do new -n $host -s CN=$host -c ca -t u,u,u; done
-			for host in a b; do /usr/libexec/ipsec/ecdsasigkey --nssdir . >/dev/null 2>&1; done`)
+			new() { certutil -S -d sql:. -z noise -k ec -q nistp256 "$@"; }
+			printf 'y\n\ny\n' | new -m 1 -n ca -s CN=ca -x -t CT,, -2
+			new -m 2 -n a -s CN=a -c ca -t u,u,u
+			new -m 3 -n b -s CN=b -c ca -t u,u,u
+			for host in a b; do /usr/libexec/ipsec/ecdsasigkey --nssdir .; done`)
 		for _, file := range []string{"cert9.db", "key4.db"} {
 			p.b.Write("/var/lib/ipsec/nss/"+file, p.a.Read("/var/lib/ipsec/nss/"+file))
 		}
