@@ -42,10 +42,10 @@ func (l *loop) run(ctx context.Context) (keep bool, err error) {
 	if due := l.systemd.WatchdogInterval(); due > 0 {
 		interval = min(interval, due)
 	}
-	tick := time.NewTicker(interval)
+	tick := time.NewTimer(untilPulse(interval))
 	defer tick.Stop()
 	// Go would keep what a recovery or a long listing took for many minutes, and a host may run hundreds of supervisors.
-	shrink := time.NewTicker(surveyRestful)
+	shrink := time.NewTimer(untilPulse(surveyRestful))
 	defer shrink.Stop()
 	for l.start(ctx); ; {
 		var ready, ended <-chan struct{}
@@ -78,8 +78,10 @@ func (l *loop) run(ctx context.Context) (keep bool, err error) {
 			}
 		case <-shrink.C:
 			debug.FreeOSMemory()
+			shrink.Reset(untilPulse(surveyRestful))
 		case <-tick.C:
 			l.beat()
+			tick.Reset(untilPulse(interval))
 			if l.lock.Gone() {
 				return !l.TeardownOnStop, fmt.Errorf("the run directory %s has been removed", l.Dir)
 			}

@@ -25,7 +25,7 @@ func (l *life) probe() {
 				l.board.Metrics.Probed(time.Since(asked))
 				watch = health.HangWatch{Timeout: l.ProbeTimeout}
 				l.noteSilence(0)
-				sleep(l.ctx, l.ProbeInterval)
+				sleep(l.ctx, untilPulse(l.ProbeInterval))
 				continue
 			}
 			looked = time.Now() // a wrong answer is not one

@@ -58,7 +58,7 @@ func (l *life) watchFiles(ctx context.Context) {
 		l.rosterStale.Store(true)
 		l.resurvey.send()
 	}
-	for sleep(ctx, time.Second) {
+	for sleep(ctx, untilPulse(time.Second)) {
 		if l.WatchSecrets && secrets.settled(l.inputs.secrets.Stamp()) {
 			tell(whack.RereadSecrets, "the secrets have changed")
 		}

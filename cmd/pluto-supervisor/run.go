@@ -118,12 +118,16 @@ func (c *runCommand) supervise(started func()) error {
 	}
 	log, flush := c.logger()
 	defer flush()
-	return supervisor.Run(supervisor.Config{
+	config := supervisor.Config{
 		Version: version, Log: log, Install: install, Dir: dir, PlutoArgs: c.PlutoArgs, Listen: c.Listen,
 		TeardownOnStop: c.OnStop == "teardown", Preserve: supervisor.Preserve(c.Preserve),
 		ProbeInterval: time.Duration(c.ProbeInterval), ProbeTimeout: time.Duration(c.ProbeTimeout),
 		RequestTimeout: time.Duration(c.RequestTimeout), QueueTimeout: time.Duration(c.QueueTimeout),
 		ClaimTimeout: time.Duration(c.ClaimTimeout), KeepFor: time.Duration(c.KeepFor),
 		WatchSecrets: c.WatchSecrets, WatchAddresses: c.WatchAddresses, Inherited: inherited, Started: started,
-	})
+	}
+	// This goroutine is tied to the main thread, which would have to be woken for each turn of the loop.
+	ended := make(chan error)
+	go func() { ended <- supervisor.Run(config) }()
+	return <-ended
 }
