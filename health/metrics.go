@@ -1,6 +1,7 @@
 package health
 
 import (
+	"regexp"
 	"time"
 
 	"github.com/prometheus/client_golang/prometheus"
@@ -11,6 +12,9 @@ import (
 )
 
 const prefix = "pluto_supervisor_"
+
+// The live heap shows a leak, where the resident size mostly shows the collector's rhythm.
+var liveHeap = collectors.GoRuntimeMetricsRule{Matcher: regexp.MustCompile(`^/gc/heap/live:bytes$`)}
 
 // Metrics counts events. All else that Prometheus sees is read off the board.
 type Metrics struct {
@@ -48,7 +52,8 @@ func newMetrics(board *Board) *Metrics {
 	m.recoveries.WithLabelValues("ready")
 	m.recoveries.WithLabelValues("converged")
 	m.Registry.MustRegister(m.restarts, m.failures, m.vetoes, m.probes, m.requests, m.recoveries, boardCollector{board},
-		collectors.NewProcessCollector(collectors.ProcessCollectorOpts{}))
+		collectors.NewProcessCollector(collectors.ProcessCollectorOpts{}),
+		collectors.NewGoCollector(collectors.WithGoCollectorRuntimeMetrics(liveHeap)))
 	return m
 }
 

@@ -5,7 +5,6 @@ import (
 	"fmt"
 	"maps"
 	"math/rand/v2"
-	"os"
 	"slices"
 	"strings"
 	"syscall"
@@ -127,17 +126,6 @@ func (s *soak) check() {
 	})
 }
 
-// usage is the supervisor's open descriptors and resident KiB.
-func (g *gateway) usage() (descriptors, resident int) {
-	g.t.Helper()
-	open, err := os.ReadDir(fmt.Sprintf("/proc/%d/fd", g.daemon.Pid()))
-	lab.Must(g.t, err)
-	_, after, _ := strings.Cut(g.Read(fmt.Sprintf("/proc/%d/status", g.daemon.Pid())), "RssAnon:")
-	_, err = fmt.Sscan(after, &resident)
-	lab.Must(g.t, err)
-	return len(open), resident
-}
-
 func TestSoak(t *testing.T) {
 	eitherVersion(t, func(t *testing.T, v lab.System) {
 		s := &soak{pair: newPair(t, v), random: rand.New(rand.NewPCG(*seed, 0)), flows: map[int]*lab.Flow{}}
@@ -149,31 +137,29 @@ func TestSoak(t *testing.T) {
 			s.toggle(i)
 		}
 		s.check()
-		descriptors, resident := s.a.usage()
 
 		kinds := s.faults()
 		names := slices.Sorted(maps.Keys(kinds))
 		var recent []string
 		t.Cleanup(func() { t.Logf("seed %d; the last faults were %q", *seed, recent) })
+		var before usage
 		for n := 1; n <= *faults; n++ {
 			// A leak shows only in a supervisor that lasts.
-			if n > *faults/2 {
+			if n == *faults/2+1 {
 				names = slices.DeleteFunc(names, func(name string) bool { return name == killSupervisor })
+				s.check()
+				before = s.a.restingUsage()
+				t.Logf("after %d faults: %v", n-1, before)
 			}
 			name := names[s.random.IntN(len(names))]
 			recent = append(recent[max(0, len(recent)-9):], name)
 			if kinds[name](); n%5 == 0 || n == *faults {
 				s.check()
 			}
-			if n%50 == 0 {
-				d, r := s.a.usage()
-				t.Logf("after %d faults: %d descriptors, %d KiB", n, d, r)
+			if n > *faults/2 && n%50 == 0 {
+				t.Logf("after %d faults: %v", n, s.a.restingUsage())
 			}
 		}
-		// The slack is for a probe in flight, and for the collector's own rhythm.
-		d, r := s.a.usage()
-		if t.Logf("the supervisor went from %d descriptors and %d KiB to %d and %d", descriptors, resident, d, r); d > descriptors+3 || r > resident+8<<10 {
-			t.Error("that is a leak")
-		}
+		lab.Eventually(t, func() error { return s.a.usage().within(before) })
 	})
 }
