@@ -251,7 +251,8 @@ func TestChangedSecretsAndAddresses(t *testing.T) {
 		// As Kubernetes mounts a Secret.
 		p.a.Write("/etc/secret/..old/psk", `%any %any : PSK "the wrong key, which is long enough too"`+"\n")
 		p.a.Write("/etc/secret/..new/psk", sharedKey)
-		p.a.Shell("cd /etc/secret; ln -s ..old ..data; ln -s ..data/psk psk; ln -sf /etc/secret/psk " + secretsPath)
+		p.a.Shell("cd /etc/secret; ln -s ..old ..data; ln -s ..data/psk psk; ln -s secret '/etc/our keys'")
+		p.a.Write(secretsPath, "INCLUDE '/etc/our keys/[!.]*'\n")
 		p.start()
 		p.a.Shell("cd /etc/secret; ln -s ..new ..next; mv -T ..next ..data")
 		p.a.awaitLog(p.a.daemon, "the secrets have changed")

@@ -61,20 +61,14 @@ func (t *Tree) scan(path string, seen map[string]bool) {
 	text, _ := os.ReadFile(path)
 	defer clear(text)
 	for line := range strings.Lines(string(text)) {
-		fields := strings.Fields(line)
-		if len(fields) < 2 || fields[0] != "include" {
-			continue
-		}
-		pattern := strings.Trim(fields[1], `"`)
-		if !filepath.IsAbs(pattern) {
-			pattern = filepath.Join(filepath.Dir(path), pattern)
-		}
-		if !slices.Contains(t.patterns, pattern) {
-			t.patterns = append(t.patterns, pattern)
-		}
-		matches, _ := filepath.Glob(pattern)
-		for _, match := range matches {
-			t.scan(match, seen)
+		for _, pattern := range included(path, line) {
+			if !slices.Contains(t.patterns, pattern) {
+				t.patterns = append(t.patterns, pattern)
+			}
+			matches, _ := filepath.Glob(pattern)
+			for _, match := range matches {
+				t.scan(match, seen)
+			}
 		}
 	}
 }
