@@ -12,7 +12,6 @@ import (
 	"strings"
 	"syscall"
 	"testing"
-	"time"
 
 	"pluto-supervisor/health"
 	"pluto-supervisor/internal/rundir"
@@ -262,7 +261,7 @@ func (g *gateway) breakConfig() (mend func()) {
 	return func() { g.Remove("/etc/ipsec.d/broken.conf") }
 }
 
-// request calls a route on the supervisor's own socket, or with a TCP address there, within Kubernetes' one second.
+// request calls a route on the supervisor's own socket, or with a TCP address there.
 func (g *gateway) request(address, method, path string) (code int, body string) {
 	g.t.Helper()
 	var conn net.Conn
@@ -275,7 +274,7 @@ func (g *gateway) request(address, method, path string) (code int, body string) 
 		return err
 	}))
 	defer conn.Close()
-	lab.Must(g.t, conn.SetDeadline(time.Now().Add(time.Second)))
+	lab.Must(g.t, conn.SetDeadline(lab.Deadline()))
 	fmt.Fprintf(conn, "%s %s HTTP/1.0\r\n\r\n", method, path)
 	response, err := http.ReadResponse(bufio.NewReader(conn), nil)
 	lab.Must(g.t, err)

@@ -31,22 +31,14 @@ func (g *gateway) wantNoRestart() {
 
 func TestFrozenPlutoIsReplaced(t *testing.T) {
 	eachVersion(t, func(t *testing.T, v lab.System) {
-		const address, timeout = "127.0.0.1:9642", 6 * time.Second
-		p := newPair(t, v).start("--probe-timeout", timeout.String(), "--listen", address)
+		const timeout = 6 * time.Second
+		p := newPair(t, v).start("--probe-timeout", timeout.String())
 		flow := p.connect(cable{})
 		before := p.a.settled()
 
 		lab.Must(t, syscall.Kill(p.a.pluto(), syscall.SIGSTOP))
 		frozen := time.Now()
 		client := p.a.Start(whackPath, "--trafficstatus")
-		p.a.awaitStatus("pluto not ready", func(s health.Status) bool { return strings.Contains(s.Ready.Reason, "has not answered") })
-		for _, where := range []string{"", address} {
-			for path, want := range map[string]int{"/livez": http.StatusOK, "/readyz": http.StatusServiceUnavailable, "/status": http.StatusOK, "/metrics": http.StatusOK} {
-				if code, body := p.a.request(where, http.MethodGet, path); code != want {
-					t.Errorf("%s%s: %d %s", where, path, code, body)
-				}
-			}
-		}
 		p.a.awaitStatus("a restart", func(s health.Status) bool { return s.Restarts == 1 })
 		p.a.handedOver(before)
 		survived(t, flow)
@@ -64,13 +56,42 @@ func TestFrozenPlutoIsReplaced(t *testing.T) {
 		wantText(t, strings.Join(r.Evidence.Requests, "\n"), `add "`+cable{}.name())
 		wantText(t, strings.Join(r.Evidence.Log, "\n"), "established Child SA")
 		wantText(t, p.a.metrics(), `pluto_supervisor_restarts_total{cause="hang"} 1`)
+	})
+}
 
-		_, public := p.a.request(address, http.MethodGet, "/status")
+func TestRoutesAnswerWhilePlutoIsFrozen(t *testing.T) {
+	eitherVersion(t, func(t *testing.T, v lab.System) {
+		const address = "127.0.0.1:9642"
+		g := alone(t, v)
+		g.supervise("--probe-timeout", "1h", "--listen", address)
+		g.crash()
+		lab.Must(t, syscall.Kill(g.pluto(), syscall.SIGSTOP))
+		g.Start(whackPath, "--trafficstatus")
+		g.awaitStatus("pluto not ready", func(s health.Status) bool { return strings.Contains(s.Ready.Reason, "has not answered") })
+		for _, where := range []string{"", address} {
+			for path, want := range map[string]int{"/livez": http.StatusOK, "/readyz": http.StatusServiceUnavailable, "/status": http.StatusOK, "/metrics": http.StatusOK} {
+				// Kubernetes waits a second. A busy guest may overrun that once, but a route that waits for pluto would every time.
+				lab.Eventually(t, func() error {
+					began := time.Now()
+					if code, body := g.request(where, http.MethodGet, path); code != want {
+						t.Fatalf("%s%s: %d %s", where, path, code, body)
+					}
+					if took := time.Since(began); took > time.Second {
+						return fmt.Errorf("%s%s took %v", where, path, took)
+					}
+					return nil
+				})
+			}
+		}
+
+		_, private := g.request("", http.MethodGet, "/status")
+		wantText(t, private, "evidence")
+		_, public := g.request(address, http.MethodGet, "/status")
 		wantNoText(t, public, "evidence")
-		if code, _ := p.a.request(address, http.MethodPost, "/restart"); code != http.StatusNotFound {
+		if code, _ := g.request(address, http.MethodPost, "/restart"); code != http.StatusNotFound {
 			t.Errorf("POST /restart on TCP gave %d", code)
 		}
-		wantText(t, p.a.Run("stat", "-c", "%a %n", gatePath, "/run/pluto/supervisor.sock"), "700 "+gatePath, "700 /run/pluto/supervisor.sock")
+		wantText(t, g.Run("stat", "-c", "%a %n", gatePath, "/run/pluto/supervisor.sock"), "700 "+gatePath, "700 /run/pluto/supervisor.sock")
 	})
 }
 
@@ -141,9 +162,10 @@ func TestWedgedInitiateIsReleasedAndCured(t *testing.T) {
 	p.a.settled()
 
 	began := time.Now()
-	if r := wedge(t, p).Wait(); r.Code != 0 || time.Since(began) > 10*time.Second {
-		t.Errorf("after %v the client ended with %v", time.Since(began), r)
+	if r := wedge(t, p).Wait(); r.Code != 0 {
+		t.Errorf("the client ended with %v", r)
 	}
+	// So the client was released before the cure.
 	if c := p.a.awaitState(c2.name(), health.Stuck); c.Request != "initiate+asynchronous" || c.AgeSeconds < 3 {
 		t.Errorf("have %+v", c)
 	}

@@ -8,6 +8,9 @@ import (
 
 var patience = flag.Duration("patience", 90*time.Second, "how long a test waits for something that should happen soon")
 
+// Deadline is when a test stops waiting for something that should happen soon.
+func Deadline() time.Time { return time.Now().Add(*patience) }
+
 // Must ends the test on an error.
 func Must(t testing.TB, err error) {
 	t.Helper()
