@@ -60,7 +60,7 @@ func TestFrozenPlutoIsReplaced(t *testing.T) {
 }
 
 func TestRoutesAnswerWhilePlutoIsFrozen(t *testing.T) {
-	eitherVersion(t, func(t *testing.T, v lab.System) {
+	eachVersion(t, func(t *testing.T, v lab.System) {
 		const address = "127.0.0.1:9642"
 		g := alone(t, v)
 		g.supervise("--probe-timeout", "1h", "--listen", address)
@@ -162,10 +162,9 @@ func TestWedgedInitiateIsReleasedAndCured(t *testing.T) {
 	p.a.settled()
 
 	began := time.Now()
-	if r := wedge(t, p).Wait(); r.Code != 0 {
-		t.Errorf("the client ended with %v", r)
+	if r := wedge(t, p).Wait(); r.Code != 0 || time.Since(began) > 10*time.Second {
+		t.Errorf("after %v the client ended with %v", time.Since(began), r)
 	}
-	// So the client was released before the cure.
 	if c := p.a.awaitState(c2.name(), health.Stuck); c.Request != "initiate+asynchronous" || c.AgeSeconds < 3 {
 		t.Errorf("have %+v", c)
 	}
