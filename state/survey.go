@@ -62,6 +62,7 @@ type Findings struct {
 	Fenced []string
 	// Abandoned describes what was removed because nobody claimed it.
 	Abandoned []string
+	Crossings []Crossing
 }
 
 // A surveyor brings the snapshot and the guards up to date with a living pluto.
@@ -89,6 +90,7 @@ func (s *surveyor) run(states []whack.State) {
 	for _, st := range states {
 		s.state(st)
 	}
+	s.found.Crossings = s.crossings(states)
 	s.snap.listed, s.snap.foreign = s.listed, map[xfrm.SAID]bool{}
 	for id, sa := range s.view.sas {
 		if !s.listed[id] && tagOf(sa.Lifetime) == 0 {

@@ -45,7 +45,7 @@ func (l *life) attend(ctx context.Context) {
 			}
 			wedged := wedges.Look(time.Now(), states)
 			l.cure(wedged, cureAfter)
-			l.uncross(ctx, found)
+			l.uncross(ctx, found, states)
 			if !l.pacer.underWay(time.Now(), states) || len(l.bridged()) == 0 {
 				more = l.collect(ctx, states, began)
 			}
@@ -59,7 +59,8 @@ func (l *life) attend(ctx context.Context) {
 				l.acquit()
 				acquitted = len(l.lastInitiated()) == 0
 			}
-			if acquitted && !found.Unsure && len(l.keeper.Kept()) == 0 && !slices.ContainsFunc(states, func(s whack.State) bool { return !s.Settled() }) {
+			if acquitted && !found.Unsure && !l.crossings.waiting() && len(l.keeper.Kept()) == 0 &&
+				!slices.ContainsFunc(states, func(s whack.State) bool { return !s.Settled() }) {
 				next = surveyRestful
 			}
 			// Surveys take pluto's time, so they get a twentieth of it at most, unless something asks for one.

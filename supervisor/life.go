@@ -59,8 +59,9 @@ type life struct {
 	replayed map[string]whack.Reply
 	debts    map[state.Peering]*debt
 	// owing enters the ledger's debts, at the first survey.
-	owing sync.Once
-	pacer pacer
+	owing     sync.Once
+	pacer     pacer
+	crossings crossingWatch
 	// suspect is the connection that pluto is loading or routing for us.
 	suspect string
 }

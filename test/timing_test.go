@@ -1,10 +1,7 @@
 package test
 
 import (
-	"errors"
 	"fmt"
-	"net"
-	"net/netip"
 	"strings"
 	"syscall"
 	"testing"
@@ -160,42 +157,6 @@ func TestBothEndsCrashAtOnce(t *testing.T) {
 			}
 			survived(t, flow)
 		}
-	})
-}
-
-// Our IKE_AUTH request is slow on its way. Meanwhile the peer's own exchange ends, for which pluto gives ours up.
-func TestCrossedExchangesDontEndOneWay(t *testing.T) {
-	eachVersion(t, func(t *testing.T, v lab.System) {
-		p := newPair(t, v)
-		p.configure("add", p.subnets(0, "retransmit-interval=4000")...).start("--probe-timeout", "1m")
-		var siding, sender net.PacketConn
-		lab.Must(t, errors.Join(
-			p.b.Do(func() (err error) { siding, err = net.ListenPacket("udp4", ":5000"); return err }),
-			p.a.Do(func() (err error) { sender, err = net.ListenPacket("udp4", ":5000"); return err }),
-		))
-		defer siding.Close()
-		defer sender.Close()
-		p.b.Run("nft", fmt.Sprintf("table inet fault { chain in { type filter hook prerouting priority raw; "+
-			"udp sport 500 udp dport 500 @th,208,16 0x%02x08 udp dport set 5000; }; }", ikeAuth))
-		p.a.whack("--name", "c", "--initiate", "--asynchronous")
-		request := make([]byte, 2000)
-		lab.Must(t, siding.SetReadDeadline(time.Now().Add(time.Minute)))
-		n, _, err := siding.ReadFrom(request)
-		lab.Must(t, err)
-		p.b.whack("--name", "c", "--initiate")
-
-		// Frozen, pluto can't rekey before the damage is done, which must be in a later second than the good SA.
-		pluto := p.a.pluto()
-		lab.Must(t, syscall.Kill(pluto, syscall.SIGSTOP))
-		time.Sleep(time.Second)
-		_, err = sender.WriteTo(request[:n], net.UDPAddrFromAddrPort(netip.AddrPortFrom(p.b.Addr, 500)))
-		lab.Must(t, err)
-		p.b.awaitKernel("two generations", func(k lab.Kernel) bool { return len(k.SAs) == 4 })
-		flow := p.Flow(p.a.Client(0), p.b.Client(0), rate)
-		flow.AwaitOneWay()
-		lab.Must(t, syscall.Kill(pluto, syscall.SIGCONT))
-		flow.Begin()
-		wantText(t, p.a.daemon.Output(), "an SA that pluto has given up")
 	})
 }
 

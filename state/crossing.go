@@ -1,0 +1,55 @@
+package state
+
+import (
+	"slices"
+	"strings"
+
+	"pluto-supervisor/internal/whack"
+	"pluto-supervisor/internal/xfrm"
+)
+
+// crossingSeconds is how far apart two exchanges may end and still have run at once. It is pluto's default retransmit-timeout.
+const crossingSeconds = 60
+
+// A Crossing is a tunnel that was negotiated twice at once, under two IKE SAs, and whose later SAs the peer has yet to use.
+// We send on those. The peer lacks them if it gave up its exchange just before pluto answered.
+type Crossing struct {
+	Name string
+	// Parent is the IKE SA of the later SAs.
+	Parent int
+}
+
+// Heard reports whether the peer has sent anything on a Child SA.
+func (f Findings) Heard(child whack.State) bool {
+	o := f.Connections[child.Name]
+	return o != nil && slices.ContainsFunc(o.Usage, func(u Usage) bool {
+		return u.Inbound && u.Bytes > 0 && slices.ContainsFunc(child.SAs, func(id xfrm.SAID) bool { return id.SPI == u.SPI })
+	})
+}
+
+// crossings leaves out IKEv1, whose responder waits for a third message, and templates, whose instances whack can't tell apart.
+func (s *surveyor) crossings(states []whack.State) []Crossing {
+	children := map[xfrm.SAID]whack.State{}
+	for _, st := range states {
+		if len(st.SAs) > 0 && strings.Contains(st.Phase, "CHILD_SA") && len(s.view.flows[flowOf(s.view.sas[st.SAs[0]])]) > 1 {
+			children[st.SAs[0]] = st
+		}
+	}
+	var found []Crossing
+	for id, st := range children {
+		out := s.view.sas[id]
+		generations := s.view.flows[flowOf(out)]
+		c, _ := s.roster.Get(st.Name)
+		if generations[0].SAID != out.SAID || s.hints[out.SPI].Initiator || s.condemned[out.SPI] || c.Template() {
+			continue
+		}
+		crossed := slices.ContainsFunc(generations[1:], func(older xfrm.SA) bool {
+			rival, listed := children[unmarked(older.SAID)]
+			return listed && rival.Parent != st.Parent && out.Added <= older.Added+crossingSeconds
+		})
+		if crossed && !s.found.Heard(st) {
+			found = append(found, Crossing{st.Name, st.Parent})
+		}
+	}
+	return found
+}

@@ -1,0 +1,43 @@
+package state
+
+import (
+	"slices"
+	"testing"
+
+	"pluto-supervisor/internal/whack"
+	"pluto-supervisor/internal/xfrm"
+)
+
+func TestWhatCountsAsACrossing(t *testing.T) {
+	const earlier, later = 100, 200
+	for name, c := range map[string]struct {
+		change func(m *model, k *Keeper, second *whack.State)
+		want   []Crossing
+	}{
+		"two IKE SAs at once":      {func(*model, *Keeper, *whack.State) {}, []Crossing{{"a", 3}}},
+		"the peer uses the former": {func(m *model, _ *Keeper, _ *whack.State) { m.sa(earlier+1).Bytes++ }, []Crossing{{"a", 3}}},
+		"the peer uses the latter": {func(m *model, _ *Keeper, _ *whack.State) { m.sa(later+1).Bytes++ }, nil},
+		"the peer came back":       {func(m *model, _ *Keeper, _ *whack.State) { m.sa(earlier).Added -= crossingSeconds + 1 }, nil},
+		"a rekey":                  {func(_ *model, _ *Keeper, s *whack.State) { s.Parent = 1 }, nil},
+		"IKEv1":                    {func(_ *model, _ *Keeper, s *whack.State) { s.Phase = "STATE_QUICK_R2" }, nil},
+		"ours ended last": {func(_ *model, k *Keeper, _ *whack.State) {
+			k.NoteEstablished(whack.Established{Name: "a", Initiator: true, Out: later})
+		}, nil},
+	} {
+		m := &model{budget: -1}
+		k := newKeeper(m, "")
+		var states []whack.State
+		for i, spi := range []uint32{earlier, later} {
+			m.establish(&conn{}, 16389, spi)
+			states = append(states, whack.State{Name: "a", Parent: 2*i + 1, Phase: "ESTABLISHED_CHILD_SA", SAs: []xfrm.SAID{
+				{Dst: there, SPI: spi, Proto: 50}, {Dst: here, SPI: spi + 1, Proto: 50},
+			}})
+		}
+		c.change(m, k, &states[1])
+		roster := NewRoster([]whack.Connection{{Name: "a", Parsed: true, Local: whack.End{Host: here}, Remote: whack.End{Host: there}}})
+		found, err := k.Survey(func(bool) (*Roster, []whack.State, error) { return roster, states, nil }, func(string) Standing { return Declared })
+		if must(t, err); !slices.Equal(found.Crossings, c.want) {
+			t.Errorf("%s: found %v; want %v", name, found.Crossings, c.want)
+		}
+	}
+}

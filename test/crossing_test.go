@@ -1,0 +1,149 @@
+package test
+
+import (
+	"errors"
+	"fmt"
+	"net"
+	"net/netip"
+	"testing"
+	"time"
+
+	"pluto-supervisor/test/lab"
+)
+
+// A siding holds up one gateway's IKE_AUTH request to another.
+type siding struct {
+	from, to    *gateway
+	entry, exit net.PacketConn
+	request     []byte
+}
+
+func newSiding(from, to *gateway) *siding {
+	from.t.Helper()
+	s := &siding{from: from, to: to}
+	lab.Must(from.t, errors.Join(
+		to.Do(func() (err error) { s.entry, err = net.ListenPacket("udp4", ":5000"); return err }),
+		from.Do(func() (err error) { s.exit, err = net.ListenPacket("udp4", ":5001"); return err }),
+	))
+	from.t.Cleanup(func() { s.entry.Close(); s.exit.Close() })
+	to.Run("nft", fmt.Sprintf("table inet siding { chain in { type filter hook prerouting priority raw; "+
+		"udp sport 500 udp dport 500 @th,208,16 0x%02x08 udp dport set 5000; }; }", ikeAuth))
+	return s
+}
+
+func (s *siding) awaitRequest() {
+	s.from.t.Helper()
+	lab.Must(s.from.t, s.entry.SetReadDeadline(lab.Deadline()))
+	buf := make([]byte, 2000)
+	n, _, err := s.entry.ReadFrom(buf)
+	lab.Must(s.from.t, err)
+	s.request = buf[:n]
+}
+
+// deliver sends the request on as if from pluto, and holds up no more.
+func (s *siding) deliver() {
+	s.from.t.Helper()
+	s.to.Run("nft", "flush chain inet siding in; add rule inet siding in udp sport 5001 udp sport set 500")
+	_, err := s.exit.WriteTo(s.request, net.UDPAddrFromAddrPort(netip.AddrPortFrom(s.to.Addr, 500)))
+	lab.Must(s.from.t, err)
+}
+
+// cross holds up slow's exchange for "c" while quick's own ends. What deliver brings about is in a later second than quick's SAs.
+func cross(slow, quick *gateway) (deliver func()) {
+	slow.t.Helper()
+	s := newSiding(slow, quick)
+	slow.whack("--name", "c", "--initiate", "--asynchronous")
+	s.awaitRequest()
+	quick.whack("--name", "c", "--initiate")
+	time.Sleep(time.Second)
+	return s.deliver
+}
+
+func (g *gateway) awaitGivingUp() {
+	g.t.Helper()
+	g.awaitLog(g.daemon, map[lab.System]string{lab.V4: "IKE SA was superseded", lab.V5: "dropping negotiation"}[g.System])
+}
+
+// Pluto gives up its exchange when the peer's has ended, and the peer completes it all the same.
+func TestCrossedExchangesDontEndOneWay(t *testing.T) {
+	eachVersion(t, func(t *testing.T, v lab.System) {
+		p := newPair(t, v)
+		p.configure("add", p.subnets(0)...).start()
+		// The rekey must not come before the damage, and traffic keeps the supervisor from doing more about it.
+		lift := p.b.dropIKE(fmt.Sprint("@th,208,8 ", createChildSA))
+		deliver := cross(p.a, p.b)
+		p.flow(0)
+		p.a.awaitGivingUp()
+		deliver()
+		p.b.awaitKernel("two generations", func(k lab.Kernel) bool { return len(k.SAs) == 4 })
+		flow := p.Flow(p.a.Client(0), p.b.Client(0), rate)
+		flow.AwaitOneWay()
+		lift()
+		flow.Begin()
+		wantText(t, p.a.daemon.Output(), "an SA that pluto has given up")
+		wantNoText(t, p.a.daemon.Output(), "the peer ignores the new SAs")
+	})
+}
+
+// The same with the sides changed: it is our pluto that sends on an SA which the peer lacks.
+func TestExchangeThatThePeerGaveUpIsReplaced(t *testing.T) {
+	eachVersion(t, func(t *testing.T, v lab.System) {
+		p := newPair(t, v)
+		p.configure("add", p.subnets(0)...).start()
+		p.b.whack("--name", "c", "--route")
+		deliver := cross(p.b, p.a)
+		p.b.awaitGivingUp()
+		flow := p.flow(0)
+		deliver()
+		p.a.awaitLog(p.a.daemon, "the peer ignores the new SAs")
+		if loss := flow.Measure(); loss.Out == 0 || loss.Cleartext > 0 {
+			t.Errorf("want an outage that has ended, and no cleartext; have %v", loss)
+		}
+	})
+}
+
+// Each end completes the other's exchange and gives up its own, so nothing passes and no rekey is answered.
+func TestExchangesThatBothEndsGaveUpAreReplaced(t *testing.T) {
+	eitherVersion(t, func(t *testing.T, v lab.System) {
+		p := newPair(t, v)
+		p.configure("add", p.subnets(0)...).start()
+		p.b.whack("--name", "c", "--route")
+		ours, theirs := newSiding(p.a, p.b), newSiding(p.b, p.a)
+		// 4.10 gives up only for an exchange that it saw begin after its own.
+		liftA, liftB := p.a.dropIKE(""), p.b.dropIKE("")
+		p.a.whack("--name", "c", "--initiate", "--asynchronous")
+		p.b.whack("--name", "c", "--initiate", "--asynchronous")
+		liftA()
+		liftB()
+		ours.awaitRequest()
+		theirs.awaitRequest()
+		liftA, liftB = p.a.dropReplies(ikeAuth), p.b.dropReplies(ikeAuth)
+		ours.deliver()
+		theirs.deliver()
+		p.a.awaitGivingUp()
+		p.b.awaitGivingUp()
+		liftA()
+		liftB()
+		flow := p.Flow(p.a.Client(0), p.b.Client(0), rate)
+		p.a.awaitLog(p.a.daemon, "the peer ignores the new SAs")
+		sealed(t, flow)
+		flow.Begin()
+	})
+}
+
+// Both exchanges end well, and with traffic one way only, nothing shows that the peer has the later SAs.
+func TestHarmlessCrossingCostsARekey(t *testing.T) {
+	eitherVersion(t, func(t *testing.T, v lab.System) {
+		p := newPair(t, v)
+		// The peer would give up at its first retransmission.
+		p.configure("add", p.subnets(0, "retransmit-interval=59000")...).start()
+		deliver := cross(p.b, p.a)
+		flow := p.flow(0)
+		flow.OutOnly()
+		deliver()
+		p.a.awaitLog(p.a.daemon, "initiator rekeyed Child SA")
+		survived(t, flow)
+		wantText(t, p.a.daemon.Output(), "an SA that the peer has given up")
+		wantNoText(t, p.a.daemon.Output(), "the peer ignores the new SAs")
+	})
+}
