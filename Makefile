@@ -13,8 +13,7 @@ SUDO  := $(if $(filter 0,$(shell id -u)),,sudo)
 UNITS  = $(filter-out pluto-supervisor/test,$(shell go list ./...))
 # Most scenarios spend much of their time waiting, so more of them run at once than the guest has cores.
 LAB   := cd test && go test -count=1 -parallel 4
-# Of go test -v, what shows progress. A failure is printed whole.
-QUIET := grep --line-buffered -Ev '^=== (RUN|PAUSE|CONT|NAME)'
+QUIET := bash lab/digest.sh
 
 SHELL := bash
 .SHELLFLAGS := -o pipefail -ec
