@@ -40,16 +40,35 @@ func (s *surveyor) crossings(states []whack.State) []Crossing {
 		out := s.view.sas[id]
 		generations := s.view.flows[flowOf(out)]
 		c, _ := s.roster.Get(st.Name)
-		if generations[0].SAID != out.SAID || s.hints[out.SPI].Initiator || s.condemned[out.SPI] || c.Template() {
+		// Of SAs from the same second, the kernel may take any.
+		if out.Added < generations[0].Added || s.hints[out.SPI].Initiator || s.condemned[out.SPI] || c.Template() {
 			continue
 		}
-		crossed := slices.ContainsFunc(generations[1:], func(older xfrm.SA) bool {
-			rival, listed := children[unmarked(older.SAID)]
-			return listed && rival.Parent != st.Parent && out.Added <= older.Added+crossingSeconds
+		crossed := slices.ContainsFunc(generations, func(other xfrm.SA) bool {
+			rival, listed := children[unmarked(other.SAID)]
+			return listed && rival.Parent != st.Parent && out.Added <= other.Added+crossingSeconds
 		})
 		if crossed && !s.found.Heard(st) {
 			found = append(found, Crossing{st.Name, st.Parent})
 		}
 	}
 	return found
+}
+
+// Demote soft-expires a Child SA's outbound side, so that the kernel sends on any other SA of its tunnel.
+func (k *Keeper) Demote(child whack.State) error {
+	k.mu.Lock()
+	defer k.mu.Unlock()
+	v, err := k.look()
+	out, found := v.sas[child.SAs[0]]
+	if err != nil || !found {
+		return err
+	}
+	out.Lifetime.SoftAdd, out.Lifetime.SoftPackets = 1, 1
+	changes := []change{limitSA{out.SAID, out.Lifetime}}
+	// A connected socket keeps its SA until some policy is put.
+	if i := slices.IndexFunc(v.sites, func(s *site) bool { return s.guard != nil }); i >= 0 {
+		changes = append(changes, put{*v.sites[i].guard})
+	}
+	return plan{changes}.apply(k.config.Kernel)
 }

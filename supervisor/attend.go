@@ -35,7 +35,7 @@ func (l *life) attend(ctx context.Context) {
 		l.resurvey.clear()
 		began, next, took := time.Now(), surveyLatest, time.Duration(0)
 		var states []whack.State
-		var due time.Time
+		var due, crossingDue time.Time
 		more := false
 		_ = l.gate.Exclusive(ctx, func() error {
 			began = time.Now()
@@ -51,6 +51,7 @@ func (l *life) attend(ctx context.Context) {
 			}
 			var owed map[string]bool
 			owed, due = l.owed()
+			crossingDue = l.crossings.next()
 			l.report.noteSurvey(surveyResult{roster: l.roster, found: found, states: states, owed: owed, wedged: wedged, serial: l.rosterSerial})
 			l.board.Update(func(f *health.Facts) { f.Unsurveyed = f.Unsurveyed || found.Unsure })
 			l.publish()
@@ -59,8 +60,7 @@ func (l *life) attend(ctx context.Context) {
 				l.acquit()
 				acquitted = len(l.lastInitiated()) == 0
 			}
-			if acquitted && !found.Unsure && !l.crossings.waiting() && len(l.keeper.Kept()) == 0 &&
-				!slices.ContainsFunc(states, func(s whack.State) bool { return !s.Settled() }) {
+			if acquitted && !found.Unsure && len(l.keeper.Kept()) == 0 && !slices.ContainsFunc(states, func(s whack.State) bool { return !s.Settled() }) {
 				next = surveyRestful
 			}
 			// Surveys take pluto's time, so they get a twentieth of it at most, unless something asks for one.
@@ -76,13 +76,13 @@ func (l *life) attend(ctx context.Context) {
 				return nil
 			})
 		}
-		if !l.awaitChange(ctx, next, took, due) {
+		if !l.awaitChange(ctx, next, took, sooner(due, crossingDue)) {
 			return
 		}
 	}
 }
 
-// awaitChange returns true when it is time for the next survey. due is that of the next debt, or zero.
+// awaitChange returns true when it is time for the next survey. due is that of the next debt or crossing, or zero.
 func (l *life) awaitChange(ctx context.Context, latest, took time.Duration, due time.Time) bool {
 	if !due.IsZero() {
 		latest = min(latest, max(surveyLull, time.Until(due)))

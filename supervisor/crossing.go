@@ -6,6 +6,7 @@ import (
 	"slices"
 	"time"
 
+	"pluto-supervisor/health"
 	"pluto-supervisor/internal/whack"
 	"pluto-supervisor/state"
 )
@@ -15,8 +16,10 @@ import (
 const (
 	// crossingLull goes before a rekey: the peer needs time to end its exchange, and a kernel tells the newest SA by whole seconds.
 	crossingLull = 3 * time.Second
-	// rekeyPatience allows for four retransmissions. Pluto itself would wait for a minute.
-	rekeyPatience = 10 * time.Second
+	// Pluto would wait a minute for a rekey's answer. We wait for demoteAfter before we send on the tunnel's other SA,
+	// and where there is none, for longer before we interrupt all of the peer's tunnels.
+	demoteAfter      = 2 * time.Second
+	renegotiateAfter = 10 * time.Second
 )
 
 // askAgain reports tunnels whose new SAs the peer ignores while it goes on using the old.
@@ -62,7 +65,17 @@ func (l *life) uncross(ctx context.Context, found state.Findings, states []whack
 		}
 		l.crossings.noteRekey(time.Now(), name, states)
 	}
-	l.renegotiate(ctx, l.crossings.unanswered(time.Now(), found, states))
+	demote, lost := l.crossings.unanswered(time.Now(), found, states)
+	for _, child := range demote {
+		l.Log.Warn("the peer doesn't answer the rekey; sending on the tunnel's other SA", "connection", child.Name)
+		if err := l.keeper.Demote(child); err != nil {
+			l.problem(health.ProblemKernel, err)
+		}
+	}
+	if len(lost) > 0 {
+		l.renegotiate(ctx, lost)
+		return // the states are out of date
+	}
 	for name := range l.abandoned.take() {
 		if o := found.Connections[name]; o != nil && len(o.Peers) > 0 {
 			rekey(name, "the peer may be sending on an SA that pluto has given up; rekeying")
@@ -81,7 +94,7 @@ type crossingWatch struct {
 }
 
 type awaitedRekey struct {
-	until time.Time
+	began, due time.Time
 	// lastChild is the connection's highest Child SA before the rekey.
 	lastChild int
 }
@@ -106,7 +119,7 @@ func (w *crossingWatch) noteRekey(now time.Time, name string, states []whack.Sta
 	if w.rekeys == nil {
 		w.rekeys = map[string]awaitedRekey{}
 	}
-	w.rekeys[name] = awaitedRekey{now.Add(rekeyPatience), lastChild(name, states)}
+	w.rekeys[name] = awaitedRekey{now, now.Add(demoteAfter), lastChild(name, states)}
 }
 
 func lastChild(name string, states []whack.State) (serial int) {
@@ -118,33 +131,62 @@ func lastChild(name string, states []whack.State) (serial int) {
 	return serial
 }
 
-// unanswered gives the tunnels whose rekey pluto is still retransmitting, on an IKE SA under which nothing has arrived.
-func (w *crossingWatch) unanswered(now time.Time, found state.Findings, states []whack.State) (peerings []state.Peering) {
+// unanswered finds the Child SAs that have received nothing, and under whose IKE SA pluto is still retransmitting.
+// They are to be demoted if their tunnel has another, and otherwise the tunnel is lost.
+func (w *crossingWatch) unanswered(now time.Time, found state.Findings, states []whack.State) (demote []whack.State, lost []state.Peering) {
 	for name, rekey := range w.rekeys {
-		if now.Before(rekey.until) {
+		if now.Before(rekey.due) {
 			continue
 		}
 		delete(w.rekeys, name)
-		ignored := slices.ContainsFunc(states, func(child whack.State) bool {
-			return child.Name == name && len(child.SAs) > 0 && !found.Heard(child) && slices.ContainsFunc(states, func(s whack.State) bool {
-				return s.Retransmitting && (s.Serial == child.Parent || s.Parent == child.Parent)
-			})
-		})
-		if ignored && lastChild(name, states) == rekey.lastChild {
-			peerings = append(peerings, found.Connections[name].Peers...)
+		ignored, others := sortChildren(name, found, states)
+		switch {
+		case len(ignored) == 0 || lastChild(name, states) != rekey.lastChild:
+		case len(others) > 0:
+			demote = append(demote, ignored...)
+		case now.Sub(rekey.began) < renegotiateAfter:
+			rekey.due = rekey.began.Add(renegotiateAfter)
+			w.rekeys[name] = rekey
+		default:
+			lost = append(lost, found.Connections[name].Peers...)
 		}
 	}
-	return peerings
+	return demote, lost
 }
 
-// waiting reports whether a rekey is yet to be made or answered.
-func (w *crossingWatch) waiting() bool {
-	for _, at := range w.rekeyAt {
-		if !at.IsZero() {
-			return true
+func sortChildren(name string, found state.Findings, states []whack.State) (ignored, others []whack.State) {
+	for _, child := range states {
+		retransmitting := func(s whack.State) bool {
+			return s.Retransmitting && (s.Serial == child.Parent || s.Parent == child.Parent)
+		}
+		switch {
+		case child.Name != name || len(child.SAs) == 0:
+		case !found.Heard(child) && slices.ContainsFunc(states, retransmitting):
+			ignored = append(ignored, child)
+		default:
+			others = append(others, child)
 		}
 	}
-	return len(w.rekeys) > 0
+	return ignored, others
+}
+
+// next is when a rekey is to be made or looked after, or zero.
+func (w *crossingWatch) next() (at time.Time) {
+	for _, due := range w.rekeyAt {
+		at = sooner(at, due)
+	}
+	for _, rekey := range w.rekeys {
+		at = sooner(at, rekey.due)
+	}
+	return at
+}
+
+// sooner takes the zero time for never.
+func sooner(a, b time.Time) time.Time {
+	if a.IsZero() || !b.IsZero() && b.Before(a) {
+		return b
+	}
+	return a
 }
 
 func (l *life) whack(ctx context.Context, args ...string) error {

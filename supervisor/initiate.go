@@ -86,9 +86,7 @@ func (l *life) stillWanted(name string) bool {
 func (l *life) owed() (names map[string]bool, next time.Time) {
 	names = map[string]bool{}
 	for p, d := range l.debts {
-		if names[p.Name] = true; !d.due.IsZero() && (next.IsZero() || d.due.Before(next)) {
-			next = d.due
-		}
+		names[p.Name], next = true, sooner(next, d.due)
 	}
 	return names, next
 }

@@ -5,6 +5,7 @@ import (
 	"fmt"
 	"net"
 	"net/netip"
+	"strings"
 	"testing"
 	"time"
 
@@ -89,16 +90,29 @@ func TestCrossedExchangesDontEndOneWay(t *testing.T) {
 func TestExchangeThatThePeerGaveUpIsReplaced(t *testing.T) {
 	eachVersion(t, func(t *testing.T, v lab.System) {
 		p := newPair(t, v)
-		p.configure("add", p.subnets(0)...).start()
+		p.configure("add", p.subnets(0, "retransmit-timeout=30")...).start()
 		p.b.whack("--name", "c", "--route")
+		sibling := p.connect(cable{subnet: 1})
 		deliver := cross(p.b, p.a)
 		p.b.awaitGivingUp()
 		flow := p.flow(0)
 		deliver()
-		p.a.awaitLog(p.a.daemon, "the peer ignores the new SAs")
+		p.a.awaitLog(p.a.daemon, "sending on the tunnel's other SA")
 		if loss := flow.Measure(); loss.Out == 0 || loss.Cleartext > 0 {
 			t.Errorf("want an outage that has ended, and no cleartext; have %v", loss)
 		}
+		const timedOut = "timeout exceeded"
+		wantNoText(t, p.a.daemon.Output(), timedOut)
+		lab.Eventually(t, func() error {
+			if _, since, _ := strings.Cut(p.a.daemon.Output(), timedOut); !strings.Contains(since, "established Child SA") {
+				return errors.New("pluto has not timed out and negotiated again")
+			}
+			return nil
+		})
+		t.Log(flow.Measure())
+		sealed(t, flow)
+		survived(t, sibling)
+		wantNoText(t, p.a.daemon.Output(), "the peer ignores the new SAs")
 	})
 }
 
@@ -132,18 +146,29 @@ func TestExchangesThatBothEndsGaveUpAreReplaced(t *testing.T) {
 }
 
 // Both exchanges end well, and with traffic one way only, nothing shows that the peer has the later SAs.
+// It is slow to answer the rekey, too.
 func TestHarmlessCrossingCostsARekey(t *testing.T) {
 	eitherVersion(t, func(t *testing.T, v lab.System) {
 		p := newPair(t, v)
 		// The peer would give up at its first retransmission.
-		p.configure("add", p.subnets(0, "retransmit-interval=59000")...).start()
+		p.configure("add", p.subnets(0)...)
+		p.b.Write(configPath, p.section("c", p.subnets(0, "retransmit-interval=59000")...))
+		lift := p.start().b.dropIKE(fmt.Sprint("@th,208,8 ", createChildSA))
 		deliver := cross(p.b, p.a)
 		flow := p.flow(0)
 		flow.OutOnly()
+		p.a.Favour(true)
 		deliver()
+		p.a.awaitLog(p.a.daemon, "received soft EXPIRE")
+		lift()
 		p.a.awaitLog(p.a.daemon, "initiator rekeyed Child SA")
+		lab.Eventually(t, func() error {
+			if states := p.a.whack("--showstates"); strings.Contains(states, "REKEY_CHILD") || strings.Contains(states, "RETRANSMIT") {
+				return fmt.Errorf("pluto is still in an exchange:\n%s", states)
+			}
+			return nil
+		})
 		survived(t, flow)
-		wantText(t, p.a.daemon.Output(), "an SA that the peer has given up")
 		wantNoText(t, p.a.daemon.Output(), "the peer ignores the new SAs")
 	})
 }
