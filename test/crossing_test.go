@@ -95,11 +95,13 @@ func TestExchangeThatThePeerGaveUpIsReplaced(t *testing.T) {
 		sibling := p.connect(cable{subnet: 1})
 		deliver := cross(p.b, p.a)
 		p.b.awaitGivingUp()
-		flow := p.flow(0)
+		flow, connected := p.flow(0), p.Flow(p.a.ownSocket(), p.b.Client(0), rate).Begin()
 		deliver()
 		p.a.awaitLog(p.a.daemon, "sending on the tunnel's other SA")
-		if loss := flow.Measure(); loss.Out == 0 || loss.Cleartext > 0 {
-			t.Errorf("want an outage that has ended, and no cleartext; have %v", loss)
+		for _, f := range []*lab.Flow{flow, connected} {
+			if loss := f.Measure(); loss.Out == 0 || loss.Cleartext > 0 {
+				t.Errorf("want an outage that has ended, and no cleartext; have %v", loss)
+			}
 		}
 		const timedOut = "timeout exceeded"
 		wantNoText(t, p.a.daemon.Output(), timedOut)

@@ -94,6 +94,14 @@ func (p pair) flow(i int) *lab.Flow {
 	return p.Flow(p.a.Client(i), p.b.Client(i), rate).Begin()
 }
 
+// ownSocket is a connected socket on the gateway itself, at an address in its subnet number 0.
+func (g *gateway) ownSocket() lab.Endpoint {
+	g.t.Helper()
+	addr := g.Subnet(0).Addr().Next().Next()
+	g.Run("ip", "addr", "add", addr.String(), "dev", "lo")
+	return g.At(addr).Connected()
+}
+
 // stock starts pluto by itself.
 func (g *gateway) stock() {
 	g.t.Helper()

@@ -61,6 +61,9 @@ var kinds = map[string]kind{
 			return [][2]lab.Endpoint{{p.a.Client(0), p.b.Client(0)}, {p.a.Client(1), p.b.Client(0)}}
 		},
 	},
+	"a connected socket": {
+		lines: between(), traffic: func(p pair) [][2]lab.Endpoint { return [][2]lab.Endpoint{{p.a.ownSocket(), p.b.Client(0)}} },
+	},
 	"mark, reqid and priority": {
 		lines: between("mark=7/0xff", "reqid=100", "priority=1"), shows: []string{"mark 0x7/0xff", "reqid 100", "priority 1 "},
 		prepare: onBoth(func(g *gateway) {

@@ -2,6 +2,7 @@ package lab
 
 import (
 	"encoding/binary"
+	"errors"
 	"fmt"
 	"net"
 	"net/netip"
@@ -56,7 +57,8 @@ func (n *Net) Flow(a, b Endpoint, rate int) *Flow {
 	n.t.Helper()
 	n.flows++
 	f := &Flow{net: n, id: n.flows, name: fmt.Sprint(a.addr, " to ", b.addr), interval: time.Second / time.Duration(rate)}
-	connA, connB := n.bind(a), n.bind(b)
+	connB := n.bind(b, netip.AddrPort{})
+	connA := n.bind(a, netip.MustParseAddrPort(connB.LocalAddr().String()))
 	done := make(chan struct{})
 	n.t.Cleanup(func() { close(done) })
 	go f.receive(connB, &f.out)
@@ -77,10 +79,15 @@ func (n *Net) Flow(a, b Endpoint, rate int) *Flow {
 	return f
 }
 
-func (n *Net) bind(e Endpoint) (conn *net.UDPConn) {
+func (n *Net) bind(e Endpoint, peer netip.AddrPort) (conn *net.UDPConn) {
 	n.t.Helper()
 	Must(n.t, e.ns.do(func() (err error) {
-		conn, err = net.ListenUDP("udp", net.UDPAddrFromAddrPort(netip.AddrPortFrom(e.addr, e.port)))
+		local := net.UDPAddrFromAddrPort(netip.AddrPortFrom(e.addr, e.port))
+		if e.connected {
+			conn, err = net.DialUDP("udp", local, net.UDPAddrFromAddrPort(peer))
+		} else {
+			conn, err = net.ListenUDP("udp", local)
+		}
 		return err
 	}))
 	n.t.Cleanup(func() { conn.Close() })
@@ -100,14 +107,21 @@ func (f *Flow) send(from, to *net.UDPConn, s *stream) {
 	datagram := append(make([]byte, 0, datagramSize), marker...)
 	datagram = binary.BigEndian.AppendUint32(datagram, f.id)
 	datagram = binary.BigEndian.AppendUint32(datagram, uint32(number))
-	_, _ = from.WriteTo(datagram[:datagramSize], to.LocalAddr()) // one that a policy refuses counts as lost
+	// One that a policy refuses counts as lost.
+	if from.RemoteAddr() != nil {
+		_, _ = from.Write(datagram[:datagramSize])
+	} else {
+		_, _ = from.WriteTo(datagram[:datagramSize], to.LocalAddr())
+	}
 }
 
 func (f *Flow) receive(conn *net.UDPConn, s *stream) {
 	buf := make([]byte, datagramSize)
 	for {
-		if _, err := conn.Read(buf); err != nil {
+		if _, err := conn.Read(buf); errors.Is(err, net.ErrClosed) {
 			return
+		} else if err != nil {
+			continue // a connected socket hears of ICMP errors
 		}
 		number := int(binary.BigEndian.Uint32(buf[len(marker)+4:]))
 		f.mu.Lock()

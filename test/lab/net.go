@@ -128,11 +128,19 @@ type Endpoint struct {
 	ns   *netns
 	addr netip.Addr
 	port uint16
+	// connected is for a flow's first endpoint.
+	connected bool
 }
 
 // Port returns the endpoint with a fixed UDP port.
 func (e Endpoint) Port(port uint16) Endpoint {
 	e.port = port
+	return e
+}
+
+// Connected returns the endpoint with a connected socket. As for TCP, the kernel then remembers which SA it sends on.
+func (e Endpoint) Connected() Endpoint {
+	e.connected = true
 	return e
 }
 
