@@ -162,12 +162,13 @@ func BenchmarkNativeIdle(b *testing.B) {
 	type group struct {
 		version lab.System
 		n       int
+		label   string
 		limit   float64
 		hosts   []*gateway
 	}
 	var groups []group
 	for _, v := range lab.Versions {
-		for _, size := range []group{{version: v, n: 10, limit: 15}, {version: v, n: 1000, limit: 30}} {
+		for _, size := range []group{{version: v, n: 10, label: "10", limit: 15}, {version: v, n: 1000, label: "1,000", limit: 30}} {
 			for range rounds {
 				g := alone(b, v)
 				g.renew()
@@ -187,7 +188,7 @@ func BenchmarkNativeIdle(b *testing.B) {
 	}
 	time.Sleep(watch)
 	for _, group := range groups {
-		size := fmt.Sprintf(", %d connections", group.n)
+		size := fmt.Sprintf(", %s connections", group.label)
 		memory := figure{measure: "idle RSS" + size, unit: " MB", against: "pluto's own", target: group.limit, absolute: true}
 		cpu := figure{measure: "idle CPU" + size, unit: "%", against: "pluto's own", target: 0.2, absolute: true}
 		share := func(pid int) float64 { return 100 * (cpuTime(b, pid) - before[pid]).Seconds() / watch.Seconds() }
