@@ -36,20 +36,24 @@ func TestSlowIsNotHung(t *testing.T) {
 }
 
 func TestOnlyAnExchangeWithoutATimerIsWedged(t *testing.T) {
-	child := whack.State{Serial: 3, Name: "c2", Phase: "STATE_V2_NEW_CHILD_I1", Parent: 1}
-	for name, tt := range map[string]struct {
-		other  whack.State
-		wedged bool
-	}{
-		"no timer":                {whack.State{Serial: 1}, true},
-		"a timer on another peer": {whack.State{Serial: 9, Phase: "STATE_V2_PARENT_I1", Retransmitting: true}, true},
-		"the peer is unreachable": {whack.State{Serial: 1, Retransmitting: true}, false},
-		"it waits for a sibling":  {whack.State{Serial: 2, Parent: 1, Retransmitting: true}, false},
-	} {
-		var watch WedgeWatch
-		start, states := time.Now(), []whack.State{tt.other, child}
-		if early, late := watch.Look(start, states), watch.Look(start.Add(time.Minute), states); len(early) > 0 || late["c2"].Equal(start) != tt.wedged {
-			t.Errorf("%s: have %v, then %v", name, early, late)
+	const request, established = "STATE_V2_NEW_CHILD_I1", "STATE_V2_ESTABLISHED_IKE_SA"
+	// 4.x lists no parent.
+	for _, parent := range []int{0, 1} {
+		child := whack.State{Serial: 3, Name: "c2", Phase: request, Parent: parent}
+		for name, tt := range map[string]struct {
+			other  whack.State
+			wedged bool
+		}{
+			"no timer":                {whack.State{Serial: 1, Phase: established}, true},
+			"a timer on another peer": {whack.State{Serial: 9, Phase: "STATE_V2_PARENT_I1", Retransmitting: true}, true},
+			"the peer is unreachable": {whack.State{Serial: 1, Phase: established, Retransmitting: true}, false},
+			"it waits for a sibling":  {whack.State{Serial: 2, Phase: request, Parent: parent, Retransmitting: true}, false},
+		} {
+			var watch WedgeWatch
+			start, states := time.Now(), []whack.State{tt.other, child}
+			if early, late := watch.Look(start, states), watch.Look(start.Add(time.Minute), states); len(early) > 0 || late["c2"].Equal(start) != tt.wedged {
+				t.Errorf("%s, with parent %d: have %v, then %v", name, parent, early, late)
+			}
 		}
 	}
 }

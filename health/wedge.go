@@ -24,8 +24,12 @@ type WedgeWatch struct {
 func (w *WedgeWatch) Look(now time.Time, states []whack.State) map[string]time.Time {
 	timed := map[int]bool{} // IKE SAs with a timer on them or on a child
 	for _, s := range states {
-		if s.Retransmitting {
-			timed[s.Serial], timed[s.Parent] = true, true
+		if !s.Retransmitting {
+			continue
+		}
+		// 4.x lists no parent for a request, which may then be waiting under any IKE SA that is established.
+		if timed[s.Serial] = true; s.Parent != 0 || s.Settled() || childRequestPattern.MatchString(s.Phase) {
+			timed[s.Parent] = true
 		}
 	}
 	since, wedged := map[int]time.Time{}, map[string]time.Time{}

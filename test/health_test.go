@@ -160,6 +160,9 @@ func TestWedgedInitiateIsReleasedAndCured(t *testing.T) {
 	}
 	flow := p.connect(c1)
 	p.a.settled()
+	// The retransmissions to an absent peer must not pass for the timer of the wedged exchange.
+	p.a.whack("--name", "absent", "--psk", "--encrypt", "--host", p.a.Addr.String(), "--to", "--host", "192.0.2.99")
+	p.a.whack("--name", "absent", "--initiate", "--asynchronous")
 
 	began := time.Now()
 	if r := wedge(t, p).Wait(); r.Code != 0 || time.Since(began) > 10*time.Second {
@@ -168,6 +171,8 @@ func TestWedgedInitiateIsReleasedAndCured(t *testing.T) {
 	if c := p.a.awaitState(c2.name(), health.Stuck); c.Request != "initiate+asynchronous" || c.AgeSeconds < 3 {
 		t.Errorf("have %+v", c)
 	}
+	wantText(t, p.a.whack("--showstates"), "RETRANSMIT")
+	p.a.whack("--name", "absent", "--delete")
 	wantText(t, p.a.Run("pluto-supervisor", "status"), "stuck", "initiate+asynchronous unanswered for")
 	wantText(t, p.a.Run("pluto-supervisor", "doctor"), "nhelpers=0")
 	lab.Within(t, time.Until(began.Add(2*time.Minute)), func() error { return p.a.probe("converged") })
