@@ -133,6 +133,8 @@ func (l *life) survey(ctx context.Context) (found state.Findings, states []whack
 	}
 	l.owing.Do(func() { l.owe(time.Now()) })
 	l.reckon(time.Now(), found)
+	l.adopt(l.surveyed, states)
+	l.surveyed = states
 	owed, _ := l.owed()
 	l.ledger.Observe(found, l.roster, func(name string) bool { return owed[name] })
 	return found, states, nil

@@ -55,6 +55,8 @@ type life struct {
 	roster *state.Roster
 	// rosterSerial was the ledger's when the roster was read. Later entries can't be in it.
 	rosterSerial uint64
+	// surveyed has the states of the last survey.
+	surveyed []whack.State
 	// replayed has pluto's answer for each connection that a client has yet to declare again.
 	replayed map[string]whack.Reply
 	debts    map[state.Peering]*debt

@@ -183,6 +183,26 @@ func TestWedgedInitiateIsReleasedAndCured(t *testing.T) {
 	survived(t, flow)
 }
 
+// The initiate goes to an IKE SA that the peer no longer has. No traffic comes to spring the trap.
+func TestInitiateOutlivesADeadIKESA(t *testing.T) {
+	eachVersion(t, func(t *testing.T, v lab.System) {
+		p := newPair(t, v).start()
+		first := cable{subnet: 0, extra: []string{"--retransmit-timeout", "8"}}
+		second := cable{subnet: 1, extra: first.extra}
+		p.connect(first).Pause(true)
+		p.b.daemon.Stop(syscall.SIGKILL)
+		p.b.stock()
+		first.add(p.b, p.a)
+		second.add(p.b, p.a)
+		second.declare(p.a, p.b)
+		p.a.awaitState(second.name(), health.Up)
+		wantText(t, p.a.daemon.Output(), "timeout exceeded")
+		p.a.await("converged")
+		p.flow(1)
+		p.a.wantNoRestart()
+	})
+}
+
 func TestAbsentPeerCausesNoRestart(t *testing.T) {
 	eitherVersion(t, func(t *testing.T, v lab.System) {
 		p := newPair(t, v)

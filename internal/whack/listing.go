@@ -61,6 +61,9 @@ func (s State) Opening() bool {
 	return s.in("PARENT_I0", "PARENT_I1", "IKE_SA_INIT_I0", "IKE_SA_INIT_I", "MAIN_I1", "AGGR_I1")
 }
 
+// AskingForChild reports whether the state is our request for a new Child SA under an established IKE SA, queued or sent.
+func (s State) AskingForChild() bool { return s.in("NEW_CHILD_I0", "NEW_CHILD_I1") }
+
 // in compares the ends of the names, since their prefixes differ between versions.
 func (s State) in(phases ...string) bool {
 	return slices.ContainsFunc(phases, func(phase string) bool { return strings.HasSuffix(s.Phase, phase) })
