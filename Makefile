@@ -97,10 +97,11 @@ plot:
 	if [ -e build/lab/crash-supervised.csv ]; then cp build/lab/crash-{stock,supervised}.csv docs/plot/; fi
 	cd docs/plot && gnuplot crash.gnuplot
 
+# By default Go shrinks each new input for up to a minute, which would leave a short run no time to fuzz.
 FUZZTIME ?= 30s
 fuzz:
 	for package in $(UNITS); do for target in $$(go test -list '^Fuzz' $$package | grep '^Fuzz' || true); do \
-		go test -run '^$$' -fuzz "^$$target\$$" -fuzztime $(FUZZTIME) $$package; done; done
+		go test -run '^$$' -fuzz "^$$target\$$" -fuzztime $(FUZZTIME) -fuzzminimizetime 20x $$package; done; done
 
 DIST ?= dist
 dist:
