@@ -1,17 +1,13 @@
 package health
 
 import (
-	"cmp"
 	"context"
 	"encoding/json"
 	"fmt"
-	"net"
 	"net/http"
 	"time"
 
-	"github.com/hashicorp/go-hclog"
 	"github.com/prometheus/client_golang/prometheus/promhttp"
-	"golang.org/x/net/netutil"
 )
 
 // probePaths are the routes of the three probes.
@@ -56,20 +52,4 @@ func Handler(board *Board, restart func(context.Context) error) http.Handler {
 		})
 	}
 	return mux
-}
-
-// Serve answers on listener until stop is called.
-func Serve(listener net.Listener, handler http.Handler, log hclog.Logger) (stop func()) {
-	// Strangers on TCP must not use up the descriptors that the gate needs.
-	const maxConnections = 64
-	server := &http.Server{
-		Handler: handler, ReadHeaderTimeout: 5 * time.Second, WriteTimeout: 30 * time.Second, IdleTimeout: 5 * time.Second,
-		MaxHeaderBytes: 16 << 10, ErrorLog: log.StandardLogger(&hclog.StandardLoggerOptions{ForceLevel: hclog.Warn}),
-	}
-	go func() { _ = server.Serve(netutil.LimitListener(listener, maxConnections)) }()
-	return func() {
-		ctx, cancel := context.WithTimeout(context.Background(), time.Second)
-		defer cancel()
-		_ = cmp.Or(server.Shutdown(ctx), server.Close())
-	}
 }

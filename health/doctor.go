@@ -57,10 +57,10 @@ func (d *Doctor) note(check, good string, severity Severity, err error, remedy s
 
 // Examine runs every check.
 func (d *Doctor) Examine(ctx context.Context) []Finding {
-	version := d.libreswan(ctx)
-	d.capabilities()
+	release, setup := d.libreswan(ctx)
+	d.capabilities(release, setup)
 	d.note("esp", "the kernel accepts ESP SAs", Fail, xfrm.CheckESP(), "load the esp4 module (modprobe esp4), or use a kernel built with CONFIG_INET_ESP")
-	if version.Before5() {
+	if release.Version.Before5() {
 		d.note("veto", "not needed: this pluto doesn't flush XFRM", OK, nil, "")
 	} else if !d.note("veto", "pluto's flush can be stopped", Warn, veto.Check(),
 		"allow the seccomp system call with SECCOMP_FILTER_FLAG_NEW_LISTENER; until then SAs are restored after the flush, which costs a short gap") {
@@ -71,6 +71,7 @@ func (d *Doctor) Examine(ctx context.Context) []Finding {
 		}
 	}
 	d.flushers(ctx)
+	d.holdUnit(ctx)
 	d.note("run directory", fmt.Sprintf("%s is short enough for its sockets", d.Dir), Fail, d.Dir.CheckLength(), "choose a shorter --rundir")
 	var files unix.Rlimit
 	err := unix.Getrlimit(unix.RLIMIT_NOFILE, &files)
@@ -82,14 +83,13 @@ func (d *Doctor) Examine(ctx context.Context) []Finding {
 	return d.findings
 }
 
-func (d *Doctor) libreswan(ctx context.Context) libreswan.Version {
+func (d *Doctor) libreswan(ctx context.Context) (release libreswan.Release, setup libreswan.Setup) {
 	install, err := libreswan.Locate(d.Reaper, d.ExecDir)
-	var version libreswan.Version
 	if err == nil {
-		version, err = install.Version(ctx)
+		release, err = install.Release(ctx)
 	}
-	if !d.note("libreswan", fmt.Sprintf("version %s, %s", version, install.Pluto), Fail, err, "install Libreswan 4 or 5") {
-		return version
+	if !d.note("libreswan", fmt.Sprintf("version %s, %s", release.Version, install.Pluto), Fail, err, "install Libreswan 4 or 5") {
+		return release, setup
 	}
 	scratch, err := os.MkdirTemp("", "doctor")
 	if err == nil {
@@ -99,43 +99,66 @@ func (d *Doctor) libreswan(ctx context.Context) libreswan.Version {
 	d.note("calibration", "whack's requests can be recorded and replayed", Warn, err,
 		"install whack, addconn and pluto from one package; until then connections declared at run time don't outlive pluto")
 	if !d.note("config", "Libreswan accepts it", Fail, install.CheckConfig(ctx, d.PlutoArgs), "correct the file") {
-		return version
+		return release, setup
 	}
-	if setup, err := install.ReadSetup(ctx, d.PlutoArgs); err == nil && version.CanWedge() {
+	if setup, err = install.ReadSetup(ctx, d.PlutoArgs); err == nil && release.Version.CanWedge() {
 		if !setup.NoHelpers {
 			err = errors.New("in Libreswan 4.6 to 4.15 an initiate that crosses the peer's can lose its timer and never end; the supervisor then restarts pluto")
 		}
 		d.note("helpers", "nhelpers=0 keeps crossing exchanges from wedging", Warn, err,
 			`set nhelpers=0 in "config setup", which prevents it by doing the crypto on pluto's main thread, or upgrade to Libreswan 5`)
 	}
-	return version
+	return release, setup
 }
 
-func (d *Doctor) capabilities() {
-	var sets [2]unix.CapUserData
-	err := unix.Capget(&unix.CapUserHeader{Version: unix.LINUX_CAPABILITY_VERSION_3}, &sets[0])
-	var missing []string
-	for name, bit := range map[string]int{"NET_ADMIN": unix.CAP_NET_ADMIN, "NET_BIND_SERVICE": unix.CAP_NET_BIND_SERVICE} {
-		if sets[0].Effective&(1<<bit) == 0 {
-			missing = append(missing, name)
+func (d *Doctor) capabilities(release libreswan.Release, setup libreswan.Setup) {
+	missing, err := libreswan.MissingCapabilities(release, setup)
+	if len(missing) == 0 {
+		d.note("capabilities", "pluto will have all that it needs", Fail, err, "allow the capget system call")
+	}
+	for _, c := range missing {
+		severity := Warn
+		if c.Vital {
+			severity = Fail
 		}
+		d.note("capabilities", "", severity, errors.New(c.String()), "run as root, and in a container add the capability "+c.Name)
 	}
-	if slices.Sort(missing); err == nil && missing != nil {
-		err = errors.New("missing " + strings.Join(missing, " and "))
+}
+
+// holdUnit is for a host whose ipsec.service runs the supervisor.
+func (d *Doctor) holdUnit(ctx context.Context) {
+	const unit = "pluto-supervisor-hold.service"
+	if !strings.Contains(d.unitProperties(ctx, "ipsec.service", "ExecStart"), "pluto-supervisor") {
+		return
 	}
-	d.note("capabilities", "NET_ADMIN and NET_BIND_SERVICE are there", Fail, err, "run as root, and in a container add those capabilities")
+	var err error
+	if !strings.Contains(d.unitProperties(ctx, unit, "LoadState"), "=loaded") {
+		err = errors.New(unit + " is not installed, so NAT-T traffic stops whenever ipsec.service has failed")
+	}
+	d.note("hold", unit+" keeps NAT-T flowing while ipsec.service has failed", Warn, err, "install the units that come with the drop-in, and run systemctl daemon-reload")
+}
+
+// unitProperties is empty on a host without systemd.
+func (d *Doctor) unitProperties(ctx context.Context, unit, properties string) string {
+	systemctl, err := proc.Find("systemctl")
+	if err != nil {
+		return ""
+	}
+	out, err := d.Reaper.Run(ctx, systemctl, "show", "--property="+properties, unit)
+	if err != nil {
+		return ""
+	}
+	return out
 }
 
 // flushers looks for what would wipe the kept SAs behind our back.
 func (d *Doctor) flushers(ctx context.Context) {
 	before := len(d.findings)
-	if systemctl, err := proc.Find("systemctl"); err == nil {
-		unit, err := d.Reaper.Run(ctx, systemctl, "show", "--property=ExecStartPre,ExecStart,ExecStop,ExecStopPost", "ipsec.service")
-		if err == nil && strings.Contains(unit, "ExecStart=") &&
-			(!strings.Contains(unit, "pluto-supervisor") || strings.Contains(unit, "_stackmanager") || strings.Contains(unit, " flush")) {
-			d.note("flush", "", Warn, errors.New("ipsec.service has the stock commands, which flush XFRM when it starts or stops"),
-				"install the supervisor's drop-in for ipsec.service, or mask the unit")
-		}
+	unit := d.unitProperties(ctx, "ipsec.service", "ExecStartPre,ExecStart,ExecStop,ExecStopPost")
+	if strings.Contains(unit, "ExecStart=") &&
+		(!strings.Contains(unit, "pluto-supervisor") || strings.Contains(unit, "_stackmanager") || strings.Contains(unit, " flush")) {
+		d.note("flush", "", Warn, errors.New("ipsec.service has the stock commands, which flush XFRM when it starts or stops"),
+			"install the supervisor's drop-in for ipsec.service, or mask the unit")
 	}
 	for _, p := range proc.All() {
 		if !proc.SameFile(fmt.Sprintf("/proc/%d/ns/net", p.Pid), "/proc/self/ns/net") {

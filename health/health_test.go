@@ -16,14 +16,18 @@ func TestSlowIsNotHung(t *testing.T) {
 		sign      func(second int) Sign
 		hungAfter int
 	}{
-		"deadlocked":             {func(int) Sign { return Sign{Stat: asleep} }, 10},
-		"stopped during updown":  {func(int) Sign { return Sign{Stat: proc.Stat{State: 'T'}, Children: []proc.Stat{asleep}} }, 10},
-		"its updown is stopped":  {func(int) Sign { return Sign{Stat: asleep, Children: []proc.Stat{{State: 'T'}}} }, 10},
-		"its updown never ends":  {func(int) Sign { return Sign{Stat: asleep, Children: []proc.Stat{asleep}} }, 120},
-		"starved":                {func(int) Sign { return Sign{Stat: proc.Stat{State: 'R'}} }, 120},
-		"spinning":               {func(s int) Sign { return Sign{Stat: proc.Stat{State: 'S', CPU: uint64(s)}} }, 120},
-		"works, then deadlocks":  {func(s int) Sign { return Sign{Stat: proc.Stat{State: 'S', CPU: uint64(min(s, 30))}} }, 40},
-		"answers others, slowly": {func(s int) Sign { return Sign{Stat: asleep, Heard: s%9 == 0} }, never},
+		"deadlocked":               {func(int) Sign { return Sign{Stat: asleep} }, 10},
+		"stopped during updown":    {func(int) Sign { return Sign{Stat: proc.Stat{State: 'T'}, Children: []proc.Stat{asleep}} }, 10},
+		"its updown is stopped":    {func(int) Sign { return Sign{Stat: asleep, Children: []proc.Stat{{State: 'T'}}} }, 10},
+		"its updown never ends":    {func(int) Sign { return Sign{Stat: asleep, Children: []proc.Stat{asleep}} }, 120},
+		"starved":                  {func(int) Sign { return Sign{Stat: proc.Stat{State: 'R'}} }, 120},
+		"spinning":                 {func(s int) Sign { return Sign{Stat: proc.Stat{State: 'S', CPU: uint64(s)}} }, 120},
+		"works, then deadlocks":    {func(s int) Sign { return Sign{Stat: proc.Stat{State: 'S', CPU: uint64(min(s, 30))}} }, 40},
+		"its lookup never ends":    {func(int) Sign { return Sign{Stat: asleep, Waiting: true} }, 120},
+		"one lookup after another": {func(s int) Sign { return Sign{Stat: asleep, Waiting: true, MovedOn: s%20 == 0} }, never},
+		"one script after another": {func(s int) Sign { return Sign{Stat: asleep, Children: []proc.Stat{asleep}, MovedOn: s%4 == 0} }, never},
+		"stopped during a lookup":  {func(int) Sign { return Sign{Stat: proc.Stat{State: 'T'}, Waiting: true, MovedOn: true} }, 10},
+		"answers others, slowly":   {func(s int) Sign { return Sign{Stat: asleep, Heard: s%9 == 0} }, never},
 	} {
 		watch, second := HangWatch{Timeout: 10 * time.Second}, 1
 		for second < never && watch.Look(time.Second, tt.sign(second)) == "" {
@@ -49,12 +53,23 @@ func TestOnlyAnExchangeWithoutATimerIsWedged(t *testing.T) {
 			"the peer is unreachable": {whack.State{Serial: 1, Phase: established, Retransmitting: true}, false},
 			"it waits for a sibling":  {whack.State{Serial: 2, Phase: request, Parent: parent, Retransmitting: true}, false},
 		} {
-			var watch WedgeWatch
+			watch := WedgeWatch{Version: "4.10"}
 			start, states := time.Now(), []whack.State{tt.other, child}
 			if early, late := watch.Look(start, states), watch.Look(start.Add(time.Minute), states); len(early) > 0 || late["c2"].Equal(start) != tt.wedged {
 				t.Errorf("%s, with parent %d: have %v, then %v", name, parent, early, late)
 			}
 		}
+	}
+}
+
+// The listing is 5.2's, of a peer that lets port 500 through and drops port 4500.
+func TestOnlyVersionsThatCanWedgeAreFoundWedged(t *testing.T) {
+	states := whack.ParseListing(`#1: "c":4500 IKE_AUTH_I (sent IKE_AUTH request); RETRANSMIT in 0s; idle;
+#2: "c":4500 NEW_CHILD_I1 (sent CREATE_CHILD_SA request for new IPsec SA); eroute owner; idle;`).States
+	watch, start := WedgeWatch{Version: "5.2"}, time.Now()
+	watch.Look(start, states)
+	if wedged := watch.Look(start.Add(time.Minute), states); len(states) != 2 || len(wedged) > 0 {
+		t.Errorf("of %v, these are wedged: %v", states, wedged)
 	}
 }
 

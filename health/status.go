@@ -126,19 +126,26 @@ type ProblemCode string
 
 // The problems.
 const (
-	ProblemCalibration ProblemCode = "calibration"
-	ProblemPreserve    ProblemCode = "preserve"
-	ProblemRestore     ProblemCode = "restore"
-	ProblemPreflight   ProblemCode = "preflight"
-	ProblemKernel      ProblemCode = "kernel"
-	ProblemDamaged     ProblemCode = "state_damaged"
-	ProblemUnwritable  ProblemCode = "state_unwritable"
-	ProblemUpgrade     ProblemCode = "upgrade_pending"
+	ProblemCalibration  ProblemCode = "calibration"
+	ProblemPreserve     ProblemCode = "preserve"
+	ProblemRestore      ProblemCode = "restore"
+	ProblemPreflight    ProblemCode = "preflight"
+	ProblemKernel       ProblemCode = "kernel"
+	ProblemDamaged      ProblemCode = "state_damaged"
+	ProblemUnwritable   ProblemCode = "state_unwritable"
+	ProblemUpgrade      ProblemCode = "upgrade_pending"
+	ProblemCapabilities ProblemCode = "capabilities"
+	ProblemCrashLoop    ProblemCode = "crash_loop"
+	ProblemAddress      ProblemCode = "address_pending"
+	ProblemResources    ProblemCode = "resources"
+	ProblemReplay       ProblemCode = "replay"
+	ProblemRunDirectory ProblemCode = "run_directory"
 )
 
 // ProblemCodes lists them.
 var ProblemCodes = []ProblemCode{
 	ProblemCalibration, ProblemPreserve, ProblemRestore, ProblemPreflight, ProblemKernel, ProblemDamaged, ProblemUnwritable, ProblemUpgrade,
+	ProblemCapabilities, ProblemCrashLoop, ProblemAddress, ProblemResources, ProblemReplay, ProblemRunDirectory,
 }
 
 // A Recovery is one replacement of pluto. The seconds count from its time, and are absent until they are known.

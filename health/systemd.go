@@ -1,6 +1,8 @@
 package health
 
 import (
+	"cmp"
+	"context"
 	"fmt"
 	"os"
 	"strings"
@@ -9,6 +11,7 @@ import (
 	"time"
 
 	"github.com/coreos/go-systemd/v22/daemon"
+	"github.com/coreos/go-systemd/v22/dbus"
 	"golang.org/x/sys/unix"
 )
 
@@ -59,6 +62,30 @@ func (s *Systemd) Extend() {
 		s.extended = time.Now()
 		notify(fmt.Sprint("EXTEND_TIMEOUT_USEC=", more.Microseconds()))
 	}
+}
+
+// StopIsOrdered reports whether a signal to stop, which has just come, is an operator's order or the host's shutdown.
+// Systemd sends the same signal for a restart, and when it gives the unit up, as after a start that took too long.
+func (s *Systemd) StopIsOrdered(ctx context.Context) (bool, error) {
+	if !s.Present() {
+		return true, nil
+	}
+	// This is systemd's private socket, which also works without a message bus, and late in a shutdown.
+	conn, err := dbus.NewSystemdConnectionContext(ctx)
+	if err != nil {
+		return false, err
+	}
+	defer conn.Close()
+	name, err := conn.GetUnitNameByPID(ctx, uint32(os.Getpid()))
+	if err != nil {
+		return false, err
+	}
+	units, err := conn.ListUnitsByNamesContext(ctx, []string{name})
+	if err != nil || len(units) != 1 {
+		return false, cmp.Or(err, fmt.Errorf("systemd knows no unit %s", name))
+	}
+	signalledBySystemd := units[0].ActiveState == "deactivating"
+	return units[0].JobType == "stop" || !signalledBySystemd, nil
 }
 
 // Store hands a socket to the unit's descriptor store, in place of any of that name,

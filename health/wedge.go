@@ -4,6 +4,7 @@ import (
 	"regexp"
 	"time"
 
+	"pluto-supervisor/internal/libreswan"
 	"pluto-supervisor/internal/whack"
 )
 
@@ -15,13 +16,20 @@ var childRequestPattern = regexp.MustCompile(`(NEW_CHILD|REKEY_CHILD|REKEY_IKE)_
 // A WedgeWatch finds the connections whose exchange will never end. In 4.6 to 4.15, a request that crosses the peer's
 // can lose its retransmit timer, and blocks its IKE SA for good. Pluto answers probes all the while.
 //
-// A peer that is merely unreachable never looks like this: a timer then runs until pluto gives up.
+// In those versions a peer that is merely unreachable never looks like this: a timer then runs until pluto gives up.
+// In others it can. 5.x lists the first Child SA of an IKE SA as such a request, with no timer and no parent.
 type WedgeWatch struct {
+	// Version is pluto's. No other than those is ever found wedged.
+	Version libreswan.Version
+
 	since map[int]time.Time // by the state's serial number
 }
 
 // Look takes in pluto's states, and returns since when each wedged connection has been so.
 func (w *WedgeWatch) Look(now time.Time, states []whack.State) map[string]time.Time {
+	if !w.Version.CanWedge() {
+		return nil
+	}
 	timed := map[int]bool{} // IKE SAs with a timer on them or on a child
 	for _, s := range states {
 		if !s.Retransmitting {

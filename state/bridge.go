@@ -22,6 +22,8 @@ type bridger struct {
 	owner func(xfrm.Key, tunnel) string
 	// moved reports whether an SA has carried a packet since we last looked.
 	moved func(xfrm.SA) bool
+	// placed has the SAs whose policies the last survey found.
+	placed map[xfrm.SAID]bool
 
 	plan   plan
 	fenced []string
@@ -131,6 +133,9 @@ func (v *view) addHalfMade() {
 func (b *bridger) site(s *site) []xfrm.SAID {
 	t := b.view.tunnelAt(s)
 	record, recorded := b.snap.sites[s.key]
+	if b.borrows(s, t) {
+		return nil
+	}
 	if record.name == "" {
 		record.name = b.owner(s.key, t)
 	}
@@ -141,7 +146,7 @@ func (b *bridger) site(s *site) []xfrm.SAID {
 	case s.stale != nil && tagOf(s.stale.Lifetime).has(tagPresumed):
 		return nil
 	case !recorded && record.name == "" && (!inherited || !b.adopt):
-		if b.adopt && t.whole && len(t.inSAs) > 0 && len(t.inbound) > 0 && inSeries(t.outSAs[0].Reqid) {
+		if b.adopt && t.looksLikePlutos() {
 			b.plan.add(b.bridges(s, t, mark|tagTunnel|tagPresumed)...)
 			b.snap.presume(mark, s.live, t)
 		}
@@ -175,6 +180,15 @@ func (b *bridger) site(s *site) []xfrm.SAID {
 	b.snap.sites[s.key] = record
 	b.snap.keep(mark, record.name)
 	return orphans
+}
+
+// borrows reports whether a site is an administrator's, which sends more traffic through the SAs of one of pluto's tunnels.
+func (b *bridger) borrows(s *site, t tunnel) bool {
+	_, recorded := b.snap.sites[s.key]
+	if recorded || s.guard != nil || s.stale != nil || s.bridge != nil || len(b.roster.at(s.key)) > 0 {
+		return false
+	}
+	return slices.ContainsFunc(t.outSAs, func(sa xfrm.SA) bool { return b.placed[unmarked(sa.SAID)] })
 }
 
 func (v *view) has(id xfrm.SAID) bool {

@@ -83,16 +83,8 @@ func (e Entry) groups() []string {
 	return e.Aliases
 }
 
-// A Setting is a request for the whole of pluto: a debug option or a public key.
-type Setting struct {
-	// Group is the key's identity, and empty for debugging.
-	Group string `json:"group,omitempty"`
-	Recording
-}
-
-// Globals are the part of the ledger that belongs to no connection.
+// Globals are the part of the ledger that belongs to no connection, but for the settings.
 type Globals struct {
-	Settings []Setting `json:"settings,omitempty"`
 	// Deaf is set after --unlisten.
 	Deaf bool `json:"deaf,omitempty"`
 	// Reload is set from an operator's restart until the config has been read again.

@@ -22,6 +22,9 @@ type Hold struct {
 	Opened func(xfrm.Port, *xfrm.EncapSocket)
 	// Prune closes a socket when its port is no longer in use.
 	Prune bool
+	// ServeStock, if set and true, has Watch also serve the tunnels of a stock pluto, which have no guard and only look like pluto's.
+	// That carries their NAT-T through the first start of a supervisor.
+	ServeStock func() bool
 
 	mu      sync.Mutex
 	sockets map[xfrm.Port]*xfrm.EncapSocket
@@ -119,12 +122,13 @@ func (h *Hold) Watch(kernel Kernel, keepFor time.Duration, abandoned func() bool
 	v, alone := newView(dump, newSnapshot()), abandoned()
 	var p plan
 	var sas []xfrm.SA
+	stock := h.ServeStock != nil && h.ServeStock()
 	for _, s := range v.sites {
-		if s.guard == nil {
-			continue
-		}
 		t := v.tunnelAt(s)
-		if sas = appendEncapsulated(sas, t.outSAs...); alone {
+		if s.guard != nil || stock && t.looksLikePlutos() {
+			sas = appendEncapsulated(sas, t.outSAs...)
+		}
+		if s.guard != nil && alone {
 			p.add(clock{time.Now(), keepFor}.limitAll(t)...)
 		}
 	}

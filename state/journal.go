@@ -21,7 +21,7 @@ import (
 // The checksum covers the epoch too, so that a line proves by itself that it is of this boot and namespace.
 // Nothing is synced, since the page cache outlives any process and the file is void after a reboot.
 const (
-	ledgerVersion = 1
+	ledgerVersion = 2
 	headerFormat  = "pluto-supervisor ledger %d %s\n"
 )
 
@@ -34,15 +34,51 @@ func Epoch() (string, error) {
 
 // A record is one change, which is in the file whole or not at all.
 type record struct {
-	Drop    []string `json:"drop,omitempty"`
-	Put     []Entry  `json:"put,omitempty"`
-	Globals *Globals `json:"globals,omitempty"`
+	Drop    []string       `json:"drop,omitempty"`
+	Put     []Entry        `json:"put,omitempty"`
+	Unset   []uint64       `json:"unset,omitempty"`
+	Set     []Setting      `json:"set,omitempty"`
+	Globals *storedGlobals `json:"globals,omitempty"`
+}
+
+type storedGlobals struct {
+	Globals
+	// Settings is for format 1, which stored them all again with each change.
+	Settings []Setting `json:"settings,omitempty"`
+}
+
+// withFormat1Settings adds a record for the settings that the last of format 1's globals had.
+func withFormat1Settings(records []record) []record {
+	var last []Setting
+	for _, r := range records {
+		if r.Globals != nil {
+			last = r.Globals.Settings
+		}
+	}
+	if len(last) == 0 {
+		return records
+	}
+	for i := range last {
+		last[i].Serial = uint64(i) + 1
+	}
+	return append(records, record{Set: last})
 }
 
 type journal struct {
 	path, epoch string
 	file        *os.File
-	weight      int // of what the file holds, in entries
+	weight      int // of what the file holds, in entries and settings
+	size        int64
+}
+
+// disturbed reports whether the file at the path is no longer the one that we wrote, as we wrote it.
+func (j *journal) disturbed() bool {
+	if j.file == nil {
+		return false
+	}
+	ours, oursErr := j.file.Stat()
+	there, thereErr := os.Stat(j.path)
+	return oursErr != nil || thereErr != nil || !os.SameFile(ours, there) || there.Size() != j.size
 }
 
 func (j *journal) checksum(body []byte) []byte {
@@ -69,7 +105,7 @@ func (j *journal) read() ([]record, error) {
 		err = errors.Join(fmt.Errorf("the ledger is damaged, and set aside as %s: %w; declare again any connection that is missing", aside, err),
 			os.RemoveAll(aside), os.Rename(j.path, aside))
 	}
-	return records, err
+	return withFormat1Settings(records), err
 }
 
 func (j *journal) parse(text []byte) ([]record, error) {
@@ -106,7 +142,9 @@ func (j *journal) append(r record) error {
 	if err == nil {
 		_, err = j.file.Write(line)
 	}
-	if j.weight += max(1, len(r.Put)); err != nil {
+	j.weight += max(1, len(r.Put)+len(r.Set))
+	j.size += int64(len(line))
+	if err != nil {
 		j.close() // it may end in half a line, so only a rewrite will do now
 	}
 	return err
@@ -126,7 +164,7 @@ func (j *journal) rewrite(records []record) error {
 	err := rundir.WriteFile(j.path, text, 0o600)
 	if err == nil {
 		j.file, err = os.OpenFile(j.path, os.O_WRONLY|os.O_APPEND, 0)
-		j.weight = len(records)
+		j.weight, j.size = len(records), int64(len(text))
 	}
 	return err
 }
@@ -161,17 +199,20 @@ func (r record) mapText(f func(string) string) record {
 		}
 		return mapped
 	}
-	mapped := record{Drop: each(r.Drop)}
+	settings := func(all []Setting) (mapped []Setting) {
+		for _, s := range all {
+			s.Group, s.Args = f(s.Group), each(s.Args)
+			mapped = append(mapped, s)
+		}
+		return mapped
+	}
+	mapped := record{Drop: each(r.Drop), Unset: r.Unset, Set: settings(r.Set)}
 	for _, e := range r.Put {
 		e.Name, e.Config, e.Args, e.Aliases = f(e.Name), f(e.Config), each(e.Args), each(e.Aliases)
 		mapped.Put = append(mapped.Put, e)
 	}
 	if r.Globals != nil {
-		mapped.Globals = &Globals{Deaf: r.Globals.Deaf, Reload: r.Globals.Reload}
-		for _, s := range r.Globals.Settings {
-			s.Group, s.Args = f(s.Group), each(s.Args)
-			mapped.Globals.Settings = append(mapped.Globals.Settings, s)
-		}
+		mapped.Globals = &storedGlobals{r.Globals.Globals, settings(r.Globals.Settings)}
 	}
 	return mapped
 }

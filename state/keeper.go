@@ -201,10 +201,14 @@ func (k *Keeper) Kept() []Kept {
 	return k.kept
 }
 
-// SaveError is why the snapshot's file is out of date, or nil.
-func (k *Keeper) SaveError() error {
+// EnsureStored writes the snapshot's file anew if it is out of date, or if another process has removed or changed it. It returns why it can't.
+func (k *Keeper) EnsureStored() error {
 	k.mu.Lock()
 	defer k.mu.Unlock()
+	if k.saveErr != nil || k.snap.disturbed(k.path()) {
+		k.snap.saved = nil
+		k.save()
+	}
 	return k.saveErr
 }
 
@@ -212,6 +216,12 @@ func (k *Keeper) bridger() (*bridger, error) {
 	hints := k.takeNews().hints
 	v, err := k.look()
 	b := &bridger{clock: k.clock(), view: v, snap: k.snap, roster: k.roster, adopt: !k.config.OtherIKE(), moved: k.moved}
+	b.placed = make(map[xfrm.SAID]bool, len(k.snap.sites))
+	for _, record := range k.snap.sites {
+		for _, id := range record.sas {
+			b.placed[id] = true
+		}
+	}
 	b.owner = func(key xfrm.Key, t tunnel) string {
 		for _, sa := range t.outSAs {
 			if hint, ok := hints[sa.SPI]; ok {

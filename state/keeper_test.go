@@ -292,6 +292,50 @@ func TestWhatPlutoPutsAfterTheDumpStays(t *testing.T) {
 	}
 }
 
+// An administrator's policy may have all that the connection's has but one part of its key, and may even use pluto's SAs.
+func TestPoliciesBesidePlutosAreNeverTouched(t *testing.T) {
+	variants := map[string]func(*xfrm.Policy){
+		"protocol": func(p *xfrm.Policy) { p.Proto = 1 }, "device": func(p *xfrm.Policy) { p.Ifindex = 2 },
+		"mark": func(p *xfrm.Policy) { p.Mark = xfrm.Mark{Value: 1, Mask: 1} }, "if_id": func(p *xfrm.Policy) { p.IfID = 9 },
+		"port": func(p *xfrm.Policy) { p.Proto, p.DstPort, p.DstPortMask = 6, 22, 0xffff },
+	}
+	for name, vary := range variants {
+		for _, usesSAs := range []bool{false, true} {
+			synctest.Test(t, func(t *testing.T) {
+				m, c := &model{budget: -1}, conn{priority: 100}
+				m.establish(&c, 16389, 100)
+				foreign := m.policies[1]
+				if vary(&foreign); !usesSAs {
+					foreign.Templates = nil
+				}
+				foreign.Priority = 7
+				m.put(foreign)
+				m.after = func() {
+					sameKey := func(p xfrm.Policy) bool { return withUser(p.Key, 0) != foreign.Key }
+					if have := slices.DeleteFunc(slices.Clone(m.policies), sameKey); !reflect.DeepEqual(have, []xfrm.Policy{foreign}) {
+						t.Fatalf("another %s, using the SAs: %v; have %v", name, usesSAs, have)
+					}
+				}
+				k := newKeeper(m, "")
+				_, err := survey(k, []conn{c}, []conn{c})
+				must(t, err)
+				_, err = k.Bridge()
+				must(t, err)
+				for range 2 {
+					_, err = survey(k, []conn{c}, nil)
+					must(t, err)
+					time.Sleep(time.Hour)
+				}
+				_, err = k.Teardown(false)
+				must(t, err)
+				if len(m.policies) != 1 || len(m.sas) != 0 {
+					t.Errorf("another %s: the teardown leaves %v", name, m.policies)
+				}
+			})
+		}
+	}
+}
+
 func TestNothingIsAdoptedBesideAnotherDaemon(t *testing.T) {
 	m, _, _ := crashed(t, "", nil)
 	m.establish(&conn{number: 1, priority: 100}, 16389, 300)

@@ -13,21 +13,22 @@ import (
 )
 
 // A Ledger is what pluto has been told. A change is in its file before the method returns; if the file
-// can't be written, it lives on in memory and WriteError says so. Any goroutine may call it.
+// can't be written, it lives on in memory and EnsureStored says so. Any goroutine may call it.
 type Ledger struct {
-	mu      sync.Mutex
-	journal journal
-	entries map[string]Entry
-	members map[string]map[string]bool // names by group
-	globals Globals
-	serial  uint64
-	lastAdd lastAdd
-	err     error
+	mu       sync.Mutex
+	journal  journal
+	entries  map[string]Entry
+	members  map[string]map[string]bool // names by group
+	globals  Globals
+	settings settings
+	serial   uint64
+	lastAdd  lastAdd
+	err      error
 }
 
 // OpenLedger loads the ledger of this epoch from dir. An error reports damage; the ledger works all the same.
 func OpenLedger(dir, epoch string) (*Ledger, error) {
-	l := &Ledger{journal: journal{path: ledgerPath(dir), epoch: epoch}, entries: map[string]Entry{}, members: map[string]map[string]bool{}}
+	l := &Ledger{journal: journal{path: ledgerPath(dir), epoch: epoch}, entries: map[string]Entry{}, members: map[string]map[string]bool{}, settings: newSettings()}
 	records, err := l.journal.read()
 	for _, r := range records {
 		l.absorb(r)
@@ -60,8 +61,14 @@ func (l *Ledger) absorb(r record) {
 			l.members[group][e.Name] = true
 		}
 	}
+	for _, serial := range r.Unset {
+		l.settings.drop(serial)
+	}
+	for _, s := range r.Set {
+		l.settings.put(s)
+	}
 	if r.Globals != nil {
-		l.globals = *r.Globals
+		l.globals = r.Globals.Globals
 	}
 }
 
@@ -80,18 +87,21 @@ func (l *Ledger) commit(r record) {
 		dropped[name] = true
 	}
 	r.Put = slices.DeleteFunc(r.Put, func(e Entry) bool { return !dropped[e.Name] && reflect.DeepEqual(e, l.entries[e.Name]) })
-	if len(r.Put)+len(r.Drop) == 0 && r.Globals == nil {
+	if len(r.Put)+len(r.Drop)+len(r.Set)+len(r.Unset) == 0 && r.Globals == nil {
 		return
 	}
 	l.absorb(r)
 	const slack = 64
-	if l.journal.file == nil || l.journal.append(r) != nil || l.journal.weight > 2*len(l.entries)+slack {
+	if l.journal.file == nil || l.journal.append(r) != nil || l.journal.weight > 2*(len(l.entries)+len(l.settings.group))+slack {
 		l.compact()
 	}
 }
 
 func (l *Ledger) compact() {
-	records := []record{{Globals: &l.globals}}
+	records := []record{{Globals: &storedGlobals{Globals: l.globals}}}
+	for _, s := range l.settings.sorted() {
+		records = append(records, record{Set: []Setting{s}})
+	}
 	for _, e := range l.sorted() {
 		records = append(records, record{Put: []Entry{e}})
 	}
@@ -116,11 +126,11 @@ func (l *Ledger) reach(name string) []Entry {
 	return entries
 }
 
-// WriteError is why the file is out of date, or nil. It tries to write it again first.
-func (l *Ledger) WriteError() error {
+// EnsureStored writes the file anew if it is out of date, or if another process has removed or changed it. It returns why it can't.
+func (l *Ledger) EnsureStored() error {
 	l.mu.Lock()
 	defer l.mu.Unlock()
-	if l.err != nil {
+	if l.err != nil || l.journal.disturbed() {
 		l.compact()
 	}
 	return l.err
@@ -167,9 +177,8 @@ func (l *Ledger) UpdateGlobals(change func(*Globals)) {
 	l.mu.Lock()
 	defer l.mu.Unlock()
 	globals := l.globals
-	globals.Settings = slices.Clone(globals.Settings)
-	if change(&globals); !reflect.DeepEqual(globals, l.globals) {
-		l.commit(record{Globals: &globals})
+	if change(&globals); globals != l.globals {
+		l.commit(record{Globals: &storedGlobals{Globals: globals}})
 	}
 }
 
@@ -224,6 +233,7 @@ func (l *Ledger) Clear() error {
 	defer l.mu.Unlock()
 	l.journal.close()
 	l.entries, l.members, l.globals, l.err = map[string]Entry{}, map[string]map[string]bool{}, Globals{}, nil
+	l.settings = newSettings()
 	return RemoveLedger(filepath.Dir(l.journal.path))
 }
 

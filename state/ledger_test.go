@@ -5,6 +5,7 @@ import (
 	"fmt"
 	"net/netip"
 	"os"
+	"regexp"
 	"slices"
 	"strings"
 	"testing"
@@ -128,12 +129,27 @@ func TestLedgerSizeFollowsTheConnections(t *testing.T) {
 	for i := range 5000 {
 		add(l, fmt.Sprint(i))
 		l.Record(Told{Ops: whack.Delete, Name: fmt.Sprint(i - 3)})
-		l.Record(Told{Ops: whack.Debug, Definition: fmt.Append(nil, i)})
+		l.Record(Told{Ops: whack.Debug, Setting: whack.Setting{Bytes: fmt.Append(nil, i), Overrides: 1 << (i % 16)}})
+		l.Record(Told{Ops: whack.Key, Setting: whack.Setting{Bytes: fmt.Append(nil, i), Group: "rotated", Overrides: whack.OverridesAll}})
 	}
 	text, err := os.ReadFile(ledgerPath(dir))
 	must(t, err)
 	if len(l.Entries()) != 3 || len(text) > 32<<10 {
 		t.Errorf("%d entries take %d bytes", len(l.Entries()), len(text))
+	}
+}
+
+func TestARemovedOrCutLedgerIsWrittenAgain(t *testing.T) {
+	dir := t.TempDir()
+	l := open(t, dir)
+	defer l.Close()
+	add(l, "c")
+	for _, disturb := range []func(string) error{os.Remove, func(path string) error { return os.Truncate(path, 10) }} {
+		must(t, disturb(ledgerPath(dir)))
+		must(t, l.EnsureStored())
+		if text, _ := os.ReadFile(ledgerPath(dir)); !bytes.Contains(text, []byte(`"name":"c"`)) {
+			t.Errorf("the file has %q", text)
+		}
 	}
 }
 
@@ -202,20 +218,27 @@ func TestLedgerCutOrDamagedAnywhere(t *testing.T) {
 
 // The samples are never regenerated: each is what some release stored.
 func TestEveryLedgerVersionOpens(t *testing.T) {
-	sample, err := os.ReadFile("testdata/ledger-v1")
-	must(t, err)
 	dir := t.TempDir()
-	must(t, os.WriteFile(ledgerPath(dir), sample, 0o600))
-	l := open(t, dir)
-	defer l.Close()
-	if diff := cmp.Diff(sampleEntries, l.Entries(), sameEntries); diff != "" {
-		t.Error(diff)
+	var sample []byte
+	for version, settings := range sampleSettings {
+		var err error
+		sample, err = os.ReadFile(fmt.Sprint("testdata/ledger-v", version))
+		must(t, err)
+		must(t, os.WriteFile(ledgerPath(dir), sample, 0o600))
+		// The second time it reads what the first has written, in the present format.
+		for range 2 {
+			l := open(t, dir)
+			l.Close()
+			if diff := cmp.Diff(sampleEntries, l.Entries(), sameEntries) + cmp.Diff(sampleGlobals, l.Globals()) + cmp.Diff(settings, l.Settings()); diff != "" {
+				t.Errorf("version %d:\n%s", version, diff)
+			}
+		}
 	}
-	if diff := cmp.Diff(sampleGlobals, l.Globals()); diff != "" {
-		t.Error(diff)
+	if sampleSettings[ledgerVersion] == nil {
+		t.Error("the present format has no sample")
 	}
 
-	must(t, os.WriteFile(ledgerPath(dir), bytes.Replace(sample, []byte("ledger 1"), []byte("ledger 99"), 1), 0o600))
+	must(t, os.WriteFile(ledgerPath(dir), regexp.MustCompile(`ledger \d`).ReplaceAll(sample, []byte("ledger 99")), 0o600))
 	future, err := OpenLedger(dir, "epoch")
 	future.Close()
 	if err == nil || !strings.Contains(err.Error(), "version 99") || len(future.Entries()) > 0 {
@@ -225,8 +248,12 @@ func TestEveryLedgerVersionOpens(t *testing.T) {
 
 var (
 	sampleRecording = Recording{Requests: [][]byte{{1, 0, 2}}, Build: "build", Args: []string{"--name", "bad\xff"}}
-	sampleGlobals   = Globals{Settings: []Setting{{"@key", sampleRecording}}, Deaf: true, Reload: true}
-	sampleEntries   = []Entry{
+	sampleGlobals   = Globals{Deaf: true, Reload: true}
+	sampleSettings  = map[int][]Setting{
+		1: {{Serial: 1, Group: "@key", Recording: sampleRecording}},
+		2: {{Serial: 2, Group: "key", Overrides: whack.OverridesAll, Recording: sampleRecording}, {Serial: 3, Overrides: 5, Recording: sampleRecording}},
+	}
+	sampleEntries = []Entry{
 		{Name: "bad\xff", Origin: FromWhack, Serial: 1, Recording: sampleRecording, Route: Yes, Up: Yes, Peers: []netip.Addr{there}, Role: Responder, Shadows: true, Fenced: true},
 		{Name: "100%", Origin: FromAddconn, Serial: 2, Config: "/etc/x.conf", Elsewhere: true, Aliases: []string{"x"}, Up: No, Trapped: true, Strikes: 2},
 		{Name: "gone", Origin: FromConfig, Serial: 3, Deleted: true},
@@ -234,9 +261,11 @@ var (
 )
 
 func FuzzLedger(f *testing.F) {
-	sample, err := os.ReadFile("testdata/ledger-v1")
-	must(f, err)
-	f.Add(sample)
+	for version := range sampleSettings {
+		sample, err := os.ReadFile(fmt.Sprint("testdata/ledger-v", version))
+		must(f, err)
+		f.Add(sample)
+	}
 	f.Fuzz(func(t *testing.T, text []byte) {
 		dir := t.TempDir()
 		must(t, os.WriteFile(ledgerPath(dir), text, 0o600))

@@ -13,8 +13,9 @@ import (
 type Told struct {
 	Ops  whack.Op
 	Name string
-	// Definition is the request's bytes, for an add, a key or a debug option.
+	// Definition is the request's bytes, for an add. Setting is for a key or a debug option.
 	Definition []byte
+	Setting    whack.Setting
 	Build      string
 	KeyID      string
 	// Pid and Args, without the program's name, are the client's, as far as they are known.
@@ -47,23 +48,23 @@ func (l *Ledger) Record(t Told) {
 	if deaf := t.Ops.Has(whack.Unlisten); t.Ops.Has(whack.Listen|whack.Unlisten) && deaf != l.globals.Deaf {
 		globals := l.globals
 		globals.Deaf = deaf
-		l.commit(record{Globals: &globals})
+		l.commit(record{Globals: &storedGlobals{Globals: globals}})
 	}
 	if t.Ops.Has(whack.Route|whack.Unroute|whack.Initiate|whack.Down) && !t.Reply.HasCode(whack.CodeNotListening) {
 		l.wish(t, failed)
 	}
 }
 
-func (t Told) recording() Recording {
+func (t Told) recording(request []byte) Recording {
 	return Recording{
-		Requests: [][]byte{t.Definition}, Build: t.Build,
+		Requests: [][]byte{request}, Build: t.Build,
 		Args: t.Args.Without(libreswan.OptXauthPass, libreswan.OptCtlSocket, libreswan.OptRundir),
 	}
 }
 
 func (l *Ledger) add(t Told) {
 	old, existed := l.entries[t.Name]
-	e := Entry{Name: t.Name, Origin: FromWhack, Serial: l.serial + 1, Recording: t.recording(), Shadows: existed && (old.Origin != FromWhack || old.Shadows)}
+	e := Entry{Name: t.Name, Origin: FromWhack, Serial: l.serial + 1, Recording: t.recording(t.Definition), Shadows: existed && (old.Origin != FromWhack || old.Shadows)}
 	if t.Ops.Has(whack.Replace) {
 		e.Origin, e.Args, e.Config = FromAddconn, nil, t.Args.Value(libreswan.OptConfig, "")
 		l.lastAdd = lastAdd{t.Name, t.Pid}
@@ -94,27 +95,23 @@ func (l *Ledger) delete(name string) {
 }
 
 func (l *Ledger) setting(t Told) {
-	if e := l.entries[l.lastAdd.name]; t.Ops.Has(whack.Key) && t.Pid == l.lastAdd.pid && len(e.Requests) > 0 &&
-		(t.Pid != 0 || bytes.Contains(e.Requests[0], []byte(t.KeyID))) {
-		e.Requests = append(slices.Clone(e.Requests), t.Definition)
+	if e := l.entries[l.lastAdd.name]; l.isKeyOf(e, t) {
+		e.Requests = append(slices.Clone(e.Requests), t.Setting.Bytes)
 		l.commit(record{Put: []Entry{e}})
 		return
 	}
-	// Settings build on each other, so their order counts; but few of one group can still have an effect.
-	const perGroup = 16
-	globals := l.globals
-	globals.Settings = slices.DeleteFunc(slices.Clone(globals.Settings), func(s Setting) bool {
-		return len(s.Requests) == 0 || bytes.Equal(s.Requests[0], t.Definition)
-	})
-	globals.Settings = append(globals.Settings, Setting{Group: t.KeyID, Recording: t.recording()})
-	for i, count := len(globals.Settings)-1, 0; i >= 0; i-- {
-		if globals.Settings[i].Group == t.KeyID {
-			if count++; count > perGroup {
-				globals.Settings = slices.Delete(globals.Settings, i, i+1)
-			}
-		}
+	s := Setting{Serial: l.settings.serial + 1, Group: t.Setting.Group, Overrides: t.Setting.Overrides, Recording: t.recording(t.Setting.Bytes)}
+	l.commit(record{Unset: l.settings.undoneBy(s), Set: []Setting{s}})
+}
+
+// isKeyOf reports whether a request is one of the keys, one for each end, that addconn sends after its last connection.
+// A client in another PID namespace has no pid to tell by, but its key is for an identity that the connection names.
+func (l *Ledger) isKeyOf(last Entry, t Told) bool {
+	const addAndTwoKeys = 3
+	if !t.Ops.Has(whack.Key) || len(last.Requests) == 0 || len(last.Requests) >= addAndTwoKeys || t.Pid != l.lastAdd.pid {
+		return false
 	}
-	l.commit(record{Globals: &globals})
+	return t.Pid != 0 || bytes.Contains(last.Requests[0], []byte("\x00"+t.KeyID+"\x00"))
 }
 
 func (l *Ledger) wish(t Told, failed bool) {

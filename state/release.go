@@ -68,6 +68,9 @@ func (k *Keeper) Limit() error {
 	var p plan
 	for _, s := range b.view.sites {
 		t := b.view.tunnelAt(s)
+		if b.borrows(s, t) {
+			continue
+		}
 		record, recorded := k.snap.sites[s.key]
 		if record.name == "" {
 			record.name = b.owner(s.key, t)
@@ -118,6 +121,9 @@ func (k *Keeper) Teardown(dryRun bool) ([]string, error) {
 	b.view.addHalfMade()
 	for _, s := range b.view.sites {
 		t := b.view.tunnelAt(s)
+		if b.borrows(s, t) {
+			continue
+		}
 		if _, recorded := k.snap.sites[s.key]; recorded || b.adopt && s.guard != nil || b.owner(s.key, t) != "" {
 			p.add(s.clear(t)...)
 		} else if b.adopt && s.live != nil && isNeighbourHole(*s.live) {
@@ -162,6 +168,19 @@ func isNeighbourHole(p xfrm.Policy) bool {
 	everything := netip.PrefixFrom(netip.IPv6Unspecified(), 0)
 	return p.Src == everything && p.Dst == everything && p.Proto == unix.IPPROTO_ICMPV6 && p.Priority == 1 && !protects(p) &&
 		(p.SrcPort == solicitation || p.SrcPort == advertisement)
+}
+
+// GuardAgain closes the selectors of those keys that were our guards' or bridges', after a flush has removed all of them.
+func (k *Keeper) GuardAgain(keys []xfrm.Key) error {
+	k.mu.Lock()
+	defer k.mu.Unlock()
+	var p plan
+	for _, key := range keys {
+		if key.User == guardUser || key.User == bridgeUser {
+			p.add(put{guardFor(key)})
+		}
+	}
+	return p.apply(k.config.Kernel)
 }
 
 // Pause runs f while the keeper does nothing: in the midst of a flush and a restore, the kernel would mislead it.

@@ -55,18 +55,12 @@ func (r *Roster) Loaded(name string) bool {
 	return ok || r != nil && r.aliases[name]
 }
 
-// at lists the connections with exactly that selector.
+// at lists the connections whose own policy has exactly that key.
 func (r *Roster) at(key xfrm.Key) []whack.Connection {
 	if r == nil {
 		return nil
 	}
-	return slices.DeleteFunc(slices.Clone(r.bySelector[outline(key).Selector]), func(c whack.Connection) bool {
-		proto := uint8(0)
-		if len(c.Local.Subnets) > 0 {
-			proto = c.Local.Subnets[0].Proto
-		}
-		return proto != 0 && proto != key.Proto || !c.Marked && key.Mark.Value != 0 && key.IfID == 0
-	})
+	return slices.DeleteFunc(slices.Clone(r.bySelector[outline(key).Selector]), func(c whack.Connection) bool { return !c.Owns(key) })
 }
 
 // routedAt finds the connection that a trap or shunt belongs to.
@@ -86,7 +80,7 @@ func (r *Roster) claimant(key xfrm.Key, local, peer netip.Addr, had string) stri
 		return ""
 	}
 	fits := func(c whack.Connection) bool {
-		return !c.Shunt && (!peer.IsValid() || c.Covers(key.Selector, local, peer))
+		return !c.Shunt && (!peer.IsValid() || c.Covers(key, local, peer))
 	}
 	if c, ok := r.byName[had]; ok && (fits(c) || !c.Parsed) {
 		return had

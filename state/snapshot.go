@@ -25,7 +25,9 @@ type snapshot struct {
 	// listed has the SAs that pluto last listed, and foreign those that were there and that it didn't.
 	listed, foreign map[xfrm.SAID]bool
 
-	saved []byte
+	// saved and savedSize are the checksum and the length of what we last wrote.
+	saved     []byte
+	savedSize int64
 }
 
 // A siteRecord is an outbound selector of pluto's.
@@ -183,6 +185,15 @@ func (s *snapshot) save(path, epoch string) error {
 		s.saved = nil
 		return err
 	}
-	s.saved = sum[:]
+	s.saved, s.savedSize = sum[:], int64(len(text))
 	return nil
+}
+
+// disturbed reports whether the file that we wrote has been removed or cut.
+func (s *snapshot) disturbed(path string) bool {
+	if s.saved == nil {
+		return false
+	}
+	info, err := os.Stat(path)
+	return err != nil || info.Size() != s.savedSize
 }

@@ -81,6 +81,8 @@ type surveyor struct {
 	found  Findings
 	listed map[xfrm.SAID]bool
 	owners map[flow]string
+	// placed has the flows that a connection's own policy uses.
+	placed map[flow]bool
 	sas    map[flow][]xfrm.SAID
 }
 
@@ -100,6 +102,7 @@ func (s *surveyor) run(states []whack.State) {
 	for key := range s.snap.sites {
 		s.view.site(key)
 	}
+	s.placed = s.placedFlows()
 	for _, at := range s.view.sites {
 		s.site(at)
 	}
@@ -176,7 +179,7 @@ func (s *surveyor) site(at *site) {
 	next := siteRecord{guarded: protects(*at.live)}
 	if isTunnel(*at.live) {
 		for _, f := range flowsOf(*at.live) {
-			if name, ok := s.owners[f]; ok {
+			if name, ok := s.owners[f]; ok && !s.borrows(at, f) {
 				next.name, next.sas = name, s.sas[f]
 			}
 		}
@@ -201,6 +204,26 @@ func (s *surveyor) site(at *site) {
 	} else if !next.guarded && at.guard != nil {
 		s.plan.add(deletePolicy{at.guard.Key})
 	}
+}
+
+// placedFlows leaves out the instances of templates, for which pluto may install more than their listing shows.
+func (s *surveyor) placedFlows() map[flow]bool {
+	placed := map[flow]bool{}
+	for _, at := range s.view.sites {
+		if at.live == nil || !isTunnel(*at.live) {
+			continue
+		}
+		owners := s.roster.at(at.key)
+		for _, f := range flowsOf(*at.live) {
+			placed[f] = placed[f] || slices.ContainsFunc(owners, func(c whack.Connection) bool { return c.Name == s.owners[f] && !c.Instance && !c.Template() })
+		}
+	}
+	return placed
+}
+
+// borrows reports whether a policy is an administrator's, which sends more traffic through the SAs of one of pluto's tunnels.
+func (s *surveyor) borrows(at *site, f flow) bool {
+	return s.placed[f] && len(s.roster.at(at.key)) == 0
 }
 
 func (s *surveyor) forget(at *site) {

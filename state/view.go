@@ -183,6 +183,11 @@ type tunnel struct {
 	whole bool
 }
 
+// looksLikePlutos is all that can be said of a stock pluto's tunnel: it has both directions, and a reqid of pluto's series.
+func (t tunnel) looksLikePlutos() bool {
+	return t.whole && len(t.inSAs) > 0 && len(t.inbound) > 0 && inSeries(t.outSAs[0].Reqid)
+}
+
 // tunnelAt collects a site's SAs and inbound policies, less those that are tagged.
 func (v *view) tunnelAt(s *site) tunnel {
 	var t tunnel
@@ -193,11 +198,12 @@ func (v *view) tunnelAt(s *site) tunnel {
 	outbound := flows != nil
 	for _, in := range v.inbound[outline(s.key)] {
 		switch {
-		case in.Proto != 0 && in.Proto != s.key.Proto:
+		case in.Ifindex != s.key.Ifindex:
 		case !isTunnel(*in):
-			if s.live != nil && !outbound && in.Priority == s.live.Priority && in.Block == s.live.Block {
+			if s.live != nil && isInboundShunt(*in, *s.live) {
 				t.inbound = append(t.inbound, in)
 			}
+		case in.Proto != s.key.Proto:
 		case flows == nil && (in.Mark == s.key.Mark && !v.paired(in)):
 			// Pluto installs the inbound side first, and may have died in between.
 			for _, f := range flowsOf(*in) {
@@ -214,6 +220,12 @@ func (v *view) tunnelAt(s *site) tunnel {
 	}
 	t.whole = outbound && len(t.outSAs) > 0
 	return t
+}
+
+// isInboundShunt reports whether an inbound policy is the other half of an outbound trap or shunt. Pluto may leave its protocol out.
+func isInboundShunt(in, out xfrm.Policy) bool {
+	sameProtocol := in.Proto == out.Proto || in.Proto == 0
+	return !isTunnel(out) && sameProtocol && in.Block == out.Block && in.Priority == out.Priority
 }
 
 // paired reports whether an inbound policy has an outbound tunnel policy of its own.

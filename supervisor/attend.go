@@ -26,8 +26,12 @@ const (
 
 // attend follows a ready pluto for the rest of its life.
 func (l *life) attend(ctx context.Context) {
-	l.work.Go(func() { l.watchFiles(ctx) })
-	var wedges health.WedgeWatch
+	if l.WatchSecrets {
+		l.work.Go(func() { l.watchSecrets(ctx) })
+	}
+	l.work.Go(func() { l.watchPrograms(ctx) })
+	l.work.Go(func() { l.keepLedgerTidy(ctx) })
+	wedges := health.WedgeWatch{Version: l.build.Version}
 	// Time for people to see it; and jitter, since the peers of a wedged host tend to be wedged too.
 	cureAfter := 20*time.Second + rand.N(15*time.Second)
 	started, acquitted := time.Now(), false
@@ -39,10 +43,12 @@ func (l *life) attend(ctx context.Context) {
 		more := false
 		_ = l.gate.Exclusive(ctx, func() error {
 			began = time.Now()
+			l.showLink() // in case the request for which it was hidden has failed
 			found, listed, err := l.survey(ctx)
 			if took, states = time.Since(began), listed; err != nil {
 				return err
 			}
+			l.pickUpAddresses(ctx)
 			wedged := wedges.Look(time.Now(), states)
 			l.cure(wedged, cureAfter)
 			l.uncross(ctx, found, states)

@@ -47,7 +47,7 @@ func (h *heldStarts) drop(name string, ledger *state.Ledger) {
 // Libreswan 5 needs one even without bridges. Its pluto reads addconn's output between requests, so on the long reply
 // to the listen that ends a big config, each would wait for the other for ever. The tap takes the whole reply first.
 func (l *life) plutoSocket(bridges bool) string {
-	tapped := l.build.protocol != nil && (bridges || !l.build.version.Before5())
+	tapped := l.build.protocol != nil && (bridges || !l.build.Version.Before5())
 	if tapped && os.Symlink(filepath.Base(l.Dir.PlutoSocket()), l.Dir.DirectSocket()) == nil {
 		return l.Dir.DirectSocket()
 	}

@@ -1,8 +1,11 @@
 package supervisor
 
 import (
+	"strings"
 	"testing"
 	"time"
+
+	"pluto-supervisor/health"
 
 	"pgregory.net/rapid"
 )
@@ -34,15 +37,23 @@ func TestLifecycleOverAnyHistory(t *testing.T) {
 	})
 }
 
-func TestDebouncerWaitsForAChangeToHold(t *testing.T) {
-	d := debouncer{acted: "a"}
-	have := ""
-	for _, look := range "aabcccaab" {
-		if d.settled(string(look)) {
-			have += string(look)
+func TestACrashLoopIsAProblem(t *testing.T) {
+	var loop crashLoop
+	start := time.Now()
+	for _, end := range []struct {
+		minute  int
+		cause   health.Cause
+		problem bool
+	}{
+		{0, health.CauseCrash, false}, {1, health.CauseHang, false}, {2, health.CauseExit, true}, {3, health.CauseExit, true},
+		{4, health.CauseOperator, false}, {5, health.CauseExit, false}, {12, health.CauseExit, false}, {19, health.CauseExit, false},
+	} {
+		err := loop.after(health.Recovery{Time: start.Add(time.Duration(end.minute) * time.Minute), Cause: end.cause, Detail: "FATAL ERROR: why"})
+		if (err != nil) != end.problem || err != nil && !strings.Contains(err.Error(), "FATAL ERROR: why") {
+			t.Errorf("in minute %d, have %v", end.minute, err)
 		}
 	}
-	if have != "ca" {
-		t.Errorf("acted on %q", have)
+	if loop.outlasted(13*time.Minute) || !loop.outlasted(14*time.Minute) {
+		t.Error("after ends that were seven minutes apart, a pluto should have to last for fourteen")
 	}
 }

@@ -29,6 +29,16 @@ const (
 	preserveUnneeded Preserve = "unneeded"
 )
 
+// OnStop is what SIGTERM and SIGINT do to the tunnels.
+type OnStop string
+
+// The choices. OnStopSystemd tears down for an operator's stop and the host's shutdown, and keeps for whatever else systemd is doing.
+const (
+	OnStopKeep     OnStop = "keep"
+	OnStopTeardown OnStop = "teardown"
+	OnStopSystemd  OnStop = "systemd"
+)
+
 // Config is what Run needs.
 type Config struct {
 	Version   string
@@ -37,10 +47,9 @@ type Config struct {
 	Dir       rundir.Dir
 	PlutoArgs libreswan.Args
 	// Listen is a TCP address for the read-only routes, or empty.
-	Listen string
-	// TeardownOnStop is what SIGTERM and SIGINT do.
-	TeardownOnStop bool
-	Preserve       Preserve
+	Listen   string
+	OnStop   OnStop
+	Preserve Preserve
 
 	ProbeInterval, ProbeTimeout  time.Duration
 	RequestTimeout, QueueTimeout time.Duration

@@ -55,7 +55,7 @@ func (l *life) noteAbandoned(name string) {
 // A peer that doesn't answer has given up the IKE SA that we use.
 func (l *life) uncross(ctx context.Context, found state.Findings, states []whack.State) {
 	option := "--rekey-child"
-	if l.build.version.Before5() {
+	if l.build.Version.Before5() {
 		option = "--rekey-ipsec"
 	}
 	rekey := func(name, why string) {

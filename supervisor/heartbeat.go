@@ -15,10 +15,19 @@ func (s *supervisor) beat() {
 // workOnKernel runs a pass over all tunnels on the loop's goroutine. With thousands of them on a slow host, that can outlast
 // the watchdog and systemd's timeouts, which must not end it for as long as the kernel keeps answering.
 func (s *supervisor) workOnKernel(work func()) {
-	whileMoving(work, s.kernel.Answers, func() {
-		s.beat()
-		s.progress()
-	})
+	whileMoving(work, s.kernel.Answers, s.askForTime)
+}
+
+// awaitProcess runs a wait for pluto or a helper program on the loop's goroutine. The probe ends a pluto that hangs, and a helper
+// has its own limit, so neither the watchdog nor systemd's timeouts need end the wait.
+func (s *supervisor) awaitProcess(wait func()) {
+	seconds := func() uint64 { return uint64(time.Now().Unix()) }
+	whileMoving(wait, seconds, s.askForTime)
+}
+
+func (s *supervisor) askForTime() {
+	s.beat()
+	s.progress()
 }
 
 // whileMoving runs work, and calls moved after each second in which count has changed.

@@ -17,7 +17,7 @@ const firstLink, hiddenLink = "ipsec1", "ipsec1-kept"
 func (l *life) findLeftoverLink() {
 	l.renameLink(hiddenLink, firstLink)
 	_, err := net.InterfaceByName(firstLink)
-	l.leftoverLink = err == nil && l.build.version.Before5()
+	l.leftoverLink = err == nil && l.build.Version.Before5()
 }
 
 func (l *life) hideLink() {

@@ -35,7 +35,9 @@ type life struct {
 	// These are set before the probe and the work begin.
 	build    *build
 	preserve Preserve
-	inputs   inputs
+	// secrets are pluto's, and secretsStamp is theirs from just before its start.
+	secrets      *libreswan.Tree
+	secretsStamp string
 	// leftoverLink is set if pluto must not see ipsec1 while it loads connections.
 	leftoverLink bool
 	held         heldStarts
@@ -46,6 +48,9 @@ type life struct {
 	// The work is the replay and then the surveys. stopWork ends it early.
 	work     sync.WaitGroup
 	stopWork context.CancelFunc
+	// These are the replay's, and stay as it has left them.
+	unpinSocket  func()
+	lostSettings []state.Setting
 
 	resurvey    nudge
 	rosterStale atomic.Bool
@@ -64,6 +69,7 @@ type life struct {
 	owing     sync.Once
 	pacer     pacer
 	crossings crossingWatch
+	addresses addressWatch
 	// suspect is the connection that pluto is loading or routing for us.
 	suspect string
 }
@@ -117,6 +123,9 @@ func (l *life) run() {
 	l.probing.Wait()
 	l.closeTap()
 	l.gate.Queue()
+	if l.unpinSocket != nil {
+		l.unpinSocket()
+	}
 	l.current.Store(nil)
 	l.report.noteSurvey(surveyResult{})
 	l.board.Update(func(f *health.Facts) { f.Pluto.Pid, f.Unsurveyed = 0, true })
@@ -127,8 +136,9 @@ func (l *life) run() {
 func (l *life) launch() (err error) {
 	bridged := l.bridged() // the keeper may be paused below
 	l.client = &whack.Client{Protocol: l.build.protocol, Install: l.Install, Socket: l.plutoSocket(len(bridged) > 0)}
-	l.inputs = inputs{secrets: libreswan.Tree{Root: l.setup.Secrets}, addresses: addressStamp()}
-	l.inputs.stamp = l.inputs.secrets.Stamp()
+	l.secrets = &libreswan.Tree{Root: l.setup.Secrets}
+	l.awaitWhole(l.secrets)
+	l.secretsStamp = l.secrets.Stamp()
 	l.findLeftoverLink()
 	l.hideLink()
 	l.acrossFlush(func() {
@@ -148,12 +158,7 @@ func (l *life) launch() (err error) {
 	var ctx context.Context
 	ctx, l.stopWork = context.WithCancel(l.ctx)
 	l.work.Go(func() {
-		answering := l.awaitAnswer(ctx)
-		for answering && !l.replay(ctx) {
-			// A pluto that is dying ends this, and the probe sees to one that isn't.
-			answering = sleep(ctx, time.Second)
-		}
-		if answering {
+		if l.awaitAnswer(ctx) && l.replayUntilDone(ctx) {
 			l.current.Store(l)
 			l.gate.Open(l.client)
 			close(l.ready)
@@ -191,9 +196,8 @@ func (l *life) spawn() error {
 		go listener.Serve(l.child.Pid, l.board.Metrics.Vetoed)
 	}
 	// A core file has every key in it, and would by default land in the run directory.
-	var core unix.Rlimit
-	if !l.setup.DumpsCore && unix.Getrlimit(unix.RLIMIT_CORE, &core) == nil {
-		_ = unix.Prlimit(l.child.Pid, unix.RLIMIT_CORE, &unix.Rlimit{Max: core.Max}, nil) // fails only if it has already ended
+	if !l.setup.DumpsCore {
+		l.child.ForbidCore()
 	}
 	l.log = followLog(reader, l.Log.Named("pluto"), l.heed)
 	if err := l.lock.NoteChild(l.child.Pid); err != nil {
@@ -246,6 +250,10 @@ func (l *life) judge() outcome {
 	}
 	out.exit = l.child.Wait()
 	l.log.drain()
+	// A pluto that ends by another signal than ours had crashed already, and was slow over its core dump.
+	if killed && ours.cause == health.CauseHang && out.exit.Signal != 0 && out.exit.Signal != unix.SIGKILL {
+		killed = false
+	}
 	switch {
 	case killed && ours.evidence != nil:
 		out.Evidence = ours.evidence
@@ -260,6 +268,9 @@ func (l *life) judge() outcome {
 		if l.client.Heard().IsZero() && out.exit.Code != 0 {
 			out.refusal = &StartError{Code: out.exit.Code, Message: out.Detail + ": " + l.log.lastWords(l.setup.LogFile)}
 		}
+	}
+	if fatal := l.log.fatalLine(l.setup.LogFile); fatal != "" && !killed && out.refusal == nil {
+		out.Detail += ": " + fatal
 	}
 	out.Evidence.Requests, out.Evidence.Log = l.client.Recent(), l.log.tail()
 	if out.Cause == health.CauseOperator {

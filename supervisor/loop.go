@@ -12,6 +12,7 @@ import (
 
 	"pluto-supervisor/health"
 	"pluto-supervisor/internal/libreswan"
+	"pluto-supervisor/internal/watch"
 	"pluto-supervisor/internal/whack"
 	"pluto-supervisor/state"
 )
@@ -27,8 +28,12 @@ type loop struct {
 	retry <-chan time.Time
 	// refusal is why clients are turned away, and inputs are the files whose change could end that.
 	refusal     error
-	inputs      []*libreswan.Tree
+	inputs      watch.Files
 	inputsStamp string
+	// mended is closed by such a change, during the back-off after a refusal, unless stopWatching is called first.
+	mended       <-chan struct{}
+	stopWatching func()
+	crashes      crashLoop
 	// waiters want to know when pluto is ready again.
 	waiters   []chan error
 	everReady bool
@@ -49,32 +54,30 @@ func (l *loop) run(ctx context.Context) (keep bool, err error) {
 	defer shrink.Stop()
 	for l.start(ctx); ; {
 		var ready, ended <-chan struct{}
-		var poll <-chan time.Time
-		if l.life == nil {
-			poll = time.After(200 * time.Millisecond)
-		} else if ended = l.life.ended; l.life.readyAt.IsZero() {
-			ready = l.life.ready
+		if l.life != nil {
+			ended = l.life.ended
+			if l.life.readyAt.IsZero() {
+				ready = l.life.ready
+			}
 		}
 		select {
 		case <-ready:
 			l.becameReady()
 		case <-ended:
-			if done, err := l.recover(); done {
+			if done, err := l.recover(ctx); done {
 				return err != nil, err
 			}
 		case <-l.retry:
 			l.start(ctx)
-		case <-poll:
-			if l.refusal != nil && l.stampInputs() != l.inputsStamp {
-				l.start(ctx)
-			}
+		case <-l.mended:
+			l.start(ctx)
 		case done := <-l.restarts:
 			l.restartNow(ctx, done)
 		case l.shutdown = <-l.stops:
 			return l.shutdown.Ops.Has(whack.LeaveState), nil
 		case sig := <-l.signals:
 			if sig != unix.SIGHUP { // which pluto ignores too
-				return l.keepsOn(sig), nil
+				return l.keepsOn(ctx, sig), nil
 			}
 		case <-shrink.C:
 			debug.FreeOSMemory()
@@ -82,14 +85,29 @@ func (l *loop) run(ctx context.Context) (keep bool, err error) {
 		case <-tick.C:
 			l.beat()
 			tick.Reset(untilPulse(interval))
+			if l.life != nil && !l.life.readyAt.IsZero() && l.crashes.outlasted(time.Since(l.life.readyAt)) {
+				l.problem(health.ProblemCrashLoop, nil)
+			}
 			if l.lock.Gone() {
-				return !l.TeardownOnStop, fmt.Errorf("the run directory %s has been removed", l.Dir)
+				return l.OnStop == OnStopKeep, fmt.Errorf("the run directory %s has been removed", l.Dir)
 			}
 		}
 	}
 }
 
-func (l *loop) keepsOn(sig os.Signal) bool { return sig == unix.SIGUSR1 || !l.TeardownOnStop }
+// keepsOn reports whether the tunnels stay after a signal to stop.
+func (l *loop) keepsOn(ctx context.Context, sig os.Signal) bool {
+	if sig == unix.SIGUSR1 || l.OnStop != OnStopSystemd {
+		return sig == unix.SIGUSR1 || l.OnStop == OnStopKeep
+	}
+	ctx, cancel := context.WithTimeout(ctx, 20*time.Second)
+	defer cancel()
+	ordered, err := l.systemd.StopIsOrdered(ctx)
+	if err != nil {
+		l.Log.Warn(`systemd doesn't say whether this is a stop or a restart, so the tunnels are kept; "pluto-supervisor cleanup" removes them`, "error", err)
+	}
+	return !ordered
+}
 
 func (l *loop) enter(next health.State) {
 	l.board.Update(func(f *health.Facts) {
@@ -104,18 +122,15 @@ func (l *loop) enter(next health.State) {
 	l.tellSystemd()
 }
 
-func (l *loop) stampInputs() string {
-	stamp := l.Install.Stamp()
-	for _, tree := range l.inputs {
-		stamp += tree.Stamp()
-	}
-	return stamp
-}
-
 func (l *loop) start(ctx context.Context) {
+	if l.mended != nil {
+		l.stopWatching()
+		l.mended = nil
+	}
+	// Otherwise the last stamp stays, which spares a recovery the work. At worst that makes one try too many.
 	if l.refusal != nil || !l.everReady {
-		l.inputs = []*libreswan.Tree{{Root: l.setup.Config}, {Root: l.setup.Secrets}}
-		l.inputsStamp = l.stampInputs()
+		l.inputs = watch.Join{l.Install, &libreswan.Tree{Root: l.setup.Config}, &libreswan.Tree{Root: l.setup.Secrets}}
+		l.inputsStamp = l.inputs.Stamp()
 	}
 	next := health.Starting
 	if l.everReady {
@@ -148,7 +163,7 @@ func (l *loop) answerWaiters(err error) {
 }
 
 // recover deals with the end of a life, and reports whether that is the supervisor's end too.
-func (l *loop) recover() (bool, error) {
+func (l *loop) recover(ctx context.Context) (bool, error) {
 	life := l.life
 	l.life = nil
 	out := life.outcome
@@ -160,7 +175,8 @@ func (l *loop) recover() (bool, error) {
 	if e.readyFor > 0 && life.client.Protocol == nil && out.Cause == health.CauseExit && out.exit.Code == 0 {
 		return true, nil
 	}
-	if out.refusal != nil && !l.everReady && l.Started != nil {
+	// Whoever waits for our start, be it a script or systemctl, hears of a refusal at once, as they would from pluto.
+	if awaited := l.Started != nil || l.OnStop == OnStopSystemd; out.refusal != nil && !l.everReady && awaited {
 		return true, out.refusal
 	}
 	delay, refuse := l.history.after(e)
@@ -179,6 +195,7 @@ func (l *loop) recover() (bool, error) {
 		if out.refusal == nil {
 			l.board.Recover(out.Recovery)
 			l.Log.Warn(out.Detail+"; keeping its tunnels and starting another", "cause", string(out.Cause), "in", delay)
+			l.problem(health.ProblemCrashLoop, l.crashes.after(out.Recovery))
 		}
 		l.bridge()
 	}
@@ -189,6 +206,7 @@ func (l *loop) recover() (bool, error) {
 		why := fmt.Errorf("pluto can't start: %w", l.refusal)
 		l.gate.Refuse(why)
 		l.answerWaiters(why)
+		l.mended, l.stopWatching = l.awaitMending(ctx, l.inputs, l.inputsStamp)
 	}
 	return false, nil
 }
@@ -200,6 +218,9 @@ func (l *loop) restartNow(ctx context.Context, done chan error) {
 		e.Fenced, e.Strikes = false, 0
 		return true
 	})
+	if ready := l.current.Load(); ready != nil {
+		ready.forgetLostSettings()
+	}
 	if l.life != nil {
 		l.life.end(&verdict{health.CauseOperator, "an operator asked for a restart", nil})
 		return

@@ -62,6 +62,8 @@ func Hold(ctx context.Context, log hclog.Logger, keepFor time.Duration) error {
 		return err
 	}
 	hold := &state.Hold{Prune: true, Opened: func(port xfrm.Port, _ *xfrm.EncapSocket) { log.Info("holding a NAT-T port", "port", port.String()) }}
+	// Beside a daemon that binds the wildcard address as we do, our socket would take its IKE packets.
+	hold.ServeStock = func() bool { return !xfrm.IKEOnWildcard() }
 	log.Info("holding", "keep_for", keepFor)
 	// A pluto that is just starting has no socket yet, and no SA either; so one look is enough.
 	abandoned := func() bool { return !xfrm.IKEListening() }

@@ -36,7 +36,7 @@ func orphans(roster *state.Roster, before, after []whack.State) (found []whack.C
 
 // adopt enters a debt for each orphan that is meant to be up.
 func (l *life) adopt(before, after []whack.State) {
-	if !l.build.version.Before5() {
+	if !l.build.Version.Before5() {
 		return
 	}
 	for _, c := range orphans(l.roster, before, after) {

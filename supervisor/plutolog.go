@@ -21,10 +21,17 @@ const (
 
 // A plutoLog passes pluto's output on to the user, and remembers its end.
 type plutoLog struct {
-	done chan struct{}
+	done     chan struct{}
+	readFile sync.Once
 
 	mu    sync.Mutex
 	lines []string
+	// fatal is kept apart, since the teardown that follows it can log thousands of lines.
+	fatal string
+}
+
+func isFatal(line string) bool {
+	return strings.Contains(line, "FATAL") || strings.Contains(line, "ASSERTION FAILED") || strings.Contains(line, "ABORT:")
 }
 
 // logPipe makes a pipe that stays out of Go's poller, which would wake for each line.
@@ -89,7 +96,11 @@ func (log *plutoLog) keep(line string) {
 	}
 	log.mu.Lock()
 	defer log.mu.Unlock()
-	log.lines = append(log.lines[max(0, len(log.lines)-keptLines+1):], line[:min(len(line), keptLineBytes)])
+	line = line[:min(len(line), keptLineBytes)]
+	log.lines = append(log.lines[max(0, len(log.lines)-keptLines+1):], line)
+	if isFatal(line) {
+		log.fatal = line
+	}
 }
 
 // drain waits for a dead pluto's last lines, but not for a daemon that has inherited the pipe.
@@ -106,21 +117,39 @@ func (log *plutoLog) tail() []string {
 	return slices.Clone(log.lines)
 }
 
-// lastWords is why pluto says that it could not start, here or at the end of its log file.
+// fatalLine is the line in which an ended pluto gave the reason, here or in its log file, or nothing.
+func (log *plutoLog) fatalLine(logFile string) string {
+	log.readFile.Do(func() { log.keepEndOf(logFile) })
+	log.mu.Lock()
+	defer log.mu.Unlock()
+	return log.fatal
+}
+
+// lastWords is why pluto says that it could not start.
 func (log *plutoLog) lastWords(logFile string) string {
-	if info, err := os.Stat(logFile); err == nil && info.Mode().IsRegular() && len(log.tail()) == 0 {
-		if file, err := os.Open(logFile); err == nil {
-			defer file.Close()
-			const end = 4 << 10
-			text, _ := io.ReadAll(io.NewSectionReader(file, max(0, info.Size()-end), end))
-			for line := range strings.Lines(string(text)) {
-				log.keep(strings.TrimSpace(line))
-			}
-		}
+	if fatal := log.fatalLine(logFile); fatal != "" {
+		return fatal
 	}
 	lines := log.tail()
-	if fatal := slices.IndexFunc(lines, func(line string) bool { return strings.Contains(line, "FATAL") }); fatal >= 0 {
-		return lines[fatal]
-	}
 	return strings.Join(lines[max(0, len(lines)-3):], "; ")
+}
+
+// keepEndOf takes in the end of what the last pluto wrote to its log file, if it had one.
+func (log *plutoLog) keepEndOf(logFile string) {
+	const end = 256 << 10
+	info, err := os.Stat(logFile)
+	failedBeforeOpeningIt := len(log.tail()) > 0
+	if err != nil || !info.Mode().IsRegular() || failedBeforeOpeningIt {
+		return
+	}
+	file, err := os.Open(logFile)
+	if err != nil {
+		return
+	}
+	defer file.Close()
+	data, _ := io.ReadAll(io.NewSectionReader(file, max(0, info.Size()-end), end))
+	text := string(data)
+	for line := range strings.Lines(text[max(0, strings.LastIndex(text, "Starting Pluto")):]) {
+		log.keep(strings.Clone(strings.TrimSpace(line)))
+	}
 }

@@ -14,8 +14,8 @@ import (
 
 // A build is one installed Libreswan, as we have measured it.
 type build struct {
-	stamp   string
-	version libreswan.Version
+	libreswan.Release
+	stamp string
 	// protocol is nil if calibration failed, and err then says why.
 	protocol *whack.Protocol
 	err      error
@@ -37,7 +37,7 @@ func (s *supervisor) installed(ctx context.Context) (*build, error) {
 		return last, nil
 	}
 	var versionErr error
-	b.version, versionErr = s.Install.Version(ctx)
+	b.Release, versionErr = s.Install.Release(ctx)
 	b.protocol, b.err = whack.Calibrate(ctx, s.Install, s.Dir.Recorder())
 	if ctx.Err() != nil {
 		return nil, context.Cause(ctx)
@@ -63,17 +63,18 @@ func (l *life) preflight() error {
 	if l.build == nil {
 		return err
 	}
-	if err := errors.Join(err, l.openGate()); err != nil {
+	if err := errors.Join(err, l.openGate(l.build.protocol)); err != nil {
 		return err
 	}
 	l.preserve = l.choosePreserve()
-	l.board.Update(func(f *health.Facts) { f.Pluto.Version, f.Preserve = string(l.build.version), string(l.preserve) })
+	l.board.Update(func(f *health.Facts) { f.Pluto.Version, f.Preserve = string(l.build.Version), string(l.preserve) })
 	l.problem(health.ProblemUpgrade, nil)
 	if err = l.build.err; err != nil {
 		err = fmt.Errorf("the gate is a plain relay, so connections declared at run time won't outlive pluto: calibration failed: %w", err)
 	}
 	l.problem(health.ProblemCalibration, err)
 
+	l.awaitWhole(&l.configTree)
 	if stamp := l.configTree.Stamp() + l.build.stamp; stamp != l.configStamp || l.history.unready > 0 || l.ledger.Globals().Reload {
 		if err := l.Install.CheckConfig(l.ctx, l.PlutoArgs); err != nil {
 			return err
@@ -83,7 +84,8 @@ func (l *life) preflight() error {
 			return err
 		}
 		l.setup, l.configStamp = setup, stamp
-		l.problem(health.ProblemPreflight, l.Install.PrepareKernel(l.ctx, setup, l.build.version))
+		l.checkCapabilities()
+		l.problem(health.ProblemPreflight, l.Install.PrepareKernel(l.ctx, setup, l.build.Version))
 	}
 	if err := l.Install.EnsureNSS(l.ctx, l.setup); err != nil {
 		return err
@@ -92,12 +94,12 @@ func (l *life) preflight() error {
 	return context.Cause(l.ctx)
 }
 
-func (l *life) openGate() error {
-	socket, err := l.gate.Listen(l.Dir.Gate(), l.build.protocol, l.inheritedGate)
-	if err == nil && socket != l.gateSocket {
-		l.gateSocket, l.inheritedGate, l.gateStored = socket, nil, l.systemd.Store(gateName, socket)
+func (l *life) checkCapabilities() {
+	missing, err := libreswan.MissingCapabilities(l.build.Release, l.setup)
+	for _, c := range missing {
+		err = errors.Join(err, fmt.Errorf("%v: add that capability", c))
 	}
-	return err
+	l.problem(health.ProblemCapabilities, err)
 }
 
 func (l *life) choosePreserve() Preserve {
@@ -107,7 +109,7 @@ func (l *life) choosePreserve() Preserve {
 		l.builds.vetoCheck = sync.OnceValue(veto.Check)
 	}
 	switch {
-	case l.build.version.Before5():
+	case l.build.Version.Before5():
 		choice = preserveUnneeded
 	case choice == PreserveRestore || choice == PreserveOff:
 	case l.builds.vetoCheck() == nil:

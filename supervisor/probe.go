@@ -6,13 +6,16 @@ import (
 
 	"pluto-supervisor/health"
 	"pluto-supervisor/internal/proc"
+	"pluto-supervisor/internal/whack"
 )
 
 // probe asks pluto, one probe at a time, whether it lives, and ends the life if it has hung.
+// A kill needs proof, so time counts against pluto only while we can both ask it and look at it.
 func (l *life) probe() {
 	step := min(l.ProbeInterval, l.ProbeTimeout/2, time.Second)
 	watch := health.HangWatch{Timeout: l.ProbeTimeout}
 	var answer chan error
+	var awaited proc.Awaited
 	for asked := time.Now(); l.ctx.Err() == nil; {
 		if answer == nil {
 			answer, asked = make(chan error, 1), time.Now()
@@ -21,7 +24,14 @@ func (l *life) probe() {
 		looked := time.Now()
 		select {
 		case err := <-answer:
-			if answer = nil; err == nil {
+			answer = nil
+			if whack.IsShortage(err) {
+				l.problem(health.ProblemResources, fmt.Errorf("pluto can't be probed, so a hang would go unseen: %w: raise the supervisor's limits", err))
+				sleep(l.ctx, step)
+				continue
+			}
+			l.problem(health.ProblemResources, nil)
+			if err == nil {
 				l.board.Metrics.Probed(time.Since(asked))
 				watch = health.HangWatch{Timeout: l.ProbeTimeout}
 				l.noteSilence(0)
@@ -32,7 +42,15 @@ func (l *life) probe() {
 			sleep(l.ctx, step)
 		case <-time.After(step):
 		}
-		sign := l.look(looked)
+		activity, err := proc.Observe(l.child.Pid)
+		if whack.IsShortage(err) {
+			continue
+		}
+		sign := health.Sign{
+			Heard: l.client.Heard().After(looked), Stat: activity.Stat, Children: activity.Children,
+			Waiting: activity.WaitEnds || activity.DumpingCore, MovedOn: activity.Awaited != awaited,
+		}
+		awaited = activity.Awaited
 		if why := watch.Look(step, sign); why != "" {
 			l.end(&verdict{health.CauseHang, "pluto " + why, evidence(sign)})
 		}
@@ -46,13 +64,6 @@ func (l *life) noteSilence(silence time.Duration) {
 		silence = 0
 	}
 	l.board.Update(func(f *health.Facts) { f.Silence = silence })
-}
-
-func (l *life) look(since time.Time) health.Sign {
-	sign := health.Sign{Heard: l.client.Heard().After(since)}
-	sign.Stat, _ = proc.ReadStat(l.child.Pid) // it may have just ended
-	sign.Children = proc.Children(l.child.Pid)
-	return sign
 }
 
 func evidence(sign health.Sign) *health.Evidence {

@@ -6,9 +6,11 @@ import (
 	"maps"
 	"os"
 	"slices"
+	"time"
 
 	"pluto-supervisor/health"
 	"pluto-supervisor/internal/libreswan"
+	"pluto-supervisor/internal/watch"
 	"pluto-supervisor/internal/whack"
 	"pluto-supervisor/state"
 )
@@ -37,20 +39,16 @@ func (l *life) refreshLedger() {
 			config := cmp.Or(e.Config, l.setup.Config)
 			byConfig[config] = append(byConfig[config], e)
 		case outdated:
-			recording := l.encodeAgain(recorder, e.Recording)
-			l.ledger.Update([]string{e.Name}, func(e *state.Entry) { e.Recording = recording })
+			if r, ok := l.encodeAgain(recorder, e.Args); ok {
+				recording := state.Recording{Requests: [][]byte{protocol.Definition(r)}, Build: protocol.Build, Args: e.Args}
+				l.ledger.Update([]string{e.Name}, func(e *state.Entry) { e.Recording = recording })
+			}
 		}
 	}
 	for config, entries := range byConfig {
 		l.readAgain(recorder, config, entries, reload)
 	}
-	settings := slices.Clone(l.ledger.Globals().Settings)
-	for i, setting := range settings {
-		if setting.Build != protocol.Build {
-			settings[i].Recording = l.encodeAgain(recorder, setting.Recording)
-		}
-	}
-	l.ledger.UpdateGlobals(func(g *state.Globals) { g.Settings = settings })
+	l.refreshSettings(recorder)
 	if reload {
 		l.ledger.Revise(func(e *state.Entry) bool {
 			e.Trapped = e.Trapped && e.Origin == state.FromWhack
@@ -59,25 +57,22 @@ func (l *life) refreshLedger() {
 	}
 }
 
-// encodeAgain has the installed whack repeat a client's command. If it can't, the recording stays as it is.
-func (l *life) encodeAgain(recorder whack.Recorder, old state.Recording) state.Recording {
+// encodeAgain has the installed whack repeat a client's command, if that is known.
+func (l *life) encodeAgain(recorder whack.Recorder, args libreswan.Args) (whack.Request, bool) {
 	l.progress()
-	if old.Args == nil {
-		return old
+	if args == nil {
+		return whack.Request{}, false
 	}
-	requests, err := recorder.Whack(l.ctx, old.Args)
+	requests, err := recorder.Whack(l.ctx, args)
 	if err != nil {
-		requests, err = recorder.Whack(l.ctx, libreswan.Args(old.Args).Renamed())
+		requests, err = recorder.Whack(l.ctx, args.Renamed())
 	}
 	if err != nil || len(requests) != 1 {
-		l.Log.Warn("the installed whack rejects a command that an earlier one took", "command", old.Args, "error", err)
-		return old
+		l.Log.Warn("the installed whack rejects a command that an earlier one took", "command", args, "error", err)
+		return whack.Request{}, false
 	}
 	r, err := l.build.protocol.Parse(requests[0])
-	if err != nil {
-		return old
-	}
-	return state.Recording{Requests: [][]byte{l.build.protocol.Definition(r)}, Build: l.build.protocol.Build, Args: old.Args}
+	return r, err == nil
 }
 
 // readAgain has addconn read connections by name. With dropMissing, those that the file no longer has are gone.
@@ -174,14 +169,26 @@ func (l *life) forgetMissing(ctx context.Context, roster *state.Roster, reload b
 	l.forget(gone, reload)
 }
 
+// keepLedgerTidy gathers the names of a second's requests, so that a config file is read once for all of them.
+func (l *life) keepLedgerTidy(ctx context.Context) {
+	for sleep(ctx, untilPulse(time.Second)) {
+		if names := l.untidy.take(); len(names) > 0 {
+			l.tidyLedger(ctx, names)
+		}
+	}
+}
+
 // tidyLedger compares the ledger with the config files. That keeps deleted connections from piling up, and
 // finds those that addconn read from a file that we can't see, which a restart must not take for removed.
 func (l *life) tidyLedger(ctx context.Context, names map[string]bool) {
 	files := map[string]map[string]bool{}
 	lacks := func(config, name string) bool {
 		if _, read := files[config]; !read {
+			tree := &libreswan.Tree{Root: config}
+			stamp := tree.Stamp()
 			sections, err := l.Install.Sections(ctx, config)
-			if _, statErr := os.Stat(config); err != nil && statErr == nil {
+			_, statErr := os.Stat(config)
+			if err != nil && statErr == nil || watch.BeingWritten(tree) || tree.Stamp() != stamp {
 				sections = nil // broken or half written, which tells nothing
 			}
 			files[config] = sections

@@ -3,6 +3,7 @@ package supervisor
 import (
 	"context"
 	"errors"
+	"fmt"
 	"slices"
 	"strings"
 	"time"
@@ -20,12 +21,33 @@ func (s *supervisor) progress() {
 	s.systemd.Extend()
 }
 
-// replay brings a new pluto to where the last one was, but for initiating, and reports whether pluto lived through that.
-// The gate is closed meanwhile, so we have pluto to ourselves.
-func (l *life) replay(ctx context.Context) bool {
+// replayUntilDone reports false if the life ends first. A pluto that is dying ends it, and the probe sees to one that hangs.
+func (l *life) replayUntilDone(ctx context.Context) bool {
+	// A pluto that dies cuts a replay short once, or twice if it is slow about it. More often, the cause is another.
+	const explainedByDeath = 2
+	for failures := 1; ; failures++ {
+		err := l.replay(ctx)
+		if err == nil {
+			l.reportLostSettings()
+			return true
+		}
+		l.Log.Debug("the replay was cut short", "error", err)
+		if failures > explainedByDeath && ctx.Err() == nil {
+			l.problem(health.ProblemReplay, fmt.Errorf("pluto runs, but can't be given its connections, which is tried again each second: %w", err))
+		}
+		if !sleep(ctx, time.Second) {
+			return false
+		}
+	}
+}
+
+// replay brings a new pluto to where the last one was, but for initiating. The gate is closed meanwhile, so we have pluto to ourselves.
+func (l *life) replay(ctx context.Context) error {
+	l.report.forgetRefusals()
 	globals := l.ledger.Globals()
 	err := l.awaitConfig(ctx)
 	l.closeTap()
+	l.pinSocket()
 	for _, step := range []func(context.Context) error{l.ensureListening, l.replaySettings, l.replayDefinitions} {
 		if err == nil {
 			err = step(ctx)
@@ -44,14 +66,13 @@ func (l *life) replay(ctx context.Context) bool {
 		_, err = l.client.Ask(ctx, whack.Unlisten, "")
 	}
 	if err = errors.Join(err, l.client.Probe(ctx)); err != nil {
-		l.Log.Debug("the replay was cut short", "error", err)
-		return false
+		return err
 	}
 	if globals.Reload {
 		l.ledger.UpdateGlobals(func(g *state.Globals) { g.Reload = false })
 	}
 	l.board.Update(func(f *health.Facts) { f.Deaf = globals.Deaf })
-	return true
+	return nil
 }
 
 // awaitConfig waits for the addconn that pluto forks to load its config file.
@@ -60,7 +81,9 @@ func (l *life) awaitConfig(ctx context.Context) error {
 	const patience = 30 * time.Second
 	defer l.showLink()
 	var cpu uint64
+	var awaited proc.Awaited
 	for began, active := time.Now(), time.Now(); time.Since(active) < patience; {
+		asked := time.Now()
 		reply, err := l.client.Ask(ctx, whack.ProcessStatus, "")
 		if err != nil || !strings.Contains(string(reply), "addconn") {
 			return err
@@ -69,13 +92,11 @@ func (l *life) awaitConfig(ctx context.Context) error {
 		if l.leftoverLink && xfrm.IKEListening() {
 			l.showLink()
 		}
-		var now uint64
-		for _, p := range append(proc.Children(l.child.Pid), l.look(began).Stat) {
-			now += p.CPU
-		}
-		// Our own questions cost pluto a tick now and then.
-		if now > cpu+5 {
-			cpu, active = now, time.Now()
+		cpuNow, awaitedNow := l.loadingWork()
+		// Our own questions cost pluto a tick now and then. Name lookups cost no CPU:
+		// addconn's show in what it waits for, and pluto's in how long it takes to answer.
+		if cpuNow > cpu+5 || awaitedNow != awaited || time.Since(asked) > time.Second {
+			cpu, awaited, active = cpuNow, awaitedNow, time.Now()
 			l.progress()
 		}
 		if !sleep(ctx, pollPause(began)) {
@@ -86,25 +107,38 @@ func (l *life) awaitConfig(ctx context.Context) error {
 	return nil
 }
 
+// loadingWork gives the CPU time of pluto and its addconn, and what addconn waits for.
+func (l *life) loadingWork() (cpu uint64, awaited proc.Awaited) {
+	// What can't be read counts as no work.
+	pluto, _ := proc.ReadStat(l.child.Pid)
+	children, _ := proc.Children(l.child.Pid)
+	cpu = pluto.CPU
+	for _, child := range children {
+		activity, _ := proc.Observe(child.Pid)
+		cpu, awaited = cpu+child.CPU, activity.Awaited
+	}
+	return cpu, awaited
+}
+
+// pinSocket keeps pluto within reach if a clean-up script removes its socket's file.
+func (l *life) pinSocket() {
+	if l.unpinSocket != nil {
+		return
+	}
+	var err error
+	if l.unpinSocket, err = l.client.Pin(); err != nil {
+		l.Log.Debug("pluto is reached by its socket's name alone", "error", err)
+	}
+}
+
 // ensureListening reads the roster of a pluto that listens. Its addconn has told it to, unless that failed.
 func (l *life) ensureListening(ctx context.Context) error {
 	listing, err := l.listAll(ctx)
-	if err != nil || listing.Listening {
+	if err != nil || len(listing.Interfaces) > 0 {
 		return err
 	}
 	if _, err = l.client.Ask(ctx, whack.Listen, ""); err == nil {
 		_, err = l.listAll(ctx)
-	}
-	return err
-}
-
-func (l *life) replaySettings(ctx context.Context) (err error) {
-	for _, setting := range l.ledger.Globals().Settings {
-		for _, data := range setting.Requests {
-			if err == nil && setting.Build == l.buildID() {
-				_, err = l.client.Do(ctx, whack.Request{Ops: whack.Key, Bytes: data})
-			}
-		}
 	}
 	return err
 }
@@ -158,6 +192,7 @@ func (l *life) listAll(ctx context.Context) (whack.Listing, error) {
 		listing.Connections[i].Up = c.Up || l.held.has(c.Name)
 	}
 	l.roster = state.NewRoster(listing.Connections)
+	l.addresses.notePluto(listing.Interfaces)
 	l.ledger.Enrol(l.roster)
 	l.rosterSerial = l.ledger.Serial()
 	return listing, nil
@@ -180,7 +215,7 @@ func (l *life) runSteps(ctx context.Context, steps []state.Step) (taken bool, er
 		l.progress()
 		if r, refusal := requests[i], reply.Err(); refusal != nil {
 			l.Log.Warn("pluto rejects a request that an earlier one took", "request", r.String(), "error", refusal)
-			l.report.noteRefusal(r.Name, refusal)
+			l.report.noteRefusal(r, refusal)
 			taken = false
 		} else if r.Ops == whack.Add {
 			l.replayed[r.Name] = reply

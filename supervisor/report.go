@@ -27,7 +27,7 @@ type surveyResult struct {
 type reporter struct {
 	sync.Mutex
 	survey   surveyResult
-	refusals map[string]error
+	refusals map[string]refusal
 	// Byte counts go on across rekeys and restarts: counted has each SA's last reading, totals each connection's sum.
 	counted map[state.Usage]uint64
 	totals  map[string]traffic
@@ -41,16 +41,32 @@ func (r *reporter) noteSurvey(result surveyResult) {
 	r.survey = result
 }
 
-// noteRefusal remembers why pluto would not take a connection back, or with nil forgets it.
-func (r *reporter) noteRefusal(name string, why error) {
+// A refusal is why pluto would not take a request of the replay.
+type refusal struct {
+	op  whack.Op
+	why error
+}
+
+// noteRefusal keeps the first for each connection, since the later ones follow from it.
+func (r *reporter) noteRefusal(request whack.Request, why error) {
 	r.Lock()
 	defer r.Unlock()
-	if r.refusals == nil {
-		r.refusals = map[string]error{}
+	if r.refusals[request.Name].why == nil {
+		r.refusals[request.Name] = refusal{request.Ops, why}
 	}
-	if r.refusals[name] = why; why == nil {
-		delete(r.refusals, name)
-	}
+}
+
+func (r *reporter) forgetRefusal(name string) {
+	r.Lock()
+	defer r.Unlock()
+	delete(r.refusals, name)
+}
+
+// forgetRefusals comes before each replay.
+func (r *reporter) forgetRefusals() {
+	r.Lock()
+	defer r.Unlock()
+	r.refusals = map[string]refusal{}
 }
 
 // facts is all that is known of one connection.
@@ -63,7 +79,7 @@ type facts struct {
 	negotiating, owed, stale bool
 	wedged                   time.Time
 	unanswered               gate.Unanswered
-	refusal                  error
+	refusal                  refusal
 }
 
 // describe gives a connection's line of the status, but for its bytes.
@@ -83,9 +99,11 @@ func (f facts) describe() health.Connection {
 		c.State, c.Detail = health.Stuck, "not loaded: pluto did not take it from the config; see its log"
 		if f.stale {
 			c.Detail = "not loaded: it can't be encoded for this build of Libreswan; declare it again"
-		} else if f.refusal != nil {
-			c.Detail = "not loaded: " + f.refusal.Error()
+		} else if f.refusal.why != nil {
+			c.Detail = "not loaded: " + f.refusal.why.Error()
 		}
+	case f.surveyed && f.refusal.op == whack.Route && !f.observed.Policy:
+		c.State, c.Detail = health.Stuck, "not routed: "+f.refusal.why.Error()
 	case !f.wedged.IsZero():
 		c.State, c.Detail, c.Since = health.Stuck, "its exchange has no timer", cmp.Or(c.Since, f.wedged)
 	case len(f.observed.Peers) > 0 && !f.bridged:
@@ -94,6 +112,9 @@ func (f facts) describe() health.Connection {
 		c.State = health.Negotiating
 	case f.observed.Policy || f.closed:
 		c.State = health.Routed
+	}
+	if c.Detail == "" && f.refusal.why != nil && f.refusal.op != whack.Route {
+		c.Detail = fmt.Sprintf("pluto refused the replay's %v: %v", f.refusal.op, f.refusal.why)
 	}
 	if !f.surveyed {
 		c.Detail = cmp.Or(c.Detail, "waiting for pluto")

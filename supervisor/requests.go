@@ -5,6 +5,7 @@ import (
 	"errors"
 	"fmt"
 	"slices"
+	"strings"
 	"sync"
 	"time"
 
@@ -52,6 +53,9 @@ func (o gateOwner) Prepare(ctx context.Context, pluto *whack.Client, r whack.Req
 		o.Commit(r, gate.Caller{}, "")
 		return whack.Line(whack.CodeLog, fmt.Sprintf("pluto-supervisor: forgot %q, which was not loaded", r.Name)), nil
 	}
+	if r.Ops.Has(whack.Add) {
+		l.pickUpAddressOf(ctx, r)
+	}
 	if r.Ops.Has(whack.Replace) { // 4.x's whack has no way to ask for an interface
 		l.hideLink()
 	}
@@ -63,11 +67,27 @@ func (o gateOwner) Prepare(ctx context.Context, pluto *whack.Client, r whack.Req
 		delete(l.replayed, r.Name)
 		return added, nil
 	}
-	if _, err := pluto.Submit(ctx, pluto.Protocol.Request(whack.Delete, r.Name, "")); err != nil {
+	// Pluto takes no second connection of one name, so the replayed one has to go first. It must not go for one that pluto rejects.
+	if rejection, err := tryDefinition(ctx, pluto, r); rejection != "" || err != nil {
+		return rejection, err
+	}
+	_, err := pluto.Submit(ctx, pluto.Protocol.Request(whack.Delete, r.Name, ""))
+	return "", err
+}
+
+// tryDefinition loads a connection under another name for a moment. If pluto rejects it, it returns that reply, with the true name.
+func tryDefinition(ctx context.Context, pluto *whack.Client, add whack.Request) (rejection whack.Reply, err error) {
+	const trialName = "pluto-supervisor.trial"
+	reply, err := pluto.Submit(ctx, pluto.Protocol.AddAs(add, trialName))
+	if err != nil {
 		return "", err
 	}
-	o.ledger.Record(state.Told{Ops: whack.Delete, Name: r.Name})
-	return "", nil
+	// A duplicate is left from an earlier attempt at this request, whose delete could not be sent.
+	if !reply.Added() && !reply.HasCode(whack.CodeDuplicateName) {
+		return whack.Reply(strings.ReplaceAll(string(reply), trialName, add.Name)), nil
+	}
+	_, err = pluto.Submit(ctx, pluto.Protocol.Request(whack.Delete, trialName, ""))
+	return "", err
 }
 
 // Commit enters a request in the kernel and the ledger.
@@ -81,17 +101,24 @@ func (o gateOwner) Commit(r whack.Request, from gate.Caller, reply whack.Reply) 
 	if len(from.Args) > 0 {
 		told.Args = from.Args[1:]
 	}
-	if r.Ops.Has(whack.Add | whack.Key | whack.Debug) {
+	if r.Ops.Has(whack.Add) {
 		told.Definition = protocol.Definition(r)
+	}
+	if r.Ops.Has(whack.Key | whack.Debug) {
+		told.Setting = protocol.Setting(r)
 	}
 	if r.Ops.Has(whack.Key) {
 		told.KeyID = string(protocol.KeyID(r))
 	}
-	if r.Ops.Has(whack.Add | whack.Delete) {
+	// An add that pluto rejects leaves the connection as it was.
+	redefined := r.Ops.Has(whack.Delete|whack.Replace) || r.Ops.Has(whack.Add) && reply.Added()
+	if redefined {
 		delete(l.replayed, r.Name)
-		o.report.noteRefusal(r.Name, nil)
 	}
-	if r.Ops.Has(whack.Add | whack.Delete | whack.Down) {
+	if redefined || r.Ops.Has(whack.Unroute) {
+		o.report.forgetRefusal(r.Name)
+	}
+	if redefined || r.Ops.Has(whack.Down) {
 		l.held.drop(r.Name, o.ledger)
 	}
 	if r.Ops.Has(whack.Replace | whack.Delete) {

@@ -4,7 +4,6 @@ import (
 	"context"
 	"errors"
 	"fmt"
-	"time"
 
 	"pluto-supervisor/health"
 	"pluto-supervisor/internal/whack"
@@ -27,7 +26,7 @@ func (l *loop) stop(ctx context.Context, keep bool) error {
 		err = l.teardown(ctx)
 	}
 	// In systemd's store the gate goes on listening, and the next supervisor answers those who called meanwhile.
-	err = errors.Join(err, l.lock.Vacate(!keep || !l.gateStored))
+	err = errors.Join(err, l.lock.Vacate(!keep || !l.gateIsStored()))
 	// A client that sees its shutdown end may start another pluto at once.
 	l.lock.Close()
 	close(l.stopped)
@@ -41,7 +40,7 @@ func (l *loop) stop(ctx context.Context, keep bool) error {
 func (l *loop) endLife() {
 	if l.life != nil {
 		l.life.end(errStopping)
-		<-l.life.ended
+		l.awaitProcess(func() { <-l.life.ended })
 	}
 	l.gate.Refuse(errStopping)
 }
@@ -49,27 +48,31 @@ func (l *loop) endLife() {
 // teardown lets pluto tell the peers and run the updown scripts, if it can, and removes whatever is left.
 func (l *loop) teardown(ctx context.Context) error {
 	if life := l.current.Load(); life != nil {
-		life.settle()
-		l.gate.Refuse(errStopping)
-		// First, so that being killed in the midst of this revives nothing.
-		_ = l.ledger.Clear()
-		life.acrossFlush(func() {
-			if _, err := life.client.Protocol.Parse(l.shutdown.Bytes); err != nil {
-				l.shutdown = life.client.Protocol.Request(whack.Shutdown, "", "")
-			}
-			l.farewell, _ = life.client.Do(life.ctx, l.shutdown) // if it hangs instead, the probe ends its life
-			for {
-				select {
-				case <-life.child.Done():
-					return
-				case <-time.After(time.Second):
-					l.systemd.Extend()
-				}
-			}
-		})
+		l.awaitProcess(func() { l.shutDownPluto(life) })
 	}
 	l.endLife()
-	var err error
-	l.workOnKernel(func() { _, err = l.keeper.Teardown(false) })
-	return errors.Join(err, l.ledger.Clear(), l.Install.StopNFLog(ctx, l.setup))
+	var kernelErr, nflogErr error
+	l.workOnKernel(func() { _, kernelErr = l.keeper.Teardown(false) })
+	ledgerErr := l.ledger.Clear()
+	l.awaitProcess(func() { nflogErr = l.Install.StopNFLog(ctx, l.setup) })
+	return errors.Join(kernelErr, ledgerErr, nflogErr)
+}
+
+// shutDownPluto returns when pluto has ended. If it hangs instead, the probe ends it.
+func (l *loop) shutDownPluto(life *life) {
+	life.settle()
+	l.gate.Refuse(errStopping)
+	// First, so that being killed in the midst of this revives nothing.
+	_ = l.ledger.Clear()
+	if l.shutdown.Bytes == nil || !life.client.Protocol.Understands(l.shutdown) {
+		l.shutdown = life.client.Protocol.Request(whack.Shutdown, "", "")
+	}
+	life.acrossFlush(func() {
+		var err error
+		l.farewell, err = life.client.Do(life.ctx, l.shutdown)
+		if errors.Is(err, whack.ErrUnsent) {
+			life.end(errStopping) // pluto hasn't heard, and goes on answering the probe
+		}
+		<-life.child.Done()
+	})
 }

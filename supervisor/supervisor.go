@@ -18,14 +18,13 @@ import (
 	"pluto-supervisor/health"
 	"pluto-supervisor/internal/gate"
 	"pluto-supervisor/internal/libreswan"
+	"pluto-supervisor/internal/proc"
 	"pluto-supervisor/internal/rundir"
+	"pluto-supervisor/internal/watch"
 	"pluto-supervisor/internal/whack"
 	"pluto-supervisor/internal/xfrm"
 	"pluto-supervisor/state"
 )
-
-// gateName is the gate's name in systemd's descriptor store. The others there are held NAT-T sockets.
-const gateName = "gate"
 
 type supervisor struct {
 	Config
@@ -37,6 +36,9 @@ type supervisor struct {
 	gate    *gate.Gate
 	board   *health.Board
 	systemd health.Systemd
+	watcher *watch.Watcher
+	shares  descriptorShares
+	sockets sockets
 
 	// current is the life whose pluto is ready, if any.
 	current atomic.Pointer[life]
@@ -45,15 +47,14 @@ type supervisor struct {
 	// untidy has the names that tidyLedger should look at.
 	untidy   nameSet
 	stopping atomic.Bool
+	// addressesChanged is set by the kernel's events, and cleared by whoever reads the host's addresses.
+	addressesChanged atomic.Bool
 
 	// Only the goroutine of a life, or the loop between lives, uses these.
-	setup         libreswan.Setup
-	configTree    libreswan.Tree
-	configStamp   string
-	inheritedGate net.Listener
-	gateSocket    *net.UnixListener
-	gateStored    bool
-	lastCure      time.Time
+	setup       libreswan.Setup
+	configTree  libreswan.Tree
+	configStamp string
+	lastCure    time.Time
 
 	// To the loop.
 	signals  chan os.Signal
@@ -115,7 +116,11 @@ func Run(config Config) error {
 	signal.Notify(s.signals, unix.SIGTERM, unix.SIGINT, unix.SIGUSR1, unix.SIGHUP)
 	signal.Notify(make(chan os.Signal, 1), unix.SIGPIPE) // a log that nobody reads any more must not end us
 
-	var err error
+	descriptors, err := proc.SetFileLimit()
+	if err != nil {
+		return err
+	}
+	s.shares = shareDescriptors(descriptors)
 	if s.kernel, err = xfrm.Open(); err != nil {
 		return err
 	}
@@ -130,31 +135,42 @@ func Run(config Config) error {
 		if public, err = net.Listen("tcp", s.Listen); err != nil {
 			return fmt.Errorf("--listen: %w: choose a free address, such as 127.0.0.1:9642", err)
 		}
-		defer health.Serve(public, health.Handler(s.board, nil), s.Log)()
+		defer health.Serve(public, health.Handler(s.board, nil), s.shares.http, s.Log)()
 	}
 	if err := s.occupy(); err != nil {
 		return err
 	}
 	defer s.ledger.Close()
-	private, err := gate.ListenPrivate("unix", s.Dir.API())
-	if err != nil {
+	if err := s.openAPI(); err != nil {
 		return err
 	}
-	defer health.Serve(private, health.Handler(s.board, s.restart), s.Log)()
+	defer s.closeAPI()
 
 	ctx, cancel := context.WithCancel(context.Background())
 	defer cancel()
 	if err := xfrm.Watch(ctx, s.kernelEvent); err != nil {
 		return err
 	}
+	if s.WatchAddresses {
+		if err := xfrm.WatchAddresses(ctx, s.addressEvent); err != nil {
+			return err
+		}
+	}
 	s.Log.Info("supervising pluto", "version", s.Version, "rundir", string(s.Dir))
+	s.replaceLeftoverCurtain(ctx)
 	s.bridge()
 	if kept := len(s.keeper.Kept()); kept > 0 {
 		s.board.Recover(health.Recovery{Time: time.Now(), Cause: health.CauseTakeover, Detail: fmt.Sprintf("the supervisor started over %d kept tunnels, traps and shunts", kept)})
 	}
+	if s.watcher, err = watch.New(func() time.Duration { return untilPulse(time.Second) }); err != nil {
+		s.Log.Warn("changed files will be noticed up to a second later; raise fs.inotify.max_user_instances", "error", err)
+	}
+	defer s.watcher.Close()
 	var tending sync.WaitGroup
 	tendCtx, stopTending := context.WithCancel(ctx)
 	tending.Go(func() { s.tend(tendCtx) })
+	tending.Go(func() { s.keepRunDirectory(tendCtx) })
+	tending.Go(func() { s.keepStateStored(tendCtx) })
 
 	l := &loop{supervisor: s}
 	keep, err := l.run(ctx)
@@ -182,7 +198,7 @@ func (s *supervisor) occupy() error {
 	s.hold = &state.Hold{Opened: func(port xfrm.Port, socket *xfrm.EncapSocket) { s.systemd.Store(port.String(), socket.Conn()) }}
 	for _, file := range s.Inherited {
 		if file.Name() == gateName {
-			s.inheritedGate, err = net.FileListener(file)
+			s.sockets.inheritedGate, err = net.FileListener(file)
 		} else {
 			err = s.hold.Adopt(file)
 		}
@@ -197,7 +213,9 @@ func (s *supervisor) occupy() error {
 		OtherIKE: xfrm.IKEListening, Hold: s.hold,
 	})
 	s.problem(health.ProblemDamaged, errors.Join(ledgerErr, snapshotErr))
-	s.gate = gate.New(gate.Config{Owner: gateOwner{s}, Log: s.Log.Named("gate"), RequestTimeout: s.RequestTimeout, QueueTimeout: s.QueueTimeout})
+	s.gate = gate.New(gate.Config{
+		Owner: gateOwner{s}, Log: s.Log.Named("gate"), RequestTimeout: s.RequestTimeout, QueueTimeout: s.QueueTimeout, Descriptors: s.shares.gate,
+	})
 	return nil
 }
 

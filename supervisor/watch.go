@@ -3,86 +3,72 @@ package supervisor
 import (
 	"context"
 	"errors"
-	"fmt"
-	"net/netip"
-	"slices"
 	"time"
 
 	"pluto-supervisor/health"
-	"pluto-supervisor/internal/libreswan"
+	"pluto-supervisor/internal/watch"
 	"pluto-supervisor/internal/whack"
-	"pluto-supervisor/internal/xfrm"
 )
 
-// A debouncer reports a change once it has held for two looks in a row.
-type debouncer struct {
-	acted, last string
-}
+// This file acts on changes to Libreswan's files: its secrets, its config and its programs.
 
-func (d *debouncer) settled(now string) bool {
-	due := now == d.last && now != d.acted
-	if d.last = now; due {
-		d.acted = now
-	}
-	return due
-}
-
-// inputs are the stamps of what pluto reads when it starts, taken just before.
-type inputs struct {
-	secrets   libreswan.Tree
-	stamp     string
-	addresses string
-}
-
-func addressStamp() string {
-	addrs, _ := xfrm.Addresses() // a failure looks like a change, and --listen does no harm
-	return fmt.Sprint(slices.DeleteFunc(addrs, netip.Addr.IsLoopback))
-}
-
-// watchFiles looks once a second for changed secrets, addresses and programs.
-func (l *life) watchFiles(ctx context.Context) {
-	secrets, addresses := debouncer{acted: l.inputs.stamp}, debouncer{acted: l.inputs.addresses}
-	moved := newNudge()
-	if l.WatchAddresses {
-		if err := xfrm.WatchAddresses(ctx, moved.send); err != nil {
-			l.problem(health.ProblemKernel, err)
+// watchSecrets has pluto reread its secrets whenever they have changed and are whole.
+func (l *life) watchSecrets(ctx context.Context) {
+	follower := l.watcher.Follow(l.secrets)
+	defer follower.Close()
+	for known := l.secretsStamp; ; {
+		stamp, ok := follower.Await(ctx, known)
+		if !ok {
+			return
 		}
-		moved.send()
-	}
-	tell := func(op whack.Op, why string) {
-		l.Log.Info(why, "request", op.String())
-		_ = l.gate.Exclusive(ctx, func() error { // the next pluto reads everything anyway
-			_, err := l.client.Submit(ctx, l.client.Protocol.Request(op, "", ""))
+		_ = l.gate.Exclusive(ctx, func() error { // without success the change stays unknown, and comes round again
+			// The wait for our turn may have been long.
+			if l.secrets.Stamp() != stamp || watch.BeingWritten(l.secrets) {
+				return nil
+			}
+			l.Log.Info("the secrets have changed", "request", whack.RereadSecrets.String())
+			_, err := l.client.Submit(ctx, l.client.Protocol.Request(whack.RereadSecrets, "", ""))
+			if err == nil {
+				known = stamp
+			}
 			return err
 		})
-		l.rosterStale.Store(true)
-		l.resurvey.send()
-	}
-	for sleep(ctx, untilPulse(time.Second)) {
-		if l.WatchSecrets && secrets.settled(l.inputs.secrets.Stamp()) {
-			tell(whack.RereadSecrets, "the secrets have changed")
-		}
-		if l.WatchAddresses && (len(moved) > 0 || addresses.last != addresses.acted) {
-			if moved.clear(); addresses.settled(addressStamp()) && !l.ledger.Globals().Deaf {
-				tell(whack.Listen, "the local addresses have changed")
-			}
-		}
-		if l.Install.Stamp() != l.build.stamp {
-			l.problem(health.ProblemUpgrade, errUpgraded)
-		}
-		l.checkWritable()
-		if names := l.untidy.take(); len(names) > 0 {
-			l.tidyLedger(ctx, names)
-		}
 	}
 }
 
 var errUpgraded = errors.New(`Libreswan's programs have changed since pluto started: run "pluto-supervisor restart", which keeps the traffic`) //nolint:staticcheck // a name
 
-func (s *supervisor) checkWritable() {
-	err := errors.Join(s.ledger.WriteError(), s.keeper.SaveError())
-	if err != nil {
-		err = fmt.Errorf("connections will outlive pluto but not the supervisor, because its state can't be written: %w: make room in %s", err, s.Dir.State())
+// watchPrograms raises a problem once the installed programs are no longer the running pluto's.
+func (l *life) watchPrograms(ctx context.Context) {
+	follower := l.watcher.Follow(l.Install)
+	defer follower.Close()
+	if _, changed := follower.Await(ctx, l.build.stamp); changed {
+		l.problem(health.ProblemUpgrade, errUpgraded)
 	}
-	s.problem(health.ProblemUnwritable, err)
+}
+
+// awaitMending returns a channel that is closed once files no longer have that stamp, unless stop is called first.
+func (s *supervisor) awaitMending(ctx context.Context, files watch.Files, stamp string) (mended <-chan struct{}, stop func()) {
+	ctx, stop = context.WithCancel(ctx)
+	changed := make(chan struct{})
+	go func() {
+		follower := s.watcher.Follow(files)
+		defer follower.Close()
+		if _, ok := follower.Await(ctx, stamp); ok {
+			close(changed)
+		}
+	}()
+	return changed, stop
+}
+
+// awaitWhole keeps a pluto from starting on files that are only half written. A process may keep one open for good, so the wait has an end.
+func (l *life) awaitWhole(files watch.Files) {
+	const patience = 10 * time.Second
+	files.Stamp() // which finds the includes
+	for began := time.Now(); watch.BeingWritten(files) && sleep(l.ctx, 20*time.Millisecond); files.Stamp() {
+		if time.Since(began) > patience {
+			l.Log.Warn("a process keeps pluto's config or secrets open for writing; starting pluto on them as they are")
+			return
+		}
+	}
 }

@@ -35,8 +35,16 @@ func init() {
 // A usageError is a command line that makes no sense.
 type usageError struct{ error }
 
+const variablePrefix = "PLUTO_SUPERVISOR"
+
 func newParser(c *cli) (*kong.Kong, error) {
-	return kong.New(c, kong.Name(name), kong.Description(summary), kong.DefaultEnvars("PLUTO_SUPERVISOR"),
+	// An empty variable is one that isn't set, as a template or an environment file leaves it. Kong would take it for a value.
+	for _, entry := range os.Environ() {
+		if variable, value, _ := strings.Cut(entry, "="); value == "" && strings.HasPrefix(variable, variablePrefix+"_") {
+			os.Unsetenv(variable)
+		}
+	}
+	return kong.New(c, kong.Name(name), kong.Description(summary), kong.DefaultEnvars(variablePrefix),
 		kong.ConfigureHelp(kong.HelpOptions{Compact: true}))
 }
 

@@ -2,6 +2,7 @@ package main
 
 import (
 	"errors"
+	"reflect"
 	"strings"
 	"testing"
 	"time"
@@ -33,6 +34,35 @@ func TestVerbsWithoutASupervisor(t *testing.T) {
 		if err := execute(append(strings.Fields(command), "--rundir", t.TempDir())); err == nil || !strings.Contains(err.Error(), "no supervisor answers") {
 			t.Errorf("%q gives %v", command, err)
 		}
+	}
+}
+
+func TestAnEmptyVariableIsUnset(t *testing.T) {
+	parse := func(args []string) (c cli) {
+		parser, err := newParser(&c)
+		if err == nil {
+			_, err = parser.Parse(args)
+		}
+		if err != nil {
+			t.Fatalf("%v: %v", args, err)
+		}
+		return c
+	}
+	for _, verb := range verbs(t) {
+		args := []string{verb.Name}
+		if verb.Name == "probe" {
+			args = append(args, "live")
+		}
+		want := parse(args)
+		for _, f := range verb.Flags {
+			t.Setenv(f.Envs[0], "")
+		}
+		if have := parse(args); !reflect.DeepEqual(have, want) {
+			t.Errorf("%s has %+v; want %+v", verb.Name, have, want)
+		}
+	}
+	if client, err := (dirFlag{}).client(); err != nil || client.Dir != "/run/pluto" {
+		t.Errorf("an empty --rundir gives %q, %v", client.Dir, err)
 	}
 }
 

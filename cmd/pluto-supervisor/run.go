@@ -22,7 +22,7 @@ import (
 type runCommand struct {
 	plutoFlags
 	Listen         string   `placeholder:"ADDR" help:"Also serve the read-only /livez, /readyz, /convergedz, /status and /metrics on this TCP address."`
-	OnStop         string   `enum:"keep,teardown" default:"keep" help:"What SIGTERM and SIGINT do to the tunnels: keep or teardown."`
+	OnStop         string   `enum:"keep,teardown,systemd" default:"keep" help:"What SIGTERM and SIGINT do to the tunnels: keep, teardown, or systemd, which tears down unless systemd is restarting the unit or giving up on it."`
 	Preserve       string   `enum:"auto,veto,restore,off" default:"auto" help:"How SAs get past Libreswan 5's flush: auto, veto, restore or off."`
 	ProbeInterval  duration `default:"1s" help:"How often pluto is probed."`
 	ProbeTimeout   duration `default:"10s" help:"How long pluto may be silent while it shows no progress."`
@@ -31,7 +31,7 @@ type runCommand struct {
 	ClaimTimeout   duration `default:"2m" help:"How long, from ready, inherited SAs wait for someone to declare their connection."`
 	keepFlag
 	WatchSecrets   bool `default:"true" negatable:"" help:"Have pluto reread its secrets when they change."`
-	WatchAddresses bool `default:"true" negatable:"" help:"Have pluto listen again when the local addresses change."`
+	WatchAddresses bool `default:"true" negatable:"" help:"Have pluto listen again when an address comes that a connection is waiting for."`
 	logFlags
 }
 
@@ -47,7 +47,7 @@ func (f plutoFlags) dir() (rundir.Dir, error) {
 	if f.Rundir != "" && theirs != "" && filepath.Clean(f.Rundir) != filepath.Clean(theirs) {
 		return "", usageError{fmt.Errorf("--rundir is %s for the supervisor and %s for pluto: give only one", f.Rundir, theirs)}
 	}
-	return absolute(cmp.Or(f.Rundir, theirs, rundir.Default))
+	return absolute(cmp.Or(f.Rundir, theirs))
 }
 
 // withConfig names the config as the stock unit does. Without that, pluto would ignore "config setup".
@@ -58,8 +58,9 @@ func (f plutoFlags) withConfig() libreswan.Args {
 	return append([]string{"--config", libreswan.DefaultConfig}, f.PlutoArgs...)
 }
 
+// absolute takes an empty path for the default run directory.
 func absolute(path string) (rundir.Dir, error) {
-	abs, err := filepath.Abs(path)
+	abs, err := filepath.Abs(cmp.Or(path, rundir.Default))
 	return rundir.Dir(abs), err
 }
 
@@ -120,7 +121,7 @@ func (c *runCommand) supervise(started func()) error {
 	defer flush()
 	config := supervisor.Config{
 		Version: version, Log: log, Install: install, Dir: dir, PlutoArgs: c.PlutoArgs, Listen: c.Listen,
-		TeardownOnStop: c.OnStop == "teardown", Preserve: supervisor.Preserve(c.Preserve),
+		OnStop: supervisor.OnStop(c.OnStop), Preserve: supervisor.Preserve(c.Preserve),
 		ProbeInterval: time.Duration(c.ProbeInterval), ProbeTimeout: time.Duration(c.ProbeTimeout),
 		RequestTimeout: time.Duration(c.RequestTimeout), QueueTimeout: time.Duration(c.QueueTimeout),
 		ClaimTimeout: time.Duration(c.ClaimTimeout), KeepFor: time.Duration(c.KeepFor),

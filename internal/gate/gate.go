@@ -22,18 +22,6 @@ import (
 	"pluto-supervisor/internal/whack"
 )
 
-// The gate's limits.
-const (
-	MaxClients = 256
-	// MaxReply bounds what one client may leave unread, and MaxBuffered all clients together.
-	// The first smallReply bytes of each are exempt from the second, so that slow readers can't crowd out the rest.
-	MaxReply    = 32 << 20
-	MaxBuffered = 128 << 20
-	smallReply  = 64 << 10
-	// sendLimit is how long a client may take to send its request.
-	sendLimit = 10 * time.Second
-)
-
 // A Caller is the process that sent a request. Args is nil and Pid zero if it is in another PID namespace.
 type Caller struct {
 	Pid  int
@@ -64,13 +52,15 @@ type Config struct {
 	RequestTimeout time.Duration
 	// QueueTimeout is how long a request may wait for a recovery that makes no progress.
 	QueueTimeout time.Duration
+	// Descriptors is how many the gate may use. With fewer than its full limits need, it lowers those.
+	Descriptors int
 }
 
 // A Gate starts out queueing.
 type Gate struct {
 	Config
-	count    atomic.Int64
-	buffered atomic.Int64
+	places   places
+	spools   spools
 	protocol atomic.Pointer[whack.Protocol]
 	inUse    sync.RWMutex // read-held while a request is between pluto and the Owner
 
@@ -98,7 +88,7 @@ type Unanswered struct {
 
 // New makes a gate.
 func New(config Config) *Gate {
-	g := &Gate{Config: config, last: make(chan struct{}), unanswered: map[*Unanswered]bool{}}
+	g := &Gate{Config: config, places: newPlaces(config.Descriptors), last: make(chan struct{}), unanswered: map[*Unanswered]bool{}}
 	close(g.last)
 	g.Queue()
 	return g
@@ -135,23 +125,21 @@ func (g *Gate) Listen(path string, protocol *whack.Protocol, inherited net.Liste
 
 func (g *Gate) accept(listener *net.UnixListener) {
 	for {
-		// Clients past the limit are told so, but there has to be an end to those too.
-		for g.count.Load() >= 2*MaxClients {
-			time.Sleep(10 * time.Millisecond)
-		}
+		place := g.places.next()
 		conn, err := listener.AcceptUnix()
-		if errors.Is(err, net.ErrClosed) {
-			return
-		}
 		if err != nil {
+			place.leave()
+			if errors.Is(err, net.ErrClosed) {
+				return
+			}
 			g.Log.Warn("can't accept a client; trying again", "error", err)
 			time.Sleep(time.Second)
 			continue
 		}
-		admitted := g.count.Add(1) <= MaxClients
+		place.admit()
 		go func() {
-			defer g.count.Add(-1)
-			g.serve(conn, admitted)
+			defer place.leave()
+			g.serve(conn, place)
 		}()
 	}
 }
@@ -243,7 +231,7 @@ func (g *Gate) Close() {
 		g.listener.Close()
 	}
 	g.mu.Unlock()
-	for deadline := time.Now().Add(time.Second); g.count.Load() > 0 && time.Now().Before(deadline); {
+	for deadline := time.Now().Add(time.Second); !g.places.empty() && time.Now().Before(deadline); {
 		time.Sleep(time.Millisecond)
 	}
 }

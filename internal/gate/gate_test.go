@@ -8,7 +8,6 @@ import (
 	"os"
 	"strings"
 	"sync"
-	"sync/atomic"
 	"syscall"
 	"testing"
 	"time"
@@ -76,8 +75,13 @@ func socketPath(t *testing.T) string {
 
 func newRig(t *testing.T) *rig {
 	t.Helper()
+	return newRigWith(t, Descriptors)
+}
+
+func newRigWith(t *testing.T, descriptors int) *rig {
+	t.Helper()
 	r := &rig{t: t, path: socketPath(t)}
-	r.Gate = New(Config{Owner: r, Log: hclog.NewNullLogger(), RequestTimeout: 50 * time.Millisecond, QueueTimeout: time.Minute})
+	r.Gate = New(Config{Owner: r, Log: hclog.NewNullLogger(), RequestTimeout: 50 * time.Millisecond, QueueTimeout: time.Hour, Descriptors: descriptors})
 	_, err := r.Listen(r.path, whacktest.Protocol(t), nil)
 	must(t, err)
 	t.Cleanup(r.Close)
@@ -86,7 +90,13 @@ func newRig(t *testing.T) *rig {
 
 // open starts a pluto that answers probes, and leaves other requests to handle. It dies when that returns false.
 func (r *rig) open(handle func(conn net.Conn, request whack.Request) bool) (dead <-chan struct{}) {
-	client := &whack.Client{Protocol: whacktest.Protocol(r.t), Socket: socketPath(r.t)}
+	client, dead := r.startPluto(handle)
+	r.Open(client)
+	return dead
+}
+
+func (r *rig) startPluto(handle func(conn net.Conn, request whack.Request) bool) (client *whack.Client, dead <-chan struct{}) {
+	client = &whack.Client{Protocol: whacktest.Protocol(r.t), Socket: socketPath(r.t)}
 	listener, err := net.Listen("unixpacket", client.Socket)
 	must(r.t, err)
 	r.t.Cleanup(func() { listener.Close() })
@@ -108,8 +118,7 @@ func (r *rig) open(handle func(conn net.Conn, request whack.Request) bool) (dead
 			}
 		}
 	}()
-	r.Open(client)
-	return done
+	return client, done
 }
 
 func say(conn net.Conn, text string) bool {
@@ -255,27 +264,29 @@ func TestOnlyAsynchronousClientsAreReleased(t *testing.T) {
 }
 
 func TestSpoolLimits(t *testing.T) {
-	var total atomic.Int64
+	var all spools
 	fill := func(size int) *spool {
-		s := newSpool(&total)
+		s := all.add()
 		_, _ = s.Write(make([]byte, size))
 		return s
 	}
-	if err := fill(MaxReply+1).flush(io.Discard, true); err == nil || !strings.Contains(err.Error(), "longer than 32 MiB") {
+	if err := fill(MaxReply+1).flush(io.Discard, true); err == nil || !strings.Contains(err.Error(), "32 MiB of the reply were left unread") {
 		t.Errorf("an endless reply gives %v", err)
 	}
 	var hogs []*spool
 	for range MaxBuffered / MaxReply {
 		hogs = append(hogs, fill(MaxReply))
 	}
-	if err := fill(1<<20).flush(io.Discard, true); err == nil || !strings.Contains(err.Error(), "128 MiB of replies unread") {
-		t.Errorf("one reply too many gives %v", err)
-	}
 	must(t, fill(smallReply).flush(io.Discard, true))
+	must(t, fill(1<<20).flush(io.Discard, true))
+	if err := hogs[0].flush(io.Discard, true); err == nil || !strings.Contains(err.Error(), "128 MiB of replies unread") {
+		t.Errorf("after one reply too many, the oldest gives %v", err)
+	}
+	must(t, hogs[1].flush(io.Discard, true))
 	for _, hog := range hogs {
 		hog.close()
 	}
-	if total.Load() != 0 {
-		t.Errorf("%d bytes are still counted", total.Load())
+	if all.total != 0 || len(all.long) != 0 {
+		t.Errorf("%d bytes of %d replies are still counted", all.total, len(all.long))
 	}
 }

@@ -15,30 +15,36 @@ var errHungUp = errors.New("the client hung up")
 // An exchange is one client's request on its way.
 type exchange struct {
 	*client
+	place   *place
 	request whack.Request
 	from    Caller
 	arrived time.Time
 	spool   *spool
+	stream  *stream
 	// Once pluto has the request: when it got it, the call, and the mode in which that was.
 	sent time.Time
 	call *whack.Call
 	mode *mode
 }
 
-func (g *Gate) serve(conn *net.UnixConn, admitted bool) {
+func (g *Gate) serve(conn *net.UnixConn, place *place) {
 	defer conn.Close()
 	raw, err := conn.SyscallConn()
 	if err != nil {
 		return
 	}
-	x := &exchange{client: &client{conn: conn, raw: raw, gone: make(chan struct{}), typed: make(chan []byte, 4)}, spool: newSpool(&g.buffered)}
+	x := &exchange{client: &client{conn: conn, raw: raw, gone: make(chan struct{}), typed: make(chan []byte, 4)}, place: place, spool: g.spools.add()}
 	defer func() { x.spool.close() }()
-	if !admitted {
-		_, _ = x.awaitRequest(time.Second, g.protocol.Load().Parse) // there must be something to leave unread
-		x.fail(fmt.Errorf("%d clients are connected, which is the limit: try again", MaxClients))
+	limit := sendLimit
+	if !place.admitted {
+		limit = g.places.refusalWait()
+	}
+	x.request, err = x.awaitRequest(limit, func(data []byte) (whack.Request, error) { return g.Owner.Vet(g.protocol.Load().Parse(data)) })
+	// A shutdown needs no turn with pluto, and is the operator's way out of a crowd.
+	if isShutdown := err == nil && x.request.Ops.Has(whack.Shutdown); !place.admitted && !isShutdown {
+		x.fail(fmt.Errorf("%d clients are connected, which is the limit: try again", cap(g.places.admitted)))
 		return
 	}
-	x.request, err = x.awaitRequest(sendLimit, func(data []byte) (whack.Request, error) { return g.Owner.Vet(g.protocol.Load().Parse(data)) })
 	if errors.Is(err, io.EOF) {
 		return
 	}
@@ -60,6 +66,7 @@ func (g *Gate) serve(conn *net.UnixConn, admitted bool) {
 }
 
 func (g *Gate) answer(x *exchange) error {
+	x.place.moveToWaiting() // without a place there, it is served all the same as long as that takes no waiting
 	if x.request.Ops.Has(whack.Shutdown) {
 		_, err := io.WriteString(x.conn, string(g.Owner.Shutdown(x.request)))
 		return err
@@ -67,13 +74,16 @@ func (g *Gate) answer(x *exchange) error {
 	if x.request.Ops.Has(whack.Add | whack.Key | whack.Debug) {
 		x.from = x.caller()
 	}
-	if err := g.dispatch(x); err != nil {
-		return err
+	err := g.dispatch(x)
+	if !x.place.moveToWaiting() {
+		_ = x.conn.SetWriteDeadline(time.Now().Add(sendLimit)) // a closed socket fails the write too
 	}
-	if x.call != nil {
-		if err := g.follow(x); err != nil {
-			return err
-		}
+	x.endStream()
+	if err == nil && x.call != nil {
+		err = g.follow(x)
+	}
+	if err != nil {
+		return err
 	}
 	return x.spool.flush(x.conn, true)
 }
@@ -101,19 +111,41 @@ func (g *Gate) dispatch(x *exchange) error {
 			}
 			continue
 		}
-		err := g.attempt(x, m)
-		if errors.Is(err, whack.ErrDied) {
-			// Nothing was relayed or recorded, and the next pluto is built from the ledger: it has not seen this.
-			if tries++; tries == attempts || x.request.Ops.Main() == 0 {
+		err := g.persist(x, m)
+		switch {
+		case errors.Is(err, whack.ErrDied):
+			// If nothing was relayed, then nothing was recorded either, and the next pluto is built from the ledger: it has not seen this.
+			if tries++; tries == attempts || x.request.Ops.Main() == 0 || x.stream != nil {
 				return err
 			}
-		} else if !errors.Is(err, whack.ErrUnsent) {
+		case !errors.Is(err, whack.ErrUnsent):
 			return err
+		}
+		if m.ctx.Err() == nil && m.pluto.Lives() {
+			return fmt.Errorf("pluto is running, but the request failed: %w: try again", err)
 		}
 		spent = m
 		x.spool.close()
-		x.spool = newSpool(&g.buffered)
+		x.spool = g.spools.add()
 	}
+}
+
+// persist is attempt, which it repeats for a moment if pluto did not get the request. After a failure it returns only once
+// a pluto that was dying has had time to end, so that the caller can tell whether there will be a next one to wait for.
+func (g *Gate) persist(x *exchange, m *mode) error {
+	const patience, pause = time.Second, 20 * time.Millisecond
+	err := g.attempt(x, m)
+	for began := time.Now(); time.Since(began) < patience && (errors.Is(err, whack.ErrUnsent) || errors.Is(err, whack.ErrDied)); {
+		select {
+		case <-m.ctx.Done():
+			return err
+		case <-time.After(pause):
+		}
+		if errors.Is(err, whack.ErrUnsent) {
+			err = g.attempt(x, m)
+		}
+	}
+	return err
 }
 
 // wait returns when it has got the turn, or when there is reason to look at the gate again.
@@ -152,9 +184,9 @@ func (g *Gate) attempt(x *exchange, m *mode) error {
 		return errors.New(m.refusal.Error()) // as text: what it wraps is not this request's fate
 	}
 	// The request may have waited through an upgrade.
-	if _, err := m.pluto.Protocol.Parse(x.request.Bytes); err != nil {
-		if x.request.Ops != whack.Status {
-			return whack.ErrForeign
+	if !m.pluto.Protocol.Understands(x.request) {
+		if x.request.Ops != whack.Status || m.pluto.Protocol == nil {
+			return fmt.Errorf("%w, which has started since: send it again", whack.ErrForeign)
 		}
 		x.request = m.pluto.Protocol.Request(whack.Status, "", "")
 	}
@@ -166,8 +198,12 @@ func (g *Gate) attempt(x *exchange, m *mode) error {
 			return err
 		}
 	}
+	var sink io.Writer = x.spool
+	if !changes { // of those, the client must hear nothing before the Owner has
+		sink = streamingSink{x}
+	}
 	sent := time.Now()
-	call, err := m.pluto.Begin(m.ctx, x.request, x.spool)
+	call, err := m.pluto.Begin(m.ctx, x.request, sink)
 	if err != nil {
 		g.Progress() // the wait for the next pluto starts now
 		return err
@@ -185,6 +221,9 @@ func (g *Gate) attempt(x *exchange, m *mode) error {
 
 // follow relays a reply that goes on after pluto has acted on the request, and the answers to its prompts.
 func (g *Gate) follow(x *exchange) error {
+	if !x.place.waiting {
+		return g.leaveToPluto(x)
+	}
 	finished := make(chan error, 1)
 	go func() {
 		defer x.call.Close()
@@ -215,19 +254,30 @@ func (g *Gate) follow(x *exchange) error {
 			}
 			return nil
 		case <-release:
-			g.track(&Unanswered{Request: x.request, Since: x.sent}, finished)
+			g.track(&Unanswered{Request: x.request, Since: x.sent}, finished, x.place.handOver())
 			return nil
 		}
 	}
 }
 
+// leaveToPluto ends an exchange that has no place to wait in. Pluto has acted on its request, and carries on with that.
+func (g *Gate) leaveToPluto(x *exchange) error {
+	x.call.Close()
+	if x.request.Ops.Has(whack.Async) {
+		return nil
+	}
+	full := fmt.Errorf("pluto is at work on the request, but %d clients are waiting for it already, which is the limit: follow it in the status", cap(g.places.waiting))
+	return errors.Join(x.spool.flush(x.conn, false), full)
+}
+
 // track remembers a request until pluto has finished with it. 4.6 to 4.15 may never finish with an initiate.
-func (g *Gate) track(u *Unanswered, finished <-chan error) {
+func (g *Gate) track(u *Unanswered, finished <-chan error, place *place) {
 	g.Log.Warn("pluto accepted an asynchronous request and is still at it; releasing the client", "request", u.Request.String())
 	g.mu.Lock()
 	g.unanswered[u] = true
 	g.mu.Unlock()
 	go func() {
+		defer place.leave()
 		if err := <-finished; err != nil {
 			g.Log.Debug("a request has ended with its pluto", "request", u.Request.String())
 		}

@@ -11,6 +11,7 @@ import (
 	"strings"
 
 	"pluto-supervisor/internal/proc"
+	"pluto-supervisor/internal/watch"
 )
 
 // An Install is Libreswan's programs.
@@ -38,23 +39,34 @@ func Locate(reaper *proc.Reaper, execDir string) (Install, error) {
 }
 
 // Stamp changes when any of the programs is replaced.
-func (in Install) Stamp() string { return stamp([]string{in.Pluto, in.Whack, in.Addconn}) }
+func (in Install) Stamp() string { return watch.Stamp(in.Paths()) }
+
+// Paths lists the programs.
+func (in Install) Paths() []string { return []string{in.Pluto, in.Whack, in.Addconn} }
 
 // A Version is Libreswan's, such as "4.10".
 type Version string
 
 var versionPattern = regexp.MustCompile(`Libreswan v?(\S+)`)
 
-// Version asks the installed pluto.
-func (in Install) Version(ctx context.Context) (Version, error) {
+// A Release is what the installed pluto says of itself.
+type Release struct {
+	Version Version
+	// Audits is set if it was built to log to the kernel's audit system.
+	Audits bool
+}
+
+// Release asks the installed pluto.
+func (in Install) Release(ctx context.Context) (Release, error) {
 	out, err := in.Reaper.Run(ctx, in.Pluto, "--version")
 	if err != nil {
-		return "", err
+		return Release{}, err
 	}
+	release := Release{Version: "unknown", Audits: strings.Contains(out, "LINUX_AUDIT")}
 	if match := versionPattern.FindStringSubmatch(out); match != nil {
-		return Version(match[1]), nil
+		release.Version = Version(match[1])
 	}
-	return "unknown", nil
+	return release, nil
 }
 
 // Before5 reports whether this is Libreswan 4 or older. Those don't flush XFRM, and have faults of their own.

@@ -19,9 +19,10 @@ import (
 type Setup struct {
 	Config, Secrets, NSSDir, LogFile string
 	// DumpsCore is set if the user has named a directory for core files.
-	DumpsCore bool
-	NFLog     bool
-	NoHelpers bool
+	DumpsCore  bool
+	NFLog      bool
+	NoHelpers  bool
+	NoAuditLog bool
 
 	acquireSeconds string
 }
@@ -66,6 +67,7 @@ func ParseSetup(args Args, printed string) Setup {
 		DumpsCore:      args.Has(optCoreDir) || cmp.Or(setting(optDumpDir, "dumpdir"), rundir.Default) != rundir.Default,
 		NFLog:          cmp.Or(section["nflog_all"], "0") != "0",
 		NoHelpers:      setting(Option{"nhelpers", 2}, "nhelpers") == "0",
+		NoAuditLog:     section["audit_log"] == "no",
 		acquireSeconds: section["xfrmlifetime"],
 	}
 }

@@ -4,7 +4,6 @@ import (
 	"errors"
 	"fmt"
 	"os"
-	"slices"
 	"strconv"
 	"strings"
 	"time"
@@ -139,13 +138,4 @@ func (id Identity) Kill() (bool, error) {
 		}
 	}
 	return true, nil
-}
-
-// Children lists the live children of a process's main thread.
-func Children(pid int) []Stat {
-	list, err := os.ReadFile(fmt.Sprintf("/proc/%d/task/%[1]d/children", pid))
-	if err != nil { // not every kernel has that file
-		return slices.DeleteFunc(All(), func(s Stat) bool { return s.Parent != pid })
-	}
-	return live(strings.Fields(string(list)))
 }

@@ -64,6 +64,39 @@ func TestChildrenNeverSeeSystemd(t *testing.T) {
 	}
 }
 
+func TestAWaitWithATimeoutIsToldFromOneWithout(t *testing.T) {
+	fifo := t.TempDir() + "/fifo"
+	if err := syscall.Mkfifo(fifo, 0o600); err != nil {
+		t.Fatal(err)
+	}
+	for script, ends := range map[string]bool{"exec sleep 600": true, "exec cat >/dev/null " + fifo: false} {
+		child, err := reaper().Start(Spec{Path: "/bin/sh", Args: []string{"sh", "-c", script}, Env: Environ()})
+		if err != nil {
+			t.Fatal(err)
+		}
+		defer child.Kill()
+		for deadline := time.Now().Add(time.Minute); ; time.Sleep(time.Millisecond) {
+			a, err := Observe(child.Pid)
+			if err == nil && a.Stat.Name != "sh" && a.Stat.State == 'S' && a.WaitEnds == ends {
+				break
+			}
+			if time.Now().After(deadline) {
+				t.Fatalf("%s: have %+v, %v", script, a, err)
+			}
+		}
+	}
+	for call, want := range map[string]bool{
+		fmt.Sprint(syscall.SYS_FUTEX, " 0x1 0x80 0x2 0x0 0x0 0x0 0x7 0x8"):                     false,
+		fmt.Sprint(syscall.SYS_PPOLL, " 0x1 0x1 0x7ffe0000 0x0 0x0 0x0 0x7 0x8"):               true,
+		fmt.Sprint(syscall.SYS_EPOLL_PWAIT, " 0x1 0x1 0x1 0x1388 0x0 0x0 0x7 0x8"):             true,
+		fmt.Sprint(syscall.SYS_EPOLL_PWAIT, " 0x1 0x1 0x1 0xffffffffffffffff 0x0 0x0 0x7 0x8"): false,
+	} {
+		if hasTimeout(call) != want {
+			t.Errorf("%s: want %v", call, want)
+		}
+	}
+}
+
 func FuzzStat(f *testing.F) {
 	own, _ := os.ReadFile("/proc/self/stat")
 	f.Add(string(own))

@@ -134,6 +134,7 @@ func (r *Reaper) fork(spec Spec, child *Child) error {
 	defer r.mu.Unlock()
 	if child.Pid, err = syscall.ForkExec(spec.Path, spec.Args, attr); err == nil {
 		r.children[child.Pid] = child
+		child.stat, _ = os.Open(statPath(child.Pid)) // if this fails, Running tries again
 	}
 	return err
 }

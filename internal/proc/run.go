@@ -46,7 +46,10 @@ func (r *Reaper) Run(ctx context.Context, path string, args ...string) (string, 
 	defer cancel()
 	defer context.AfterFunc(ctx, child.Kill)()
 	exit := child.Wait()
-	text, err := io.ReadAll(io.NewSectionReader(out, 0, outputLimit))
+	text, err := io.ReadAll(io.NewSectionReader(out, 0, outputLimit+1))
+	if len(text) > outputLimit {
+		return "", fmt.Errorf("%s printed more than the limit of %d MiB", filepath.Base(path), outputLimit>>20)
+	}
 	// whack catches signals and can then exit 0, so the clock has the last word.
 	if ctx.Err() != nil {
 		return string(text), fmt.Errorf("%s did not finish: %w", filepath.Base(path), context.Cause(ctx))
@@ -65,6 +68,9 @@ func MemoryFile() (*os.File, error) {
 	}
 	return os.NewFile(uintptr(fd), "buffer"), nil
 }
+
+// PathOf is a path by which we and our children reach an open file, whether or not it has a name.
+func PathOf(file *os.File) string { return fmt.Sprintf("/proc/%d/fd/%d", os.Getpid(), file.Fd()) }
 
 // WithholdFiles keeps the descriptors that we inherited from our children.
 func WithholdFiles() error {

@@ -4,6 +4,7 @@ import (
 	"errors"
 	"fmt"
 	"os"
+	"slices"
 	"strings"
 	"testing"
 )
@@ -33,6 +34,28 @@ func TestOneOwnerAtATime(t *testing.T) {
 	defer second.Close()
 	if err := errors.Join(second.Occupy(), first.Vacate(true), first.Close()); err != nil || dir.namedPid() != os.Getpid() {
 		t.Errorf("the old owner removed the new one's files: %v", err)
+	}
+}
+
+func TestRemovedFilesLetNoSecondOwnerInAndComeBack(t *testing.T) {
+	dir := Dir(t.TempDir())
+	lock, err := Acquire(dir, false)
+	if err != nil {
+		t.Fatal(err)
+	}
+	defer lock.Close()
+	errs := []error{lock.Occupy(), lock.NoteChild(os.Getpid())}
+	for _, path := range lock.OwnFiles() {
+		errs = append(errs, os.RemoveAll(path))
+	}
+	if _, err := Acquire(dir, false); err == nil || lock.Gone() {
+		t.Errorf("a second owner gets %v; gone: %v", err, lock.Gone())
+	}
+	if err := errors.Join(append(errs, lock.Restore())...); err != nil {
+		t.Fatal(err)
+	}
+	if slices.ContainsFunc(append(lock.OwnFiles(), dir.childFile()), Missing) || dir.namedPid() != os.Getpid() {
+		t.Error("not all files are back")
 	}
 }
 

@@ -21,6 +21,8 @@ const (
 	sampleLongerName = sampleName + "-longer"
 	sampleHost       = "192.0.2.9"
 	sampleLongerHost = sampleHost + "9"
+	sampleKeyID      = "@calibration"
+	sampleKey        = "\x01\x03\xc5"
 
 	named        = "--name " + sampleName + " "
 	sampleConfig = "conn " + sampleName + "\n\tleft=192.0.2.1\n\tright=192.0.2.2\n\tauthby=secret\n"
@@ -31,7 +33,7 @@ var commands = map[Op]string{
 	Add:    named + "--psk --encrypt --host 192.0.2.1 --to --host 192.0.2.2",
 	Delete: named + "--delete", Route: named + "--route", Unroute: named + "--unroute", Down: named + "--terminate",
 	Initiate: named + "--initiate --asynchronous",
-	Key:      "--keyid @calibration --pubkeyrsa 0x0103c5",
+	Key:      fmt.Sprintf("--keyid %s --pubkeyrsa 0x%x", sampleKeyID, sampleKey),
 	Listen:   "--listen", Unlisten: "--unlisten", RereadSecrets: "--rereadsecrets",
 	Status: "--status", BriefStatus: "--briefstatus", ShowStates: "--showstates",
 	ProcessStatus: "--processstatus", TrafficStatus: "--trafficstatus",
@@ -94,6 +96,7 @@ func calibrate(ctx context.Context, recorder Recorder) (*Protocol, error) {
 		return nil, err
 	}
 	p.learnAuto(ctx, recorder)
+	p.learnKeys(ctx, recorder)
 	// 4.x's magic number stays the same while its layout changes, so the program itself names the build.
 	program, err := os.ReadFile(recorder.Install.Whack)
 	p.network, p.Build = recorder.Network, fmt.Sprintf("%.12x", sha256.Sum256(append(program, p.magic...)))

@@ -1,6 +1,7 @@
 package whack
 
 import (
+	"cmp"
 	"context"
 	"errors"
 	"fmt"
@@ -41,15 +42,23 @@ func (c *Client) Begin(ctx context.Context, r Request, sink io.Writer) (*Call, e
 func (c *Client) outlived(ctx context.Context, r Request) error {
 	// These end when pluto returns from them, or else with the process. Others can be let go by a pluto on its way out.
 	const immediate = Add | Replace | Delete | Key | Route | Unroute | Listen | Status | ShowStates | TrafficStatus | BriefStatus | ConnectionStatus
-	if r.Ops != 0 && r.Ops&^immediate == 0 && c.Running != nil && c.Running() {
+	if r.Ops != 0 && r.Ops&^immediate == 0 && c.Lives() {
 		return nil
 	}
 	return c.confirm(ctx)
 }
 
+// confirm fails unless pluto is still there. It has acted on a request by now, so a probe that we can't send is no reason to give up.
 func (c *Client) confirm(ctx context.Context) error {
-	// Without a Protocol the request may have been a shutdown.
-	if c.Protocol != nil && c.Probe(ctx) != nil {
+	if c.Protocol == nil {
+		return nil // the request may have been a shutdown
+	}
+	err := c.Probe(ctx)
+	for IsShortage(err) {
+		time.Sleep(lull)
+		err = cmp.Or(ctx.Err(), c.Probe(ctx))
+	}
+	if err != nil {
 		return ErrDied
 	}
 	return nil

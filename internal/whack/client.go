@@ -5,12 +5,16 @@ import (
 	"errors"
 	"fmt"
 	"io"
+	"os"
 	"slices"
 	"strings"
 	"sync"
 	"time"
 
+	"golang.org/x/sys/unix"
+
 	"pluto-supervisor/internal/libreswan"
+	"pluto-supervisor/internal/proc"
 )
 
 // Errors of a Client. After ErrUnsent pluto has certainly not seen the request; after ErrDied it may have.
@@ -18,6 +22,12 @@ var (
 	ErrUnsent = errors.New("pluto is not accepting requests")
 	ErrDied   = errors.New("pluto ended before it had answered")
 )
+
+// IsShortage reports whether a request failed for our own lack of descriptors, memory or processes, which says nothing about pluto.
+func IsShortage(err error) bool {
+	errno, _ := errors.AsType[unix.Errno](err)
+	return slices.Contains([]unix.Errno{unix.EMFILE, unix.ENFILE, unix.ENOMEM, unix.ENOBUFS, unix.EAGAIN}, errno)
+}
 
 // A Client talks to one pluto process. Every method returns when its context ends.
 type Client struct {
@@ -31,7 +41,44 @@ type Client struct {
 	mu     sync.Mutex
 	heard  time.Time
 	recent []string
+	pinned *os.File
 }
+
+// Pin keeps pluto's socket within our reach until unpin is called, even if its file is removed. Pluto would never make another.
+func (c *Client) Pin() (unpin func(), err error) {
+	file, err := os.OpenFile(c.Socket, unix.O_PATH, 0)
+	if err != nil {
+		return nil, err
+	}
+	if !proc.SameFile(proc.PathOf(file), c.Socket) {
+		file.Close()
+		return nil, errors.New("/proc belongs to another PID namespace")
+	}
+	c.setPinned(file)
+	return func() {
+		c.setPinned(nil)
+		file.Close()
+	}, nil
+}
+
+func (c *Client) setPinned(file *os.File) {
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	c.pinned = file
+}
+
+// path leads to pluto's socket.
+func (c *Client) path() string {
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	if c.pinned == nil {
+		return c.Socket
+	}
+	return proc.PathOf(c.pinned)
+}
+
+// Lives reports whether pluto's process is known not to be on its way out.
+func (c *Client) Lives() bool { return c.Running != nil && c.Running() }
 
 // Heard is when pluto last said anything.
 func (c *Client) Heard() time.Time {
@@ -64,7 +111,7 @@ func (c *Client) note(r Request) {
 }
 
 func (c *Client) send(ctx context.Context, r Request) (*Call, error) {
-	socket, err := dial(ctx, c.Protocol.Network(), c.Socket, r.Bytes)
+	socket, err := dial(ctx, c.Protocol.Network(), c.path(), r.Bytes)
 	if err != nil {
 		return nil, fmt.Errorf("%w: %w", ErrUnsent, err)
 	}
@@ -124,6 +171,10 @@ func (c *Client) fork(ctx context.Context, r Request) (Reply, error) {
 		args[at] = r.Name
 	}
 	out, err := c.Whack(ctx, args...)
+	// Whack fails in the same way whether pluto refuses a request or is not there. Only a probe tells which.
+	if failure, ok := errors.AsType[*proc.Failure](err); ok && r.Ops.Has(Changes) && c.Probe(ctx) == nil {
+		return Line(CodeClientProblem, failure.Error()), nil
+	}
 	if err != nil {
 		return "", fmt.Errorf("%w: %w", ErrUnsent, err)
 	}
@@ -133,7 +184,7 @@ func (c *Client) fork(ctx context.Context, r Request) (Reply, error) {
 
 // Whack runs the installed whack against this pluto, for the rare request that calibration doesn't cover.
 func (c *Client) Whack(ctx context.Context, args ...string) (string, error) {
-	return c.Install.Reaper.Run(ctx, c.Install.Whack, append([]string{"--ctlsocket", c.Socket}, args...)...)
+	return c.Install.Reaper.Run(ctx, c.Install.Whack, append([]string{"--ctlsocket", c.path()}, args...)...)
 }
 
 // Ask is Do for one of our own requests.

@@ -1,6 +1,7 @@
 package whack
 
 import (
+	"cmp"
 	"net/netip"
 	"regexp"
 	"slices"
@@ -16,8 +17,8 @@ import (
 type Listing struct {
 	Connections []Connection
 	States      []State
-	// Listening is set if the reply to Status names an interface.
-	Listening bool
+	// Interfaces are the addresses that pluto listens on. Only the reply to Status has them.
+	Interfaces []xfrm.Address
 }
 
 // A Connection is a loaded connection, or an instance of a template.
@@ -28,12 +29,16 @@ type Connection struct {
 	// Local and Remote are valid if Parsed.
 	Local, Remote End
 	Parsed        bool
-	// Unoriented is set if 5.x's pluto has neither end's address.
+	// Unoriented is set if pluto listens on neither end's address. Local and Remote are then just left and right.
 	Unoriented bool
 	// Routed is set if pluto has a policy in the kernel for it, and Up if pluto tries to keep it established.
 	Routed, Up bool
-	// Shunt is set for a passthrough or drop connection, and Marked if its policies have a mark.
-	Shunt, Marked bool
+	// Shunt is set for a passthrough or drop connection.
+	Shunt bool
+	// Mark and IfID are those of its outbound policies, and Labelled is set if they have a security label.
+	Mark     xfrm.Mark
+	IfID     uint32
+	Labelled bool
 	// Leases is set if it gives its peers their addresses, which they can only ask for as initiators.
 	Leases bool
 }
@@ -75,6 +80,9 @@ var (
 	statePattern      = regexp.MustCompile(`(?s)^#(\d+): "(.*)"(?:\[\d+\](?: \S+?)??)?(?::\d+\S*)? ([A-Za-z].*)$`)
 	pendingPattern    = regexp.MustCompile(`(?s)^#(\d+): pending .*? for "(.*)"`)
 	parentPattern     = regexp.MustCompile(`(?:IKE SA |ISAKMP SA |isakmp)#(\d+)`)
+	interfacePattern  = regexp.MustCompile(`^interface (\S+) (?:[A-Z]+ )?\[?([0-9a-f:.]+?)\]?:(?:[A-Z]+/)?\d+(?: |$)`)
+	markPattern       = regexp.MustCompile(`mark: \S+, (\d+)/(\w+);`)
+	linkPattern       = regexp.MustCompile(`interface: ipsec(\d+)(?:\[(\d+)\])?@`)
 	protocols         = map[string]uint8{"esp": unix.IPPROTO_ESP, "ah": unix.IPPROTO_AH, "comp": unix.IPPROTO_COMP}
 )
 
@@ -86,19 +94,45 @@ func ParseListing(reply Reply) Listing {
 		if detail, ok := strings.CutPrefix(line, prefix); ok && prefix != "" {
 			l.Connections[len(l.Connections)-1].addDetail(strings.TrimSpace(detail))
 		} else if strings.HasPrefix(line, "interface ") {
-			l.Listening = true
+			l.addInterface(line)
 		} else if strings.HasPrefix(line, "#") {
 			l.addState(line)
 		} else if m := connectionPattern.FindStringSubmatch(line); m != nil && strings.Contains(m[4], "...") {
 			c := Connection{Name: strings.Clone(m[2]), Instance: m[3] != ""}
 			c.parseTopology(m[4])
+			if prefix == m[1]+"  " {
+				// Libreswan 5 gives a connection one such line for each pair of its subnets.
+				l.Connections[len(l.Connections)-1].addSubnets(c)
+				continue
+			}
 			l.Connections, prefix = append(l.Connections, c), m[1]+"  "
 		}
 	}
 	return l
 }
 
+// addInterface reads "interface eth0 UDP 192.0.2.1:500" on 4.x, and "interface eth0 192.0.2.1:UDP/500" on 5.x.
+// An address has a line for each port, and they follow each other.
+func (l *Listing) addInterface(line string) {
+	m := interfacePattern.FindStringSubmatch(line)
+	if m == nil {
+		return
+	}
+	addr, err := netip.ParseAddr(m[2])
+	found := xfrm.Address{Device: strings.Clone(m[1]), Addr: addr}
+	repeated := len(l.Interfaces) > 0 && l.Interfaces[len(l.Interfaces)-1] == found
+	if err == nil && !repeated {
+		l.Interfaces = append(l.Interfaces, found)
+	}
+}
+
 func (c *Connection) addDetail(detail string) {
+	if strings.HasPrefix(detail, "unoriented;") { // 4.x; 5.x says so on the connection's first line
+		c.Unoriented = true
+	}
+	if label, ok := strings.CutPrefix(detail, "sec_label:"); ok {
+		c.Labelled = !strings.Contains(label, "unset")
+	}
 	key, value, _ := strings.Cut(detail, ": ")
 	switch key {
 	case "policy":
@@ -109,8 +143,35 @@ func (c *Connection) addDetail(detail string) {
 	case "aliases":
 		c.Aliases = strings.Fields(strings.Clone(value))
 	case "nflog-group":
-		c.Marked = !strings.Contains(value, "mark: unset")
+		c.Mark = parseMark(value)
+	case "conn_prio":
+		c.IfID = parseIfID(value)
 	}
+}
+
+// parseMark finds the second of "mark: IN, OUT". Pluto leaves a mark out of its policies if the value or the mask is zero.
+func parseMark(text string) xfrm.Mark {
+	m := markPattern.FindStringSubmatch(text)
+	if m == nil {
+		return xfrm.Mark{}
+	}
+	value, _ := strconv.ParseUint(m[1], 10, 32)
+	mask, _ := strconv.ParseUint(m[2], 0, 32)
+	if value == 0 || mask == 0 {
+		return xfrm.Mark{}
+	}
+	return xfrm.Mark{Value: uint32(value), Mask: uint32(mask)}
+}
+
+// parseIfID finds "interface: ipsecN@DEVICE". The kernel takes an if_id of zero for none, so pluto gives ipsec0 another.
+func parseIfID(text string) uint32 {
+	const ifIDOfIpsec0 = 16384
+	m := linkPattern.FindStringSubmatch(text)
+	if m == nil {
+		return 0
+	}
+	id, _ := strconv.ParseUint(cmp.Or(m[2], m[1]), 10, 32)
+	return cmp.Or(uint32(id), ifIDOfIpsec0)
 }
 
 func (l *Listing) addState(line string) {

@@ -18,7 +18,7 @@ func end(host string, subnets ...Subnet) End {
 }
 
 func subnet(prefix string, proto uint8, port uint16) Subnet {
-	return Subnet{netip.MustParsePrefix(prefix), proto, port}
+	return Subnet{Prefix: netip.MustParsePrefix(prefix), Proto: proto, Port: port}
 }
 
 // The lines are as 4.10 (with a code) and 5.2 print them.
@@ -37,17 +37,37 @@ var connectionLines = map[string]Connection{
 "any":   modecfg info: us:server, them:client, modecfg policy:push;`: {
 		Name: "any", Parsed: true, Leases: true, Local: end("192.0.2.1", subnet("0.0.0.0/0", 0, 0)),
 	},
+	`000 "late": %any...192.0.2.2<peer.lab>[@b]; unrouted; eroute owner: #0
+000 "late":     unoriented; my_ip=unset; their_ip=unset; my_updown=ipsec _updown;`: {Name: "late", Unoriented: true, Remote: end("192.0.2.2")},
+	`"multi": 10.1.9.0/24===192.0.2.1...192.0.2.2===10.2.9.0/24; routed-ondemand; my_ip=unset; their_ip=unset;
+"multi": 10.1.10.0/24===192.0.2.1...192.0.2.2===10.2.9.0/24; routed-ondemand; my_ip=unset; their_ip=unset;
+"multi":   conn_prio: 24,32,0; interface: ipsec0[16384]@eth0; metric: 0; mtu: unset; sa_prio:auto; sa_tfc:none;`: {
+		Name: "multi", Parsed: true, Routed: true, IfID: 16384,
+		Local: end("192.0.2.1", subnet("10.1.9.0/24", 0, 0), subnet("10.1.10.0/24", 0, 0)), Remote: end("192.0.2.2", subnet("10.2.9.0/24", 0, 0)),
+	},
 	`"q": "x/1x0": 192.0.2.1---192.0.2.9...192.0.2.2; routed-never-negotiate; my_ip=unset;
 "q": "x/1x0":   policy: IKEv2+AUTH_NEVER+ROUTE+PASS+NEVER_NEGOTIATE;
 "q": "x/1x0":   nflog-group: unset; mark: 7/0xff, 7/0xff; vti-iface:unset;
 "q": "x/1x0":   aliases: x`: {
-		Name: `q": "x/1x0`, Parsed: true, Routed: true, Shunt: true, Marked: true, Aliases: []string{"x"}, Local: end("192.0.2.1"), Remote: end("192.0.2.2"),
+		Name: `q": "x/1x0`, Parsed: true, Routed: true, Shunt: true, Mark: xfrm.Mark{Value: 7, Mask: 0xff}, Aliases: []string{"x"}, Local: end("192.0.2.1"), Remote: end("192.0.2.2"),
 	},
 }
 
 func TestConnectionsInAListing(t *testing.T) {
 	for text, want := range connectionLines {
 		if diff := cmp.Diff([]Connection{want}, ParseListing(Reply(text)).Connections, addresses); diff != "" {
+			t.Errorf("%s:\n%s", text, diff)
+		}
+	}
+}
+
+func TestInterfacesInAListing(t *testing.T) {
+	want := []xfrm.Address{{Device: "eth0", Addr: netip.MustParseAddr("2001:db8::1")}, {Device: "eth0:1", Addr: netip.MustParseAddr("192.0.2.50")}}
+	for _, text := range []Reply{
+		"000 interface eth0 UDP [2001:db8::1]:4500\n000 interface eth0 UDP [2001:db8::1]:500\n000 interface eth0:1 UDP 192.0.2.50:500\n",
+		"interface eth0 [2001:db8::1]:UDP/4500 (NAT)\ninterface eth0 [2001:db8::1]:UDP/500\ninterface eth0:1 192.0.2.50:UDP/500\n",
+	} {
+		if diff := cmp.Diff(want, ParseListing(text).Interfaces, addresses); diff != "" {
 			t.Errorf("%s:\n%s", text, diff)
 		}
 	}

@@ -10,6 +10,8 @@ import (
 	"encoding/binary"
 	"errors"
 	"fmt"
+	"maps"
+	"net/netip"
 	"slices"
 	"strings"
 )
@@ -75,6 +77,8 @@ type Request struct {
 	Ops   Op
 	Name  string
 	Bytes []byte
+	// layout is the protocol by which Ops and Name were read or written.
+	layout *Protocol
 }
 
 func (r Request) String() string {
@@ -117,6 +121,7 @@ type Protocol struct {
 	// auto is where an add has its auto= setting, if it does, and starts are the values that make pluto initiate.
 	auto   mark
 	starts []byte
+	keys   keyLayout
 }
 
 // A mark is a byte that shows an operation: one with that value, or if that is zero, with any but zero.
@@ -135,7 +140,7 @@ func (p *Protocol) Network() string {
 
 // Parse classifies a request, which it does not copy.
 func (p *Protocol) Parse(data []byte) (Request, error) {
-	r := Request{Bytes: data}
+	r := Request{Bytes: data, layout: p}
 	switch {
 	case len(data) < magicSize:
 		return r, ErrIncomplete
@@ -175,10 +180,20 @@ func (p *Protocol) Parse(data []byte) (Request, error) {
 	return r, nil
 }
 
+// Understands reports whether this build's pluto would take a request for what it was read as. One that has waited through an
+// upgrade can't simply be parsed again: all of 4.x have one magic number, so another build's bytes would pass for something else.
+func (p *Protocol) Understands(r Request) bool {
+	other := r.layout
+	if p == other || p == nil || other == nil {
+		return p == other
+	}
+	return bytes.Equal(p.magic, other.magic) && p.strings == other.strings && p.nuls == other.nuls && maps.EqualFunc(p.marks, other.marks, slices.Equal)
+}
+
 // Request makes a request of our own. Only operations that take a name use it.
 // An Initiate is asynchronous, and goes to host if that is not empty.
 func (p *Protocol) Request(op Op, name, host string) Request {
-	r := Request{Ops: op, Name: name}
+	r := Request{Ops: op, Name: name, layout: p}
 	if p == nil {
 		return r
 	}
@@ -204,13 +219,28 @@ func (p *Protocol) substitute(data []byte, sample, text string, slot int) []byte
 // Definition returns a copy of a request without the operations that whack can put beside an add,
 // so that a replay does nothing but load the connection.
 func (p *Protocol) Definition(r Request) []byte {
+	return p.only(Add|Replace|Delete|Key|Debug, r)
+}
+
+// only returns a copy of a request's bytes with no operations but those.
+func (p *Protocol) only(kept Op, r Request) []byte {
 	data := bytes.Clone(r.Bytes)
 	for op, marks := range p.marks {
-		if r.Ops.Has(op) && !op.Has(Add|Replace|Delete|Key|Debug) {
+		if r.Ops.Has(op) && !op.Has(kept) {
 			data[marks[0].at] = 0
 		}
 	}
 	return data
+}
+
+// AddAs returns a request that only loads r's connection, under another name.
+func (p *Protocol) AddAs(r Request, name string) Request {
+	return Request{Ops: Add, Name: name, Bytes: p.substitute(p.only(Add, r), r.Name, name, p.nameSlot), layout: p}
+}
+
+// Mentions reports whether a request may name an address, as a number up to 5.2 and as text since. It can say so by chance.
+func (r Request) Mentions(addr netip.Addr) bool {
+	return bytes.Contains(r.Bytes, addr.AsSlice()) || bytes.Contains(r.Bytes, []byte(addr.String()))
 }
 
 // WithoutStart reports whether a request of addconn's makes pluto initiate, and returns what is left of it without that.
@@ -233,10 +263,4 @@ func (p *Protocol) Same(a, b []byte) bool {
 		}
 	}
 	return bytes.Equal(a, b)
-}
-
-// KeyID is the identity that a Key request is for.
-func (p *Protocol) KeyID(r Request) []byte {
-	id, _, _ := bytes.Cut(bytes.TrimLeft(r.Bytes[p.strings:], "\x00"), []byte{0})
-	return id
 }

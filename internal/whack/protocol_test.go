@@ -70,7 +70,7 @@ func FuzzParse(f *testing.F) {
 		if err != nil {
 			return
 		}
-		if strings.Contains(r.Name, "\x00") || len(p.Definition(r)) != len(data) || !p.Same(data, data) || len(p.KeyID(r)) > len(data) {
+		if strings.Contains(r.Name, "\x00") || len(p.Definition(r)) != len(data) || !p.Same(data, data) || len(p.KeyID(r)) > len(data) || len(p.Setting(r).Bytes) != len(data) {
 			t.Errorf("%q reads as %v", data, r)
 		}
 	})

@@ -8,8 +8,6 @@ import (
 	"strings"
 
 	"golang.org/x/sys/unix"
-
-	"pluto-supervisor/internal/xfrm"
 )
 
 // An End is one side of a connection.
@@ -25,20 +23,29 @@ type Subnet struct {
 	Prefix netip.Prefix
 	Proto  uint8
 	Port   uint16
+	// RareProto is set in place of Proto for a protocol whose name we don't know the number of.
+	RareProto bool
 }
 
 var (
-	// An ID is in brackets behind its host; an IPv6 host with a port is in brackets itself.
-	decorationPattern = regexp.MustCompile(`([0-9a-zA-Z>\]])\[(?:\\.|[^\]\\])*\]|<[^>]*>`)
-	subnetPattern     = regexp.MustCompile(`^([0-9a-f:.]+/\d+)(?:[:/]([\w-]+)(?:/(\d+)(-\d+)?)?)?$`)
+	// A host's name is in angle brackets behind it, and then its ID in square ones; an IPv6 host with a port is in square ones itself.
+	decorationPattern = regexp.MustCompile(`([0-9a-zA-Z\]]|<[^>]*>)\[(?:\\.|[^\]\\])*\]`)
+	hostNamePattern   = regexp.MustCompile(`<[^>]*>`)
+	subnetPattern     = regexp.MustCompile(`^([0-9a-f:.]+/\d+)(?:[:/]([^/]+)(?:/(\d+)(-\d+)?)?)?$`)
 	protocolNumbers   = map[string]uint8{
 		"ICMP": unix.IPPROTO_ICMP, "TCP": unix.IPPROTO_TCP, "UDP": unix.IPPROTO_UDP, "GRE": unix.IPPROTO_GRE, "SCTP": unix.IPPROTO_SCTP,
+		"IPV6-ICMP": unix.IPPROTO_ICMPV6, "IGMP": unix.IPPROTO_IGMP, "IPV4": unix.IPPROTO_IPIP, "IPV6": unix.IPPROTO_IPV6,
+		"ESP": unix.IPPROTO_ESP, "AH": unix.IPPROTO_AH, "L2TP": unix.IPPROTO_L2TP, "UDPLITE": unix.IPPROTO_UDPLITE,
 	}
 )
 
 // parseTopology reads "SUBNETS===HOST[ID]---NEXTHOP...NEXTHOP---HOST[ID]===SUBNETS; ROUTING; ...".
 func (c *Connection) parseTopology(text string) {
-	topology, routing, _ := strings.Cut(decorationPattern.ReplaceAllString(text, "$1"), "; ")
+	text = decorationPattern.ReplaceAllString(text, "$1")
+	if strings.Contains(text, "<") {
+		text = hostNamePattern.ReplaceAllString(text, "")
+	}
+	topology, routing, _ := strings.Cut(text, "; ")
 	c.Unoriented = strings.HasPrefix(routing, "unoriented")
 	c.Routed = !strings.HasPrefix(routing, "unrouted;") && !strings.HasPrefix(routing, "unrouted-bare") && !c.Unoriented
 	left, right, _ := strings.Cut(topology, "...")
@@ -71,7 +78,8 @@ func parseEnd(host, subnets string) End {
 		if err != nil {
 			continue
 		}
-		subnet := Subnet{Prefix: prefix, Proto: protocolNumbers[strings.ToUpper(m[2])]}
+		subnet := Subnet{Prefix: prefix}
+		subnet.Proto, subnet.RareProto = parseProtocol(m[2])
 		if port, err := strconv.ParseUint(m[3], 10, 16); err == nil && m[4] == "" {
 			subnet.Port = uint16(port)
 		}
@@ -80,35 +88,30 @@ func parseEnd(host, subnets string) End {
 	return e
 }
 
-// Template reports whether the connection takes any peer.
-func (c Connection) Template() bool { return c.Parsed && !c.Remote.Host.IsValid() }
-
-// Covers reports whether the connection could negotiate a tunnel for an outbound selector, between these hosts.
-func (c Connection) Covers(s xfrm.Selector, local, peer netip.Addr) bool {
-	return c.Parsed && !c.Shunt && c.Local.Host == local && (c.Template() || c.Remote.Host == peer) &&
-		c.Local.covers(s.Src, s.Proto, s.SrcPort) && c.Remote.covers(s.Dst, s.Proto, s.DstPort)
-}
-
-func (e End) covers(prefix netip.Prefix, proto uint8, port uint16) bool {
-	if len(e.Subnets) == 0 {
-		return prefix.IsSingleIP()
+func parseProtocol(text string) (number uint8, rare bool) {
+	if n, err := strconv.ParseUint(text, 10, 8); err == nil {
+		return uint8(n), false
 	}
-	return slices.ContainsFunc(e.Subnets, func(s Subnet) bool {
-		return s.Prefix.Bits() <= prefix.Bits() && s.Prefix.Contains(prefix.Addr()) &&
-			(s.Proto == 0 || s.Proto == proto) && (s.Port == 0 || s.Port == port)
-	})
+	number, known := protocolNumbers[strings.ToUpper(text)]
+	return number, !known && text != "" && text != "ALL"
 }
 
-// Selectors lists the connection's outbound selectors, by addresses and ports alone.
-func (c Connection) Selectors() []xfrm.Selector {
-	var selectors []xfrm.Selector
-	for _, local := range c.Local.subnets() {
-		for _, remote := range c.Remote.subnets() {
-			selectors = append(selectors, xfrm.Selector{Src: local.Prefix, Dst: remote.Prefix, SrcPort: local.Port, DstPort: remote.Port})
+// addSubnets takes in another line of the same connection.
+func (c *Connection) addSubnets(line Connection) {
+	c.Local.addSubnets(line.Local)
+	c.Remote.addSubnets(line.Remote)
+}
+
+func (e *End) addSubnets(more End) {
+	for _, subnet := range more.subnets() {
+		if !slices.Contains(e.subnets(), subnet) {
+			e.Subnets = append(e.subnets(), subnet)
 		}
 	}
-	return selectors
 }
+
+// Template reports whether the connection takes any peer.
+func (c Connection) Template() bool { return c.Parsed && !c.Remote.Host.IsValid() }
 
 func (e End) subnets() []Subnet {
 	if len(e.Subnets) == 0 && e.Host.IsValid() {

@@ -13,10 +13,21 @@ import (
 	"golang.org/x/sys/unix"
 )
 
-// sequenceJump is how far a restored SA's outbound sequence number moves ahead. It must exceed what the SA
-// sent between Save and the flush (this is 26 s at ten million packets a second), since with GCM a number
-// used twice gives the key away, and stay far below 2^32, where the peer loses track of extended numbers.
-const sequenceJump = 1 << 28
+// sequenceJump is how far a restored SA's outbound sequence number moves ahead, if the SA may have gone on sending for that long after
+// we last read it. It must exceed what the SA sent in that time, since with GCM a number used twice gives the key away.
+// It must be no larger than that needs: the jumps of a crash loop add up, and an SA without extended numbers has only 2^32.
+func sequenceJump(unseen time.Duration) (uint32, error) {
+	const (
+		mostPacketsPerSecond = 10_000_000
+		least                = 1 << 16
+		most                 = 1 << 30 // well below where the peer loses track of extended numbers
+	)
+	packets := unseen.Seconds() * mostPacketsPerSecond
+	if packets > most {
+		return 0, fmt.Errorf("it went unseen for %v, so its sequence number can't be told", unseen.Round(time.Second))
+	}
+	return max(least, uint32(packets)), nil
+}
 
 // ErrKeysBlanked means that the kernel hides SAs' keys, so that they can't be put back.
 var ErrKeysBlanked = errors.New("the kernel blanks SA keys (lockdown=confidentiality)")
@@ -32,35 +43,74 @@ type savedSA struct {
 	id    SAID
 	head  wireSA
 	attrs []netlink.Attribute
+	// It was read no earlier than seen, and had left the kernel by goneBy, unless that is zero.
+	seen, goneBy time.Time
 }
 
 // Save reads the whole of the kernel's state.
 func (k *Kernel) Save() (*Backup, error) {
 	policies, policyErr := list(k, msgGetPolicy, parsePolicy)
-	sas, saErr := list(k, msgGetSA, parseSaved)
+	sas, saErr := k.readWithKeys()
 	return &Backup{sas: sas, Policies: policies}, errors.Join(policyErr, saErr)
+}
+
+func (k *Kernel) readWithKeys() ([]savedSA, error) {
+	began := time.Now()
+	sas, err := list(k, msgGetSA, parseSaved)
+	for i := range sas {
+		sas[i].seen = began
+	}
+	return sas, err
+}
+
+// Refresh reads the backup's SAs again while a flush is awaited. The later they were seen, the less their sequence numbers must jump.
+func (k *Kernel) Refresh(b *Backup) {
+	if present, err := k.readWithKeys(); err == nil { // otherwise the last reading stands
+		b.update(present, time.Now())
+	}
+}
+
+// update takes over a reading of all SAs that ended at now.
+func (b *Backup) update(present []savedSA, now time.Time) {
+	index := make(map[SAID]int, len(present))
+	for i, sa := range present {
+		index[sa.id] = i
+	}
+	for i, sa := range b.sas {
+		if at, there := index[sa.id]; there {
+			b.sas[i], present[at] = present[at], sa
+		} else if sa.goneBy.IsZero() {
+			b.sas[i].goneBy = now
+		}
+	}
+	wipe(present)
 }
 
 func parseSaved(data []byte) (savedSA, bool, error) {
 	head, attrs, splitErr := split[wireSA](bytes.Clone(data))
 	sa, mature, err := parseSA(data)
-	return savedSA{sa.SAID, head, attrs}, mature, errors.Join(splitErr, err)
+	return savedSA{id: sa.SAID, head: head, attrs: attrs}, mature, errors.Join(splitErr, err)
 }
 
 // Wipe overwrites the keys.
 func (b *Backup) Wipe() {
-	for _, sa := range b.sas {
+	wipe(b.sas)
+	b.sas = nil
+}
+
+func wipe(sas []savedSA) {
+	for _, sa := range sas {
 		for _, attr := range sa.attrs {
 			clear(attr.Data)
 		}
 	}
-	b.sas = nil
 }
 
 // Restore puts a backup back after a flush: first what blocks, then the SAs, then what uses them.
 // It does all that it can, and reports the rest.
 func (k *Kernel) Restore(b *Backup) error {
 	defer b.Wipe()
+	b.update(nil, time.Now()) // the flush is over, so whatever it removed has gone by now
 	var errs []error
 	putPolicies := func(block bool) {
 		for _, p := range slices.Backward(b.Policies) {
@@ -85,18 +135,21 @@ func (sa savedSA) marshal() ([]byte, error) {
 	inbound := slices.ContainsFunc(sa.attrs, func(a netlink.Attribute) bool {
 		return a.Type == attrSADir && bytes.Equal(a.Data, []byte{dirIn})
 	})
+	ahead, err := sequenceJump(sa.goneBy.Sub(sa.seen))
+	if err != nil {
+		return nil, err
+	}
 	for _, attr := range sa.attrs {
-		var err error
 		switch {
 		case blanked(attr):
 			err = ErrKeysBlanked
 		case inbound:
 		case attr.Type == attrReplay && len(attr.Data) >= 4:
-			err = jump(attr.Data[:4], nil)
+			err = jump(attr.Data[:4], nil, ahead)
 		case attr.Type == attrReplayESN && len(attr.Data) >= 16 && sa.head.Flags&flagESN != 0:
-			err = jump(attr.Data[4:8], attr.Data[12:16])
+			err = jump(attr.Data[4:8], attr.Data[12:16], ahead)
 		case attr.Type == attrReplayESN && len(attr.Data) >= 8:
-			err = jump(attr.Data[4:8], nil)
+			err = jump(attr.Data[4:8], nil, ahead)
 		}
 		if err != nil {
 			return nil, err
@@ -108,8 +161,8 @@ func (sa savedSA) marshal() ([]byte, error) {
 	return join(sa.head, sa.attrs)
 }
 
-func jump(low, high []byte) error {
-	sum := uint64(binary.NativeEndian.Uint32(low)) + sequenceJump
+func jump(low, high []byte, ahead uint32) error {
+	sum := uint64(binary.NativeEndian.Uint32(low)) + uint64(ahead)
 	if sum > math.MaxUint32 {
 		if high == nil {
 			return errors.New("it has too few sequence numbers left")

@@ -2,18 +2,28 @@ package xfrm
 
 import (
 	"cmp"
+	"encoding/base64"
 	"fmt"
 	"slices"
 	"strings"
+
+	"github.com/mdlayher/netlink"
+	"golang.org/x/sys/unix"
 )
 
-const curtainTable = "table inet pluto-supervisor"
+const (
+	curtainName  = "pluto-supervisor"
+	curtainTable = "table inet " + curtainName
+)
 
 // LiftCurtain is the nft script that removes Curtain's rules, if they are there.
 const LiftCurtain = curtainTable + " {}\ndelete " + curtainTable + "\n"
 
 // Curtain is an nft script that drops whatever these policies would have protected or blocked, if it is about to
 // leave without IPsec. It covers the moment between a flush and Restore. Our own ESP, and UDP from encapPorts, pass.
+//
+// If we are killed in that moment, the curtain is all that is left. So the rule of each policy that has a user, as ours do,
+// carries the policy's key as its comment, for LeftoverCurtain.
 func Curtain(policies []Policy, encapPorts []uint16) string {
 	var rules strings.Builder
 	for _, port := range append([]uint16{500}, encapPorts...) {
@@ -29,10 +39,53 @@ func Curtain(policies []Policy, encapPorts []uint16) string {
 		if !p.Block && len(p.Templates) == 0 {
 			verdict = "accept"
 		}
+		if p.User != 0 && verdict == "drop" {
+			verdict += ` comment "` + p.comment() + `"`
+		}
 		fmt.Fprintln(&rules, p.nftMatch(), verdict)
 	}
 	return LiftCurtain + curtainTable + " {\nchain curtain {\ntype filter hook postrouting priority 300\n" +
 		"rt ipsec exists accept\noif lo accept\nfib saddr type local meta l4proto { 50, 51 } accept\n" + rules.String() + "}\n}\n"
+}
+
+// comment encodes the key in the 128 bytes that nft allows, which leave no room for a label.
+func (k Key) comment() string {
+	k.Label = ""
+	data, _ := k.marshal() // only an attribute that is too long fails
+	return base64.StdEncoding.EncodeToString(data)
+}
+
+func parseComment(comment string) (Key, bool) {
+	data, decodeErr := base64.StdEncoding.DecodeString(comment)
+	id, attrs, err := split[wirePolicyID](data)
+	key := Key{Selector: id.Selector.selector(), Dir: Dir(id.Dir)}
+	for _, attr := range attrs {
+		if attr.Type == attrMark && err == nil {
+			key.Mark, _, err = decode[Mark](attr.Data)
+		}
+	}
+	return key, decodeErr == nil && err == nil && key.Src.IsValid() && key.Dst.IsValid()
+}
+
+// LeftoverCurtain reports whether a curtain is in place, and gives the keys that its rules carry.
+func LeftoverCurtain() (keys []Key, there bool) {
+	attrs, _ := netlink.MarshalAttributes([]netlink.Attribute{{Type: unix.NFTA_RULE_TABLE, Data: []byte(curtainName + "\x00")}})
+	header := []byte{unix.NFPROTO_INET, unix.NFNETLINK_V0, 0, 0}
+	// An error means that the kernel has no nftables, and so no curtain.
+	rules, _ := request(unix.NETLINK_NETFILTER, unix.NFNL_SUBSYS_NFTABLES<<8|unix.NFT_MSG_GETRULE, netlink.Dump, append(header, attrs...))
+	for _, rule := range rules {
+		attrs, _ := netlink.UnmarshalAttributes(rule.Data[min(len(header), len(rule.Data)):])
+		for _, attr := range attrs {
+			// nft stores a comment as a byte for its type, one for its length, and the text with a NUL.
+			if attr.Type != unix.NFTA_RULE_USERDATA || len(attr.Data) < 2 {
+				continue
+			}
+			if key, ok := parseComment(strings.TrimRight(string(attr.Data[2:]), "\x00")); ok {
+				keys = append(keys, key)
+			}
+		}
+	}
+	return keys, len(rules) > 0
 }
 
 func (k Key) nftMatch() string {

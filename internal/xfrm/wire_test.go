@@ -11,6 +11,7 @@ import (
 	"sync"
 	"sync/atomic"
 	"testing"
+	"time"
 
 	"github.com/mdlayher/netlink"
 	"golang.org/x/sys/unix"
@@ -68,18 +69,19 @@ func FuzzNetlink(f *testing.F) {
 }
 
 func TestRestoredSequenceNumbers(t *testing.T) {
-	const esn, nearEnd = 128, 1<<32 - 5
+	const esn, nearEnd, inASecond = 128, 1<<32 - 5, 10_000_000
 	for name, tt := range map[string]struct {
 		sa   []byte
 		want uint64
 		err  string
 	}{
-		"move ahead":            {sa: sampleSA(1, 0, 7), want: 7 + sequenceJump},
-		"carry if extended":     {sa: sampleSA(1, esn, nearEnd), want: nearEnd + sequenceJump},
+		"move ahead":            {sa: sampleSA(1, 0, 7), want: 7 + inASecond},
+		"carry if extended":     {sa: sampleSA(1, esn, nearEnd), want: nearEnd + inASecond},
 		"never wrap":            {sa: sampleSA(1, 0, nearEnd), err: "too few sequence numbers"},
 		"need the keys to show": {sa: sampleSA(0, esn, 7), err: ErrKeysBlanked.Error()},
 	} {
 		saved, _, parseErr := parseSaved(tt.sa)
+		saved.goneBy = saved.seen.Add(time.Second)
 		data, err := saved.marshal()
 		if err = errors.Join(parseErr, err); err != nil || tt.err != "" {
 			if err == nil || tt.err == "" || !strings.Contains(err.Error(), tt.err) {
@@ -91,6 +93,48 @@ func TestRestoredSequenceNumbers(t *testing.T) {
 		if have := uint64(binary.NativeEndian.Uint32(replay[12:]))<<32 | uint64(binary.NativeEndian.Uint32(replay[4:])); have != tt.want {
 			t.Errorf("%s: have %d, want %d", name, have, tt.want)
 		}
+	}
+}
+
+// Each restart takes a minute from the backup to the restore, but the SA is last read 100 ms before it is found gone.
+func TestAnSAOutlastsACrashLoop(t *testing.T) {
+	const restartsInEightHours = 8 * 360
+	inKernel, now := sampleSA(1, 0, 7), time.Now()
+	read := func() []savedSA {
+		saved, _, err := parseSaved(bytes.Clone(inKernel))
+		if err != nil {
+			t.Fatal(err)
+		}
+		saved.seen = now
+		return []savedSA{saved}
+	}
+	for restart := range restartsInEightHours {
+		backup := Backup{sas: read()}
+		now = now.Add(time.Minute)
+		backup.update(read(), now)
+		backup.update(nil, now.Add(100*time.Millisecond))
+		backup.update(nil, now.Add(time.Minute))
+		before := binary.NativeEndian.Uint32(inKernel[len(inKernel)-20:])
+		var err error
+		if inKernel, err = backup.sas[0].marshal(); err != nil {
+			t.Fatalf("restart %d: %v", restart, err)
+		}
+		if jumped := binary.NativeEndian.Uint32(inKernel[len(inKernel)-20:]) - before; jumped != 1_000_000 {
+			t.Fatalf("restart %d jumps by %d", restart, jumped)
+		}
+	}
+	if _, err := sequenceJump(time.Hour); err == nil {
+		t.Error("an SA that went unseen for an hour gets a sequence number")
+	}
+}
+
+func TestCurtainCarriesOurKeys(t *testing.T) {
+	ours := samplePolicy
+	ours.User = 0x70730002
+	_, rest, _ := strings.Cut(Curtain([]Policy{samplePolicy, ours}, nil), `comment "`)
+	comment, rest, _ := strings.Cut(rest, `"`)
+	if key, ok := parseComment(comment); !ok || key != ours.Key || len(comment) > 128 || strings.Contains(rest, "comment") {
+		t.Errorf("%q comes back as %v", comment, key)
 	}
 }
 

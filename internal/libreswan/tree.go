@@ -1,47 +1,43 @@
 package libreswan
 
 import (
-	"crypto/sha256"
-	"fmt"
 	"os"
 	"path/filepath"
 	"slices"
 	"strings"
+	"sync"
 
-	"golang.org/x/sys/unix"
+	"pluto-supervisor/internal/watch"
 )
 
-// stamp changes when any of the files does, also when a symlink above it is swapped, as Kubernetes does for a Secret.
-func stamp(paths []string) string {
-	sum := sha256.New()
-	for _, path := range paths {
-		var st unix.Stat_t
-		err := unix.Stat(path, &st)
-		fmt.Fprintln(sum, path, err, st.Dev, st.Ino, st.Size, st.Mtim, st.Ctim)
-	}
-	return string(sum.Sum(nil))
-}
-
-// A Tree is a config or secrets file with all that it includes.
-//
-// It is polled: an inotify watch would miss mounts and swapped symlinks, and a user has only 128 instances,
-// where a host may run hundreds of supervisors.
+// A Tree is a config or secrets file with all that it includes. Any goroutine may call it.
 type Tree struct {
 	Root string
 
+	mu       sync.Mutex
 	patterns []string
-	last     string
+	// scanned is the stamp from before the files were last read for their includes.
+	scanned string
 }
 
 // Stamp changes when any file of the tree does. It reads the files only then.
 func (t *Tree) Stamp() string {
-	if now := stamp(t.files()); now == t.last {
+	t.mu.Lock()
+	defer t.mu.Unlock()
+	now := watch.Stamp(t.files())
+	if now == t.scanned {
 		return now
 	}
-	t.patterns = nil
+	t.scanned, t.patterns = now, nil
 	t.scan(t.Root, map[string]bool{})
-	t.last = stamp(t.files())
-	return t.last
+	return watch.Stamp(t.files())
+}
+
+// Paths lists the files and the patterns of their includes, as of the last Stamp.
+func (t *Tree) Paths() []string {
+	t.mu.Lock()
+	defer t.mu.Unlock()
+	return append(t.files(), t.patterns...)
 }
 
 func (t *Tree) files() []string {

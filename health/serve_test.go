@@ -1,0 +1,52 @@
+package health
+
+import (
+	"fmt"
+	"io"
+	"net"
+	"net/http"
+	"os"
+	"sync"
+	"testing"
+	"time"
+
+	"github.com/hashicorp/go-hclog"
+)
+
+func TestStalledClientsDoNotSilenceTheProbes(t *testing.T) {
+	listener, err := net.Listen("tcp", "127.0.0.1:0")
+	if err != nil {
+		t.Fatal(err)
+	}
+	defer Serve(listener, Handler(NewBoard("test"), nil), MaxConnections, hclog.NewNullLogger())()
+	var stallers []net.Conn
+	for i := range 3 * MaxConnections {
+		conn, err := net.Dial("tcp", listener.Addr().String())
+		if err != nil {
+			t.Fatal(err)
+		}
+		defer conn.Close()
+		fmt.Fprint(conn, []string{"GET /livez HTTP/1.1\r\nHost: x\r\nContent-Length: 9\r\n\r\n", "GET /liv", ""}[i%3])
+		stallers = append(stallers, conn)
+	}
+	// Waiting for the stallers' own timeouts would take three rounds of five seconds.
+	client := http.Client{Timeout: 10 * time.Second}
+	var probes sync.WaitGroup
+	for range 8 {
+		probes.Go(func() {
+			response, err := client.Get("http://" + listener.Addr().String() + "/livez")
+			if err != nil || response.StatusCode != http.StatusOK {
+				t.Errorf("have %v, %v", response, err)
+				return
+			}
+			response.Body.Close()
+		})
+	}
+	probes.Wait()
+	if err := stallers[0].SetDeadline(time.Now().Add(time.Minute)); err != nil {
+		t.Fatal(err)
+	}
+	if _, err := io.ReadAll(stallers[0]); os.IsTimeout(err) {
+		t.Error("the oldest staller is still connected")
+	}
+}

@@ -1,0 +1,5 @@
+//go:build !amd64
+
+package proc
+
+var olderTimeouts map[int]timeout

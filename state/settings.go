@@ -1,0 +1,97 @@
+package state
+
+import (
+	"bytes"
+	"cmp"
+	"slices"
+
+	"pluto-supervisor/internal/whack"
+)
+
+// A Setting is a request for the whole of pluto: a debug option or a public key. Its slices are never changed in place.
+type Setting struct {
+	// Serial is its place in the order of the settings, which build on each other.
+	Serial uint64 `json:"serial"`
+	// Group and Overrides are those of whack.Setting. Format 1 has no Overrides, so nothing but a repetition replaces its settings.
+	Group     string `json:"group,omitempty"`
+	Overrides uint64 `json:"overrides,omitempty"`
+	Recording
+}
+
+// settings are those that still have an effect, by group, and in order within each.
+type settings struct {
+	groups map[string][]Setting
+	group  map[uint64]string // by serial
+	serial uint64
+}
+
+func newSettings() settings {
+	return settings{groups: map[string][]Setting{}, group: map[uint64]string{}}
+}
+
+func (s *settings) put(setting Setting) {
+	s.drop(setting.Serial)
+	members := s.groups[setting.Group]
+	at, _ := slices.BinarySearchFunc(members, setting, bySerial)
+	s.groups[setting.Group] = slices.Insert(members, at, setting)
+	s.group[setting.Serial] = setting.Group
+	s.serial = max(s.serial, setting.Serial)
+}
+
+func (s *settings) drop(serial uint64) {
+	group, there := s.group[serial]
+	if !there {
+		return
+	}
+	delete(s.group, serial)
+	s.groups[group] = slices.DeleteFunc(s.groups[group], func(member Setting) bool { return member.Serial == serial })
+	if len(s.groups[group]) == 0 {
+		delete(s.groups, group)
+	}
+}
+
+func bySerial(a, b Setting) int { return cmp.Compare(a.Serial, b.Serial) }
+
+func (s *settings) sorted() []Setting {
+	var all []Setting
+	for _, members := range s.groups {
+		all = append(all, members...)
+	}
+	slices.SortFunc(all, bySerial)
+	return all
+}
+
+// undoneBy finds the settings that have no effect any more once latest follows them: those that it repeats,
+// and those whose every part a later one decides.
+func (s *settings) undoneBy(latest Setting) (serials []uint64) {
+	decided := latest.Overrides
+	for _, earlier := range slices.Backward(s.groups[latest.Group]) {
+		overridden := decided == whack.OverridesAll || earlier.Overrides != 0 && earlier.Overrides&^decided == 0
+		if overridden || slices.EqualFunc(earlier.Requests, latest.Requests, bytes.Equal) {
+			serials = append(serials, earlier.Serial)
+		}
+		decided |= earlier.Overrides
+	}
+	return serials
+}
+
+// Settings lists them in the order in which a new pluto must get them.
+func (l *Ledger) Settings() []Setting {
+	l.mu.Lock()
+	defer l.mu.Unlock()
+	return l.settings.sorted()
+}
+
+// ReplaceSetting puts a setting in the place of the one with its serial.
+func (l *Ledger) ReplaceSetting(setting Setting) {
+	l.mu.Lock()
+	defer l.mu.Unlock()
+	l.commit(record{Set: []Setting{setting}})
+}
+
+// DropSetting forgets a setting.
+func (l *Ledger) DropSetting(serial uint64) {
+	l.mu.Lock()
+	defer l.mu.Unlock()
+	l.commit(record{Unset: []uint64{serial}})
+}

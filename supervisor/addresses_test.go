@@ -1,0 +1,68 @@
+package supervisor
+
+import (
+	"net/netip"
+	"strings"
+	"testing"
+
+	"pluto-supervisor/internal/whack"
+	"pluto-supervisor/internal/xfrm"
+)
+
+var (
+	first = netip.MustParseAddr("192.0.2.1")
+	peer  = netip.MustParseAddr("192.0.2.2")
+	late  = netip.MustParseAddr("192.0.2.101")
+)
+
+type devices = map[netip.Addr]string
+
+func TestListenOnlyWhenNothingIsLost(t *testing.T) {
+	loaded := whack.Connection{Name: "c", Local: whack.End{Host: first}, Remote: whack.End{Host: peer}}
+	routed, trying, unreadable := loaded, loaded, whack.Connection{Name: "c", Routed: true}
+	routed.Routed, trying.Up = true, true
+	negotiating := []whack.State{{Name: "c"}}
+	roamed := []whack.State{{Name: "other", SAs: []xfrm.SAID{{Dst: peer}, {Dst: first}}}}
+	for name, tt := range map[string]struct {
+		host   devices
+		c      whack.Connection
+		states []whack.State
+		harm   string
+	}{
+		"all is there":              {devices{first: "eth0"}, routed, roamed, ""},
+		"a trap's address is away":  {devices{}, routed, nil, "192.0.2.1 is away"},
+		"it has moved":              {devices{first: "eth1"}, routed, nil, "has moved"},
+		"pluto keeps trying":        {devices{}, trying, nil, "192.0.2.1 is away"},
+		"a responder has a state":   {devices{}, loaded, negotiating, "192.0.2.1 is away"},
+		"it is merely loaded":       {devices{}, loaded, nil, ""},
+		"an SA has roamed there":    {devices{}, loaded, roamed, `"other"`},
+		"the peer's address is our": {devices{first: "eth0", peer: "eth0"}, routed, nil, "now this host's"},
+		"its address is unreadable": {devices{}, unreadable, nil, "may be away"},
+	} {
+		facts := addressFacts{host: tt.host, pluto: devices{first: "eth0"}}
+		if harm := facts.harmOfListening([]whack.Connection{tt.c}, tt.states); !strings.Contains(harm, tt.harm) || (harm == "") != (tt.harm == "") {
+			t.Errorf("%s: have %q", name, harm)
+		}
+	}
+}
+
+func TestOnlyANewAddressOfAWaitingConnectionCounts(t *testing.T) {
+	waiting := []whack.Connection{{Name: "late", Unoriented: true, Local: whack.End{Host: peer}, Remote: whack.End{Host: late}}}
+	var facts addressFacts
+	facts.notePluto([]xfrm.Address{{Device: "eth0", Addr: first}})
+	step := func(what string, host devices, want bool) {
+		t.Helper()
+		facts.noteHost(host)
+		name, _ := facts.waiter(waiting)
+		mentioned := facts.mentionedBy(whack.Request{Bytes: late.AsSlice()})
+		if (name != "") != want || mentioned.IsValid() != want {
+			t.Errorf("%s: %q waits, and a request mentions %v", what, name, mentioned)
+		}
+	}
+	step("another address comes", devices{first: "eth0", late.Next(): "eth0"}, false)
+	step("its own comes", devices{first: "eth0", late: "eth0"}, true)
+	facts.offered = map[netip.Addr]bool{late: true}
+	step("pluto was told, and did not take it", devices{late: "eth0"}, false)
+	step("it goes", devices{}, false)
+	step("it comes again", devices{late: "eth0"}, true)
+}
