@@ -22,7 +22,7 @@ SHELL := bash
 need = command -v $(1) >/dev/null || { echo "installing $(2)"; $(SUDO) apt-get -qq update || true; \
 	$(SUDO) env DEBIAN_FRONTEND=noninteractive apt-get -qq install -y --no-install-recommends $(2); }
 
-.PHONY: build install demo test guest lint unit lab test-long test-deploy soak bench bench-native bench-guest plot fuzz dist image clean
+.PHONY: build install demo test guest lint unit lab test-long test-race test-deploy soak bench bench-native bench-guest plot fuzz dist image clean
 
 BIN := bin
 build:
@@ -38,6 +38,9 @@ install: build
 	install -Dm644 -t '$(DESTDIR)$(PREFIX)/share/pluto-supervisor' packaging/prometheus/alerts.yml
 	sed 's|/usr/bin/pluto-supervisor|$(PREFIX)/bin/pluto-supervisor|' packaging/systemd/pluto-supervisor.conf \
 		>'$(DESTDIR)$(PREFIX)/share/pluto-supervisor/pluto-supervisor.conf'
+	install -d '$(DESTDIR)$(PREFIX)/lib/systemd/system'
+	for unit in packaging/systemd/*.service; do \
+		sed 's|/usr/bin/pluto-supervisor|$(PREFIX)/bin/pluto-supervisor|' $$unit >'$(DESTDIR)$(PREFIX)/lib/systemd/system/'$${unit##*/}; done
 
 demo:
 	@$(LAB) -timeout 30m -run '^TestDemo$$'
@@ -70,7 +73,13 @@ OUTAGES := StaysAway|NewContainer|RealNAT|Liveness|AbsentPeer|BothEnds
 test-long:
 	$(LAB) -timeout 2h -v -long -skip '$(OUTAGES)' | $(QUIET)
 	$(LAB) -timeout 2h -v -long -run '$(OUTAGES)' -parallel 12 -patience 5m | $(QUIET)
+	$(LAB) -timeout 1h -v -native -run BeyondTheLimit -parallel 1 -patience 5m | $(QUIET)
 	$(LAB) -v -tags lockdown -run Lockdown | $(QUIET)
+
+# The detector makes the supervisor several times slower, so fewer scenarios run at once.
+test-race:
+	@$(call need,gcc,gcc libc6-dev)
+	$(LAB) -timeout 3h -v -race-supervisor -parallel 3 -patience 5m -skip '^TestDemo$$' | $(QUIET)
 
 test-deploy:
 	$(LAB) -timeout 2h -v -tags deploy -run '^TestDeploy' -parallel 2 -patience 5m | $(QUIET)

@@ -17,6 +17,8 @@ scripts:
 contents:
   - {src: "${BINARY}", expand: true, dst: /usr/bin/pluto-supervisor, file_info: {mode: 0755}}
   - {src: packaging/systemd/pluto-supervisor.conf, dst: /usr/lib/systemd/system/ipsec.service.d/pluto-supervisor.conf, file_info: &plain {mode: 0644}}
+  - {src: packaging/systemd/pluto-supervisor-hold.service, dst: /usr/lib/systemd/system/pluto-supervisor-hold.service, file_info: *plain}
+  - {src: packaging/systemd/pluto-supervisor-cleanup.service, dst: /usr/lib/systemd/system/pluto-supervisor-cleanup.service, file_info: *plain}
   - {src: packaging/pluto-supervisor.8, dst: /usr/share/man/man8/pluto-supervisor.8, file_info: *plain}
   - {src: packaging/completions/bash, dst: /usr/share/bash-completion/completions/pluto-supervisor, file_info: *plain}
   - {src: packaging/completions/zsh, dst: /usr/share/zsh/vendor-completions/_pluto-supervisor, file_info: *plain, packager: deb}

@@ -29,7 +29,7 @@ groups:
         for: 5m
         labels: {severity: warning}
         annotations:
-          summary: A connection is wedged, set aside or not loaded.
+          summary: A connection is wedged, set aside, not loaded or not routed.
       - alert: PlutoKernelDrift
         expr: pluto_supervisor_drift > 0
         for: 1m

@@ -53,7 +53,7 @@ tests:
         exp_alerts:
           - exp_labels: {severity: warning, state: stuck}
             exp_annotations:
-              summary: A connection is wedged, set aside or not loaded.
+              summary: A connection is wedged, set aside, not loaded or not routed.
   - input_series:
       - {series: 'pluto_supervisor_drift{kind="sa"}', values: '0 0 1x5'}
     alert_rule_test:

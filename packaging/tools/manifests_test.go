@@ -23,6 +23,10 @@ func read[T corev1.Pod | appsv1.DaemonSet](t *testing.T, name string) (object T)
 	return object
 }
 
+func needless(c corev1.Capability) bool {
+	return !slices.Contains([]corev1.Capability{"NET_ADMIN", "NET_BIND_SERVICE", "AUDIT_WRITE"}, c)
+}
+
 func TestManifestsFitTheAPIAndAskForLittle(t *testing.T) {
 	for name, spec := range map[string]corev1.PodSpec{
 		"gateway": read[corev1.Pod](t, "gateway.yaml").Spec,
@@ -33,7 +37,7 @@ func TestManifestsFitTheAPIAndAskForLittle(t *testing.T) {
 			t.Errorf("%s has the host's processes, or not the default seccomp profile", name)
 		}
 		for _, c := range slices.Concat(spec.InitContainers, spec.Containers) {
-			if s := c.SecurityContext; s.Privileged != nil || !slices.Contains(s.Capabilities.Drop, "ALL") || len(s.Capabilities.Add) > 2 {
+			if s := c.SecurityContext; s.Privileged != nil || !slices.Contains(s.Capabilities.Drop, "ALL") || slices.ContainsFunc(s.Capabilities.Add, needless) {
 				t.Errorf("%s: %s asks for %v", name, c.Name, s)
 			}
 			for _, mount := range c.VolumeMounts {
