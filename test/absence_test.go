@@ -310,51 +310,6 @@ func TestUpgradeUnderTraffic(t *testing.T) {
 	}
 }
 
-func TestRestoreWhenTheListenerIsRefused(t *testing.T) {
-	t.Parallel()
-	p := newPair(t, lab.V5)
-	unchanged := plantForeign(p, "ip -o")
-	p.b.stock()
-	p.a.daemon = p.a.StartWithoutSeccompListener("pluto-supervisor", "run", "--claim-timeout", "1s")
-	status := p.a.awaitStatus("ready", func(s health.Status) bool { return s.Ready.OK })
-	if status.Preserve != "restore" || !hasProblem(status, health.ProblemPreserve) {
-		t.Fatalf("have %+v", status)
-	}
-	p.connect(cable{}).Pause(true)
-	// The faster flow gives the gap that the docs quote.
-	flows := []*lab.Flow{p.connect(cable{subnet: 1, natt: true}), p.Flow(p.a.Client(0), p.b.Client(0), 200).Begin()}
-	before := p.a.settled()
-
-	// With IKE cut off, only the restored SAs can carry the traffic.
-	p.b.Run("nft", "table inet fault { chain in { type filter hook input priority 0; udp dport 500 drop; udp dport 4500 @th,64,32 0 drop; }; }")
-	for range 2 {
-		p.a.crash()
-		survived(t, flows...)
-		flows[0].Begin()
-		flows[1].Begin()
-	}
-	if reused := p.ReusedSequenceNumbers(); reused > 0 {
-		t.Errorf("%d sequence numbers were used twice", reused)
-	}
-	p.b.Run("nft", "delete table inet fault")
-	p.a.handedOver(before)
-	survived(t, flows...)
-	p.a.whack("--shutdown")
-	unchanged("after the teardown")
-	wantNoText(t, p.a.Run("nft", "list", "ruleset"), "pluto-supervisor")
-}
-
-func TestPreserveOffLetsPlutoFlush(t *testing.T) {
-	t.Parallel()
-	p := newPair(t, lab.V5).start("--preserve", "off")
-	flow := p.connect(cable{})
-	p.a.crash()
-	p.a.await("converged")
-	if loss := flow.Measure(); loss.Out == 0 {
-		t.Errorf("nothing was flushed: %v", loss)
-	}
-}
-
 func TestStraySIGTERM(t *testing.T) {
 	eachVersion(t, func(t *testing.T, v lab.System) {
 		p := newPair(t, v)

@@ -235,3 +235,34 @@ func BenchmarkNativeReplayGrowth(b *testing.B) {
 		}
 	})
 }
+
+// BenchmarkNativeChangedFiles times the watches, beside the command by which an operator would do the same.
+func BenchmarkNativeChangedFiles(b *testing.B) {
+	measureEachVersion(b, func(b *testing.B, v lab.System) {
+		g := alone(b, v)
+		g.mountSecret()
+		g.renew()
+		until := func(change string, done func() bool) time.Duration {
+			began := time.Now()
+			for g.Shell(change); !done(); time.Sleep(time.Millisecond) {
+				if time.Since(began) > time.Minute {
+					b.Fatalf("nothing came of %q", change)
+				}
+			}
+			return time.Since(began)
+		}
+		rereads := func() int { return strings.Count(g.daemon.Output(), `loading secrets from "/etc/our keys/psk"`) }
+		secret := figure{measure: "a swapped Secret reaches pluto", unit: " ms", against: "`whack --rereadsecrets`", target: 500, absolute: true}
+		socket := figure{measure: "a removed `pluto.ctl` is back", unit: " ms", against: "`restart`", target: 1000, absolute: true}
+		for round := range 3 * rounds {
+			before := rereads()
+			secret.ours.add(until("set "+[]string{"..new", "..old"}[round%2]+"; "+swapSecret, func() bool { return rereads() > before }))
+			secret.baseline.add(g.timed(whackPath + " --rereadsecrets"))
+			socket.ours.add(until("rm "+gatePath, func() bool { return g.Exists(gatePath) }))
+			socket.baseline.add(g.timed("pluto-supervisor restart"))
+			g.await("converged")
+		}
+		secret.report(b, v.Name)
+		socket.report(b, v.Name)
+	})
+}

@@ -3,6 +3,7 @@ package test
 import (
 	"encoding/base64"
 	"encoding/hex"
+	"errors"
 	"fmt"
 	"io/fs"
 	"os"
@@ -11,6 +12,7 @@ import (
 	"strings"
 	"syscall"
 	"testing"
+	"time"
 
 	"github.com/google/go-cmp/cmp"
 
@@ -197,6 +199,43 @@ func TestForeignStateIsNeverTouched(t *testing.T) {
 		unchanged("after the teardown")
 		if diff := cmp.Diff(foreign, p.a.Kernel()); diff != "" {
 			t.Errorf("the teardown left more than the foreign state:\n%s", diff)
+		}
+	})
+}
+
+// Each has the addresses of the connection's trap, and differs in one other part of its key.
+func TestAnAdministratorsPoliciesBesideATrapAreNeverTouched(t *testing.T) {
+	eachVersion(t, func(t *testing.T, v lab.System) {
+		p := newPair(t, v)
+		// Pluto's own come in these forms too, and each must still get its guard.
+		config := p.section("c", p.subnets(0, "auto=ondemand")...)
+		own := [][]string{{"leftprotoport=icmp/2048", "rightprotoport=icmp"}, {"leftprotoport=tcp", "rightprotoport=tcp/22"}, {"mark-in=5/0xf", "mark-out=7/0xff"}, {"ipsec-interface=3"}}
+		for i, lines := range own {
+			config += p.section(fmt.Sprint("own", i), p.subnets(1+i, append(lines, "auto=ondemand")...)...)
+		}
+		p.a.Write(configPath, config)
+		p.a.supervise("--claim-timeout", "1s")
+		for _, differs := range []string{"proto icmp dir out", "proto tcp dport 22 dir out", "dev eth0 dir out", "dir out mark 9", "dir out if_id 9"} {
+			for i := range 2 {
+				p.a.Shell(fmt.Sprintf("ip xfrm policy add src %v dst %v %s priority 100 action allow", p.a.Subnet(3*i), p.b.Subnet(3*i), differs))
+			}
+		}
+		read := func() string { return p.a.Shell("ip -s -o xfrm policy | grep 'priority 100 ' | sort") }
+		before := read()
+		p.a.whack("--listen") // so that a survey follows
+		if guards := p.a.settled().Matching("priority 4294967294").Policies; len(guards) != 1+len(own) {
+			t.Errorf("the guards are %q", guards)
+		}
+		p.a.crash()
+		lab.Throughout(t, 6*time.Second, func() error {
+			if diff := cmp.Diff(before, read()); diff != "" {
+				return errors.New(diff)
+			}
+			return nil
+		})
+		p.a.whack("--shutdown")
+		if diff := cmp.Diff(before, read()); diff != "" || len(p.a.Kernel().Policies) != 10 {
+			t.Errorf("the teardown has changed them, or left more:\n%s", diff)
 		}
 	})
 }

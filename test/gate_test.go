@@ -129,6 +129,36 @@ func TestDeclaringAReplayedConnectionAgain(t *testing.T) {
 	})
 }
 
+// Bare pluto refuses any second declaration. The supervisor lets one through after a crash, but only one that pluto takes.
+func TestABadDeclarationLeavesTheConnectionAsItWas(t *testing.T) {
+	eachVersion(t, func(t *testing.T, v lab.System) {
+		besideBare(t, func(t *testing.T, r runner) {
+			p := newPair(t, v)
+			p.b.stock()
+			r.start(p.a)
+			cable{}.add(p.b, p.a)
+			cable{}.declare(p.a, p.b)
+			flow := p.flow(0)
+			if r.supervised {
+				p.survivesCrash(flow)
+			}
+			before, loaded := p.a.Kernel(), p.a.loaded()
+			rejected := p.a.tryWhack(cable{extra: []string{"--ike", "nonsense"}}.args(p.a, p.b)...)
+			wantFailure(t, rejected, `"`+cable{}.name()+`"`)
+			now := p.a.Kernel()
+			if diff := cmp.Diff(loaded, p.a.loaded()) + cmp.Diff(before.Policies, now.Policies) + cmp.Diff(before.SPIs(), now.SPIs()); diff != "" {
+				t.Errorf("the rejected declaration has changed something:\n%s", diff)
+			}
+			survived(t, flow)
+			if r.supervised {
+				wantText(t, rejected.Output, "'nonsense' is not recognized")
+				cable{extra: []string{"--ikelifetime", "4321"}}.add(p.a, p.b)
+				wantText(t, p.a.whack("--status"), "ike_life: 4321s", "loaded 1,")
+			}
+		})
+	})
+}
+
 // holdStart makes the next plutos wait before they start, until release is called.
 func (g *gateway) holdStart() (release func()) {
 	g.t.Helper()
@@ -203,19 +233,22 @@ func TestAQueuedRequestGivesUp(t *testing.T) {
 }
 
 // manyConnections writes a config with n connections that are only loaded.
-func (g *gateway) manyConnections(prefix string, n int) {
+func (g *gateway) manyConnections(prefix string, n int, more ...string) {
 	var config strings.Builder
 	for i := range n {
-		config.WriteString(section(fmt.Sprint(prefix, i), "left=192.0.2.1", fmt.Sprintf("right=198.18.%d.%d", i/250, 1+i%250),
-			"authby=secret", "auto=add", "ike=aes_gcm256-sha2_256-dh19", "esp=aes_gcm256"))
+		lines := []string{"left=192.0.2.1", fmt.Sprintf("right=198.18.%d.%d", i/250, 1+i%250), "authby=secret", "auto=add", "ike=aes_gcm256-sha2_256-dh19", "esp=aes_gcm256"}
+		config.WriteString(section(fmt.Sprint(prefix, i), append(lines, more...)...))
 	}
 	g.Write("/etc/ipsec.d/many.conf", config.String())
 }
 
-func (g *gateway) dialGate() *net.UnixConn {
+// dialGate connects from the host's own network namespace, where awaitClients counts.
+func (g *gateway) dialGate() (conn *net.UnixConn) {
 	g.t.Helper()
-	conn, err := net.DialUnix("unix", nil, &net.UnixAddr{Name: g.Path(gatePath)})
-	lab.Must(g.t, err)
+	lab.Must(g.t, g.Do(func() (err error) {
+		conn, err = net.DialUnix("unix", nil, &net.UnixAddr{Name: g.Path(gatePath)})
+		return err
+	}))
 	g.t.Cleanup(func() { conn.Close() })
 	lab.Must(g.t, conn.SetDeadline(time.Now().Add(2*time.Minute)))
 	return conn
@@ -391,12 +424,33 @@ func TestOddNamesStayText(t *testing.T) {
 	})
 }
 
+// spoilCalibration gives the flags for programs that work, but can't be calibrated.
+func (g *gateway) spoilCalibration() []string {
+	g.t.Helper()
+	flags := g.wrapPluto(":")
+	g.Write("/opt/whack", "#!/bin/sh\ncase \"$*\" in *tape.ctl*) exit 33 ;; esac\nexec "+whackPath+` "$@"`+"\n")
+	return flags
+}
+
+func TestARouteThatPlutoRefusesIsNamed(t *testing.T) {
+	eachVersion(t, func(t *testing.T, v lab.System) {
+		g := alone(t, v)
+		g.Write(configPath, section("c", "left=192.0.2.1", "right=192.0.2.2", "authby=secret", "auto=add"))
+		g.supervise()
+		g.whack("--name", "c", "--route")
+		g.Run("ip", "addr", "del", "192.0.2.1/24", "dev", "eth0")
+		for _, flags := range [][]string{nil, g.spoilCalibration()} {
+			g.daemon.Stop(syscall.SIGKILL)
+			g.supervise(flags...)
+			wantText(t, g.awaitState("c", health.Stuck).Detail, "not routed", "cannot identify ourselves")
+		}
+	})
+}
+
 func TestUncalibratedGateIsAPlainRelay(t *testing.T) {
 	t.Parallel()
 	p := newPair(t, lab.V5)
-	flags := p.a.wrapPluto(":")
-	p.a.Write("/opt/whack", "#!/bin/sh\ncase \"$*\" in *tape.ctl*) exit 33 ;; esac\nexec "+whackPath+` "$@"`+"\n")
-	p.configure("start", p.subnets(0)...).start(flags...)
+	p.configure("start", p.subnets(0)...).start(p.a.spoilCalibration()...)
 	if !hasProblem(p.a.status(), health.ProblemCalibration) {
 		t.Error("the status doesn't say that calibration failed")
 	}

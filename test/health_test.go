@@ -1,7 +1,6 @@
 package test
 
 import (
-	"errors"
 	"fmt"
 	"net/http"
 	"regexp"
@@ -288,36 +287,6 @@ func TestDriftAndMetrics(t *testing.T) {
 		p.a.crash()
 		p.a.await("converged")
 		p.flow(0)
-	})
-}
-
-func TestChangedSecretsAndAddresses(t *testing.T) {
-	eitherVersion(t, func(t *testing.T, v lab.System) {
-		p := newPair(t, v)
-		// As Kubernetes mounts a Secret.
-		p.a.Write("/etc/secret/..old/psk", `%any %any : PSK "the wrong key, which is long enough too"`+"\n")
-		p.a.Write("/etc/secret/..new/psk", sharedKey)
-		p.a.Shell("cd /etc/secret; ln -s ..old ..data; ln -s ..data/psk psk; ln -s secret '/etc/our keys'")
-		p.a.Write(secretsPath, "INCLUDE '/etc/our keys/[!.]*'\n")
-		p.start()
-		p.a.Shell("cd /etc/secret; ln -s ..new ..next; mv -T ..next ..data")
-		p.a.awaitLog(p.a.daemon, "the secrets have changed")
-		p.connect(cable{})
-		p.a.Shell("for i in 1 2 3; do echo addr add 192.0.2.10$i/24 dev eth0; done | ip -batch -")
-		p.a.awaitLog(p.a.daemon, "interface eth0 192.0.2.103:"+map[lab.System]string{lab.V4: "500", lab.V5: "UDP/500"}[v])
-		if log := p.a.daemon.Output(); strings.Count(log, "secrets have changed") != 1 || strings.Count(log, "addresses have changed") != 1 {
-			t.Error("want one request for each burst of changes")
-		}
-
-		p.a.daemon.Stop(syscall.SIGTERM)
-		p.a.supervise("--no-watch-secrets", "--no-watch-addresses")
-		p.a.Shell("ip addr add 192.0.2.104/24 dev eth0; echo >>/etc/ipsec.secrets")
-		lab.Throughout(t, 4*time.Second, func() error {
-			if log := p.a.daemon.Output(); strings.Contains(log, "have changed") || strings.Contains(log, "192.0.2.104") {
-				return errors.New("pluto was told of a change")
-			}
-			return nil
-		})
 	})
 }
 

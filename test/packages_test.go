@@ -20,6 +20,7 @@ func init() {
 			make -s install PREFIX=/opt/ps DESTDIR="$clone/stage"
 			(cd /; "$clone/stage/opt/ps/bin/pluto-supervisor" version)
 			grep -q '^ExecStart=/opt/ps/bin/' "$clone/stage/opt/ps/share/pluto-supervisor/pluto-supervisor.conf"
+			grep -q '^ExecStart=/opt/ps/bin/' "$clone/stage/opt/ps/lib/systemd/system/pluto-supervisor-hold.service"
 			make -s dist VERSION=1.0 >/dev/null; cp dist/SHA256SUMS "$clone/sums"; cp dist/*amd64.deb "$2/old.deb"
 			sleep 1; find . -name .git -prune -o -type f -exec touch {} +
 			make -s dist VERSION=1.0 >/dev/null; (cd dist; sha256sum -c "$clone/sums")
@@ -35,7 +36,7 @@ func TestDeployDebianPackage(t *testing.T) {
 	eachVersion(t, func(t *testing.T, v lab.System) {
 		p := newPair(t, v)
 		p.a.Remove("/usr/local/bin/pluto-supervisor")
-		p.configure("start", p.subnets(1)...).b.stock()
+		p.configure("start", p.subnets(1, "encapsulation=yes")...).b.stock()
 		cable{}.add(p.b, p.a)
 		p.a.Boot()
 		p.a.Run("systemctl", "start", "ipsec")
@@ -51,11 +52,12 @@ func TestDeployDebianPackage(t *testing.T) {
 		before.Policies = append(before.Policies, "a guard", "another")
 		p.a.Favour(true)
 		wantText(t, p.a.Run("dpkg", "--install", lab.Files+"/old.deb"), "systemctl restart ipsec")
+		p.a.awaitJournal("holding a NAT-T port")
 		p.a.Run("systemctl", "restart", "ipsec")
 		cable{}.declare(p.a, p.b)
 		p.a.handedOver(before)
 		survived(t, flows...)
-		wantText(t, p.a.Run("pluto-supervisor", "doctor"), "found nothing that flushes")
+		wantText(t, p.a.Run("pluto-supervisor", "doctor"), "found nothing that flushes", "keeps NAT-T flowing")
 
 		before = p.a.settled()
 		p.a.Run("dpkg", "--install", lab.Files+"/new.deb")
@@ -68,6 +70,9 @@ func TestDeployDebianPackage(t *testing.T) {
 		p.a.Run("dpkg", "--remove", "pluto-supervisor")
 		wantText(t, p.a.Run("cat", "/proc/"+p.a.unit("MainPID")+"/cmdline"), plutoPath)
 		flows[0].Begin()
+		if left := p.a.Pids("pluto-superviso"); len(left) > 0 {
+			t.Errorf("the processes %v are left", left)
+		}
 		wantEmpty(t, p.a.Kernel().Matching("priority 4294967294"))
 	})
 }
@@ -122,7 +127,7 @@ func TestDeployPods(t *testing.T) {
 	converged(pod)
 	flow := p.flow(1)
 	wantText(t, inside(pod, "sh", "-c", "cat /proc/1/status; pluto-supervisor status; pluto-supervisor probe ready"),
-		"Name:\tpluto-superviso", "CapBnd:\t0000000000001400", "Seccomp:\t2", "preserve: veto")
+		"Name:\tpluto-superviso", "CapBnd:\t0000000020001400", "Seccomp:\t2", "preserve: veto")
 	p.a.Run("podman", "healthcheck", "run", pod)
 	replaced(pod, func() { inside(pod, "sh", "-c", "kill -9 $(cat /run/pluto/child/pluto.pid)") }, flow)
 	replaced(pod, killFromOutside(pod), flow)

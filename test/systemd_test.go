@@ -13,14 +13,28 @@ import (
 
 const dropInDir = "/etc/systemd/system/ipsec.service.d/"
 
-// installDropIn puts the shipped drop-in in place, and a second one with the lines of a scenario.
+// installDropIn puts the shipped drop-in and its units in place, and a second drop-in with the lines of a scenario.
 func (g *gateway) installDropIn(lines ...string) {
 	g.t.Helper()
-	shipped, err := os.ReadFile(lab.Files + "/packaging/systemd/pluto-supervisor.conf")
-	lab.Must(g.t, err)
-	g.Write(dropInDir+"pluto-supervisor.conf", string(shipped))
-	g.Write(dropInDir+"scenario.conf", "[Service]\n"+strings.Join(lines, "\n")+"\n")
+	const shipped = lab.Files + "/packaging/systemd/"
+	g.Shell("install -Dt " + dropInDir + " -m644 " + shipped + "*.conf; cp " + shipped + "*.service /etc/systemd/system/")
+	g.amendUnit(lines...)
 	lab.Must(g.t, os.Symlink(lab.Files+"/pluto-supervisor", g.Path("/usr/bin/pluto-supervisor")))
+}
+
+func (g *gateway) amendUnit(lines ...string) {
+	g.t.Helper()
+	g.Write(dropInDir+"scenario.conf", "[Service]\n"+strings.Join(lines, "\n")+"\n")
+}
+
+func (g *gateway) awaitUnit(property, want string) {
+	g.t.Helper()
+	lab.Eventually(g.t, func() error {
+		if have := g.unit(property); have != want {
+			return fmt.Errorf("%s: the unit has %s=%s; want %s", g.Name, property, have, want)
+		}
+		return nil
+	})
 }
 
 func (g *gateway) unit(property string) string {
@@ -103,4 +117,145 @@ func TestLongLoadExtendsSystemdsTimeout(t *testing.T) {
 	}
 	g.Remove("/run/block")
 	client.Wait()
+}
+
+func TestATypoUnderSystemdStopsNoTraffic(t *testing.T) {
+	eachVersion(t, func(t *testing.T, v lab.System) {
+		p := newPair(t, v)
+		p.a.installDropIn("[Unit]", "StartLimitIntervalSec=1h", "StartLimitBurst=3") // the guest is too slow for five starts in ten seconds
+		p.a.Boot()
+		p.b.stock()
+		p.a.Run("systemctl", "start", "ipsec")
+		flow := p.connect(cable{natt: true})
+		fail := func() (mend func()) {
+			p.a.awaitJournal("holding a NAT-T port")
+			mend = p.a.breakConfig()
+			wantFailure(t, p.a.Try("systemctl", "restart", "ipsec"))
+			p.a.awaitUnit("ActiveState", "failed")
+			p.a.awaitUnit("NFileDescriptorStore", "0")
+			return mend
+		}
+
+		before := p.a.settled()
+		mend := fail()
+		wantText(t, p.a.Try("journalctl", "--unit", "ipsec").Output, "broken.conf", "nonsense")
+		wantFailure(t, p.a.tryWhack("--status"))
+		survived(t, flow)
+		mend()
+		p.a.Shell("systemctl reset-failed ipsec; systemctl start ipsec")
+		p.a.handedOver(before)
+		survived(t, flow)
+
+		flow.Pause(true)
+		fail()
+		p.a.Run("systemctl", "stop", "ipsec")
+		p.a.awaitKernel("nothing, after the stop of the failed unit", lab.Kernel.Empty)
+	})
+}
+
+func (g *gateway) awaitJournal(text string) {
+	g.t.Helper()
+	lab.Eventually(g.t, func() error {
+		if !strings.Contains(g.Run("journalctl", "--output=cat"), text) {
+			return fmt.Errorf("%s: no %q in the journal", g.Name, text)
+		}
+		return nil
+	})
+}
+
+// Systemd sends SIGTERM for all of these, and runs no ExecStop while the unit is starting.
+func TestOnlyAStopOrAShutdownTearsDown(t *testing.T) {
+	eachVersion(t, func(t *testing.T, v lab.System) {
+		p := newPair(t, v)
+		execDir := "Environment=PLUTO_SUPERVISOR_EXECDIR=" + p.a.holdable()[1]
+		p.a.installDropIn(execDir, "Restart=no")
+		p.configure("start", p.subnets(0, "encapsulation=yes")...).b.stock()
+		p.a.Boot()
+		p.a.Run("systemctl", "start", "ipsec")
+		flow := p.flow(0)
+		restartSlowly := func() {
+			old := p.a.unit("MainPID")
+			p.a.Run("systemctl", "restart", "--no-block", "ipsec")
+			p.a.awaitStatus("a new supervisor whose pluto is held", func(s health.Status) bool {
+				return s.State == health.Starting && s.Pluto.Pid != 0 && p.a.unit("MainPID") != old
+			})
+		}
+
+		before := p.a.settled()
+		release := p.a.holdStart()
+		restartSlowly()
+		p.a.amendUnit(execDir, "Restart=no", "TimeoutStartSec=5")
+		p.a.Run("systemctl", "daemon-reload")
+		restartSlowly()
+		p.a.awaitUnit("Result", "timeout")
+		p.a.awaitUnit("ActiveState", "failed")
+		survived(t, flow)
+		release()
+		p.a.amendUnit(execDir)
+		p.a.Shell("systemctl daemon-reload; systemctl start ipsec")
+		p.a.handedOver(before)
+		survived(t, flow)
+
+		flow.Pause(true)
+		for _, stop := range []string{"kill $(cat /run/pluto/pluto.pid)", "systemctl --no-block exit"} {
+			p.a.Run("systemctl", "start", "ipsec")
+			spi := p.a.settled().SPIs()[0]
+			p.a.Favour(false)
+			p.a.Try("sh", "-c", stop) // the second may end the shell itself
+			p.b.awaitKernel("the peer told", func(k lab.Kernel) bool { return k.Matching(spi).Empty() })
+			if strings.HasPrefix(stop, "kill") {
+				p.a.awaitUnit("ActiveState", "inactive")
+				wantEmpty(t, p.a.Kernel())
+			}
+		}
+	})
+}
+
+// Both of these tear down on SIGTERM, and the drop-in has no directive that would make systemd send another signal.
+func TestARestartTakesOverFromWhateverRan(t *testing.T) {
+	eitherVersion(t, func(t *testing.T, v lab.System) {
+		p := newPair(t, v)
+		p.configure("start", p.subnets(0, "encapsulation=yes")...).b.stock()
+		p.a.stubModprobe()
+		p.a.Boot()
+		p.a.Run("systemctl", "start", "ipsec")
+		flow := p.flow(0)
+		before := p.a.Kernel()
+		before.Policies = append(before.Policies, "a guard")
+
+		p.a.installDropIn("ExecStart=", "ExecStart=/usr/bin/pluto-supervisor run --on-stop teardown")
+		p.a.Shell("systemctl daemon-reload; systemctl start pluto-supervisor-hold")
+		p.a.awaitJournal("holding a NAT-T port")
+		for range 2 {
+			p.a.Favour(true)
+			p.a.Run("systemctl", "restart", "ipsec")
+			p.a.handedOver(before)
+			survived(t, flow)
+			before = p.a.settled()
+			p.a.amendUnit()
+			p.a.Run("systemctl", "daemon-reload")
+		}
+	})
+}
+
+func TestASlowTeardownExtendsSystemdsTimeout(t *testing.T) {
+	eitherVersion(t, func(t *testing.T, v lab.System) {
+		// The long run takes longer than the two minutes that pluto gets for any one script.
+		connections := sized(4, 35)
+		g := alone(t, v)
+		g.installDropIn("TimeoutStopSec=10")
+		g.Boot()
+		g.Favour(true) // the limit is for the teardown, and not for a stop behind other scenarios
+		g.Run("systemctl", "start", "ipsec")
+		for i := range connections {
+			name := fmt.Sprint("slow", i)
+			g.addWithUpdown(name, 100+i, "#!/bin/sh\ncase $PLUTO_VERB in unroute-*) sleep 4; echo >>/run/unrouted ;; esac\n")
+			g.whack("--name", name, "--route")
+		}
+		g.Run("systemctl", "stop", "ipsec")
+		if unrouted, result := len(g.Read("/run/unrouted")), g.unit("Result"); unrouted != connections || result != "success" {
+			t.Errorf("the stop ended in %q after %d scripts", result, unrouted)
+		}
+		wantEmpty(t, g.Kernel())
+	})
 }

@@ -107,7 +107,7 @@ func pack(checkout, work string, prepare func(checkout, files string) error) err
 		return err
 	}
 	for _, args := range [][]string{
-		{"make", "-s", "--no-print-directory", "-C", checkout, "build", "BIN=" + files},
+		buildCommand(checkout, files),
 		{"go", "test", "-c", "-ldflags=-s", "-tags=" + buildTags(), "-o", filepath.Join(dir, "tests"), "."},
 	} {
 		cmd := loud(exec.Command(args[0], args[1:]...))
@@ -141,7 +141,7 @@ func buildTags() string {
 
 // runScript repeats this process's flags, less those that name files outside the guest.
 func runScript(args []string) string {
-	script := insideVariable + "=1 /lab/tests"
+	script := "GORACE=" + Quote(raceOptions) + " " + insideVariable + "=1 /lab/tests"
 	for _, arg := range args {
 		if !strings.HasPrefix(arg, "-test.testlogfile") && !strings.HasPrefix(arg, "-test.gocoverdir") {
 			script += " " + Quote(arg)

@@ -83,6 +83,7 @@ func (h *Host) destroy() {
 		Must(h.t, os.WriteFile(h.cgroup+"/cgroup.kill", []byte("1"), 0))
 		Eventually(h.t, func() error { return removeCgroup(h.cgroup) })
 	}
+	h.reportRaces()
 	Must(h.t, unix.Unmount(h.Path("/"), unix.MNT_DETACH))
 	Must(h.t, os.RemoveAll(h.dir))
 }
@@ -180,4 +181,17 @@ func (h *Host) Pids(name string) []int {
 func (h *Host) LimitCPU(percent int) {
 	h.t.Helper()
 	Must(h.t, os.WriteFile(h.cgroup+"/cpu.max", fmt.Appendf(nil, "%d 100000", percent*1000), 0))
+}
+
+// SetGuestSysctl changes a setting of the whole kernel until the test ends. That must never be the machine's own kernel.
+func SetGuestSysctl(t testing.TB, name, value string) {
+	t.Helper()
+	if Native() {
+		t.Fatalf("this scenario sets %s, so it needs the guest: run it without -native", name)
+	}
+	path := "/proc/sys/" + name
+	before, err := os.ReadFile(path)
+	Must(t, err)
+	Must(t, os.WriteFile(path, []byte(value), 0))
+	t.Cleanup(func() { Must(t, os.WriteFile(path, before, 0)) })
 }

@@ -69,18 +69,29 @@ func (n *Net) HostsBehindNAT(timeout time.Duration, system System, names ...stri
 func (n *Net) plug(ns *netns, number int) {
 	n.t.Helper()
 	n.ns.ip(fmt.Sprintf("link add port%d up master switch type veth peer name eth0 address 02:00:00:00:00:%02x netns %s", number, number, ns.path()))
+	ns.configureLink(number)
+}
+
+// RestoreLink gives the host's link to the switch its addresses, neighbours and routes again, and brings it up.
+func (h *Host) RestoreLink() {
+	h.t.Helper()
+	h.ns.configureLink(h.number)
+}
+
+func (ns *netns) configureLink(number int) {
+	ns.t.Helper()
 	lines := []string{
-		fmt.Sprintf("addr add 192.0.2.%d/24 dev eth0", number),
-		fmt.Sprintf("addr add 2001:db8::%d/64 dev eth0 nodad", number),
+		fmt.Sprintf("addr replace 192.0.2.%d/24 dev eth0", number),
+		fmt.Sprintf("addr replace 2001:db8::%d/64 dev eth0 nodad", number),
 		"link set eth0 up",
 	}
 	for other := 1; other <= maxHosts; other++ {
 		if other != number {
 			lines = append(lines,
-				fmt.Sprintf("neigh add 192.0.2.%d lladdr 02:00:00:00:00:%02x dev eth0", other, other),
-				fmt.Sprintf("neigh add 2001:db8::%d lladdr 02:00:00:00:00:%02x dev eth0", other, other),
-				fmt.Sprintf("route add 10.%d.0.0/16 via 192.0.2.%d", other, other),
-				fmt.Sprintf("route add fd00:%d::/32 via 2001:db8::%d", other, other))
+				fmt.Sprintf("neigh replace 192.0.2.%d lladdr 02:00:00:00:00:%02x dev eth0", other, other),
+				fmt.Sprintf("neigh replace 2001:db8::%d lladdr 02:00:00:00:00:%02x dev eth0", other, other),
+				fmt.Sprintf("route replace 10.%d.0.0/16 via 192.0.2.%d", other, other),
+				fmt.Sprintf("route replace fd00:%d::/32 via 2001:db8::%d", other, other))
 		}
 	}
 	ns.ip(lines...)

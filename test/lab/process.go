@@ -52,11 +52,22 @@ func (h *Host) StartContainer(argv ...string) *Process {
 // StartWithoutSeccompListener is Start under a filter that refuses new seccomp filters, as a strict runtime's may.
 func (h *Host) StartWithoutSeccompListener(argv ...string) *Process {
 	h.t.Helper()
+	return h.startRefusing(unix.SYS_SECCOMP, unix.EPERM, argv)
+}
+
+// StartWithoutInotify is Start as on a host whose inotify instances are all taken.
+func (h *Host) StartWithoutInotify(argv ...string) *Process {
+	h.t.Helper()
+	return h.startRefusing(unix.SYS_INOTIFY_INIT1, unix.EMFILE, argv)
+}
+
+func (h *Host) startRefusing(call uint32, with unix.Errno, argv []string) *Process {
+	h.t.Helper()
 	h.beforeFork = func() error {
 		filter := []unix.SockFilter{
 			{Code: unix.BPF_LD | unix.BPF_W | unix.BPF_ABS},
-			{Code: unix.BPF_JMP | unix.BPF_JEQ | unix.BPF_K, K: unix.SYS_SECCOMP, Jf: 1},
-			{Code: unix.BPF_RET | unix.BPF_K, K: unix.SECCOMP_RET_ERRNO | uint32(unix.EPERM)},
+			{Code: unix.BPF_JMP | unix.BPF_JEQ | unix.BPF_K, K: call, Jf: 1},
+			{Code: unix.BPF_RET | unix.BPF_K, K: unix.SECCOMP_RET_ERRNO | uint32(with)},
 			{Code: unix.BPF_RET | unix.BPF_K, K: unix.SECCOMP_RET_ALLOW},
 		}
 		program := &unix.SockFprog{Len: uint16(len(filter)), Filter: &filter[0]}
@@ -97,6 +108,7 @@ func (h *Host) Shell(script string) string {
 func (h *Host) Boot() {
 	h.t.Helper()
 	h.Write("/etc/systemd/system/lab.target", "[Unit]\nRequires=basic.target\nAfter=basic.target\n")
+	h.Write("/etc/systemd/system.conf.d/lab.conf", "[Manager]\nDefaultEnvironment=\"GORACE="+raceOptions+"\"\n")
 	h.Write("/etc/machine-id", "0123456789abcdef0123456789abcdef\n")
 	for _, unit := range []string{
 		"systemd-sysctl.service", "systemd-modules-load.service", "systemd-binfmt.service", "ldconfig.service",
