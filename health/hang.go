@@ -22,7 +22,7 @@ type Sign struct {
 	Stat  proc.Stat
 	// Children are its child processes, such as an updown script.
 	Children []proc.Stat
-	// Waiting is set if it waits for something that will end, such as a name lookup or its own core dump.
+	// Waiting is set if it waits for something that will end, such as a name lookup, a client at a prompt or its own core dump.
 	Waiting bool
 	// MovedOn is set if it has finished with one script or lookup since the last look, or has begun another.
 	MovedOn bool

@@ -68,7 +68,15 @@ type journal struct {
 	path, epoch string
 	file        *os.File
 	weight      int // of what the file holds, in entries and settings
-	size        int64
+	// size is the file's, and wholeSize what that was when it was last written whole.
+	size, wholeSize int64
+}
+
+// bloated reports whether the file is mostly what later lines have replaced, given how many entries and settings are in force.
+// Bytes count too, since one entry can be far larger than the rest, as that of a template with thousands of peers is.
+func (j *journal) bloated(inForce int) bool {
+	const slack, slackBytes = 64, 256 << 10
+	return j.weight > 2*inForce+slack || j.size > 4*j.wholeSize+slackBytes
 }
 
 // disturbed reports whether the file at the path is no longer the one that we wrote, as we wrote it.
@@ -164,7 +172,7 @@ func (j *journal) rewrite(records []record) error {
 	err := rundir.WriteFile(j.path, text, 0o600)
 	if err == nil {
 		j.file, err = os.OpenFile(j.path, os.O_WRONLY|os.O_APPEND, 0)
-		j.weight, j.size = len(records), int64(len(text))
+		j.weight, j.size, j.wholeSize = len(records), int64(len(text)), int64(len(text))
 	}
 	return err
 }

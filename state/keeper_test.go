@@ -336,6 +336,23 @@ func TestPoliciesBesidePlutosAreNeverTouched(t *testing.T) {
 	}
 }
 
+func TestAnInboundPolicyOppositeATrapIsNeverTouched(t *testing.T) {
+	m, c := &model{budget: -1}, conn{priority: 100}
+	foreign := c.policy(xfrm.In, xfrm.Template{Src: there, Dst: here, Proto: 50, Reqid: 7, Mode: 1})
+	m.put(foreign)
+	m.route(c)
+	k := newKeeper(m, "")
+	_, err := survey(k, []conn{c}, nil)
+	must(t, err)
+	_, err = k.Bridge()
+	must(t, err)
+	_, err = k.Teardown(false)
+	must(t, err)
+	if !reflect.DeepEqual(m.policies, []xfrm.Policy{foreign}) {
+		t.Errorf("have %v", m.policies)
+	}
+}
+
 func TestNothingIsAdoptedBesideAnotherDaemon(t *testing.T) {
 	m, _, _ := crashed(t, "", nil)
 	m.establish(&conn{number: 1, priority: 100}, 16389, 300)

@@ -91,8 +91,7 @@ func (l *Ledger) commit(r record) {
 		return
 	}
 	l.absorb(r)
-	const slack = 64
-	if l.journal.file == nil || l.journal.append(r) != nil || l.journal.weight > 2*(len(l.entries)+len(l.settings.group))+slack {
+	if l.journal.file == nil || l.journal.append(r) != nil || l.journal.bloated(len(l.entries)+len(l.settings.group)) {
 		l.compact()
 	}
 }

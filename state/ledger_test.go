@@ -139,6 +139,20 @@ func TestLedgerSizeFollowsTheConnections(t *testing.T) {
 	}
 }
 
+func TestOneLargeEntryDoesNotBloatTheLedger(t *testing.T) {
+	l := open(t, t.TempDir())
+	defer l.Close()
+	for i := range 1000 {
+		add(l, fmt.Sprint(i))
+	}
+	for peer, i := there, 0; i < 1000; peer, i = peer.Next(), i+1 {
+		l.Update([]string{"0"}, func(e *Entry) { e.Peers = append(slices.Clone(e.Peers), peer) })
+		if l.journal.size > 1<<20 {
+			t.Fatalf("with %d peers the ledger has %d bytes", i, l.journal.size)
+		}
+	}
+}
+
 func TestARemovedOrCutLedgerIsWrittenAgain(t *testing.T) {
 	dir := t.TempDir()
 	l := open(t, dir)

@@ -204,7 +204,7 @@ func (v *view) tunnelAt(s *site) tunnel {
 				t.inbound = append(t.inbound, in)
 			}
 		case in.Proto != s.key.Proto:
-		case flows == nil && (in.Mark == s.key.Mark && !v.paired(in)):
+		case flows == nil && in.Mark == s.key.Mark && v.isHalfOfATunnel(in):
 			// Pluto installs the inbound side first, and may have died in between.
 			for _, f := range flowsOf(*in) {
 				flows = append(flows, f.reverse())
@@ -228,10 +228,12 @@ func isInboundShunt(in, out xfrm.Policy) bool {
 	return !isTunnel(out) && sameProtocol && in.Block == out.Block && in.Priority == out.Priority
 }
 
-// paired reports whether an inbound policy has an outbound tunnel policy of its own.
-func (v *view) paired(in *xfrm.Policy) bool {
-	s := v.byKey[mirror(in.Key)]
-	return s != nil && s.live != nil && isTunnel(*s.live)
+// isHalfOfATunnel reports whether an inbound tunnel policy lacks its outbound one, and may be pluto's: by its reqid,
+// or by an SA that is not known to be foreign.
+func (v *view) isHalfOfATunnel(in *xfrm.Policy) bool {
+	s, f := v.byKey[mirror(in.Key)], flowsOf(*in)[0]
+	paired := s != nil && s.live != nil && isTunnel(*s.live)
+	return !paired && (inSeries(f.reqid) || len(v.flows[f]) > 0)
 }
 
 // carriers leaves out the IPComp SAs, which small packets bypass.

@@ -48,7 +48,7 @@ func (l *life) probe() {
 		}
 		sign := health.Sign{
 			Heard: l.client.Heard().After(looked), Stat: activity.Stat, Children: activity.Children,
-			Waiting: activity.WaitEnds || activity.DumpingCore, MovedOn: activity.Awaited != awaited,
+			Waiting: activity.WaitEnds || activity.DumpingCore || l.client.Prompting(), MovedOn: activity.Awaited != awaited,
 		}
 		awaited = activity.Awaited
 		if why := watch.Look(step, sign); why != "" {

@@ -1,6 +1,7 @@
 package test
 
 import (
+	"errors"
 	"fmt"
 	"os"
 	"regexp"
@@ -61,13 +62,17 @@ func TestAMissingCapabilityAndItsCrashLoopAreNamed(t *testing.T) {
 	status := p.a.awaitStatus("a crash loop", func(s health.Status) bool { return hasProblem(s, health.ProblemCrashLoop) })
 	wantText(t, fmt.Sprint(status.Problems), "missing AUDIT_WRITE", fatal)
 
-	// The other remedy. The problems end with their cause, and that of the loop once a pluto has lasted.
+	// The other remedy. The loop's problem ends once a pluto has lasted.
 	p.a.setup("audit-log=no")
 	lab.Within(t, 5*time.Minute, func() error {
-		if problems := p.a.status().Problems; len(problems) > 0 {
-			return fmt.Errorf("have %v", problems)
+		if hasProblem(p.a.status(), health.ProblemCrashLoop) {
+			return errors.New("the crash loop is still a problem")
 		}
 		return nil
 	})
+	p.a.Run("pluto-supervisor", "restart")
 	p.flow(0)
+	if problems := p.a.status().Problems; len(problems) > 0 {
+		t.Errorf("have %v", problems)
+	}
 }

@@ -377,13 +377,18 @@ func TestDeathInTheMiddleOfARequest(t *testing.T) {
 	})
 }
 
+// withXauth configures the conn "c", for which b asks a for a user name and a password, and takes any.
+func (p pair) withXauth() pair {
+	p.t.Helper()
+	p.a.setup("ikev1-policy=accept")
+	p.b.setup("ikev1-policy=accept")
+	return p.configure("add", p.subnets(0, "ikev2=no", "leftxauthclient=yes", "rightxauthserver=yes", "xauthby=alwaysok")...)
+}
+
 func TestXauthPromptsAreRelayedAndNotRecorded(t *testing.T) {
 	eachVersion(t, func(t *testing.T, v lab.System) {
 		const password = "sesame-open"
-		p := newPair(t, v)
-		p.configure("add", p.subnets(0, "ikev2=no", "leftxauthclient=yes", "rightxauthserver=yes", "xauthby=alwaysok")...)
-		p.a.setup("ikev1-policy=accept")
-		p.b.setup("ikev1-policy=accept")
+		p := newPair(t, v).withXauth()
 		p.start().a.whack("--name", "c", "--initiate", "--username", "lab", "--xauthpass", password)
 		p.a.awaitState("c", health.Up)
 		wantNoText(t, p.a.Read("/run/pluto/state/ledger")+p.a.daemon.Output(), password)

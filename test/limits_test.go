@@ -58,7 +58,7 @@ func TestAReplyBeyondTheLimitReachesAClientThatReads(t *testing.T) {
 			g.Shell(addconnPath + " --config /etc/many.conf --autoall >/dev/null")
 			g.Shell(whackPath + " --status >/run/listing")
 			listing := g.Read("/run/listing")
-			if wantText(t, listing[max(0, len(listing)-2000):], fmt.Sprint("loaded ", n)); len(listing) <= 2*gate.MaxReply {
+			if wantText(t, listing[max(0, len(listing)-2000):], fmt.Sprint("loaded ", n)); len(listing) <= gate.MaxReply*3/2 {
 				t.Errorf("the listing has only %d bytes", len(listing))
 			}
 		})

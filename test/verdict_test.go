@@ -14,6 +14,7 @@ import (
 	"golang.org/x/sys/unix"
 
 	"pluto-supervisor/health"
+	"pluto-supervisor/internal/whack"
 	"pluto-supervisor/test/lab"
 )
 
@@ -74,6 +75,35 @@ func TestAResolverThatNeverAnswersKillsNobody(t *testing.T) {
 				t.Errorf("the lookups took only %v", took)
 			}
 			g.wantSamePluto(pid)
+		})
+	})
+}
+
+func TestAClientThatIsSlowAtAPromptKillsNobody(t *testing.T) {
+	eachVersion(t, func(t *testing.T, v lab.System) {
+		besideBare(t, func(t *testing.T, r runner) {
+			p := newPair(t, v).withXauth()
+			p.b.stock()
+			r.start(p.a, "--probe-timeout", "2s")
+			pid := p.a.pluto()
+			typing := func(pause time.Duration) string {
+				return fmt.Sprintf("{ until [ -e /run/asked ]; do sleep 0.1; done; sleep %v; echo lab; } | %s --name c --initiate --xauthpass sesame", pause.Seconds(), whackPath)
+			}
+			client := p.a.Start("sh", "-c", typing(6*time.Second))
+			p.b.awaitLog(p.b.daemon, "Sending Username/Password request")
+			p.a.Write("/run/asked", "")
+			wantText(t, client.Wait().Output, "prompt for Username", "IPsec SA established")
+			if *long && r.supervised { // bare pluto would wait for ever
+				p.a.whack("--name", "c", "--terminate")
+				p.a.Start("sh", "-c", typing(time.Hour))
+				lab.Within(t, whack.PromptLimit+time.Minute, func() error {
+					if !strings.Contains(p.a.daemon.Output(), "no Username entered") {
+						return errors.New("pluto still waits at the prompt")
+					}
+					return nil
+				})
+			}
+			p.a.wantSamePluto(pid)
 		})
 	})
 }

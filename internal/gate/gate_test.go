@@ -263,6 +263,34 @@ func TestOnlyAsynchronousClientsAreReleased(t *testing.T) {
 	wantAnswer(t, interactive, "011 Enter passphrase:\n002 secret\n")
 }
 
+// Pluto answers nobody while it waits at a prompt, which may come at once or when the gate has already sent its probe.
+func TestAPromptReachesItsClientThoughNoProbeIsAnswered(t *testing.T) {
+	const question = "040 \"c\" #1: prompt for Username:\n"
+	for _, after := range []time.Duration{0, 200 * time.Millisecond} {
+		r := newRig(t)
+		client, _ := r.startPluto(func(conn net.Conn, _ whack.Request) bool {
+			time.Sleep(after)
+			_, _ = io.WriteString(conn, question)
+			typed := make([]byte, 100)
+			n, _ := conn.Read(typed)
+			return say(conn, "002 "+string(typed[:n])+"\n")
+		})
+		r.Open(client)
+		conn := r.send("--initiate --name c")
+		_, err := io.ReadFull(conn, make([]byte, len(question)))
+		must(t, err)
+		if !client.Prompting() {
+			t.Error("the prompt is not known to be open")
+		}
+		_, err = io.WriteString(conn, "lab")
+		must(t, err)
+		wantAnswer(t, conn, "002 lab\n")
+		if client.Prompting() {
+			t.Error("the prompt stays open")
+		}
+	}
+}
+
 func TestSpoolLimits(t *testing.T) {
 	var all spools
 	fill := func(size int) *spool {

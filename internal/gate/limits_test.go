@@ -1,6 +1,7 @@
 package gate
 
 import (
+	"errors"
 	"io"
 	"net"
 	"os"
@@ -95,7 +96,7 @@ func TestAClientThatKeepsReadingGetsAReplyOfAnyLength(t *testing.T) {
 	for buf := make([]byte, 4096); ; {
 		n, err := conn.Read(buf)
 		received.Add(int64(n))
-		if err == io.EOF {
+		if errors.Is(err, io.EOF) {
 			break
 		}
 		must(t, err)

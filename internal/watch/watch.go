@@ -66,8 +66,9 @@ func (w *Watcher) passOnEvents() {
 				return
 			}
 			w.wake(func(f *Follower) bool { return f.watched[event.Name] || f.watched[filepath.Dir(event.Name)] })
-		case <-w.inotify.Errors: // events were lost
-			w.wake(func(*Follower) bool { return true })
+		case err := <-w.inotify.Errors:
+			// Events may have been lost, and they may have been anybody's.
+			w.wake(func(*Follower) bool { return err != nil })
 		}
 	}
 }

@@ -15,6 +15,10 @@ type Call struct {
 	client *Client
 	socket *socket
 	ended  bool
+	// prompted is set while the last that pluto said is a prompt, and onPrompt, which may be nil, is called when it has said one.
+	prompted bool
+	onPrompt func()
+	prompt   prompt
 }
 
 // Begin sends a request, and returns once pluto has acted on it and was alive afterwards.
@@ -28,6 +32,8 @@ func (c *Client) Begin(ctx context.Context, r Request, sink io.Writer) (*Call, e
 	case err != nil:
 	case call.ended:
 		err = c.outlived(ctx, r)
+	case call.prompted: // which proves as much as a probe would, and no probe gets past it
+		call.prompt.open(c, call.socket.file)
 	default:
 		err = call.copyUntilProbed(ctx, sink)
 	}
@@ -67,14 +73,17 @@ func (c *Client) confirm(ctx context.Context) error {
 // copyUntilProbed keeps reading while a probe waits its turn: pluto blocks on a reply that nobody reads.
 func (call *Call) copyUntilProbed(ctx context.Context, sink io.Writer) error {
 	file := call.socket.file
+	probeCtx, stopProbe := context.WithCancel(ctx)
+	defer stopProbe()
+	call.onPrompt = stopProbe
 	probed := make(chan error, 1)
 	go func() {
-		err := call.client.confirm(ctx)
+		err := call.client.confirm(probeCtx)
 		_ = file.SetReadDeadline(time.Now())
 		probed <- err
 	}()
 	err := call.note(call.socket.copyPaused(call.hearing(sink), false))
-	if probeErr := <-probed; probeErr != nil {
+	if probeErr := <-probed; probeErr != nil && !call.prompted {
 		return probeErr
 	}
 	_ = file.SetReadDeadline(time.Time{})
@@ -103,12 +112,16 @@ func (call *Call) Finish(ctx context.Context, sink io.Writer) error {
 
 // Answer passes on what the user typed at one of pluto's prompts.
 func (call *Call) Answer(typed []byte) error {
+	call.prompt.close(call.client)
 	_, err := call.socket.file.Write(typed)
 	return err
 }
 
 // Close hangs up. Pluto carries on with the request.
-func (call *Call) Close() { call.socket.close() }
+func (call *Call) Close() {
+	call.prompt.close(call.client)
+	call.socket.close()
+}
 
 // copyAll copies the whole reply, however long it takes, and hangs up.
 func (call *Call) copyAll(ctx context.Context, sink io.Writer) error {
@@ -131,15 +144,24 @@ func (call *Call) note(err error) error {
 	return fmt.Errorf("%w: %w", ErrDied, err)
 }
 
-func (call *Call) hearing(sink io.Writer) io.Writer { return listener{call.client, sink} }
+func (call *Call) hearing(sink io.Writer) io.Writer { return listener{call, sink} }
 
-// A listener tells the client whenever pluto speaks.
+// A listener tells the client whenever pluto speaks, and notes its prompts.
 type listener struct {
-	client *Client
-	sink   io.Writer
+	call *Call
+	sink io.Writer
 }
 
 func (l listener) Write(p []byte) (int, error) {
-	l.client.hear()
+	call := l.call
+	call.client.hear()
+	call.prompted = endsInPrompt(p)
+	// Until the reply pauses there is no file, and Begin sees to the prompt.
+	if call.prompted && call.socket.file != nil {
+		call.prompt.open(call.client, call.socket.file)
+		if call.onPrompt != nil {
+			call.onPrompt()
+		}
+	}
 	return l.sink.Write(p)
 }

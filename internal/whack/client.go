@@ -9,6 +9,7 @@ import (
 	"slices"
 	"strings"
 	"sync"
+	"sync/atomic"
 	"time"
 
 	"golang.org/x/sys/unix"
@@ -37,6 +38,8 @@ type Client struct {
 	Socket   string
 	// Running, which may be nil, reports that pluto's process has not begun to exit. It saves a probe after each request.
 	Running func() bool
+
+	prompts atomic.Int32
 
 	mu     sync.Mutex
 	heard  time.Time
