@@ -184,9 +184,10 @@ func TestOnlyAStopOrAShutdownTearsDown(t *testing.T) {
 		before := p.a.settled()
 		release := p.a.holdStart()
 		restartSlowly()
+		restartSlowly()
+		// The reload applies the limit to the start that is under way, so the timeout finds a supervisor with a pluto.
 		p.a.amendUnit(execDir, "Restart=no", "TimeoutStartSec=5")
 		p.a.Run("systemctl", "daemon-reload")
-		restartSlowly()
 		p.a.awaitUnit("Result", "timeout")
 		p.a.awaitUnit("ActiveState", "failed")
 		survived(t, flow)
