@@ -122,6 +122,20 @@ func add(l *Ledger, name string, args ...string) {
 	l.Record(Told{Ops: whack.Add, Name: name, Definition: []byte(name), Build: "build", Args: args})
 }
 
+func TestOnlyASupersedingAddKeepsTheWishes(t *testing.T) {
+	for _, supersedes := range []bool{true, false} {
+		l := open(t, t.TempDir())
+		add(l, "c")
+		l.Record(Told{Ops: whack.Route | whack.Initiate, Name: "c"})
+		l.Record(Told{Ops: whack.Add, Name: "c", Definition: []byte("changed"), Supersedes: supersedes})
+		e, _ := l.Get("c")
+		if (e.Route == Yes) != supersedes || (e.Up == Yes) != supersedes || string(e.Requests[0]) != "changed" {
+			t.Errorf("superseding is %v, and the entry is %+v", supersedes, e)
+		}
+		l.Close()
+	}
+}
+
 func TestLedgerSizeFollowsTheConnections(t *testing.T) {
 	dir := t.TempDir()
 	l := open(t, dir)

@@ -18,6 +18,8 @@ type Told struct {
 	Setting    whack.Setting
 	Build      string
 	KeyID      string
+	// Supersedes is set for an add that takes the place of a replayed connection. What clients had asked of that still holds.
+	Supersedes bool
 	// Pid and Args, without the program's name, are the client's, as far as they are known.
 	Pid   int
 	Args  libreswan.Args
@@ -65,6 +67,9 @@ func (t Told) recording(request []byte) Recording {
 func (l *Ledger) add(t Told) {
 	old, existed := l.entries[t.Name]
 	e := Entry{Name: t.Name, Origin: FromWhack, Serial: l.serial + 1, Recording: t.recording(t.Definition), Shadows: existed && (old.Origin != FromWhack || old.Shadows)}
+	if t.Supersedes && !old.Idle() {
+		e.Route, e.Trapped, e.Up = old.Route, old.Trapped, old.Up
+	}
 	if t.Ops.Has(whack.Replace) {
 		e.Origin, e.Args, e.Config = FromAddconn, nil, t.Args.Value(libreswan.OptConfig, "")
 		l.lastAdd = lastAdd{t.Name, t.Pid}

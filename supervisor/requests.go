@@ -112,6 +112,8 @@ func (o gateOwner) Commit(r whack.Request, from gate.Caller, reply whack.Reply) 
 	}
 	// An add that pluto rejects leaves the connection as it was.
 	redefined := r.Ops.Has(whack.Delete|whack.Replace) || r.Ops.Has(whack.Add) && reply.Added()
+	_, wasReplayed := l.replayed[r.Name]
+	told.Supersedes = wasReplayed && redefined && !r.Ops.Has(whack.Delete|whack.Replace)
 	if redefined {
 		delete(l.replayed, r.Name)
 	}
@@ -125,8 +127,25 @@ func (o gateOwner) Commit(r whack.Request, from gate.Caller, reply whack.Reply) 
 		o.untidy.add(r.Name)
 	}
 	o.enact(told, false)
+	if told.Supersedes {
+		l.resumeWishes(r.Name)
+	}
 	l.rosterStale.Store(true)
 	l.resurvey.send()
+}
+
+// resumeWishes routes and initiates a new definition as its predecessor was. It was we who deleted that, so no client knows to.
+// This comes in the same turn, so the guard stands until the trap is back.
+func (l *life) resumeWishes(name string) {
+	e, _ := l.ledger.Get(name)
+	var steps []state.Step
+	if e.Route == state.Yes || e.Trapped {
+		steps = append(steps, state.Step{Op: whack.Route, Name: name})
+	}
+	if e.Up == state.Yes {
+		steps = append(steps, state.Step{Op: whack.Initiate, Name: name})
+	}
+	_, _ = l.runSteps(l.ctx, steps) // if pluto has died, the next one gets them from the ledger
 }
 
 // enact releases what a request has ended, and records it.
