@@ -59,7 +59,7 @@ func (d *Doctor) note(check, good string, severity Severity, err error, remedy s
 func (d *Doctor) Examine(ctx context.Context) []Finding {
 	release, setup := d.libreswan(ctx)
 	d.capabilities(release, setup)
-	d.note("esp", "the kernel accepts ESP SAs", Fail, xfrm.CheckESP(), "load the esp4 module (modprobe esp4), or use a kernel built with CONFIG_INET_ESP")
+	d.esp()
 	if release.Version.Before5() {
 		d.note("veto", "not needed: this pluto doesn't flush XFRM", OK, nil, "")
 	} else if !d.note("veto", "pluto's flush can be stopped", Warn, veto.Check(),
@@ -178,6 +178,15 @@ func (d *Doctor) flushers(ctx context.Context) {
 	if len(d.findings) == before {
 		d.note("flush", "found nothing that flushes XFRM", OK, nil, "")
 	}
+}
+
+func (d *Doctor) esp() {
+	err := xfrm.CheckESP()
+	remedy := "load the esp4 module (modprobe esp4), or use a kernel built with CONFIG_INET_ESP"
+	if errors.Is(err, unix.EPERM) {
+		remedy = "run doctor again with the capability NET_ADMIN"
+	}
+	d.note("esp", "the kernel accepts ESP SAs", Fail, err, remedy)
 }
 
 // WriteFindings prints them, and reports whether none is a failure.

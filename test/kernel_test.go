@@ -4,6 +4,8 @@ import (
 	"errors"
 	"testing"
 
+	"golang.org/x/sys/unix"
+
 	"pluto-supervisor/internal/xfrm"
 	"pluto-supervisor/test/lab"
 )
@@ -53,4 +55,28 @@ func TestAReplacedPolicyIsNotDeleted(t *testing.T) {
 	if have := deleteBlock(nothing) + deleteBlock(nothing); have != "" {
 		t.Errorf("not replaced, there is %q", have)
 	}
+}
+
+// The kernel has an explanation for this refusal, which must not cost us the errno.
+func TestARefusalKeepsItsErrno(t *testing.T) {
+	t.Parallel()
+	g := alone(t, lab.V5)
+	g.Shell("ip xfrm policy add src 10.2.0.0/24 dst 10.1.0.0/24 dir out action block")
+	lab.Must(t, g.Do(func() error {
+		kernel, err := xfrm.Open()
+		if err != nil {
+			return err
+		}
+		defer kernel.Close()
+		dump, err := kernel.Dump()
+		if err != nil {
+			return err
+		}
+		invalid := dump.Policies[0]
+		invalid.Dir = 99
+		if err := kernel.Put(invalid); !errors.Is(err, unix.EINVAL) {
+			t.Errorf("have %v", err)
+		}
+		return nil
+	}))
 }

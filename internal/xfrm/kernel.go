@@ -50,8 +50,8 @@ func Open() (*Kernel, error) {
 	if err != nil {
 		return nil, err
 	}
-	// Both only improve errors: the first explains them, the second keeps the request's keys out of them.
-	_ = conn.SetOption(netlink.ExtendedAcknowledge, true)
+	// This keeps a request's keys out of its error. It rules out the kernel's explanations (ExtendedAcknowledge):
+	// the library can't read a capped error that has one, and loses the errno.
 	_ = conn.SetOption(netlink.CapAcknowledge, true)
 	return &Kernel{conn: conn, listed: map[netlink.HeaderType]int{}}, nil
 }
