@@ -9,7 +9,6 @@ import (
 	"sync/atomic"
 
 	"pluto-supervisor/health"
-	"pluto-supervisor/internal/watch"
 	"pluto-supervisor/internal/whack"
 	"pluto-supervisor/internal/xfrm"
 )
@@ -89,7 +88,7 @@ func (f *addressFacts) harmOfListening(connections []whack.Connection, states []
 		// With MOBIKE an SA may have moved to another address than its connection's.
 		for _, sa := range s.SAs {
 			if f.pluto[sa.Dst] != "" && f.isLost(sa.Dst) {
-				return fmt.Sprintf("%q, whose address %v is away or has moved", s.Name, sa.Dst)
+				return f.describeLoss(s.Name, sa.Dst)
 			}
 		}
 	}
@@ -101,12 +100,19 @@ func (f *addressFacts) harmOfListening(connections []whack.Connection, states []
 				return fmt.Sprintf("%q, whose address may be away", c.Name)
 			}
 		case f.isLost(c.Local.Host):
-			return fmt.Sprintf("%q, whose address %v is away or has moved", c.Name, c.Local.Host)
+			return f.describeLoss(c.Name, c.Local.Host)
 		case f.isNew(c.Remote.Host):
 			return fmt.Sprintf("%q, whose peer's address %v is now this host's", c.Name, c.Remote.Host)
 		}
 	}
 	return ""
+}
+
+func (f *addressFacts) describeLoss(name string, addr netip.Addr) string {
+	if f.host[addr] == "" {
+		return fmt.Sprintf("%q, whose address %v is away, or on this host twice", name, addr)
+	}
+	return fmt.Sprintf("%q, whose address %v has moved from %s to %s", name, addr, f.pluto[addr], f.host[addr])
 }
 
 func (s *supervisor) addressEvent() {
@@ -140,9 +146,8 @@ func (l *life) pickUpAddresses(ctx context.Context) {
 	var pending error
 	if awaited && l.readAddresses() {
 		if name, addr := l.addresses.waiter(l.roster.Connections); name != "" {
-			if harm := l.listenIfHarmless(ctx, addr); harm != "" {
-				pending = fmt.Errorf("connection %q waits for pluto to listen on %v, but pluto would then drop %s: "+
-					`put that address back, or accept the loss with "ipsec whack --listen"`, name, addr, harm)
+			if harm := l.listenIfHarmless(ctx, addr); harm != nil {
+				pending = fmt.Errorf(`connection %q waits for pluto to listen on %v, but %w, or accept the loss with "ipsec whack --listen"`, name, addr, harm)
 			}
 		}
 	}
@@ -155,26 +160,34 @@ func (l *life) pickUpAddressOf(ctx context.Context, add whack.Request) {
 		return
 	}
 	if addr := l.addresses.mentionedBy(add); addr.IsValid() {
-		l.listenIfHarmless(ctx, addr) // if not, the next survey finds the connection waiting
+		_ = l.listenIfHarmless(ctx, addr) // if not, the next survey finds the connection waiting
 	}
 }
 
+// checkHarmless fails, with a remedy, if pluto would lose anything by listening.
+func (l *life) checkHarmless(states []whack.State) error {
+	if harm := l.addresses.harmOfListening(l.roster.Connections, states); harm != "" {
+		return fmt.Errorf("pluto would then drop %s: put that address back where it was", harm)
+	}
+	if err := l.secrets.checkReadable(); err != nil {
+		return fmt.Errorf("pluto would then read its secrets again, and %w", err)
+	}
+	return nil
+}
+
 // listenIfHarmless returns the harm that keeps it from listening, if any. Any other failure is tried again after the next survey.
-func (l *life) listenIfHarmless(ctx context.Context, wanted netip.Addr) (harm string) {
-	if harm = l.addresses.harmOfListening(l.roster.Connections, l.surveyed); harm != "" {
+func (l *life) listenIfHarmless(ctx context.Context, wanted netip.Addr) (harm error) {
+	if harm = l.checkHarmless(l.surveyed); harm != nil {
 		return harm
 	}
 	// What was known is enough to hold back, but not to go ahead.
 	listing, err := l.listAll(ctx)
 	l.addressesChanged.Store(true)
-	if err != nil || !l.readAddresses() || !l.addresses.isNew(wanted) {
-		return ""
+	if stillWanted := err == nil && l.readAddresses() && l.addresses.isNew(wanted); !stillWanted {
+		return nil
 	}
-	if harm = l.addresses.harmOfListening(l.roster.Connections, listing.States); harm != "" {
+	if harm = l.checkHarmless(listing.States); harm != nil {
 		return harm
-	}
-	if watch.BeingWritten(l.secrets) { // which pluto rereads when it listens
-		return ""
 	}
 	l.Log.Info("a connection needs an address that has come; telling pluto to listen", "address", wanted.String())
 	if _, err := l.client.Submit(ctx, l.client.Protocol.Request(whack.Listen, "", "")); err == nil {
@@ -185,5 +198,5 @@ func (l *life) listenIfHarmless(ctx context.Context, wanted netip.Addr) (harm st
 	}
 	l.rosterStale.Store(true)
 	l.resurvey.send()
-	return ""
+	return nil
 }

@@ -31,7 +31,7 @@ func TestListenOnlyWhenNothingIsLost(t *testing.T) {
 	}{
 		"all is there":              {devices{first: "eth0"}, routed, roamed, ""},
 		"a trap's address is away":  {devices{}, routed, nil, "192.0.2.1 is away"},
-		"it has moved":              {devices{first: "eth1"}, routed, nil, "has moved"},
+		"it has moved":              {devices{first: "eth1"}, routed, nil, "has moved from eth0 to eth1"},
 		"pluto keeps trying":        {devices{}, trying, nil, "192.0.2.1 is away"},
 		"a responder has a state":   {devices{}, loaded, negotiating, "192.0.2.1 is away"},
 		"it is merely loaded":       {devices{}, loaded, nil, ""},

@@ -35,9 +35,7 @@ type life struct {
 	// These are set before the probe and the work begin.
 	build    *build
 	preserve Preserve
-	// secrets are pluto's, and secretsStamp is theirs from just before its start.
-	secrets      *libreswan.Tree
-	secretsStamp string
+	secrets  secretFiles
 	// leftoverLink is set if pluto must not see ipsec1 while it loads connections.
 	leftoverLink bool
 	held         heldStarts
@@ -136,9 +134,9 @@ func (l *life) run() {
 func (l *life) launch() (err error) {
 	bridged := l.bridged() // the keeper may be paused below
 	l.client = &whack.Client{Protocol: l.build.protocol, Install: l.Install, Socket: l.plutoSocket(len(bridged) > 0)}
-	l.secrets = &libreswan.Tree{Root: l.setup.Secrets}
-	l.awaitWhole(l.secrets)
-	l.secretsStamp = l.secrets.Stamp()
+	l.secrets.tree = &libreswan.Tree{Root: l.setup.Secrets}
+	l.awaitWhole(l.secrets.tree)
+	l.secrets.noteStart()
 	l.findLeftoverLink()
 	l.hideLink()
 	l.acrossFlush(func() {

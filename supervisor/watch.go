@@ -7,34 +7,9 @@ import (
 
 	"pluto-supervisor/health"
 	"pluto-supervisor/internal/watch"
-	"pluto-supervisor/internal/whack"
 )
 
-// This file acts on changes to Libreswan's files: its secrets, its config and its programs.
-
-// watchSecrets has pluto reread its secrets whenever they have changed and are whole.
-func (l *life) watchSecrets(ctx context.Context) {
-	follower := l.watcher.Follow(l.secrets)
-	defer follower.Close()
-	for known := l.secretsStamp; ; {
-		stamp, ok := follower.Await(ctx, known)
-		if !ok {
-			return
-		}
-		_ = l.gate.Exclusive(ctx, func() error { // without success the change stays unknown, and comes round again
-			// The wait for our turn may have been long.
-			if l.secrets.Stamp() != stamp || watch.BeingWritten(l.secrets) {
-				return nil
-			}
-			l.Log.Info("the secrets have changed", "request", whack.RereadSecrets.String())
-			_, err := l.client.Submit(ctx, l.client.Protocol.Request(whack.RereadSecrets, "", ""))
-			if err == nil {
-				known = stamp
-			}
-			return err
-		})
-	}
-}
+// This file acts on changes to Libreswan's config and programs.
 
 var errUpgraded = errors.New(`Libreswan's programs have changed since pluto started: run "pluto-supervisor restart", which keeps the traffic`) //nolint:staticcheck // a name
 

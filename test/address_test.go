@@ -3,6 +3,7 @@ package test
 import (
 	"errors"
 	"fmt"
+	"os"
 	"slices"
 	"strings"
 	"syscall"
@@ -125,5 +126,31 @@ func TestPlutoListensOnlyForAnAddressThatIsNeeded(t *testing.T) {
 			}
 			return nil
 		})
+	})
+}
+
+// Pluto forgets its secrets when it is told to listen, and reads what the files have at that moment.
+func TestALateAddressWaitsForWholeSecrets(t *testing.T) {
+	eachVersion(t, func(t *testing.T, v lab.System) {
+		g := alone(t, v)
+		g.Write(configPath, section("late", "left=192.0.2.103", "right=192.0.2.2", "authby=secret", "auto=add"))
+		g.Write(secretsPath, sharedKey)
+		g.supervise()
+		awaitReason := func(reason string) {
+			g.awaitStatus(reason, func(s health.Status) bool {
+				return hasProblem(s, health.ProblemAddress) && strings.Contains(fmt.Sprint(s.Problems), reason)
+			})
+		}
+		g.Remove(secretsPath)
+		g.Shell("ip addr add 192.0.2.103/24 dev eth0")
+		awaitReason("is missing")
+
+		writer, err := os.Create(g.Path(secretsPath))
+		lab.Must(t, err)
+		awaitReason("open for writing")
+		wantNoText(t, g.daemon.Output(), "forgetting secrets")
+		fmt.Fprint(writer, sharedKey)
+		lab.Must(t, writer.Close())
+		g.awaitListening("192.0.2.103")
 	})
 }

@@ -55,6 +55,11 @@ func TestChangedSecrets(t *testing.T) {
 		p.a.awaitLog(p.a.daemon, `loading secrets from "/etc/ipsec.d/whole"`)
 		p.a.wantRereads(2, time.Second)
 
+		p.a.Shell("mv /etc/ipsec.secrets /etc/aside")
+		p.a.awaitLog(p.a.daemon, "pluto keeps the secrets that it has")
+		p.a.wantRereads(2, time.Second)
+		p.a.Shell("mv /etc/aside /etc/ipsec.secrets")
+
 		p.a.daemon.Stop(syscall.SIGTERM)
 		p.a.supervise("--no-watch-secrets")
 		p.a.Shell("echo >>/etc/ipsec.secrets")
