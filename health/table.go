@@ -34,7 +34,7 @@ func (s Status) WriteTable(out io.Writer) error {
 		row("Converged:", s.Converged.String())
 	}
 	for _, p := range s.Problems {
-		row("Problem:", oneLine(p.Message))
+		row("Problem:", fmt.Sprintf("%s [%s]", oneLine(p.Message), p.Code))
 	}
 	for _, d := range s.Drift {
 		row("Drift:", fmt.Sprintf("%s: the kernel lacks %s", d.Connection, d.Missing))
