@@ -141,11 +141,12 @@ func TestALateAddressWaitsForWholeSecrets(t *testing.T) {
 				return hasProblem(s, health.ProblemAddress) && strings.Contains(fmt.Sprint(s.Problems), reason)
 			})
 		}
-		g.Remove(secretsPath)
+		const mainFile = "/etc/ipsec.secrets"
+		g.Remove(mainFile)
 		g.Shell("ip addr add 192.0.2.103/24 dev eth0")
 		awaitReason("is missing")
 
-		writer, err := os.Create(g.Path(secretsPath))
+		writer, err := os.Create(g.Path(mainFile))
 		lab.Must(t, err)
 		awaitReason("open for writing")
 		wantNoText(t, g.daemon.Output(), "forgetting secrets")

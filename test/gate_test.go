@@ -152,7 +152,8 @@ func TestABadDeclarationLeavesTheConnectionAsItWas(t *testing.T) {
 			survived(t, flow)
 			if r.supervised {
 				wantText(t, rejected.Output, "'nonsense' is not recognized")
-				// A good one wins, and is routed and initiated as the last was.
+				// A good one wins, and is routed and initiated as the last was. The peer needs a trap too, for the time between the SAs.
+				p.b.whack("--route", "--name", cable{}.name())
 				cable{extra: []string{"--ikelifetime", "4321"}}.add(p.a, p.b)
 				wantText(t, p.a.whack("--status"), "ike_life: 4321s", "loaded 1,")
 				p.a.awaitKernel("the old SAs replaced", func(k lab.Kernel) bool { return k.Matching(now.SPIs()[0]).Empty() && len(k.SPIs()) == 2 })
