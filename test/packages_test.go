@@ -37,11 +37,13 @@ func TestDeployDebianPackage(t *testing.T) {
 		p := newPair(t, v)
 		p.a.Remove("/usr/local/bin/pluto-supervisor")
 		p.configure("start", p.subnets(1, "encapsulation=yes")...).b.stock()
-		cable{}.add(p.b, p.a)
+		// Both tunnels force NAT-T, since a 4.10 responder decides that by whichever connection it first matches.
+		c := cable{natt: true}
+		c.add(p.b, p.a)
 		p.a.Boot()
 		p.a.Run("systemctl", "start", "ipsec")
 		flows := []*lab.Flow{p.flow(1)}
-		cable{}.declare(p.a, p.b)
+		c.declare(p.a, p.b)
 		flows = append(flows, p.flow(0))
 		for _, flow := range flows {
 			flow.Begin()
@@ -54,7 +56,7 @@ func TestDeployDebianPackage(t *testing.T) {
 		wantText(t, p.a.Run("dpkg", "--install", lab.Files+"/old.deb"), "systemctl restart ipsec")
 		p.a.awaitJournal("holding a NAT-T port")
 		p.a.Run("systemctl", "restart", "ipsec")
-		cable{}.declare(p.a, p.b)
+		c.declare(p.a, p.b)
 		p.a.handedOver(before)
 		survived(t, flows...)
 		wantText(t, p.a.Run("pluto-supervisor", "doctor"), "found nothing that flushes", "keeps NAT-T flowing")
