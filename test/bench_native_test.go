@@ -251,12 +251,15 @@ func BenchmarkNativeChangedFiles(b *testing.B) {
 			}
 			return time.Since(began)
 		}
-		rereads := func() int { return strings.Count(g.daemon.Output(), `loading secrets from "/etc/our keys/psk"`) }
+		// Pluto's lines come a little late, so the load of the last restart could pass for a reread. Only one after our own line counts.
+		hasReread := func(round int) bool {
+			parts := strings.Split(g.daemon.Output(), secretsChanged)
+			return len(parts) > round+1 && strings.Contains(parts[round+1], `loading secrets from "/etc/our keys/psk"`)
+		}
 		secret := figure{measure: "a swapped Secret reaches pluto", unit: " ms", against: "`whack --rereadsecrets`", target: 500, absolute: true}
 		socket := figure{measure: "a removed `pluto.ctl` is back", unit: " ms", against: "`restart`", target: 1000, absolute: true}
 		for round := range 3 * rounds {
-			before := rereads()
-			secret.ours.add(until("set "+[]string{"..new", "..old"}[round%2]+"; "+swapSecret, func() bool { return rereads() > before }))
+			secret.ours.add(until("set "+[]string{"..new", "..old"}[round%2]+"; "+swapSecret, func() bool { return hasReread(round) }))
 			secret.baseline.add(g.timed(whackPath + " --rereadsecrets"))
 			socket.ours.add(until("rm "+gatePath, func() bool { return g.Exists(gatePath) }))
 			socket.baseline.add(g.timed("pluto-supervisor restart"))
