@@ -69,9 +69,14 @@ func TestAResolverThatNeverAnswersKillsNobody(t *testing.T) {
 			r.start(g, "--probe-timeout", "3s")
 			pid := g.pluto()
 			g.deafResolvers(seconds)
-			began := time.Now()
+			began, leastTime := time.Now(), time.Duration(names*4*seconds-1)*time.Second
+			if *long {
+				// Lookups that outlast pluto's period of a minute would follow each other for ever, and hold up the reply.
+				endOutage := time.AfterFunc(leastTime, func() { _ = os.Remove(g.Path("/etc/resolv.conf")) })
+				defer endOutage.Stop()
+			}
 			g.whack("--ddns") // as pluto does by itself each minute
-			if took := time.Since(began); took < time.Duration(names*4*seconds-1)*time.Second {
+			if took := time.Since(began); took < leastTime {
 				t.Errorf("the lookups took only %v", took)
 			}
 			g.wantSamePluto(pid)
