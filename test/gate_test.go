@@ -156,11 +156,7 @@ func TestABadDeclarationLeavesTheConnectionAsItWas(t *testing.T) {
 				p.b.whack("--route", "--name", cable{}.name())
 				cable{extra: []string{"--ikelifetime", "4321"}}.add(p.a, p.b)
 				wantText(t, p.a.whack("--status"), "ike_life: 4321s", "loaded 1,")
-				// With a trap at each end, the exchanges may cross and leave two pairs of SAs.
-				p.a.awaitKernel("the old SAs replaced", func(k lab.Kernel) bool {
-					isOld := func(spi string) bool { return slices.Contains(before.SPIs(), spi) }
-					return len(k.SPIs()) >= 2 && !slices.ContainsFunc(k.SPIs(), isOld)
-				})
+				p.a.handedOver(before)
 				flow.Measure()
 				sealed(t, flow)
 			}
