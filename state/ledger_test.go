@@ -143,8 +143,8 @@ func TestLedgerSizeFollowsTheConnections(t *testing.T) {
 	for i := range 5000 {
 		add(l, fmt.Sprint(i))
 		l.Record(Told{Ops: whack.Delete, Name: fmt.Sprint(i - 3)})
-		l.Record(Told{Ops: whack.Debug, Setting: whack.Setting{Bytes: fmt.Append(nil, i), Overrides: 1 << (i % 16)}})
-		l.Record(Told{Ops: whack.Key, Setting: whack.Setting{Bytes: fmt.Append(nil, i), Group: "rotated", Overrides: whack.OverridesAll}})
+		l.Record(Told{Ops: whack.Debug, Settings: []whack.Setting{{Bytes: fmt.Append(nil, i), Overrides: 1 << (i % 16)}}})
+		l.Record(Told{Ops: whack.Key, Key: whack.Setting{Bytes: fmt.Append(nil, i), Group: "rotated", Overrides: whack.OverridesAll}})
 	}
 	text, err := os.ReadFile(ledgerPath(dir))
 	must(t, err)

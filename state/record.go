@@ -13,9 +13,10 @@ import (
 type Told struct {
 	Ops  whack.Op
 	Name string
-	// Definition is the request's bytes, for an add. Setting is for a key or a debug option.
+	// Definition is the request's bytes, for an add. Key is for a key, and Settings are whatever else it sets.
 	Definition []byte
-	Setting    whack.Setting
+	Key        whack.Setting
+	Settings   []whack.Setting
 	Build      string
 	KeyID      string
 	// Supersedes is set for an add that takes the place of a replayed connection. What clients had asked of that still holds.
@@ -44,8 +45,14 @@ func (l *Ledger) Record(t Told) {
 	case t.Ops.Has(whack.Delete | whack.Replace):
 		l.delete(t.Name)
 	}
-	if t.Ops.Has(whack.Key) && !failed || t.Ops.Has(whack.Debug) && t.Name == "" && !failed {
-		l.setting(t)
+	for _, s := range t.Settings {
+		// Pluto refuses some debugging in FIPS mode. It refuses no other setting, so a failure is another operation's.
+		if !failed || s.Option != whack.OptionDebug {
+			l.set(t, s)
+		}
+	}
+	if t.Ops.Has(whack.Key) && !failed {
+		l.key(t)
 	}
 	if deaf := t.Ops.Has(whack.Unlisten); t.Ops.Has(whack.Listen|whack.Unlisten) && deaf != l.globals.Deaf {
 		globals := l.globals
@@ -99,21 +106,30 @@ func (l *Ledger) delete(name string) {
 	l.commit(r)
 }
 
-func (l *Ledger) setting(t Told) {
+func (l *Ledger) key(t Told) {
 	if e := l.entries[l.lastAdd.name]; l.isKeyOf(e, t) {
-		e.Requests = append(slices.Clone(e.Requests), t.Setting.Bytes)
+		e.Requests = append(slices.Clone(e.Requests), t.Key.Bytes)
 		l.commit(record{Put: []Entry{e}})
 		return
 	}
-	s := Setting{Serial: l.settings.serial + 1, Group: t.Setting.Group, Overrides: t.Setting.Overrides, Recording: t.recording(t.Setting.Bytes)}
-	l.commit(record{Unset: l.settings.undoneBy(s), Set: []Setting{s}})
+	l.set(t, t.Key)
+}
+
+func (l *Ledger) set(t Told, setting whack.Setting) {
+	s := Setting{Serial: l.settings.serial + 1, Recording: t.recording(nil)}.Encoded(setting, t.Build)
+	r := record{Unset: l.settings.undoneBy(s)}
+	// Two toggles leave pluto as it was, so neither is kept.
+	if !s.Toggle || len(r.Unset) == 0 {
+		r.Set = []Setting{s}
+	}
+	l.commit(r)
 }
 
 // isKeyOf reports whether a request is one of the keys, one for each end, that addconn sends after its last connection.
 // A client in another PID namespace has no pid to tell by, but its key is for an identity that the connection names.
 func (l *Ledger) isKeyOf(last Entry, t Told) bool {
 	const addAndTwoKeys = 3
-	if !t.Ops.Has(whack.Key) || len(last.Requests) == 0 || len(last.Requests) >= addAndTwoKeys || t.Pid != l.lastAdd.pid {
+	if len(last.Requests) == 0 || len(last.Requests) >= addAndTwoKeys || t.Pid != l.lastAdd.pid {
 		return false
 	}
 	return t.Pid != 0 || bytes.Contains(last.Requests[0], []byte("\x00"+t.KeyID+"\x00"))

@@ -8,14 +8,33 @@ import (
 	"pluto-supervisor/internal/whack"
 )
 
-// A Setting is a request for the whole of pluto: a debug option or a public key. Its slices are never changed in place.
+// A Setting is a request for the whole of pluto, such as a public key or the DDoS mode. Its slices are never changed in place.
 type Setting struct {
 	// Serial is its place in the order of the settings, which build on each other.
 	Serial uint64 `json:"serial"`
-	// Group and Overrides are those of whack.Setting. Format 1 has no Overrides, so nothing but a repetition replaces its settings.
+	// These are those of whack.Setting. Format 1 has no Overrides, so nothing but a repetition replaces its settings.
+	Option    string `json:"option,omitempty"`
 	Group     string `json:"group,omitempty"`
 	Overrides uint64 `json:"overrides,omitempty"`
+	Needs     uint64 `json:"needs,omitempty"`
+	Toggle    bool   `json:"toggle,omitempty"`
 	Recording
+}
+
+// Encoded returns the setting as a build has encoded it, in the same place and with the same arguments.
+func (s Setting) Encoded(as whack.Setting, build string) Setting {
+	s.Option, s.Group, s.Toggle = as.Option, as.Group, as.Toggle
+	s.Overrides, s.Needs = as.Overrides, as.Needs
+	s.Requests, s.Build = nil, build
+	if as.Bytes != nil {
+		s.Requests = [][]byte{as.Bytes}
+	}
+	return s
+}
+
+// repeats reports whether a setting says the same as an earlier one, or gives the same option a value.
+func (s Setting) repeats(earlier Setting) bool {
+	return s.Option != "" && s.Option == earlier.Option || slices.EqualFunc(s.Requests, earlier.Requests, bytes.Equal)
 }
 
 // settings are those that still have an effect, by group, and in order within each.
@@ -61,16 +80,20 @@ func (s *settings) sorted() []Setting {
 	return all
 }
 
-// undoneBy finds the settings that have no effect any more once latest follows them: those that it repeats,
-// and those whose every part a later one decides.
+// undoneBy finds the settings that have no effect any more once latest follows them: those whose every part a later one
+// decides before any needs it, and of those that have no parts, the ones that it repeats.
 func (s *settings) undoneBy(latest Setting) (serials []uint64) {
-	decided := latest.Overrides
+	decided := latest.Overrides &^ latest.Needs
 	for _, earlier := range slices.Backward(s.groups[latest.Group]) {
-		overridden := decided == whack.OverridesAll || earlier.Overrides != 0 && earlier.Overrides&^decided == 0
-		if overridden || slices.EqualFunc(earlier.Requests, latest.Requests, bytes.Equal) {
-			serials = append(serials, earlier.Serial)
+		undone := earlier.Overrides&^decided == 0
+		if earlier.Overrides == 0 {
+			undone = decided == whack.OverridesAll || latest.repeats(earlier)
 		}
-		decided |= earlier.Overrides
+		if undone {
+			serials = append(serials, earlier.Serial)
+			continue
+		}
+		decided = (decided | earlier.Overrides) &^ earlier.Needs
 	}
 	return serials
 }

@@ -12,35 +12,81 @@ import (
 	"pluto-supervisor/internal/whack"
 )
 
-// plutoSettings is the model of pluto's keys, by identity, and of its debugging options.
+// plutoSettings is the model of what can be set in pluto. Keys are by identity, and Impairments by number.
 type plutoSettings struct {
-	Keys      map[byte][]byte
-	Debugging byte
+	Keys                   map[byte][]byte
+	Impairments            [4]byte
+	Debugging              byte
+	Destinations, Redirect byte
+	Toggled                bool
 }
 
-// The model's requests are three bytes: the kind, and then an identity and a key, or the options to clear and to set.
-const replaceKey, addKey, debug = 0, 1, 2
+// The model's requests are three bytes: the kind, and then an identity and a key, the options to clear and to set,
+// an impairment and its value, or the value of a part of the redirect.
+const (
+	replaceKey = iota
+	addKey
+	debug
+	impair
+	impairNone
+	redirectTo
+	redirect
+	toggle
+)
 
 func (p *plutoSettings) do(request []byte) {
-	switch id, key := request[1], request[2]; request[0] {
+	switch first, second := request[1], request[2]; request[0] {
 	case replaceKey:
-		p.Keys[id] = []byte{key}
+		p.Keys[first] = []byte{second}
 	case addKey:
-		p.Keys[id] = slices.Compact(slices.Sorted(slices.Values(append(p.Keys[id], key))))
-	default:
-		p.Debugging = p.Debugging&^request[1] | request[2]
+		p.Keys[first] = slices.Compact(slices.Sorted(slices.Values(append(p.Keys[first], second))))
+	case debug:
+		p.Debugging = p.Debugging&^first | second
+	case impair:
+		p.Impairments[first] = second
+	case impairNone:
+		clear(p.Impairments[:])
+	case redirectTo:
+		p.Destinations = first
+		if first == 0 {
+			p.Redirect = 0
+		}
+	case redirect:
+		p.Redirect = first
+		if p.Destinations == 0 {
+			p.Redirect = 0
+		}
+	case toggle:
+		p.Toggled = !p.Toggled
 	}
 }
 
 func told(request []byte) Told {
-	t := Told{Ops: whack.Key, Setting: whack.Setting{Bytes: request, Group: fmt.Sprint(request[1])}}
-	switch request[0] {
+	const destinations, mode = 1, 2
+	var s whack.Setting
+	switch first, second := request[1], request[2]; request[0] {
 	case replaceKey:
-		t.Setting.Overrides = whack.OverridesAll
+		return Told{Ops: whack.Key, Key: whack.Setting{Bytes: request, Group: fmt.Sprint(first), Overrides: whack.OverridesAll}}
+	case addKey:
+		return Told{Ops: whack.Key, Key: whack.Setting{Bytes: request, Group: fmt.Sprint(first)}}
 	case debug:
-		t = Told{Ops: whack.Debug, Setting: whack.Setting{Bytes: request, Overrides: uint64(request[1] | request[2])}}
+		s = whack.Setting{Option: whack.OptionDebug, Overrides: uint64(first | second)}
+	case impair:
+		s = whack.Setting{Option: fmt.Sprint("impair ", first), Group: "impair"}
+	case impairNone:
+		s = whack.Setting{Option: "impair none", Group: "impair", Overrides: whack.OverridesAll}
+	case redirectTo:
+		s = whack.Setting{Option: "redirect-to", Group: "redirect", Overrides: destinations}
+		if first == 0 {
+			s.Overrides |= mode
+		}
+	case redirect:
+		s = whack.Setting{Option: "redirect", Group: "redirect", Overrides: mode, Needs: destinations}
+	case toggle:
+		s = whack.Setting{Option: "toggle", Group: "toggle", Toggle: true}
 	}
-	return t
+	s.Bytes = request
+	return Told{Ops: whack.Set, Settings: []whack.Setting{s}}
 }
 
 func TestReplayedSettingsComeToTheSame(t *testing.T) {
@@ -49,9 +95,12 @@ func TestReplayedSettingsComeToTheSame(t *testing.T) {
 		dir, err := os.MkdirTemp(base, "")
 		must(t, err)
 		l := open(t, dir)
-		want, replayed := plutoSettings{Keys: map[byte][]byte{}}, plutoSettings{Keys: map[byte][]byte{}}
+		// The config may have set the redirect.
+		want := plutoSettings{Keys: map[byte][]byte{}, Destinations: rapid.ByteMax(1).Draw(t, "configured"), Redirect: 1}
+		replayed := want
+		replayed.Keys = map[byte][]byte{}
 		for range rapid.IntRange(0, 150).Draw(t, "requests") {
-			request := []byte{rapid.ByteMax(debug).Draw(t, "kind"), rapid.ByteMax(3).Draw(t, "first"), rapid.ByteMax(40).Draw(t, "second")}
+			request := []byte{rapid.ByteMax(toggle).Draw(t, "kind"), rapid.ByteMax(3).Draw(t, "first"), rapid.ByteMax(40).Draw(t, "second")}
 			want.do(request)
 			l.Record(told(request))
 		}
@@ -64,7 +113,25 @@ func TestReplayedSettingsComeToTheSame(t *testing.T) {
 		if diff := cmp.Diff(want, replayed); diff != "" {
 			t.Fatalf("%s", diff)
 		}
+		for group, most := range map[string]int{"impair": len(want.Impairments) + 1, "redirect": 3, "toggle": 1} {
+			if n := len(l.settings.groups[group]); n > most {
+				t.Fatalf("the ledger has %d settings for %s", n, group)
+			}
+		}
 	})
+}
+
+func TestAFailureBesideASettingLosesOnlyDebugging(t *testing.T) {
+	l := open(t, t.TempDir())
+	defer l.Close()
+	for _, kind := range []byte{debug, toggle} {
+		request := told([]byte{kind, 1, 1})
+		request.Reply = whack.Line(whack.CodeUnknownName, "no connection named c")
+		l.Record(request)
+	}
+	if have := l.Settings(); len(have) != 1 || !have[0].Toggle {
+		t.Errorf("have %+v", have)
+	}
 }
 
 func TestTheLedgerGrowsInStepWithItsKeys(t *testing.T) {

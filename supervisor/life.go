@@ -49,6 +49,7 @@ type life struct {
 	// These are the replay's, and stay as it has left them.
 	unpinSocket  func()
 	lostSettings []state.Setting
+	toggled      []uint64 // by serial
 
 	resurvey    nudge
 	rosterStale atomic.Bool

@@ -104,10 +104,9 @@ func (o gateOwner) Commit(r whack.Request, from gate.Caller, reply whack.Reply) 
 	if r.Ops.Has(whack.Add) {
 		told.Definition = protocol.Definition(r)
 	}
-	if r.Ops.Has(whack.Key | whack.Debug) {
-		told.Setting = protocol.Setting(r)
-	}
+	told.Settings = protocol.Settings(r)
 	if r.Ops.Has(whack.Key) {
+		told.Key = protocol.KeySetting(r)
 		told.KeyID = string(protocol.KeyID(r))
 	}
 	// An add that pluto rejects leaves the connection as it was.

@@ -2,7 +2,9 @@ package supervisor
 
 import (
 	"context"
+	"errors"
 	"fmt"
+	"slices"
 	"strings"
 
 	"pluto-supervisor/health"
@@ -10,7 +12,7 @@ import (
 	"pluto-supervisor/state"
 )
 
-// This file gives a new pluto the public keys and the debugging options that clients gave the last one.
+// This file gives a new pluto the public keys and the other settings that clients gave the last one.
 
 // refreshSettings encodes those of another build again. One that can't be stays as it is, for replaySettings to name.
 func (l *life) refreshSettings(recorder whack.Recorder) {
@@ -20,10 +22,9 @@ func (l *life) refreshSettings(recorder whack.Recorder) {
 			continue
 		}
 		if r, ok := l.encodeAgain(recorder, stored.Args); ok {
-			fresh := protocol.Setting(r)
-			stored.Group, stored.Overrides = fresh.Group, fresh.Overrides
-			stored.Requests, stored.Build = [][]byte{fresh.Bytes}, protocol.Build
-			l.ledger.ReplaceSetting(stored)
+			if fresh, ok := protocol.SettingOf(r, stored.Option); ok {
+				l.ledger.ReplaceSetting(stored.Encoded(fresh, protocol.Build))
+			}
 		}
 	}
 }
@@ -34,6 +35,12 @@ func (l *life) replaySettings(ctx context.Context) error {
 	for _, setting := range l.ledger.Settings() {
 		if setting.Build != l.buildID() || len(setting.Requests) == 0 {
 			lost = append(lost, setting)
+			continue
+		}
+		if setting.Toggle {
+			if err := l.toggleOnce(ctx, setting); err != nil {
+				return err
+			}
 			continue
 		}
 		sent = append(sent, setting)
@@ -49,6 +56,18 @@ func (l *life) replaySettings(ctx context.Context) error {
 	return err
 }
 
+// toggleOnce sends a toggle unless this pluto has had it. A replay that was cut short begins again, and would undo it.
+func (l *life) toggleOnce(ctx context.Context, toggle state.Setting) error {
+	if slices.Contains(l.toggled, toggle.Serial) {
+		return nil
+	}
+	_, err := l.client.Do(ctx, whack.Request{Ops: whack.Set, Bytes: toggle.Requests[0]})
+	if !errors.Is(err, whack.ErrUnsent) {
+		l.toggled = append(l.toggled, toggle.Serial)
+	}
+	return err
+}
+
 // reportLostSettings raises or clears the problem, once a replay is over.
 func (l *life) reportLostSettings() {
 	if len(l.lostSettings) == 0 {
@@ -59,7 +78,7 @@ func (l *life) reportLostSettings() {
 	if args := l.lostSettings[0].Args; args != nil {
 		first = fmt.Sprintf("%.100q", strings.Join(args, " "))
 	}
-	l.problem(health.ProblemReplay, fmt.Errorf("this pluto lacks %d of the public keys and debugging options that clients had set, such as %s: "+
+	l.problem(health.ProblemReplay, fmt.Errorf("this pluto lacks %d of the public keys and other settings that clients had set, such as %s: "+
 		`set them again; "pluto-supervisor restart" then clears this`, len(l.lostSettings), first))
 }
 

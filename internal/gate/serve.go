@@ -71,7 +71,7 @@ func (g *Gate) answer(x *exchange) error {
 		_, err := io.WriteString(x.conn, string(g.Owner.Shutdown(x.request)))
 		return err
 	}
-	if x.request.Ops.Has(whack.Add | whack.Key | whack.Debug) {
+	if x.request.Ops.Has(whack.Add | whack.Key | whack.Debug | whack.Set) {
 		x.from = x.caller()
 	}
 	err := g.dispatch(x)

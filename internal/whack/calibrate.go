@@ -82,7 +82,7 @@ func calibrate(ctx context.Context, recorder Recorder) (*Protocol, error) {
 	s.host = record(commands[Initiate] + " --remote-host " + sampleHost)
 	s.longerHost = record(commands[Initiate] + " --remote-host " + sampleLongerHost)
 	s.debugOn, s.debugOff = record("--debug all --debug tmi --debug private --debug crypt"), record("--debug none")
-	s.addAgain, s.impair = record(commands[Add]), record("--impair none")
+	s.addAgain, s.impair = record(commands[Add]), record(strings.Repeat("--impair none ", sampleImpairments))
 	s.connStatus, _ = try("--connectionstatus") // only 5.x has it
 	if failure != nil {
 		return nil, failure
@@ -97,6 +97,11 @@ func calibrate(ctx context.Context, recorder Recorder) (*Protocol, error) {
 	}
 	p.learnAuto(ctx, recorder)
 	p.learnKeys(ctx, recorder)
+	p.learnOptions(ctx, recorder, s)
+	// Those samples may fail one by one, so the end of the context would pass for a build that lacks their options.
+	if err := ctx.Err(); err != nil {
+		return nil, err
+	}
 	// 4.x's magic number stays the same while its layout changes, so the program itself names the build.
 	program, err := os.ReadFile(recorder.Install.Whack)
 	p.network, p.Build = recorder.Network, fmt.Sprintf("%.12x", sha256.Sum256(append(program, p.magic...)))
@@ -187,9 +192,16 @@ func (s samples) protocol() (*Protocol, error) {
 		p.marks[Replace] = []mark{{i, s.fromAddconn[i]}}
 	}
 	others := slices.AppendSeq([][]byte{s.impair}, maps.Values(s.ops))
+	unused := func(i int) bool { return !slices.ContainsFunc(others, func(data []byte) bool { return data[i] != 0 }) }
+	var debugWords []int
 	for i := magicSize; i < p.strings; i++ {
-		// Debugging is a set of bits, to turn on or off.
-		if s.debugOn[i]|s.debugOff[i] != 0 && !slices.ContainsFunc(others, func(data []byte) bool { return data[i] != 0 }) {
+		if s.debugOn[i]|s.debugOff[i] != 0 && unused(i) {
+			debugWords = append(debugWords, i&^(wordSize-1))
+		}
+	}
+	for i := magicSize; i < p.strings; i++ {
+		// Debugging is a word of bits to turn on, and one of bits to turn off. The samples don't have every bit.
+		if word := i &^ (wordSize - 1); unused(i) && slices.Contains(debugWords, word) {
 			p.marks[Debug] = append(p.marks[Debug], mark{at: i})
 		}
 		if s.ops[Add][i] != s.addAgain[i] {

@@ -44,14 +44,16 @@ const (
 	Async
 	// Replace marks an add from addconn, which replaces a connection of the same name.
 	Replace
+	// Set marks a request with a Setting other than a key or debugging. It may come with no operation.
+	Set
 	endOfOps
 
 	// Changes are the operations that the ledger follows.
-	Changes = Delete | Add | Key | Route | Unroute | Initiate | Down | Listen | Unlisten | Debug
+	Changes = Delete | Add | Key | Route | Unroute | Initiate | Down | Listen | Unlisten | Debug | Set
 )
 
 var opNames = strings.Fields(`delete add key route unroute initiate down listen unlisten debug rereadsecrets status
-	briefstatus showstates processstatus trafficstatus connectionstatus shutdown leave-state asynchronous replace`)
+	briefstatus showstates processstatus trafficstatus connectionstatus shutdown leave-state asynchronous replace set`)
 
 // Has reports whether any of ops is in the set.
 func (o Op) Has(ops Op) bool { return o&ops != 0 }
@@ -70,7 +72,7 @@ func (o Op) String() string {
 }
 
 // Main is the set's first operation.
-func (o Op) Main() Op { return o &^ (LeaveState | Async | Replace) & -o }
+func (o Op) Main() Op { return o &^ (LeaveState | Async | Replace | Set) & -o }
 
 // A Request is one message to pluto.
 type Request struct {
@@ -122,6 +124,8 @@ type Protocol struct {
 	auto   mark
 	starts []byte
 	keys   keyLayout
+
+	options optionLayout
 }
 
 // A mark is a byte that shows an operation: one with that value, or if that is zero, with any but zero.
@@ -177,6 +181,10 @@ func (p *Protocol) Parse(data []byte) (Request, error) {
 		}
 		r.Name = string(name)
 	}
+	// 5.x's whack uses the basic magic whenever there is a --status, and pluto then ignores the rest.
+	if !bytes.HasPrefix(data, basicMagic) && len(p.optionSettings(r)) > 0 {
+		r.Ops |= Set
+	}
 	return r, nil
 }
 
@@ -222,12 +230,14 @@ func (p *Protocol) Definition(r Request) []byte {
 	return p.only(Add|Replace|Delete|Key|Debug, r)
 }
 
-// only returns a copy of a request's bytes with no operations but those.
+// only returns a copy of a request's bytes with no operations but those, and no settings.
 func (p *Protocol) only(kept Op, r Request) []byte {
-	data := bytes.Clone(r.Bytes)
+	data := p.withoutOptions(r)
 	for op, marks := range p.marks {
 		if r.Ops.Has(op) && !op.Has(kept) {
-			data[marks[0].at] = 0
+			for _, m := range marks {
+				data[m.at] = 0
+			}
 		}
 	}
 	return data

@@ -28,6 +28,9 @@ func TestCalibrationLearnsAnUnknownLayout(t *testing.T) {
 		"--name c --initiate --asynchronous": `initiate+asynchronous "c"`,
 		"--shutdown --leave-state":           "shutdown+leave-state",
 		"--debug base":                       "debug",
+		"--ddos-auto":                        "set",
+		"--ike-socket-errqueue-toggle":       "listen+set",
+		"--deletestate":                      "other",
 		"--fipsstatus":                       "other",
 		"--remote-host h --fipsstatus":       "other",
 	} {
@@ -43,6 +46,31 @@ func TestOurRequestsAreWhacksOwn(t *testing.T) {
 		want := whacktest.Encode("--name", name, "--initiate", "--asynchronous", "--remote-host", "2001:db8::1")
 		if have := p.Request(whack.Initiate, name, "2001:db8::1").Bytes; !bytes.Equal(have, want) {
 			t.Errorf("for %q, have %q, want %q", name, have, want)
+		}
+	}
+}
+
+func TestEachSettingGetsARequestOfItsOwn(t *testing.T) {
+	p := whacktest.Protocol(t)
+	r, err := p.Parse(whacktest.Encode("--ddos-auto", "--debug", "base", "--remote-host", "h"))
+	if err != nil {
+		t.Fatal(err)
+	}
+	for option, alone := range map[string][]string{"ddos-mode": {"--ddos-auto"}, whack.OptionDebug: {"--debug", "base"}, "": {"--debug", "base"}} {
+		if s, ok := p.SettingOf(r, option); !ok || !bytes.Equal(s.Bytes, whacktest.Encode(alone...)) {
+			t.Errorf("for %q, have %+v", option, s)
+		}
+	}
+	if s, ok := p.SettingOf(r, "global-redirect"); ok {
+		t.Errorf("an option that whack lacks gives %+v", s)
+	}
+}
+
+// The main operation is a label of the metrics.
+func TestASettingLeavesTheMainOperation(t *testing.T) {
+	for ops, want := range map[whack.Op]string{whack.Set: "other", whack.Set | whack.Listen: "listen", whack.Set | whack.Async: "other"} {
+		if have := ops.Main().String(); have != want {
+			t.Errorf("%v counts as %s, want %s", ops, have, want)
 		}
 	}
 }
@@ -65,13 +93,19 @@ func FuzzParse(f *testing.F) {
 	p := whacktest.Protocol(f)
 	f.Add(whacktest.Encode("--psk", "--name", "c"))
 	f.Add(whacktest.Encode("--keyid", "k"))
+	f.Add(whacktest.Encode("--ddos-busy", "--debug", "base"))
 	f.Fuzz(func(t *testing.T, data []byte) {
 		r, err := p.Parse(data)
 		if err != nil {
 			return
 		}
-		if strings.Contains(r.Name, "\x00") || len(p.Definition(r)) != len(data) || !p.Same(data, data) || len(p.KeyID(r)) > len(data) || len(p.Setting(r).Bytes) != len(data) {
+		if strings.Contains(r.Name, "\x00") || len(p.Definition(r)) > len(data) || !p.Same(data, data) || len(p.KeyID(r)) > len(data) || len(p.KeySetting(r).Bytes) > len(data) {
 			t.Errorf("%q reads as %v", data, r)
+		}
+		for _, s := range p.Settings(r) {
+			if alone, err := p.Parse(s.Bytes); err != nil || len(p.Settings(alone)) != 1 {
+				t.Errorf("%q has a setting that reads as %v, %v", data, alone, err)
+			}
 		}
 	})
 }

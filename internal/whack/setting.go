@@ -2,6 +2,7 @@ package whack
 
 import (
 	"bytes"
+	"cmp"
 	"context"
 	"crypto/sha256"
 	"encoding/binary"
@@ -11,15 +12,27 @@ import (
 	"strings"
 )
 
-// A Setting is what a request changes for the whole of pluto: a public key, or the debugging options.
+// A Setting is one thing that a request changes for the whole of pluto: a public key, the debugging options, an impairment,
+// or the value of another option.
 type Setting struct {
-	// Bytes are a request that does nothing else.
+	// Bytes are a request that does nothing else, but for the listen that whack adds to the options of the IKE sockets.
+	// They are nil if the value could not be read.
 	Bytes []byte
-	// Group is the same for settings that can undo each other: the keys of one identity and algorithm, or all debugging.
+	// Option names what is set, alike in every build. It is empty for a key.
+	Option string
+	// Group is the same for settings that can undo each other, such as the keys of one identity and algorithm.
 	Group string
 	// Overrides has a bit for each part of its group that the setting decides, whatever came before.
+	// A setting with none takes the place of an earlier one of the same Option.
 	Overrides uint64
+	// Needs has a bit for each part of its group on which the setting's effect depends.
+	Needs uint64
+	// Toggle is set if a second one undoes the first.
+	Toggle bool
 }
+
+// OptionDebug is the Option of the debugging options.
+const OptionDebug = "debug"
 
 // OverridesAll is for a setting that leaves nothing of the earlier ones in its group.
 const OverridesAll = math.MaxUint64
@@ -34,16 +47,46 @@ type keyLayout struct {
 	bytesAfterKey, addFlag int
 }
 
-// Setting describes a Key or Debug request.
-func (p *Protocol) Setting(r Request) Setting {
-	s := Setting{Bytes: p.only(Key|Debug, r)}
-	if r.Ops.Has(Key) {
-		s.Group, s.Overrides = p.keyGroup(s.Bytes)
-		return s
+// KeySetting describes the key of a Key request.
+func (p *Protocol) KeySetting(r Request) Setting {
+	s := Setting{Bytes: p.only(Key, r)}
+	s.Group, s.Overrides = p.keyGroup(s.Bytes)
+	return s
+}
+
+// Settings describes all that a request sets but for a key, in the order in which pluto does it.
+// Each gets a request of its own, so that a one-off action which came with it is never repeated.
+func (p *Protocol) Settings(r Request) (settings []Setting) {
+	// Beside a name, debugging is for that connection.
+	if r.Ops.Has(Debug) && r.Name == "" {
+		settings = append(settings, p.debugging(r))
 	}
+	if r.Ops.Has(Set) {
+		settings = append(settings, p.optionSettings(r)...)
+	}
+	return settings
+}
+
+// SettingOf picks what a request leaves one option at. The empty option is for its key or, as stored settings
+// had no Option at first, for its debugging.
+func (p *Protocol) SettingOf(r Request, option string) (Setting, bool) {
+	if option == "" && r.Ops.Has(Key) {
+		return p.KeySetting(r), true
+	}
+	for _, s := range slices.Backward(p.Settings(r)) {
+		if s.Option == cmp.Or(option, OptionDebug) {
+			return s, s.Bytes != nil
+		}
+	}
+	return Setting{}, false
+}
+
+func (p *Protocol) debugging(r Request) Setting {
+	s := Setting{Bytes: bytes.Clone(p.options.debugSample), Option: OptionDebug}
 	// The request has one word of options to turn on, and one of options to turn off.
 	for _, m := range p.marks[Debug] {
-		s.Overrides |= uint64(s.Bytes[m.at]) << (m.at % wordSize * 8)
+		s.Bytes[m.at] = r.Bytes[m.at]
+		s.Overrides |= uint64(r.Bytes[m.at]) << (m.at % wordSize * 8)
 	}
 	return s
 }

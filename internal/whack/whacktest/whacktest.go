@@ -21,11 +21,26 @@ import (
 // The stand-in's layout.
 const (
 	atOperation, atSender, atName, atHost, atAsync, atDebug, atStrings = 8, 12, 16, 24, 32, 40, 64
+	// atValue is shared, as in a union: the operation says whose value it has.
+	atValue = 48
 )
 
 var operations = []string{
 	"", "--status", "--briefstatus", "--showstates", "--processstatus", "--trafficstatus", "--delete", "--psk", "--route", "--unroute",
 	"--initiate", "--terminate", "--listen", "--unlisten", "--rereadsecrets", "--keyid", "--impair", "--fipsstatus", "--shutdown", "--leave-state",
+	"--ddos-busy", "--deletestate",
+}
+
+// valued has the options that put a value at atValue, with the operation that each is sent as.
+// The stand-in lacks the other options that set something.
+var valued = map[string]struct {
+	operation string
+	value     byte
+}{
+	"--ddos-auto":                  {"--ddos-busy", 1},
+	"--ddos-busy":                  {"--ddos-busy", 2},
+	"--ike-socket-errqueue-toggle": {"--listen", 1},
+	"--deletestate":                {"--deletestate", 1},
 }
 
 // Encode makes the request for whack's arguments, or nil if they name no operation.
@@ -34,6 +49,9 @@ func Encode(args ...string) []byte {
 	request = append(request, make([]byte, atStrings-len(request))...)
 	request[atSender] = 1
 	for _, arg := range args {
+		if option, ok := valued[arg]; ok {
+			arg, request[atValue] = option.operation, option.value
+		}
 		request[atOperation] = max(request[atOperation], byte(max(0, slices.Index(operations, arg))))
 	}
 	value := func(option string) string {
