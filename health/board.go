@@ -29,6 +29,8 @@ type Facts struct {
 	Deaf    bool
 	// Unsurveyed is set while Connections may lag behind a client's request, or behind the kernel.
 	Unsurveyed bool
+	// Unmet says what some connection lacks of what is asked of it, if its state does not show that.
+	Unmet string
 }
 
 // A Board holds the latest facts in memory, so that no answer ever waits for pluto or the kernel.
@@ -166,11 +168,14 @@ func (f *Facts) converged() Verdict {
 			return no(fmt.Sprintf("connection %q is %s", c.Name, c.State))
 		}
 	}
+	if f.Unmet != "" {
+		return no(f.Unmet)
+	}
 	if len(f.Drift) > 0 {
 		return no(fmt.Sprintf("the kernel lacks %s of connection %q", f.Drift[0].Missing, f.Drift[0].Connection))
 	}
 	if len(f.Unclaimed) > 0 {
-		return no("nobody has declared the inherited tunnel from " + f.Unclaimed[0].Selector)
+		return no("nobody has declared what was inherited for " + f.Unclaimed[0].Selector)
 	}
 	return Verdict{OK: true}
 }

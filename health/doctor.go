@@ -60,7 +60,7 @@ func (d *Doctor) Examine(ctx context.Context) []Finding {
 	release, setup := d.libreswan(ctx)
 	d.capabilities(release, setup)
 	d.esp()
-	if release.Version.Before5() {
+	if !release.Version.Quirks().Flushes {
 		d.note("veto", "not needed: this pluto doesn't flush XFRM", OK, nil, "")
 	} else if !d.note("veto", "pluto's flush can be stopped", Warn, veto.Check(),
 		"allow the seccomp system call with SECCOMP_FILTER_FLAG_NEW_LISTENER; until then SAs are restored after the flush, which costs a short gap") {
@@ -101,7 +101,7 @@ func (d *Doctor) libreswan(ctx context.Context) (release libreswan.Release, setu
 	if !d.note("config", "Libreswan accepts it", Fail, install.CheckConfig(ctx, d.PlutoArgs), "correct the file") {
 		return release, setup
 	}
-	if setup, err = install.ReadSetup(ctx, d.PlutoArgs); err == nil && release.Version.CanWedge() {
+	if setup, err = install.ReadSetup(ctx, d.PlutoArgs); err == nil && release.Version.Quirks().Wedges {
 		if !setup.NoHelpers {
 			err = errors.New("in Libreswan 4.6 to 4.15 an initiate that crosses the peer's can lose its timer and never end; the supervisor then restarts pluto")
 		}

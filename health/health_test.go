@@ -6,7 +6,6 @@ import (
 	"time"
 
 	"pluto-supervisor/internal/proc"
-	"pluto-supervisor/internal/whack"
 )
 
 func TestSlowIsNotHung(t *testing.T) {
@@ -36,40 +35,6 @@ func TestSlowIsNotHung(t *testing.T) {
 		if second != tt.hungAfter {
 			t.Errorf("%s: hung after %d s, want %d", name, second, tt.hungAfter)
 		}
-	}
-}
-
-func TestOnlyAnExchangeWithoutATimerIsWedged(t *testing.T) {
-	const request, established = "STATE_V2_NEW_CHILD_I1", "STATE_V2_ESTABLISHED_IKE_SA"
-	// 4.x lists no parent.
-	for _, parent := range []int{0, 1} {
-		child := whack.State{Serial: 3, Name: "c2", Phase: request, Parent: parent}
-		for name, tt := range map[string]struct {
-			other  whack.State
-			wedged bool
-		}{
-			"no timer":                {whack.State{Serial: 1, Phase: established}, true},
-			"a timer on another peer": {whack.State{Serial: 9, Phase: "STATE_V2_PARENT_I1", Retransmitting: true}, true},
-			"the peer is unreachable": {whack.State{Serial: 1, Phase: established, Retransmitting: true}, false},
-			"it waits for a sibling":  {whack.State{Serial: 2, Phase: request, Parent: parent, Retransmitting: true}, false},
-		} {
-			watch := WedgeWatch{Version: "4.10"}
-			start, states := time.Now(), []whack.State{tt.other, child}
-			if early, late := watch.Look(start, states), watch.Look(start.Add(time.Minute), states); len(early) > 0 || late["c2"].Equal(start) != tt.wedged {
-				t.Errorf("%s, with parent %d: have %v, then %v", name, parent, early, late)
-			}
-		}
-	}
-}
-
-// The listing is 5.2's, of a peer that lets port 500 through and drops port 4500.
-func TestOnlyVersionsThatCanWedgeAreFoundWedged(t *testing.T) {
-	states := whack.ParseListing(`#1: "c":4500 IKE_AUTH_I (sent IKE_AUTH request); RETRANSMIT in 0s; idle;
-#2: "c":4500 NEW_CHILD_I1 (sent CREATE_CHILD_SA request for new IPsec SA); eroute owner; idle;`).States
-	watch, start := WedgeWatch{Version: "5.2"}, time.Now()
-	watch.Look(start, states)
-	if wedged := watch.Look(start.Add(time.Minute), states); len(states) != 2 || len(wedged) > 0 {
-		t.Errorf("of %v, these are wedged: %v", states, wedged)
 	}
 }
 

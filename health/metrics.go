@@ -22,10 +22,10 @@ type Metrics struct {
 	// XFRMErrors reads the kernel's counters.
 	XFRMErrors func() map[string]uint64
 
-	restarts, failures   *prometheus.CounterVec
-	requests, recoveries *prometheus.HistogramVec
-	probes               prometheus.Histogram
-	vetoes               prometheus.Counter
+	restarts, repairs, failures *prometheus.CounterVec
+	requests, recoveries        *prometheus.HistogramVec
+	probes                      prometheus.Histogram
+	vetoes                      prometheus.Counter
 }
 
 func newMetrics(board *Board) *Metrics {
@@ -38,6 +38,7 @@ func newMetrics(board *Board) *Metrics {
 	m := &Metrics{
 		Registry: prometheus.NewRegistry(), XFRMErrors: xfrm.ErrorCounters,
 		restarts: prometheus.NewCounterVec(counter("restarts_total", "Times that pluto was replaced."), []string{"cause"}),
+		repairs:  prometheus.NewCounterVec(counter("repairs_total", "Things done unasked to a running pluto, outside a recovery."), []string{"action"}),
 		failures: prometheus.NewCounterVec(counter("request_failures_total", "Clients' requests that the gate could not get answered."), []string{"operation"}),
 		vetoes:   prometheus.NewCounter(counter("vetoed_flushes_total", "Flushes of SAs or policies that pluto was kept from.")),
 		probes:   prometheus.NewHistogram(histogram("probe_duration_seconds", "Time that pluto took to answer a probe.", 0.001)),
@@ -49,9 +50,12 @@ func newMetrics(board *Board) *Metrics {
 	for _, cause := range []Cause{CauseCrash, CauseExit, CauseHang, CauseStuck, CauseOperator} {
 		m.restarts.WithLabelValues(string(cause))
 	}
+	for _, action := range Actions {
+		m.repairs.WithLabelValues(string(action))
+	}
 	m.recoveries.WithLabelValues("ready")
 	m.recoveries.WithLabelValues("converged")
-	m.Registry.MustRegister(m.restarts, m.failures, m.vetoes, m.probes, m.requests, m.recoveries, boardCollector{board},
+	m.Registry.MustRegister(m.restarts, m.repairs, m.failures, m.vetoes, m.probes, m.requests, m.recoveries, boardCollector{board},
 		collectors.NewProcessCollector(collectors.ProcessCollectorOpts{}),
 		collectors.NewGoCollector(collectors.WithGoCollectorRuntimeMetrics(liveHeap)))
 	return m
@@ -62,6 +66,9 @@ func (m *Metrics) Probed(took time.Duration) { m.probes.Observe(took.Seconds()) 
 
 // Vetoed counts a flush that was stopped.
 func (m *Metrics) Vetoed() { m.vetoes.Inc() }
+
+// Repaired counts a repair.
+func (m *Metrics) Repaired(action Action) { m.repairs.WithLabelValues(string(action)).Inc() }
 
 // Requested counts a client's request.
 func (m *Metrics) Requested(op whack.Op, took time.Duration, failed bool) {

@@ -39,6 +39,29 @@ const (
 // ConnectionStates lists them.
 var ConnectionStates = []ConnectionState{Loaded, Routed, Negotiating, Bridged, Up, Stuck, Fenced}
 
+// An Action is something that the supervisor does to a running pluto, to bring a connection to what is asked of it.
+type Action string
+
+// The actions.
+const (
+	ActionDelete      Action = "delete"
+	ActionLoad        Action = "load"
+	ActionListen      Action = "listen"
+	ActionDown        Action = "down"
+	ActionUnroute     Action = "unroute"
+	ActionRoute       Action = "route"
+	ActionInitiate    Action = "initiate"
+	ActionRekey       Action = "rekey"
+	ActionDemote      Action = "demote"
+	ActionRenegotiate Action = "renegotiate"
+	ActionRestart     Action = "restart"
+)
+
+// Actions lists them.
+var Actions = []Action{
+	ActionDelete, ActionLoad, ActionListen, ActionDown, ActionUnroute, ActionRoute, ActionInitiate, ActionRekey, ActionDemote, ActionRenegotiate, ActionRestart,
+}
+
 // A Cause is why a pluto was replaced.
 type Cause string
 
@@ -101,7 +124,7 @@ type Connection struct {
 	AgeSeconds float64   `json:"age_seconds,omitempty"`
 }
 
-// Unclaimed is an inherited tunnel that waits for someone to declare its connection.
+// Unclaimed is an inherited tunnel, trap or shunt that waits for someone to declare its connection.
 type Unclaimed struct {
 	Selector string `json:"selector"`
 	Peer     string `json:"peer,omitempty"`

@@ -18,17 +18,21 @@ type bridger struct {
 	roster *Roster
 	// adopt allows taking on what the snapshot doesn't know.
 	adopt bool
-	// owner names the dead pluto's connection for a tunnel that it made too late for the snapshot.
-	owner func(xfrm.Key, tunnel) string
+	// owner names the dead pluto's connection for a policy that it made too late for the snapshot.
+	owner func(*site, tunnel) string
+	// condemned has the SPIs of connections that a client has taken down.
+	condemned map[uint32]bool
 	// moved reports whether an SA has carried a packet since we last looked.
 	moved func(xfrm.SA) bool
 	// placed has the SAs whose policies the last survey found.
 	placed map[xfrm.SAID]bool
 
-	plan   plan
-	fenced []string
-	shared map[netip.Addr]bool
-	tags   map[xfrm.SAID]tag // of the SAs handled so far; one SA can serve several selectors
+	plan plan
+	// tunnels has the tunnel that each sequence of the plan is for, if it is for one.
+	tunnels map[int]bridgedTunnel
+	fenced  []string
+	shared  map[netip.Addr]bool
+	tags    map[xfrm.SAID]tag // of the SAs handled so far; one SA can serve several selectors
 	// ranks has each bridge's priority, by the key of the policy that it is a copy of.
 	ranks map[xfrm.Key]uint32
 	// byRank has all policies but bridges and guards.
@@ -54,6 +58,7 @@ func (b *bridger) index() {
 
 func (b *bridger) run() {
 	b.index()
+	b.tunnels = map[int]bridgedTunnel{}
 	b.view.addHalfMade()
 	for key := range b.snap.sites {
 		b.view.site(key)
@@ -137,7 +142,7 @@ func (b *bridger) site(s *site) []xfrm.SAID {
 		return nil
 	}
 	if record.name == "" {
-		record.name = b.owner(s.key, t)
+		record.name = b.owner(s, t)
 	}
 	mark := b.tagFor(s, t)
 	inherited := s.guard != nil || s.stale != nil || s.bridge != nil && !tagOf(s.bridge.Lifetime).has(tagPresumed)
@@ -151,7 +156,7 @@ func (b *bridger) site(s *site) []xfrm.SAID {
 			b.snap.presume(mark, s.live, t)
 		}
 		return nil
-	case s.live == nil && !inherited:
+	case s.live == nil && !inherited && (!record.excused || !record.guarded):
 		// Pluto removes SAs along with policies, and never the guard: with the SAs still there, it was someone else.
 		if record.guarded && slices.ContainsFunc(record.sas, b.view.has) {
 			b.fenced = append(b.fenced, record.name)
@@ -175,10 +180,17 @@ func (b *bridger) site(s *site) []xfrm.SAID {
 	if t.whole || s.bridge != nil {
 		changes = append(changes, b.tagSAs(t, mark)...)
 	}
-	b.plan.add(append(changes, b.closures(s, t, mark)...)...)
-	record.sas = nil
-	b.snap.sites[s.key] = record
-	b.snap.keep(mark, record.name)
+	if t.whole {
+		b.tunnels[len(b.plan)] = bridgedTunnel{t, mark, s.live}
+	}
+	b.plan.add(append(changes, b.closures(s, t, mark, record.expires)...)...)
+	b.snap.sites[s.key] = siteRecord{name: record.name, guarded: record.guarded, expires: record.expires}
+	kept := b.snap.keep(mark, record.name)
+	kept.discarded = kept.discarded && s.live == nil
+	if t.whole {
+		// Only the supervisor that saw the request to take it down would know which SAs that was for.
+		kept.upSinceDown = b.roster != nil && !b.condemned[t.outSAs[0].SPI]
+	}
 	return orphans
 }
 
@@ -317,7 +329,8 @@ func (b *bridger) tagSAs(t tunnel, mark tag) []change {
 
 // closures tags the dead pluto's policies as stale. Those of a tunnel become blocks, or their reqid would
 // match another connection's new SA. A trap or a shunt does no harm, and stays what it is.
-func (b *bridger) closures(s *site, t tunnel, mark tag) []change {
+// An opportunistic shunt gets the time limit that its pluto would have kept.
+func (b *bridger) closures(s *site, t tunnel, mark tag, expires uint64) []change {
 	policies := slices.Clone(t.inbound)
 	if s.live != nil {
 		policies = append(policies, s.live)
@@ -327,8 +340,11 @@ func (b *bridger) closures(s *site, t tunnel, mark tag) []change {
 	var changes []change
 	for _, found := range policies {
 		p := *found
-		if p.Lifetime = mark.lifetime(); isTunnel(p) {
+		p.Lifetime = mark.lifetime()
+		if isTunnel(p) {
 			p.Block, p.Templates = true, nil
+		} else if expires != 0 {
+			p.Lifetime.HardAdd = uint64(max(1, int64(expires)-b.now.Unix()))
 		}
 		// Among equals with one selector the kernel takes the first, and a replacement inherits its place.
 		// So where the bridge could not go a step ahead, the policy leaves and comes back behind it.

@@ -3,6 +3,7 @@ package state
 import (
 	"errors"
 	"fmt"
+	"slices"
 	"time"
 
 	"golang.org/x/sys/unix"
@@ -32,8 +33,10 @@ type (
 	deletePolicy struct{ xfrm.Key }
 	// deleteStale is for a dead pluto's policy, which the living one may replace at any moment.
 	deleteStale struct{ xfrm.Policy }
-	deleteSA    struct{ xfrm.SAID }
-	limitSA     struct {
+	// deleteUnchanged is for such a policy that has no tag.
+	deleteUnchanged struct{ xfrm.Policy }
+	deleteSA        struct{ xfrm.SAID }
+	limitSA         struct {
 		xfrm.SAID
 		lifetime xfrm.Lifetime
 	}
@@ -49,6 +52,10 @@ func (c deleteStale) apply(k Kernel) error {
 	})
 }
 
+func (c deleteUnchanged) apply(k Kernel) error {
+	return k.DeletePolicyIf(c.Key, func(now xfrm.Policy) bool { return now.Added == c.Added && slices.Equal(now.Templates, c.Templates) })
+}
+
 func (c limitSA) apply(k Kernel) error {
 	if err := k.SetLifetime(c.SAID, c.lifetime); !errors.Is(err, unix.ESRCH) {
 		return err
@@ -56,11 +63,12 @@ func (c limitSA) apply(k Kernel) error {
 	return nil
 }
 
-func (c put) String() string          { return "put " + describe(c.Key) }
-func (c deletePolicy) String() string { return describe(c.Key) }
-func (c deleteStale) String() string  { return describe(c.Key) }
-func (c deleteSA) String() string     { return "SA " + c.SAID.String() }
-func (c limitSA) String() string      { return "limit SA " + c.SAID.String() }
+func (c put) String() string             { return "put " + describe(c.Key) }
+func (c deletePolicy) String() string    { return describe(c.Key) }
+func (c deleteStale) String() string     { return describe(c.Key) }
+func (c deleteUnchanged) String() string { return describe(c.Key) }
+func (c deleteSA) String() string        { return "SA " + c.SAID.String() }
+func (c limitSA) String() string         { return "limit SA " + c.SAID.String() }
 
 func describe(key xfrm.Key) string {
 	kind := map[uint32]string{0: "policy", bridgeUser: "bridge", guardUser: "guard"}[key.User]
@@ -77,13 +85,17 @@ func (p *plan) add(changes ...change) {
 }
 
 // apply ends a sequence at its first failure, and goes on with the others.
-func (p plan) apply(k Kernel) error {
+func (p plan) apply(k Kernel) error { return p.applyNoting(k, func(int, []change) {}) }
+
+// applyNoting is apply, and tells failed of each sequence that it has ended, with the changes that were not made.
+func (p plan) applyNoting(k Kernel, failed func(sequence int, undone []change)) error {
 	const reported = 3
 	var errs []error
-	for _, sequence := range p {
-		for _, c := range sequence {
+	for i, sequence := range p {
+		for at, c := range sequence {
 			if err := c.apply(k); err != nil {
 				errs = append(errs, err)
+				failed(i, sequence[at:])
 				break
 			}
 		}
@@ -106,6 +118,14 @@ func deleteStales(policies ...*xfrm.Policy) []change {
 	var changes []change
 	for _, p := range policies {
 		changes = append(changes, deleteStale{*p})
+	}
+	return changes
+}
+
+func deleteUnchangedAll(policies []xfrm.Policy) []change {
+	var changes []change
+	for _, p := range policies {
+		changes = append(changes, deleteUnchanged{p})
 	}
 	return changes
 }

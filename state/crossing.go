@@ -2,7 +2,6 @@ package state
 
 import (
 	"slices"
-	"strings"
 
 	"pluto-supervisor/internal/whack"
 	"pluto-supervisor/internal/xfrm"
@@ -31,7 +30,7 @@ func (f Findings) Heard(child whack.State) bool {
 func (s *surveyor) crossings(states []whack.State) []Crossing {
 	children := map[xfrm.SAID]whack.State{}
 	for _, st := range states {
-		if len(st.SAs) > 0 && strings.Contains(st.Phase, "CHILD_SA") && len(s.view.flows[flowOf(s.view.sas[st.SAs[0]])]) > 1 {
+		if st.IsIKEv2Child() && len(s.view.flows[flowOf(s.view.sas[st.SAs[0]])]) > 1 {
 			children[st.SAs[0]] = st
 		}
 	}

@@ -39,7 +39,7 @@ func TestWhatCountsAsACrossing(t *testing.T) {
 		m.sa(earlier).Added = m.sa(later).Added - 1
 		c.change(m, k, &states[1])
 		roster := NewRoster([]whack.Connection{{Name: "a", Parsed: true, Local: whack.End{Host: here}, Remote: whack.End{Host: there}}})
-		found, err := k.Survey(func(bool) (*Roster, []whack.State, error) { return roster, states, nil }, func(string) Standing { return Declared })
+		found, err := k.Survey(func(bool) (*Roster, []whack.State, error) { return roster, states, nil }, func(string) Standing { return Standing{Known: true} })
 		if must(t, err); !slices.Equal(found.Crossings, c.want) {
 			t.Errorf("%s: found %v; want %v", name, found.Crossings, c.want)
 		}

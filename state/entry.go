@@ -4,6 +4,9 @@ import (
 	"net/netip"
 	"regexp"
 	"slices"
+	"strings"
+
+	"pluto-supervisor/internal/libreswan"
 )
 
 // An Origin is who declared a connection.
@@ -41,12 +44,21 @@ type Entry struct {
 	Serial uint64 `json:"serial"`
 	Recording
 	// Config is the file that addconn read, if it named one. Elsewhere is set if our own view of that file lacked the connection.
+	// Anonymous is set if addconn ran in another PID namespace, so that we could not see which file it read.
 	Config    string   `json:"config,omitempty"`
 	Elsewhere bool     `json:"elsewhere,omitempty"`
+	Anonymous bool     `json:"anonymous,omitempty"`
 	Aliases   []string `json:"aliases,omitempty"`
 
-	Route Wish `json:"route,omitempty"`
-	Up    Wish `json:"up,omitempty"`
+	// Auto is what the config asks for, if the connection is the config's. Route and Up are what clients have asked for since.
+	Auto  libreswan.Auto `json:"auto,omitempty"`
+	Route Wish           `json:"route,omitempty"`
+	Up    Wish           `json:"up,omitempty"`
+	// Targets are the peers towards which clients have initiated a template.
+	Targets []netip.Addr `json:"targets,omitempty"`
+	// Pending is set from when a route or an initiate goes to pluto until its outcome is known. Pluto may have installed a policy for it.
+	Pending bool `json:"pending,omitempty"`
+
 	// Peers are those that it was last seen up with. Trapped is set if it was last seen down, with a trap.
 	Peers   []netip.Addr `json:"peers,omitempty"`
 	Role    Role         `json:"role,omitempty"`
@@ -70,10 +82,16 @@ func (e Entry) SetAside() bool { return e.Strikes >= strikeLimit }
 // Idle reports whether the connection is to be neither routed nor initiated.
 func (e Entry) Idle() bool { return e.Deleted || e.Fenced || e.SetAside() }
 
-var expansionPattern = regexp.MustCompile(`/\d+x\d+$`)
+var expansionPattern = regexp.MustCompile(`/\d+x\d+$|#[0-9a-f:.]+/\d+(-\(.*\))?$`)
 
-// Section is the name of the config section behind a connection: subnets= makes "name/1x2" of "name".
-func Section(name string) string { return expansionPattern.ReplaceAllString(name, "") }
+// Section is the name of the config section behind a connection: subnets= makes "name/1x2" of "name",
+// and a policy group makes "name#192.0.2.0/24".
+func Section(name string) string {
+	if !strings.Contains(name, "/") {
+		return name
+	}
+	return expansionPattern.ReplaceAllString(name, "")
+}
 
 // groups lists the other names by which a request can reach the connection.
 func (e Entry) groups() []string {

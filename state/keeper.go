@@ -2,6 +2,7 @@ package state
 
 import (
 	"errors"
+	"fmt"
 	"maps"
 	"path/filepath"
 	"slices"
@@ -38,14 +39,19 @@ type Keeper struct {
 	drift     map[Drift]bool
 	kept      []Kept
 	saveErr   error
-	// epoch counts the events that outdate a dump.
-	epoch int
+	// outdated counts the events that outdate a dump.
+	outdated int
+	// sighted has the traps and shunts that the last survey has looked into, be they pluto's or not.
+	sighted map[sighting]bool
+	// lossesSeen is how often events had been lost before the last survey's dump.
+	lossesSeen int
 
 	// What pluto's log and the kernel's events say must never wait for the lock above.
 	news struct {
 		sync.Mutex
 		logged
 		flushed bool
+		losses  int
 	}
 }
 
@@ -64,11 +70,14 @@ func (l logged) initiated(name string, sa xfrm.SA) bool {
 // Kept is a tunnel, trap or shunt of a dead pluto's that has not been replaced.
 type Kept struct {
 	Peering
-	Selector string
+	// Selector is its first one, unless it is Draining.
+	Selector xfrm.Selector
 	// Bridged is set while it carries traffic. Otherwise its selector is closed, or still a shunt.
 	Bridged bool
 	// Claimed is set if it was a tunnel and a loaded connection fits it.
 	Claimed, Tunnel bool
+	// Wanted is set if the last survey found that it stays until pluto has replaced it.
+	Wanted bool
 	// Draining is set once only its inbound side is left.
 	Draining bool
 	SAs      int
@@ -109,16 +118,34 @@ func (k *Keeper) NoteFlush() {
 	k.news.flushed = true
 }
 
+// NoteLostEvents says that a flush may have gone unseen.
+func (k *Keeper) NoteLostEvents() {
+	k.news.Lock()
+	defer k.news.Unlock()
+	k.news.losses++
+}
+
+func (k *Keeper) losses() int {
+	k.news.Lock()
+	defer k.news.Unlock()
+	return k.news.losses
+}
+
+// inferFlush takes a kernel without any guard for flushed, if the event that would have said so may have been lost. A fence needs proof.
+func (k *Keeper) inferFlush(v *view) {
+	if k.losses() != k.lossesSeen && !v.hasGuard() {
+		k.snap.excuseAll()
+	}
+}
+
 // takeNews enters a flush in the snapshot, and returns a copy of what was logged.
 func (k *Keeper) takeNews() logged {
 	k.news.Lock()
 	defer k.news.Unlock()
 	if k.news.flushed {
-		for key, record := range k.snap.sites {
-			k.snap.sites[key] = siteRecord{name: record.name}
-		}
+		k.snap.excuseAll()
 		k.news.flushed = false
-		k.epoch++
+		k.outdated++
 	}
 	return logged{maps.Clone(k.news.hints), k.news.installing}
 }
@@ -135,20 +162,24 @@ func (k *Keeper) moved(sa xfrm.SA) bool {
 
 func (k *Keeper) clock() clock { return clock{time.Now(), k.config.KeepFor} }
 
-// finish applies a plan, and brings up to date all that follows from the kernel's state.
+// finish applies a plan, and takes stock.
 func (k *Keeper) finish(v *view, p plan) error {
 	err := p.apply(k.config.Kernel)
+	return errors.Join(err, k.takeStock(v, len(p) > 0))
+}
+
+// takeStock brings up to date all that follows from the kernel's state. With changed, we have changed that since the view.
+func (k *Keeper) takeStock(v *view, changed bool) (err error) {
 	k.packets = make(map[xfrm.SAID]uint64, len(v.sas))
 	for _, sa := range v.sas {
 		k.packets[sa.SAID] = sa.Packets
 	}
-	if len(p) > 0 && len(k.snap.kept) > 0 {
-		var lookErr error
-		if v, lookErr = k.look(); lookErr != nil {
-			return errors.Join(err, lookErr)
+	if changed && len(k.snap.kept) > 0 {
+		if v, err = k.look(); err != nil {
+			return err
 		}
 	}
-	return errors.Join(err, k.summarise(v))
+	return k.summarise(v)
 }
 
 // summarise lists what is kept, and tells the hold of the tunnels.
@@ -180,10 +211,10 @@ func (k *Keeper) save() {
 }
 
 func (k *kept) summary(record *keptRecord) Kept {
-	s := Kept{Bridged: k.bridged(), Claimed: record.claimed, Tunnel: k.tunnel, Draining: len(k.sites) == 0, SAs: len(k.outSAs) + len(k.inSAs)}
+	s := Kept{Bridged: k.bridged(), Claimed: record.claimed && !record.discarded, Wanted: record.wanted, Tunnel: k.tunnel, Draining: len(k.sites) == 0, SAs: len(k.outSAs) + len(k.inSAs)}
 	s.Name = record.name
 	if s.Local, s.Peer = k.hosts(); !s.Draining {
-		s.Selector = k.sites[0].key.Selector.String()
+		s.Selector = k.sites[0].key.Selector
 	}
 	for _, sa := range carriers(k.outSAs) {
 		s.Usage = append(s.Usage, Usage{sa.SPI, false, sa.Bytes})
@@ -215,21 +246,27 @@ func (k *Keeper) EnsureStored() error {
 func (k *Keeper) bridger() (*bridger, error) {
 	hints := k.takeNews().hints
 	v, err := k.look()
-	b := &bridger{clock: k.clock(), view: v, snap: k.snap, roster: k.roster, adopt: !k.config.OtherIKE(), moved: k.moved}
+	b := &bridger{clock: k.clock(), view: v, snap: k.snap, roster: k.roster, adopt: !k.config.OtherIKE(), moved: k.moved, condemned: k.condemned}
+	k.inferFlush(v)
 	b.placed = make(map[xfrm.SAID]bool, len(k.snap.sites))
 	for _, record := range k.snap.sites {
 		for _, id := range record.sas {
 			b.placed[id] = true
 		}
 	}
-	b.owner = func(key xfrm.Key, t tunnel) string {
+	b.owner = func(s *site, t tunnel) string {
+		if s.live != nil && !k.sighted[sightingOf(*s.live)] {
+			if name, found := k.roster.installer(*s.live); found {
+				return name
+			}
+		}
 		for _, sa := range t.outSAs {
 			if hint, ok := hints[sa.SPI]; ok {
 				return hint.Name
 			}
 		}
 		if sas := slices.Concat(t.outSAs, t.inSAs); len(sas) > 0 && inSeries(sas[0].Reqid) {
-			return k.roster.claimant(key, t.local, t.peer, "")
+			return k.roster.claimant(s.key, t.local, t.peer, "")
 		}
 		return ""
 	}
@@ -242,18 +279,34 @@ func (k *Keeper) Bridge() (fenced []string, err error) {
 	defer k.mu.Unlock()
 	defer k.config.Kernel.TakeTurn()()
 	b, err := k.bridger()
-	if err != nil {
-		return nil, err
+	if err == nil {
+		b.run()
+	} else {
+		k.snap.keepUnseen()
 	}
-	b.run()
-	k.epoch++
-	k.roster, k.drift = nil, nil
+	k.outdated++
+	k.roster, k.drift, k.sighted = nil, nil, nil
 	clear(k.condemned)
 	k.news.Lock()
 	k.news.logged = logged{hints: map[uint32]whack.Established{}}
 	k.news.Unlock()
 	k.save() // first: only the file can tell a presumed tunnel's SAs from those that replace them
-	return b.fenced, k.finish(b.view, b.plan)
+	if err == nil {
+		err = b.plan.applyNoting(k.config.Kernel, b.noteFailure)
+	}
+	if err != nil {
+		k.snap.excuseAll() // a guard may be missing because we could not put it
+		k.save()
+		return b.fenced, fmt.Errorf("%w: %w", ErrUnfinished, err)
+	}
+	return b.fenced, k.takeStock(b.view, len(b.plan) > 0)
+}
+
+// Busy reports whether Tend has anything to look after.
+func (k *Keeper) Busy() bool {
+	k.mu.Lock()
+	defer k.mu.Unlock()
+	return len(k.snap.kept) > 0
 }
 
 // Tend retires what has been replaced. It returns the tunnels whose replacement the peer ignores.
@@ -263,18 +316,18 @@ func (k *Keeper) Tend() (retry []Peering, changed bool, err error) {
 	if len(k.snap.kept) == 0 {
 		return nil, false, nil
 	}
-	news := k.takeNews()
+	news, unfinishedErr := k.takeNews(), k.finishBridging()
 	v, err := k.look()
 	if err != nil {
 		return nil, false, err
 	}
 	r := retirer{clock: k.clock(), logged: news, view: v, moved: k.moved, shared: v.sharedPeers()}
 	for id, record := range k.snap.kept {
-		if group := v.kept[id]; group != nil {
+		if group := v.kept[id]; group != nil && record.unfinished == nil {
 			r.tunnel(group, record)
 		}
 	}
-	before := len(k.snap.kept)
-	err = k.finish(v, r.plan)
-	return r.retry, len(r.plan) > 0 || len(k.snap.kept) != before, err
+	before := len(k.kept)
+	err = errors.Join(unfinishedErr, k.finish(v, r.plan))
+	return r.retry, len(r.plan) > 0 || len(k.kept) != before, err
 }

@@ -16,16 +16,21 @@ var ErrOutdated = errors.New("the survey was overtaken by events")
 // A Lister gives pluto's account of itself. It is told whether a policy has turned up that only a fresh roster could explain.
 type Lister func(unexplained bool) (*Roster, []whack.State, error)
 
+// A sighting tells a trap or shunt from one that replaces it.
+type sighting struct {
+	policyStamp
+	priority uint32
+}
+
+func sightingOf(p xfrm.Policy) sighting { return sighting{policyStamp{p.Key, p.Added}, p.Priority} }
+
 // Survey reads the kernel, then asks pluto, and brings the snapshot and the guards up to date.
 // Pluto may take long, so the keeper goes on tending meanwhile.
 func (k *Keeper) Survey(list Lister, standing func(string) Standing) (Findings, error) {
 	k.mu.Lock()
-	earlierHints, epoch := k.takeNews().hints, k.epoch
+	earlierHints, outdated, losses := k.takeNews().hints, k.outdated, k.losses()
 	dump, err := k.config.Kernel.Dump()
-	unexplained := slices.ContainsFunc(dump.Policies, func(p xfrm.Policy) bool {
-		_, recorded := k.snap.sites[p.Key]
-		return p.Dir == xfrm.Out && p.User == 0 && !recorded && !isTunnel(p) && len(k.roster.at(p.Key)) > 0
-	})
+	unexplained := slices.ContainsFunc(dump.Policies, k.isUnexplained)
 	k.mu.Unlock()
 	if err != nil {
 		return Findings{}, err
@@ -43,10 +48,18 @@ func (k *Keeper) Survey(list Lister, standing func(string) Standing) (Findings, 
 		view: newView(dump, k.snap), snap: k.snap, roster: roster, hints: hints, condemned: k.condemned,
 		standing: standing, claimTimeout: k.config.ClaimTimeout, now: time.Now(),
 	}
-	if k.epoch != epoch || k.missedPolicy(s.view) {
+	if k.outdated != outdated || k.missedPolicy(s.view) {
 		return Findings{}, ErrOutdated
 	}
+	k.inferFlush(s.view)
+	k.lossesSeen = losses
 	s.run(states)
+	k.sighted = map[sighting]bool{}
+	for _, p := range dump.Policies {
+		if _, possible := roster.installer(p); possible {
+			k.sighted[sightingOf(p)] = true
+		}
+	}
 	k.condemned = map[uint32]bool{}
 	for id := range s.listed {
 		if s.condemned[id.SPI] {
@@ -57,8 +70,13 @@ func (k *Keeper) Survey(list Lister, standing func(string) Standing) (Findings, 
 	k.confirmDrift(&s.found)
 
 	defer k.save()
-	if err = s.plan.apply(k.config.Kernel); len(k.snap.kept) == 0 {
-		return s.found, errors.Join(err, k.finish(s.view, nil))
+	err = s.plan.apply(k.config.Kernel)
+	if err != nil {
+		k.snap.excuseAll() // a guard may be missing because we could not put it
+		k.snap.takeBack(s.forgotten)
+	}
+	if len(k.snap.kept) == 0 {
+		return s.found, errors.Join(err, k.takeStock(s.view, false))
 	}
 	// Tend may have been at work since the dump; and it must see every movement of the counters itself.
 	fresh, lookErr := k.look()
@@ -68,12 +86,25 @@ func (k *Keeper) Survey(list Lister, standing func(string) Standing) (Findings, 
 	return s.found, errors.Join(err, lookErr)
 }
 
+// isUnexplained reports whether a trap or shunt may be one that pluto has installed by itself since it last listed its connections.
+func (k *Keeper) isUnexplained(p xfrm.Policy) bool {
+	if p.Dir != xfrm.Out || p.User != 0 || isTunnel(p) || k.sighted[sightingOf(p)] {
+		return false
+	}
+	if _, recorded := k.snap.sites[p.Key]; !recorded && len(k.roster.at(p.Key)) > 0 {
+		return true
+	}
+	name, _ := k.roster.installer(p)
+	c, _ := k.roster.Get(name)
+	return c.Opportunistic
+}
+
 // missedPolicy reports whether a policy of pluto's that the view lacks is there after all. A long dump comes in parts, and
 // skips a policy that is replaced between two of them, as in a rekey. Taken for deleted, that would fence its connection.
 func (k *Keeper) missedPolicy(v *view) bool {
 	var missing []xfrm.Key
-	for key := range k.snap.sites {
-		if s := v.byKey[key]; s == nil || s.live == nil && s.stale == nil {
+	for key, record := range k.snap.sites {
+		if s := v.byKey[key]; !record.vacant && (s == nil || s.live == nil && s.stale == nil) {
 			missing = append(missing, key)
 		}
 	}

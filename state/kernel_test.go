@@ -178,7 +178,7 @@ func survey(k *Keeper, conns, up []conn) (Findings, error) {
 	for _, c := range up {
 		listing.States = append(listing.States, whack.State{Name: c.name(), SAs: []xfrm.SAID{{Dst: there, SPI: c.out, Proto: 50}, {Dst: here, SPI: c.in, Proto: 50}}})
 	}
-	return k.Survey(func(bool) (*Roster, []whack.State, error) { return NewRoster(listing.Connections), listing.States, nil }, func(string) Standing { return Declared })
+	return k.Survey(func(bool) (*Roster, []whack.State, error) { return NewRoster(listing.Connections), listing.States, nil }, func(string) Standing { return Standing{Known: true} })
 }
 
 func newKeeper(m *model, dir string) *Keeper {

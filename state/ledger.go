@@ -211,21 +211,6 @@ func (l *Ledger) Revise(change func(*Entry) (keep bool)) {
 	l.commit(r)
 }
 
-// Standing is what the keeper needs to know of a connection.
-func (l *Ledger) Standing(name string) Standing {
-	e, ok := l.Get(name)
-	if !ok {
-		e, ok = l.Get(Section(name))
-	}
-	switch {
-	case !ok || e.Deleted:
-		return Unknown
-	case e.Up == No && len(e.Peers) == 0:
-		return TakenDown
-	}
-	return Declared
-}
-
 // Clear forgets everything, for a teardown.
 func (l *Ledger) Clear() error {
 	l.mu.Lock()

@@ -14,6 +14,7 @@ import (
 	"github.com/google/go-cmp/cmp/cmpopts"
 	"pgregory.net/rapid"
 
+	"pluto-supervisor/internal/libreswan"
 	"pluto-supervisor/internal/whack"
 )
 
@@ -26,91 +27,27 @@ func open(t fataler, dir string) *Ledger {
 	return l
 }
 
-// A pluto is the model of one: for each loaded connection, its definition and what was asked of it.
-type pluto map[string]loaded
-
-type loaded struct {
-	Definition string
-	Routed, Up bool
-}
-
-func (p pluto) roster() *Roster {
-	var connections []whack.Connection
-	for name, c := range p {
-		connections = append(connections, whack.Connection{Name: name, Routed: c.Routed, Up: c.Up})
-	}
-	return NewRoster(connections)
-}
-
-func (p pluto) do(ops whack.Op, name, definition string) whack.Reply {
-	c, known := p[name]
-	switch {
-	case ops == whack.Add && known:
-		return whack.Line(whack.CodeDuplicateName, "attempt to redefine")
-	case ops.Has(whack.Add):
-		c = loaded{Definition: definition}
-	case !known:
-		return whack.Line(whack.CodeUnknownName, "no such connection")
-	case ops == whack.Delete:
-		delete(p, name)
-		return ""
-	case ops.Has(whack.Route | whack.Unroute):
-		c.Routed = ops == whack.Route
-	default:
-		c.Up = ops == whack.Initiate
-	}
-	p[name] = c
-	return ""
-}
-
-// restart makes the pluto that the config and a replay come to.
-func restart(l *Ledger) pluto {
-	p := pluto{"config": {"from the file", true, true}}
-	run := func(steps []Step) {
-		for _, step := range steps {
-			p.do(step.Op, step.Name, string(bytes.Join(step.Requests, nil)))
-		}
-		l.Enrol(p.roster())
-	}
-	run(nil)
-	run(PlanLoad(l.Entries(), p.roster(), "build"))
-	run(PlanWishes(l.Entries(), p.roster()))
-	for _, e := range l.Entries() {
-		if e.Up == Yes {
-			p.do(whack.Initiate, e.Name, "")
-		}
-	}
-	return p
-}
-
-func TestAReplayRebuildsPluto(t *testing.T) {
+func TestTheLedgerOutlastsItsSupervisor(t *testing.T) {
 	base := t.TempDir()
 	rapid.Check(t, func(t *rapid.T) {
 		dir, err := os.MkdirTemp(base, "")
 		must(t, err)
 		l := open(t, dir)
 		defer func() { l.Close() }()
-		p := restart(l)
+		l.Enrol(NewRoster([]whack.Connection{{Name: "config"}}), map[string]libreswan.Auto{"config": libreswan.AutoStart})
 		t.Repeat(map[string]func(*rapid.T){
 			"request": func(t *rapid.T) {
 				name := rapid.SampledFrom([]string{"config", "plain", "q\"uote\n", "100%41", "bad\xff"}).Draw(t, "name")
 				ops := rapid.SampledFrom([]whack.Op{whack.Add, whack.Add | whack.Replace, whack.Delete, whack.Route, whack.Unroute, whack.Initiate, whack.Down}).Draw(t, "ops")
-				if ops.Has(whack.Replace) && name == "config" {
-					t.Skip("addconn would load the file's own definition, and pluto its auto= at the next start")
-				}
 				definition := rapid.StringN(1, 4, -1).Draw(t, "definition")
-				l.Record(Told{Ops: ops, Name: name, Definition: []byte(definition), Build: "build", Reply: p.do(ops, name, definition)})
+				host := rapid.SampledFrom([]netip.Addr{{}, there}).Draw(t, "remote host")
+				l.Record(Told{Ops: ops, Name: name, Definition: []byte(definition), Build: "build", RemoteHost: host})
 			},
 			"the supervisor is killed": func(t *rapid.T) {
 				before := l.Entries()
 				l.Close()
 				l = open(t, dir)
 				if diff := cmp.Diff(before, l.Entries(), sameEntries); diff != "" {
-					t.Fatalf("%s", diff)
-				}
-			},
-			"pluto crashes": func(t *rapid.T) {
-				if diff := cmp.Diff(p, restart(l)); diff != "" {
 					t.Fatalf("%s", diff)
 				}
 			},
@@ -193,7 +130,7 @@ func TestPasswordsAreNotRecorded(t *testing.T) {
 func TestRequestsReachAliases(t *testing.T) {
 	l := open(t, t.TempDir())
 	defer l.Close()
-	l.Enrol(NewRoster([]whack.Connection{{Name: "s/1x1"}, {Name: "s/1x2"}, {Name: "t", Aliases: []string{"s"}}, {Name: "s2"}}))
+	l.Enrol(NewRoster([]whack.Connection{{Name: "s/1x1"}, {Name: "s/1x2"}, {Name: "t", Aliases: []string{"s"}}, {Name: "s2"}, {Name: "s#192.0.2.0/24"}}), nil)
 	l.Record(Told{Ops: whack.Down, Name: "s"})
 	for _, e := range l.Entries() {
 		if (e.Up == No) != (e.Name != "s2") {

@@ -19,6 +19,8 @@ type Told struct {
 	Settings   []whack.Setting
 	Build      string
 	KeyID      string
+	// RemoteHost is the peer that an initiate names, if it does.
+	RemoteHost netip.Addr
 	// Supersedes is set for an add that takes the place of a replayed connection. What clients had asked of that still holds.
 	Supersedes bool
 	// Pid and Args, without the program's name, are the client's, as far as they are known.
@@ -75,10 +77,11 @@ func (l *Ledger) add(t Told) {
 	old, existed := l.entries[t.Name]
 	e := Entry{Name: t.Name, Origin: FromWhack, Serial: l.serial + 1, Recording: t.recording(t.Definition), Shadows: existed && (old.Origin != FromWhack || old.Shadows)}
 	if t.Supersedes && !old.Idle() {
-		e.Route, e.Trapped, e.Up = old.Route, old.Trapped, old.Up
+		e.Route, e.Trapped, e.Up, e.Targets = old.Route, old.Trapped, old.Up, old.Targets
 	}
 	if t.Ops.Has(whack.Replace) {
 		e.Origin, e.Args, e.Config = FromAddconn, nil, t.Args.Value(libreswan.OptConfig, "")
+		e.Anonymous = t.Args == nil
 		l.lastAdd = lastAdd{t.Name, t.Pid}
 		// A definition on standard input is NetworkManager's, for one session: it is not to come back.
 		if e.Config == "-" {
@@ -141,6 +144,7 @@ func (l *Ledger) wish(t Told, failed bool) {
 		if e.Deleted {
 			continue
 		}
+		e.Pending = false
 		if t.Ops.Has(whack.Route) && !failed {
 			e.Route, e.Fenced, e.Strikes = Yes, false, 0
 		}
@@ -150,59 +154,30 @@ func (l *Ledger) wish(t Told, failed bool) {
 		// An initiate that fails leaves pluto trying.
 		if t.Ops.Has(whack.Initiate) && !t.Reply.HasCode(whack.CodeUnknownName) {
 			e.Up, e.Fenced, e.Strikes = Yes, false, 0
+			if t.RemoteHost.IsValid() && !slices.Contains(e.Targets, t.RemoteHost) {
+				e.Targets = append(slices.Clone(e.Targets), t.RemoteHost)
+			}
 		}
 		if t.Ops.Has(whack.Down) {
-			e.Up, e.Peers = No, nil
+			e.Up, e.Peers, e.Targets = No, nil, nil
 		}
 		r.Put = append(r.Put, e)
 	}
 	l.commit(r)
 }
 
-// Enrol makes sure that every loaded connection has an entry.
-func (l *Ledger) Enrol(roster *Roster) {
+// NotePending comes before a route or an initiate goes to pluto.
+func (l *Ledger) NotePending(name string) {
 	l.mu.Lock()
 	defer l.mu.Unlock()
 	var r record
-	for i, c := range roster.Connections {
-		e, ok := l.entries[c.Name]
-		if !ok {
-			e = Entry{Name: c.Name, Origin: FromConfig, Serial: l.serial + uint64(i) + 1}
-			// 5.x makes the connections of subnets= itself, out of one definition.
-			if parent, ok := l.entries[Section(c.Name)]; ok {
-				e.Origin, e.Route, e.Up, e.Deleted = parent.Origin, parent.Route, parent.Up, parent.Deleted
-			}
-		}
-		if !ok || !slices.Equal(e.Aliases, c.Aliases) {
-			e.Aliases = c.Aliases
+	for _, e := range l.reach(name) {
+		if !e.Deleted && !e.WantsRoute() {
+			e.Pending = true
 			r.Put = append(r.Put, e)
 		}
 	}
 	l.commit(r)
-}
-
-// Observe notes which connections are up, and with whom. Those that owed names keep what they had: they are on their way back.
-func (l *Ledger) Observe(found Findings, roster *Roster, owed func(name string) bool) {
-	l.Revise(func(e *Entry) bool {
-		c, loaded := roster.Get(e.Name)
-		o := found.Connections[e.Name]
-		switch {
-		case !loaded || e.Idle():
-		case o != nil && len(o.Peers) > 0:
-			var peers []netip.Addr
-			for _, p := range o.Peers {
-				peers = append(peers, p.Peer)
-			}
-			if owed(e.Name) {
-				peers = append(peers, e.Peers...)
-			}
-			slices.SortFunc(peers, netip.Addr.Compare)
-			e.Peers, e.Role, e.Trapped = slices.Compact(peers), o.Role, false
-		case !owed(e.Name):
-			e.Peers, e.Trapped = nil, o != nil && o.Policy && !c.Up && !c.Shunt && e.Up != Yes
-		}
-		return true
-	})
 }
 
 // Redefine gives a connection the definition that addconn has just read from config, and keeps all else that is known of it.
@@ -217,7 +192,7 @@ func (l *Ledger) Redefine(name, config string, recording Recording) {
 		e = Entry{Name: name, Serial: l.serial + 1}
 	}
 	if !e.Deleted {
-		e.Origin, e.Config, e.Recording = FromAddconn, config, recording
+		e.Origin, e.Auto, e.Config, e.Recording = FromAddconn, "", config, recording
 		l.commit(record{Put: []Entry{e}})
 	}
 }

@@ -1,6 +1,7 @@
 package state
 
 import (
+	"errors"
 	"net/netip"
 	"os"
 	"slices"
@@ -13,48 +14,72 @@ import (
 // Release removes at once what was kept for connections that a client has deleted or taken down, and their guards.
 // With stayClosed, only the bridges and SAs go.
 func (k *Keeper) Release(names []string, stayClosed bool) error {
+	if len(names) == 0 {
+		return nil
+	}
 	k.mu.Lock()
 	defer k.mu.Unlock()
 	released := map[string]bool{}
 	for _, name := range names {
 		released[name] = true
 	}
-	var p plan
-	for key, record := range k.snap.sites {
-		if released[record.name] && !stayClosed {
-			for _, id := range record.sas {
-				k.condemned[id.SPI] = true
-			}
-			// If pluto keeps a trap there, the next survey guards it again.
-			delete(k.snap.sites, key)
-			p.add(deletePolicy{withUser(key, guardUser)})
-		}
-	}
-	k.epoch++
+	k.outdated++
 	for _, hint := range k.takeNews().hints {
 		if released[hint.Name] {
 			k.condemned[hint.Out] = true
 		}
 	}
-	if !slices.ContainsFunc(k.kept, func(kept Kept) bool { return released[kept.Name] }) {
-		return p.apply(k.config.Kernel)
+	var openings plan
+	forgotten := map[xfrm.Key]siteRecord{}
+	for key, record := range k.snap.sites {
+		if !released[record.name] {
+			continue
+		}
+		for _, id := range record.sas {
+			k.condemned[id.SPI] = true
+		}
+		if !stayClosed {
+			// If pluto keeps a trap there, the next survey guards it again.
+			forgotten[key] = record
+			delete(k.snap.sites, key)
+			openings.add(append(deleteUnchangedAll(record.unaccounted), deletePolicy{withUser(key, guardUser)})...)
+		}
+	}
+	err := k.releaseKept(released, stayClosed)
+	if err = errors.Join(err, openings.apply(k.config.Kernel)); err != nil {
+		k.snap.takeBack(forgotten)
+	}
+	return err
+}
+
+func (k *Keeper) releaseKept(released map[string]bool, stayClosed bool) error {
+	var ids []tag
+	for id, record := range k.snap.kept {
+		if released[record.name] {
+			ids = append(ids, id)
+			record.upSinceDown = false
+			record.discarded = record.discarded || !stayClosed // which lasts even if the kernel can't be read now
+		}
+	}
+	if ids == nil {
+		return nil
 	}
 	v, err := k.look()
 	if err != nil {
 		return err
 	}
 	var removals plan
-	for id, record := range k.snap.kept {
+	for _, id := range ids {
 		switch group := v.kept[id]; {
-		case group == nil || !released[record.name]:
+		case group == nil:
 		case stayClosed:
 			removals.add(group.dismantle()...)
 		default:
-			removals.add(k.snap.discard(group)...)
+			removals.add(k.snap.kept[id].discard(group)...)
 		}
 	}
 	defer k.save()
-	return k.finish(v, append(removals, p...))
+	return k.finish(v, removals)
 }
 
 // Limit is for a pluto that has no successor. Its SAs get their time limit; its policies stay, with their guards, so it fails closed.
@@ -73,7 +98,7 @@ func (k *Keeper) Limit() error {
 		}
 		record, recorded := k.snap.sites[s.key]
 		if record.name == "" {
-			record.name = b.owner(s.key, t)
+			record.name = b.owner(s, t)
 		}
 		if !t.whole || !recorded && record.name == "" && (s.guard == nil || !b.adopt) {
 			continue
@@ -109,8 +134,7 @@ func (k *Keeper) Teardown(dryRun bool) ([]string, error) {
 	var p plan
 	for id, group := range b.view.kept {
 		if k.snap.kept[id] != nil || b.adopt {
-			k.snap.keep(id, "")
-			p.add(k.snap.discard(group)...)
+			p.add(k.snap.keep(id, "").discard(group)...)
 		}
 	}
 	for id := range k.snap.listed {
@@ -124,7 +148,7 @@ func (k *Keeper) Teardown(dryRun bool) ([]string, error) {
 		if b.borrows(s, t) {
 			continue
 		}
-		if _, recorded := k.snap.sites[s.key]; recorded || b.adopt && s.guard != nil || b.owner(s.key, t) != "" {
+		if _, recorded := k.snap.sites[s.key]; recorded || b.adopt && s.guard != nil || b.owner(s, t) != "" {
 			p.add(s.clear(t)...)
 		} else if b.adopt && s.live != nil && isNeighbourHole(*s.live) {
 			p.add(deletePolicy{s.key})

@@ -56,6 +56,10 @@ type retirer struct {
 }
 
 func (r *retirer) tunnel(k *kept, record *keptRecord) {
+	if record.discarded {
+		r.plan.add(record.discard(k)...)
+		return
+	}
 	p := &record.progress
 	if p.received.IsZero() || slices.ContainsFunc(k.inSAs, r.moved) {
 		p.received = r.now
@@ -77,6 +81,9 @@ func (r *retirer) tunnel(k *kept, record *keptRecord) {
 			continue
 		}
 		t := r.view.tunnelAt(s)
+		if wider := r.view.byKey[record.wider[s.key]]; !t.whole && wider != nil {
+			t = r.view.tunnelAt(wider)
+		}
 		if t.whole && len(t.inSAs) > 0 {
 			// In both cases the inbound bridge would turn the new SA's packets away.
 			if t.peer != peer || t.local != local || exclusive {
@@ -84,6 +91,9 @@ func (r *retirer) tunnel(k *kept, record *keptRecord) {
 				return
 			}
 			if r.proven(record.name, t, p) {
+				if s.stale != nil { // which a wider policy has not replaced, and would not outrank
+					retired = append(retired, deleteStale{*s.stale})
+				}
 				retired = append(retired, deletePolicy{s.bridge.Key})
 				continue
 			}
@@ -139,10 +149,10 @@ func (r *retirer) narrow(k *kept) {
 func (r *retirer) drain(k *kept, p *progress) {
 	changes := deleteSAs(k.outSAs)
 	if r.now.Sub(p.received) > idleAfter {
-		changes = slices.Concat(changes, deletePolicies(k.inBridges...), deleteSAs(k.inSAs))
 		if len(k.sites) == 0 {
 			changes = append(changes, deleteStales(k.staleIn...)...)
 		}
+		changes = slices.Concat(changes, deletePolicies(k.inBridges...), deleteSAs(k.inSAs))
 	}
 	r.plan.add(changes...)
 }
@@ -163,16 +173,28 @@ func (k *kept) dismantle() []change {
 	return append(k.unbridge(), deleteSAs(k.outSAs, k.inSAs)...)
 }
 
-// remove removes all of it, and the guards of selectors where pluto has no policy.
+// remove removes all of it but the guards.
 func (k *kept) remove() []change {
 	changes := append(k.dismantle(), deleteStales(k.staleIn...)...)
 	for _, s := range k.sites {
 		if s.stale != nil {
 			changes = append(changes, deleteStale{*s.stale})
 		}
-		if s.guard != nil && s.live == nil {
-			changes = append(changes, deletePolicy{s.guard.Key})
-		}
+	}
+	return changes
+}
+
+// removeSite removes the policies of one of several selectors that share the SAs, but for its guard.
+func (k *kept) removeSite(s *site) []change {
+	var changes []change
+	if s.bridge != nil {
+		changes = append(changes, deletePolicy{s.bridge.Key})
+	}
+	elsewhere := func(in *xfrm.Policy) bool { return outline(mirror(in.Key)) != outline(s.key) }
+	changes = append(changes, deletePolicies(slices.DeleteFunc(slices.Clone(k.inBridges), elsewhere)...)...)
+	changes = append(changes, deleteStales(slices.DeleteFunc(slices.Clone(k.staleIn), elsewhere)...)...)
+	if s.stale != nil {
+		changes = append(changes, deleteStale{*s.stale})
 	}
 	return changes
 }

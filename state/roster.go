@@ -3,6 +3,7 @@ package state
 import (
 	"net/netip"
 	"slices"
+	"time"
 
 	"pluto-supervisor/internal/whack"
 	"pluto-supervisor/internal/xfrm"
@@ -17,6 +18,9 @@ type Roster struct {
 	aliases    map[string]bool
 	bySelector map[xfrm.Selector][]whack.Connection
 	byPeer     map[netip.Addr][]whack.Connection // templates are under the invalid address
+
+	bareShunts    map[netip.Prefix][]whack.BareShunt // by destination
+	shuntLifetime time.Duration
 }
 
 // NewRoster indexes a listing's connections.
@@ -26,8 +30,11 @@ func NewRoster(connections []whack.Connection) *Roster {
 		bySelector: map[xfrm.Selector][]whack.Connection{}, byPeer: map[netip.Addr][]whack.Connection{},
 	}
 	for _, c := range connections {
-		for _, s := range c.Selectors() {
-			r.bySelector[s] = append(r.bySelector[s], c)
+		for _, oriented := range c.Orientations() {
+			for _, selector := range oriented.Selectors() {
+				s := outline(xfrm.Key{Selector: selector}).Selector
+				r.bySelector[s] = append(r.bySelector[s], oriented)
+			}
 		}
 		if c.Instance {
 			continue
@@ -39,6 +46,25 @@ func NewRoster(connections []whack.Connection) *Roster {
 		}
 	}
 	return r
+}
+
+// RosterOf is NewRoster with the listing's opportunistic shunts.
+func RosterOf(listing whack.Listing) *Roster {
+	r := NewRoster(listing.Connections)
+	r.bareShunts, r.shuntLifetime = map[netip.Prefix][]whack.BareShunt{}, listing.ShuntLifetime
+	for _, shunt := range listing.BareShunts {
+		r.bareShunts[shunt.Dst] = append(r.bareShunts[shunt.Dst], shunt)
+	}
+	return r
+}
+
+// With returns a roster that also has these connections, by name alone.
+func (r *Roster) With(names []string) *Roster {
+	connections := slices.Clone(r.Connections)
+	for _, name := range names {
+		connections = append(connections, whack.Connection{Name: name})
+	}
+	return NewRoster(connections)
 }
 
 // Get finds a connection by name.
@@ -73,6 +99,36 @@ func (r *Roster) routedAt(key xfrm.Key) (whack.Connection, bool) {
 	return whack.Connection{}, false
 }
 
+func (r *Roster) hasBareShunt(key xfrm.Key) bool {
+	return slices.ContainsFunc(r.bareShunts[key.Dst], func(shunt whack.BareShunt) bool { return shunt.Is(key) })
+}
+
+// installer finds a connection for which pluto could install an outbound trap or shunt at any moment.
+func (r *Roster) installer(p xfrm.Policy) (name string, found bool) {
+	if r == nil || p.Dir != xfrm.Out || p.User != 0 || tagOf(p.Lifetime) != 0 || isTunnel(p) {
+		return "", false
+	}
+	for _, c := range r.at(p.Key) {
+		if couldInstall(c, p) {
+			return c.Name, true
+		}
+	}
+	for _, c := range r.byPeer[netip.Addr{}] {
+		if c.Opportunistic && !c.Group && p.Dst.IsSingleIP() && c.Spans(p.Key) {
+			return c.Name, true
+		}
+	}
+	return "", false
+}
+
+// couldInstall reports whether a trap or shunt is of the kind that routing the connection makes.
+func couldInstall(c whack.Connection, p xfrm.Policy) bool {
+	if c.Shunt {
+		return p.Block || len(p.Templates) == 0
+	}
+	return len(p.Templates) > 0
+}
+
 // claimant finds the connection for a tunnel by its selector and hosts, preferring the one that it had.
 // Without hosts, which go with the SAs, the name or the very selector must do.
 func (r *Roster) claimant(key xfrm.Key, local, peer netip.Addr, had string) string {
@@ -80,7 +136,7 @@ func (r *Roster) claimant(key xfrm.Key, local, peer netip.Addr, had string) stri
 		return ""
 	}
 	fits := func(c whack.Connection) bool {
-		return !c.Shunt && (!peer.IsValid() || c.Covers(key, local, peer))
+		return !c.Shunt && !c.Group && (!peer.IsValid() || c.Covers(key, local, peer))
 	}
 	if c, ok := r.byName[had]; ok && (fits(c) || !c.Parsed) {
 		return had

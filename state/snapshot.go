@@ -35,18 +35,37 @@ type siteRecord struct {
 	name    string
 	sas     []xfrm.SAID
 	guarded bool
+	// expires is when pluto would remove an opportunistic shunt, in seconds of the wall clock. Such a record has no name.
+	expires uint64
+
+	// vacant is set if the last survey found no policy there but the guard.
+	vacant bool
+	// excused is set if there is another explanation for a missing policy or guard than that somebody has deleted the connection's.
+	excused bool
+	// unaccounted are the policies there, if they are ours and pluto doesn't know of them. It would not remove them with their connection.
+	unaccounted []xfrm.Policy
 }
 
 // A keptRecord is a tunnel, trap or shunt of a dead pluto's.
 type keptRecord struct {
 	name string
-	// Objects of a presumed tunnel, which can't be tagged in the kernel.
+	// presumed are its objects that have no tag in the kernel: they only look like pluto's, or the kernel refused the tag.
 	presumed presumedObjects
 
-	claimed bool
+	// unfinished are the steps of its bridging that the kernel has refused so far.
+	unfinished []change
+	// upSinceDown is set if the tunnel is known to be younger than any client's request to take its connection down.
+	upSinceDown bool
+
+	// claimed is set if it is a tunnel that a loaded connection fits, and wanted if it stays until pluto has replaced it.
+	claimed, wanted bool
+	// wider says, for each of its selectors, where its connection's policy for that traffic will be.
+	wider map[xfrm.Key]xfrm.Key
 	// waiting is since when a ready pluto has had no connection for it.
-	waiting  time.Time
-	progress progress
+	waiting time.Time
+	// discarded is set once it is to go.
+	discarded bool
+	progress  progress
 }
 
 type presumedObjects struct {
@@ -83,15 +102,30 @@ func (s *snapshot) presume(mark tag, out *xfrm.Policy, t tunnel) {
 	}
 }
 
+// excuseAll is for when policies and guards may be missing by no client's will, as after a flush.
+func (s *snapshot) excuseAll() {
+	for key, record := range s.sites {
+		record.sas, record.excused = nil, true
+		s.sites[key] = record
+	}
+}
+
+// takeBack is for when the kernel may have refused to remove the guards of forgotten selectors. The next survey forgets them again.
+func (s *snapshot) takeBack(forgotten map[xfrm.Key]siteRecord) {
+	for key, record := range forgotten {
+		s.sites[key] = siteRecord{name: record.name, unaccounted: record.unaccounted}
+	}
+}
+
 // presumed gives the tags that the objects of presumed tunnels would have.
 func (s *snapshot) presumed() (map[xfrm.SAID]tag, map[policyStamp]tag) {
 	sas, policies := map[xfrm.SAID]tag{}, map[policyStamp]tag{}
 	for id, record := range s.kept {
 		for _, sa := range record.presumed.Out {
-			sas[sa] = id
+			sas[unmarked(sa)] = id
 		}
 		for _, sa := range record.presumed.In {
-			sas[sa] = id | tagInbound
+			sas[unmarked(sa)] = id | tagInbound
 		}
 		for _, policy := range record.presumed.Policies {
 			policies[policy] = id | tagTunnel | tagPresumed
@@ -116,6 +150,7 @@ type (
 		Name    string      `json:"name"`
 		SAs     []xfrm.SAID `json:"sas,omitempty"`
 		Guarded bool        `json:"guarded,omitempty"`
+		Expires uint64      `json:"expires,omitempty"`
 	}
 	keptEntry struct {
 		Tag      tag             `json:"tag"`
@@ -146,7 +181,7 @@ func loadSnapshot(path, epoch string) (*snapshot, error) {
 	}
 	for _, e := range file.Sites {
 		if e.Key.Src.IsValid() && e.Key.Dst.IsValid() {
-			s.sites[e.Key] = siteRecord{unescape(e.Name), e.SAs, e.Guarded}
+			s.sites[e.Key] = siteRecord{name: unescape(e.Name), sas: e.SAs, guarded: e.Guarded, expires: e.Expires}
 		}
 	}
 	for _, e := range file.Kept {
@@ -165,7 +200,7 @@ func loadSnapshot(path, epoch string) (*snapshot, error) {
 func (s *snapshot) save(path, epoch string) error {
 	file := snapshotFile{Version: snapshotVersion, Epoch: epoch, Sites: make([]siteEntry, 0, len(s.sites)), Kept: make([]keptEntry, 0, len(s.kept))}
 	for key, r := range s.sites {
-		file.Sites = append(file.Sites, siteEntry{key, escape(r.name), r.sas, r.guarded})
+		file.Sites = append(file.Sites, siteEntry{key, escape(r.name), r.sas, r.guarded, r.expires})
 	}
 	slices.SortFunc(file.Sites, func(a, b siteEntry) int {
 		return cmp.Or(cmp.Compare(a.Name, b.Name), a.Key.Dst.Compare(b.Key.Dst), a.Key.Src.Compare(b.Key.Src))

@@ -9,16 +9,6 @@ import (
 	"pluto-supervisor/internal/xfrm"
 )
 
-// Standing is what the ledger knows of a connection, as far as it matters to what was kept for it.
-type Standing int
-
-// The standings.
-const (
-	Unknown Standing = iota
-	Declared
-	TakenDown
-)
-
 // A Role is which side began a connection's last exchange.
 type Role string
 
@@ -56,12 +46,16 @@ type Drift struct {
 type Findings struct {
 	Connections map[string]*Observation
 	Drift       []Drift
+	// Removed has the connections that have had a policy which another process has flushed or deleted, without fencing them.
+	Removed map[string]bool
+	// RosterInDoubt is set if a policy has gone that the roster says is there. Pluto may have unrouted its connection by itself.
+	RosterInDoubt bool
 	// Unsure is set if there is a sign of more drift, which another survey must confirm.
 	Unsure bool
 	// Fenced names the connections whose policies another process has just deleted.
 	Fenced []string
-	// Abandoned describes what was removed because nobody claimed it.
-	Abandoned []string
+	// Unclaimed describes what was removed because nobody claimed it.
+	Unclaimed []string
 	Crossings []Crossing
 }
 
@@ -84,11 +78,16 @@ type surveyor struct {
 	// placed has the flows that a connection's own policy uses.
 	placed map[flow]bool
 	sas    map[flow][]xfrm.SAID
+	// established has the connections for which pluto lists SAs.
+	established map[string]bool
+	// forgotten has the records that the survey has dropped from the snapshot.
+	forgotten map[xfrm.Key]siteRecord
 }
 
 func (s *surveyor) run(states []whack.State) {
-	s.found.Connections = map[string]*Observation{}
+	s.found.Connections, s.found.Removed = map[string]*Observation{}, map[string]bool{}
 	s.listed, s.owners, s.sas = map[xfrm.SAID]bool{}, map[flow]string{}, map[flow][]xfrm.SAID{}
+	s.established, s.forgotten = map[string]bool{}, map[xfrm.Key]siteRecord{}
 	for _, st := range states {
 		s.state(st)
 	}
@@ -113,7 +112,7 @@ func (s *surveyor) run(states []whack.State) {
 	}
 	for id, record := range s.snap.kept {
 		if k := s.view.kept[id]; k != nil && len(k.sites) > 0 {
-			s.claim(k, record)
+			s.judge(k, record)
 		}
 	}
 }
@@ -129,6 +128,7 @@ func (s *surveyor) state(st whack.State) {
 	if len(st.SAs) == 0 {
 		return
 	}
+	s.established[st.Name] = true
 	o, whole := s.observe(st.Name), true
 	for _, id := range st.SAs {
 		s.listed[id] = true
@@ -151,125 +151,17 @@ func (s *surveyor) state(st whack.State) {
 	}
 	role := Role("")
 	if hint, ok := s.hints[out.SPI]; ok {
-		role = map[bool]Role{true: Initiator, false: Responder}[hint.Initiator]
+		role = Responder
+		if hint.Initiator {
+			role = Initiator
+		}
 	}
 	// SAs of both roles mean that the two ends crossed, and that neither can count on the other to wait.
 	if len(o.Peers) > 0 && o.Role != role {
 		role = ""
 	}
-	if o.Role = role; !slices.Contains(o.Peers, Peering{st.Name, out.Src, out.Dst}) {
+	o.Role = role
+	if !slices.Contains(o.Peers, Peering{st.Name, out.Src, out.Dst}) {
 		o.Peers = append(o.Peers, Peering{st.Name, out.Src, out.Dst})
 	}
-}
-
-func (s *surveyor) site(at *site) {
-	record, recorded := s.snap.sites[at.key]
-	if at.live == nil {
-		if !recorded || at.stale != nil || at.bridge != nil {
-			return
-		}
-		// Pluto removes SAs along with their policy, and it never removes a guard.
-		stillUp := slices.ContainsFunc(record.sas, func(id xfrm.SAID) bool { return s.listed[id] && s.view.has(id) && !s.condemned[id.SPI] })
-		if record.name != "" && (stillUp || record.guarded && at.guard == nil) {
-			s.found.Fenced = append(s.found.Fenced, record.name)
-		}
-		s.forget(at)
-		return
-	}
-	next := siteRecord{guarded: protects(*at.live)}
-	if isTunnel(*at.live) {
-		for _, f := range flowsOf(*at.live) {
-			if name, ok := s.owners[f]; ok && !s.borrows(at, f) {
-				next.name, next.sas = name, s.sas[f]
-			}
-		}
-	} else if c, ok := s.roster.routedAt(at.key); ok {
-		next.name = c.Name
-		if at.bridge != nil && c.Shunt {
-			s.plan.add(s.view.kept[tagOf(at.bridge.Lifetime).id()].remove()...)
-		}
-	}
-	if next.name == "" && recorded && (at.bridge != nil || s.roster.Loaded(record.name)) {
-		next.name = record.name
-	} else if next.name == "" {
-		if recorded {
-			s.forget(at)
-		}
-		return
-	}
-	s.snap.sites[at.key] = next
-	s.observe(next.name).Policy = true
-	if next.guarded && at.guard == nil {
-		s.plan.add(put{guardFor(at.key)})
-	} else if !next.guarded && at.guard != nil {
-		s.plan.add(deletePolicy{at.guard.Key})
-	}
-}
-
-// placedFlows leaves out the instances of templates, for which pluto may install more than their listing shows.
-func (s *surveyor) placedFlows() map[flow]bool {
-	placed := map[flow]bool{}
-	for _, at := range s.view.sites {
-		if at.live == nil || !isTunnel(*at.live) {
-			continue
-		}
-		owners := s.roster.at(at.key)
-		for _, f := range flowsOf(*at.live) {
-			placed[f] = placed[f] || slices.ContainsFunc(owners, func(c whack.Connection) bool { return c.Name == s.owners[f] && !c.Instance && !c.Template() })
-		}
-	}
-	return placed
-}
-
-// borrows reports whether a policy is an administrator's, which sends more traffic through the SAs of one of pluto's tunnels.
-func (s *surveyor) borrows(at *site, f flow) bool {
-	return s.placed[f] && len(s.roster.at(at.key)) == 0
-}
-
-func (s *surveyor) forget(at *site) {
-	delete(s.snap.sites, at.key)
-	if at.guard != nil {
-		s.plan.add(deletePolicy{at.guard.Key})
-	}
-}
-
-// claim finds a kept tunnel's connection, and removes a tunnel that has had none for too long.
-func (s *surveyor) claim(k *kept, record *keptRecord) {
-	local, peer := k.hosts()
-	name := ""
-	if k.tunnel {
-		name = s.roster.claimant(k.sites[0].key, local, peer, record.name)
-	}
-	if record.claimed = name != ""; record.claimed {
-		record.name = name
-	}
-	switch standing := s.standing(record.name); {
-	case record.claimed && standing == TakenDown:
-	case record.claimed, standing != Unknown && !s.roster.Loaded(record.name):
-		record.waiting = time.Time{}
-		return
-	case record.waiting.IsZero():
-		record.waiting = s.now
-		return
-	case s.now.Sub(record.waiting) < s.claimTimeout:
-		return
-	default:
-		s.found.Abandoned = append(s.found.Abandoned, k.sites[0].key.Selector.String())
-	}
-	s.plan.add(s.snap.discard(k)...)
-}
-
-// discard forgets a kept tunnel and plans its removal. Of one that was only presumed and never claimed, just our bridges go.
-func (s *snapshot) discard(k *kept) []change {
-	claimed := s.kept[k.id].claimed
-	delete(s.kept, k.id)
-	if k.presumed && !claimed {
-		return k.unbridge()
-	}
-	for _, at := range k.sites {
-		if at.live == nil {
-			delete(s.sites, at.key)
-		}
-	}
-	return k.remove()
 }

@@ -60,14 +60,14 @@ func newView(dump xfrm.Dump, snap *snapshot) *view {
 	}
 	presumedSAs, presumedPolicies := snap.presumed()
 	for _, sa := range dump.SAs {
-		if t, ok := presumedSAs[sa.SAID]; ok {
+		if t, ok := presumedSAs[unmarked(sa.SAID)]; ok {
 			sa.Lifetime.SoftUse = uint64(t)
 		}
 		v.addSA(sa, snap.foreign[unmarked(sa.SAID)])
 	}
 	for i := range dump.Policies {
 		p := &dump.Policies[i]
-		if t, ok := presumedPolicies[policyStamp{p.Key, p.Added}]; ok {
+		if t, ok := presumedPolicies[policyStamp{p.Key, p.Added}]; ok && tagOf(p.Lifetime) == 0 {
 			p.Lifetime.SoftUse = uint64(t)
 		}
 		v.addPolicy(p)
@@ -254,6 +254,10 @@ func (k *kept) hosts() (local, peer netip.Addr) {
 		return k.inSAs[0].Dst, k.inSAs[0].Src
 	}
 	return local, peer
+}
+
+func (v *view) hasGuard() bool {
+	return slices.ContainsFunc(v.sites, func(s *site) bool { return s.guard != nil })
 }
 
 // sharedPeers finds the addresses from which SAs come by more than one UDP port: NATs, perhaps with several identities behind them.

@@ -2,7 +2,8 @@
 //
 // Invariants:
 //   - One goroutine, the loop, decides when a pluto starts and ends. There is never more than one.
-//   - All that talks to one pluto belongs to its life, and has ended before the kernel is bridged for the next.
+//   - All that talks to one pluto belongs to its attempt, and has ended before the kernel is bridged for the next.
+//   - The gate's mode and the status follow from the lifecycle's phase.
 //   - To keep the tunnels, pluto is only ever killed. SIGTERM would make it tear them down.
 //   - A mechanism that fails becomes a problem in the status, and pluto runs without it.
 package supervisor
@@ -14,19 +15,8 @@ import (
 	"github.com/hashicorp/go-hclog"
 
 	"pluto-supervisor/internal/libreswan"
+	"pluto-supervisor/internal/pluto"
 	"pluto-supervisor/internal/rundir"
-)
-
-// Preserve is how SAs get past the flush at the start of Libreswan 5's pluto.
-type Preserve string
-
-// The ways. A pluto that doesn't flush makes any of them preserveUnneeded.
-const (
-	PreserveAuto     Preserve = "auto"
-	PreserveVeto     Preserve = "veto"
-	PreserveRestore  Preserve = "restore"
-	PreserveOff      Preserve = "off"
-	preserveUnneeded Preserve = "unneeded"
 )
 
 // OnStop is what SIGTERM and SIGINT do to the tunnels.
@@ -49,12 +39,14 @@ type Config struct {
 	// Listen is a TCP address for the read-only routes, or empty.
 	Listen   string
 	OnStop   OnStop
-	Preserve Preserve
+	Preserve pluto.Preserve
 
 	ProbeInterval, ProbeTimeout  time.Duration
 	RequestTimeout, QueueTimeout time.Duration
 	ClaimTimeout, KeepFor        time.Duration
 	WatchSecrets, WatchAddresses bool
+	// Repair allows what is done to a running pluto outside a recovery.
+	Repair bool
 
 	// Inherited are the sockets from systemd's descriptor store.
 	Inherited []*os.File

@@ -5,91 +5,90 @@ import (
 	"errors"
 	"fmt"
 	"os"
-	"runtime/debug"
 	"time"
 
 	"golang.org/x/sys/unix"
 
 	"pluto-supervisor/health"
-	"pluto-supervisor/internal/libreswan"
-	"pluto-supervisor/internal/watch"
+	"pluto-supervisor/internal/gate"
+	"pluto-supervisor/internal/pluto"
+	"pluto-supervisor/internal/wait"
 	"pluto-supervisor/internal/whack"
 	"pluto-supervisor/state"
+	"pluto-supervisor/supervisor/report"
+	"pluto-supervisor/supervisor/session"
 )
 
-var errStopping = errors.New("the supervisor is stopping")
-
-// loop is the state that only the loop's goroutine touches.
+// A loop decides when a pluto starts and ends. Only its own goroutine touches it.
 type loop struct {
-	*supervisor
-	history history
-	// life is nil during a back-off, and retry is then its end.
-	life  *life
-	retry <-chan time.Time
-	// refusal is why clients are turned away, and inputs are the files whose change could end that.
-	refusal     error
-	inputs      watch.Files
-	inputsStamp string
-	// mended is closed by such a change, during the back-off after a refusal, unless stopWatching is called first.
+	config Config
+	host   host
+	shared session.Config
+	gate   *gate.Gate
+	orders *orders
+
+	lifecycle lifecycle
+	// attempt is nil during a back-off, which ends with retry, or earlier with mended. stopWatching gives up on the latter.
+	attempt      *attempt
+	retry        <-chan time.Time
 	mended       <-chan struct{}
 	stopWatching func()
-	crashes      crashLoop
+	// readyAt is when the attempt's pluto became ready, and lastRestart when a session last restarted its own.
+	readyAt, lastRestart time.Time
+	crashes              crashLoop
 	// waiters want to know when pluto is ready again.
-	waiters   []chan error
-	everReady bool
-	// shutdown is the client's request that ended the loop, if one did.
-	shutdown whack.Request
+	waiters []chan error
 }
 
-// run returns when it is time to stop, with whether to keep the tunnels. Pluto may still be running.
-func (l *loop) run(ctx context.Context) (keep bool, err error) {
+// An exit is why the loop has ended.
+type exit struct {
+	keepTunnels bool
+	// shutdown is the client's request that ended it, if one did.
+	shutdown whack.Request
+	err      error
+}
+
+// run returns when it is time to stop. Pluto may still be running.
+func (l *loop) run(ctx context.Context) exit {
 	interval := time.Second
-	if due := l.systemd.WatchdogInterval(); due > 0 {
+	if due := l.host.systemd.WatchdogInterval(); due > 0 {
 		interval = min(interval, due)
 	}
-	tick := time.NewTimer(untilPulse(interval))
+	tick := time.NewTimer(wait.UntilPulse(interval))
 	defer tick.Stop()
-	// Go would keep what a recovery or a long listing took for many minutes, and a host may run hundreds of supervisors.
-	shrink := time.NewTimer(untilPulse(surveyRestful))
-	defer shrink.Stop()
-	for l.start(ctx); ; {
-		var ready, ended <-chan struct{}
-		if l.life != nil {
-			ended = l.life.ended
-			if l.life.readyAt.IsZero() {
-				ready = l.life.ready
-			}
+	for l.start(ctx, false); ; {
+		var reached <-chan phase
+		var ended <-chan struct{}
+		if l.attempt != nil {
+			reached, ended = l.attempt.reached, l.attempt.ended
 		}
 		select {
-		case <-ready:
-			l.becameReady()
+		case next := <-reached:
+			l.advance(next)
 		case <-ended:
-			if done, err := l.recover(ctx); done {
-				return err != nil, err
+			if out, over := l.recover(ctx); over {
+				return out
 			}
 		case <-l.retry:
-			l.start(ctx)
+			l.start(ctx, false)
 		case <-l.mended:
-			l.start(ctx)
-		case done := <-l.restarts:
-			l.restartNow(ctx, done)
-		case l.shutdown = <-l.stops:
-			return l.shutdown.Ops.Has(whack.LeaveState), nil
-		case sig := <-l.signals:
+			l.start(ctx, false)
+		case done := <-l.orders.restarts:
+			l.restart(ctx, done)
+		case request := <-l.orders.shutdowns:
+			return exit{keepTunnels: request.Ops.Has(whack.LeaveState), shutdown: request}
+		case sig := <-l.orders.signals:
 			if sig != unix.SIGHUP { // which pluto ignores too
-				return l.keepsOn(ctx, sig), nil
+				return exit{keepTunnels: l.keepsOn(ctx, sig)}
 			}
-		case <-shrink.C:
-			debug.FreeOSMemory()
-			shrink.Reset(untilPulse(surveyRestful))
 		case <-tick.C:
 			l.beat()
-			tick.Reset(untilPulse(interval))
-			if l.life != nil && !l.life.readyAt.IsZero() && l.crashes.outlasted(time.Since(l.life.readyAt)) {
-				l.problem(health.ProblemCrashLoop, nil)
+			tick.Reset(wait.UntilPulse(interval))
+			if l.lifecycle.phase == running && l.crashes.outlasted(time.Since(l.readyAt)) {
+				l.shared.Report.Problem(health.ProblemCrashLoop, nil)
 			}
-			if l.lock.Gone() {
-				return l.OnStop == OnStopKeep, fmt.Errorf("the run directory %s has been removed", l.Dir)
+			if l.host.runDirectory.Gone() {
+				return exit{keepTunnels: l.config.OnStop == OnStopKeep, err: fmt.Errorf("the run directory %s has been removed", l.config.Dir)}
 			}
 		}
 	}
@@ -97,60 +96,77 @@ func (l *loop) run(ctx context.Context) (keep bool, err error) {
 
 // keepsOn reports whether the tunnels stay after a signal to stop.
 func (l *loop) keepsOn(ctx context.Context, sig os.Signal) bool {
-	if sig == unix.SIGUSR1 || l.OnStop != OnStopSystemd {
-		return sig == unix.SIGUSR1 || l.OnStop == OnStopKeep
+	if sig == unix.SIGUSR1 || l.config.OnStop != OnStopSystemd {
+		return sig == unix.SIGUSR1 || l.config.OnStop == OnStopKeep
 	}
 	ctx, cancel := context.WithTimeout(ctx, 20*time.Second)
 	defer cancel()
-	ordered, err := l.systemd.StopIsOrdered(ctx)
+	ordered, err := l.host.systemd.StopIsOrdered(ctx)
 	if err != nil {
-		l.Log.Warn(`systemd doesn't say whether this is a stop or a restart, so the tunnels are kept; "pluto-supervisor cleanup" removes them`, "error", err)
+		l.config.Log.Warn(`systemd doesn't say whether this is a stop or a restart, so the tunnels are kept; "pluto-supervisor cleanup" removes them`, "error", err)
 	}
 	return !ordered
 }
 
-func (l *loop) enter(next health.State) {
-	l.board.Update(func(f *health.Facts) {
+// step takes the lifecycle one step on, and makes the gate and the status follow.
+func (l *loop) step(e event) {
+	l.lifecycle = l.lifecycle.step(e)
+	next := l.lifecycle
+	if why := next.turnsAway(); why != nil {
+		l.gate.Refuse(why)
+	} else if next.phase == running {
+		l.gate.Open(l.attempt.session)
+	} else {
+		l.gate.Queue()
+	}
+	l.shared.Board.Update(func(f *health.Facts) {
 		if f.State == health.Running {
 			f.AwaySince = time.Now()
 		}
-		f.State, f.Pluto.Error, f.Silence = next, "", 0
-		if l.refusal != nil {
-			f.Pluto.Error = l.refusal.Error()
+		f.State, f.Pluto.Error, f.Silence = next.state(), "", 0
+		if next.refusal != nil {
+			f.Pluto.Error = next.refusal.Error()
 		}
 	})
-	l.tellSystemd()
+	l.shared.Report.TellSystemd()
 }
 
-func (l *loop) start(ctx context.Context) {
+// start begins an attempt. With asked, an operator has cut the back-off short.
+func (l *loop) start(ctx context.Context, asked bool) {
 	if l.mended != nil {
 		l.stopWatching()
-		l.mended = nil
 	}
-	// Otherwise the last stamp stays, which spares a recovery the work. At worst that makes one try too many.
-	if l.refusal != nil || !l.everReady {
-		l.inputs = watch.Join{l.Install, &libreswan.Tree{Root: l.setup.Config}, &libreswan.Tree{Root: l.setup.Secrets}}
-		l.inputsStamp = l.inputs.Stamp()
+	l.step(event{phase: preparing, asked: asked})
+	ctx, end := context.WithCancelCause(ctx)
+	l.attempt = &attempt{
+		shared: l.shared, openGate: l.host.runDirectory.OpenGate, lastRestart: l.lastRestart,
+		prober: pluto.Prober{Interval: l.config.ProbeInterval, Timeout: l.config.ProbeTimeout, Board: l.shared.Board, Problem: l.shared.Report.Problem},
+		doubts: pluto.Doubts{
+			MayBeRefused: l.lifecycle.refusal != nil || !l.lifecycle.everReady, AfterFailure: l.lifecycle.unready > 0,
+			Reload: l.shared.Store.Ledger.Globals().Reload,
+		},
+		end: end, reached: make(chan phase), entered: make(chan struct{}), ended: make(chan struct{}),
 	}
-	next := health.Starting
-	if l.everReady {
-		next = health.Recovering
-	}
-	l.enter(next)
-	l.life, l.retry = l.newLife(ctx, l.history), nil
-	go l.life.run()
+	l.retry, l.mended, l.readyAt = nil, nil, time.Time{}
+	go l.attempt.run(ctx)
 }
 
-func (l *loop) becameReady() {
-	l.life.readyAt, l.refusal = time.Now(), nil
-	l.enter(health.Running)
-	l.systemd.Ready()
-	l.Log.Info("pluto is ready", "pid", l.life.child.Pid)
-	if !l.everReady && l.Started != nil {
-		l.Started()
+// advance enters the phase that the attempt has reached.
+func (l *loop) advance(next phase) {
+	first := !l.lifecycle.everReady
+	l.step(event{phase: next})
+	l.attempt.entered <- struct{}{}
+	if next != running {
+		return
 	}
-	l.everReady = true
-	if l.life.ctx.Err() == nil {
+	l.readyAt = time.Now()
+	l.host.systemd.Ready()
+	l.config.Log.Info("pluto is ready", "pid", l.attempt.process.Pid())
+	if first && l.config.Started != nil {
+		l.config.Started()
+	}
+	// A restart that was asked for during this attempt has ended it, and is served by the next.
+	if !l.attempt.superseded {
 		l.answerWaiters(nil)
 	}
 }
@@ -162,92 +178,96 @@ func (l *loop) answerWaiters(err error) {
 	l.waiters = nil
 }
 
-// recover deals with the end of a life, and reports whether that is the supervisor's end too.
-func (l *loop) recover(ctx context.Context) (bool, error) {
-	life := l.life
-	l.life = nil
-	out := life.outcome
-	e := ending{asked: out.Cause == health.CauseOperator, refused: out.refusal != nil}
-	if !life.readyAt.IsZero() {
-		e.readyFor = max(1, time.Since(life.readyAt))
+// recover deals with the end of an attempt, and reports whether that is the supervisor's end too.
+func (l *loop) recover(ctx context.Context) (exit, bool) {
+	a, before := l.attempt, l.lifecycle
+	out := a.outcome
+	e := ending{asked: out.Cause == health.CauseOperator, refusal: out.refusal, detail: out.Detail}
+	if before.phase == running {
+		e.readyFor = max(1, time.Since(l.readyAt))
 	}
 	// Without calibration we can't see a client's shutdown pass, but pluto's exit code shows it.
-	if e.readyFor > 0 && life.client.Protocol == nil && out.Cause == health.CauseExit && out.exit.Code == 0 {
-		return true, nil
-	}
+	shutDown := e.readyFor > 0 && !a.build.Protocol.Calibrated() && out.Cause == health.CauseExit && out.exit.Code == 0
 	// Whoever waits for our start, be it a script or systemctl, hears of a refusal at once, as they would from pluto.
-	if awaited := l.Started != nil || l.OnStop == OnStopSystemd; out.refusal != nil && !l.everReady && awaited {
-		return true, out.refusal
+	awaited := !before.everReady && (l.config.Started != nil || l.config.OnStop == OnStopSystemd)
+	if shutDown || awaited && out.refusal != nil {
+		return exit{keepTunnels: !shutDown, err: out.refusal}, true
 	}
-	delay, refuse := l.history.after(e)
-	repeated := l.refusal != nil && out.refusal != nil && l.refusal.Error() == out.refusal.Error()
-	if l.refusal = nil; out.refusal != nil {
-		l.refusal = out.refusal
-	} else if refuse {
-		l.refusal = fmt.Errorf("%d plutos in a row have ended before they were ready; the last time, %s", l.history.unready, out.Detail)
+
+	l.step(event{phase: bridging, ending: e})
+	l.release()
+	delay := l.lifecycle.delay
+	if a.process != nil {
+		a.blame()
+		l.noteRecovery(out, delay)
+		delay = max(delay, l.bridge())
 	}
-	if l.retry = time.After(delay); delay > 0 {
-		l.enter(health.Backoff)
-	} else {
-		l.enter(health.Recovering)
-	}
-	if life.child != nil {
-		if out.refusal == nil {
-			l.board.Recover(out.Recovery)
-			l.Log.Warn(out.Detail+"; keeping its tunnels and starting another", "cause", string(out.Cause), "in", delay)
-			l.problem(health.ProblemCrashLoop, l.crashes.after(out.Recovery))
+	l.step(event{phase: waiting})
+	l.retry = time.After(delay)
+	if why := l.lifecycle.turnsAway(); why != nil {
+		if before.refusal == nil || before.refusal.Error() != l.lifecycle.refusal.Error() {
+			l.config.Log.Error("pluto can't start; its tunnels are kept, and it is tried again as soon as its config or secrets change", "error", l.lifecycle.refusal)
 		}
-		l.bridge()
-	}
-	if l.refusal != nil {
-		if !repeated {
-			l.Log.Error("pluto can't start; its tunnels are kept, and it is tried again as soon as its config or secrets change", "error", l.refusal)
-		}
-		why := fmt.Errorf("pluto can't start: %w", l.refusal)
-		l.gate.Refuse(why)
 		l.answerWaiters(why)
-		l.mended, l.stopWatching = l.awaitMending(ctx, l.inputs, l.inputsStamp)
+		ctx, l.stopWatching = context.WithCancel(ctx)
+		l.mended = l.shared.Installation.Mended(ctx)
 	}
-	return false, nil
+	return exit{}, false
 }
 
-func (l *loop) restartNow(ctx context.Context, done chan error) {
+// release lets go of an attempt that has ended. The gate must have let go of its session.
+func (l *loop) release() {
+	if process := l.attempt.process; process != nil {
+		process.Release()
+	}
+	l.attempt = nil
+	l.shared.Report.NoteSurvey(report.Survey{})
+	l.shared.Board.Update(func(f *health.Facts) { f.Pluto.Pid, f.Unsurveyed = 0, true })
+}
+
+func (l *loop) noteRecovery(out outcome, delay time.Duration) {
+	if out.refusal != nil {
+		return
+	}
+	if out.Cause == health.CauseStuck {
+		l.lastRestart = out.Time
+	}
+	l.shared.Board.Recover(out.Recovery)
+	l.config.Log.Warn(out.Detail+"; keeping its tunnels and starting another", "cause", string(out.Cause), "in", delay)
+	l.shared.Report.Problem(health.ProblemCrashLoop, l.crashes.after(out.Recovery))
+}
+
+// bridge makes the kernel safe for the next pluto, and returns how long that must wait at the least.
+func (l *loop) bridge() (delay time.Duration) {
+	l.workOnKernel(func() {
+		fenced, err := l.shared.Store.Keeper.Bridge()
+		l.shared.Report.Problem(health.ProblemKernel, err)
+		l.shared.Report.Fence(fenced)
+		if errors.Is(err, state.ErrUnfinished) {
+			delay = time.Second
+		}
+	})
+	l.shared.Inbox.Tend.Send()
+	l.shared.Report.Publish()
+	return delay
+}
+
+// restart is an operator's. It makes the config the truth again, and gives what was fenced or set aside another chance.
+func (l *loop) restart(ctx context.Context, done chan error) {
 	l.waiters = append(l.waiters, done)
-	l.ledger.UpdateGlobals(func(g *state.Globals) { g.Reload = true })
-	l.ledger.Revise(func(e *state.Entry) bool {
+	ledger := l.shared.Store.Ledger
+	ledger.UpdateGlobals(func(g *state.Globals) { g.Reload = true })
+	ledger.Revise(func(e *state.Entry) bool {
 		e.Fenced, e.Strikes = false, 0
 		return true
 	})
-	if ready := l.current.Load(); ready != nil {
-		ready.forgetLostSettings()
-	}
-	if l.life != nil {
-		l.life.end(&verdict{health.CauseOperator, "an operator asked for a restart", nil})
+	if l.attempt == nil {
+		l.start(ctx, true)
 		return
 	}
-	l.history = history{}
-	l.start(ctx)
-}
-
-// restart is an operator's. It refuses if the next pluto could not start, and otherwise returns when that is ready.
-func (s *supervisor) restart(ctx context.Context) error {
-	err := s.Install.CheckConfig(ctx, s.PlutoArgs)
-	if l := s.current.Load(); err == nil && l != nil {
-		err = s.Install.Selftest(ctx, s.PlutoArgs, s.Dir.Private()+"/selftest")
+	if l.lifecycle.phase == running {
+		l.attempt.session.ForgetLostSettings()
 	}
-	if err != nil {
-		return fmt.Errorf("not restarting, because the next pluto could not start: %w", err)
-	}
-	done := make(chan error, 1)
-	select {
-	case s.restarts <- done:
-	case <-s.stopped:
-		return errStopping
-	}
-	select {
-	case err := <-done:
-		return err
-	case <-ctx.Done():
-		return ctx.Err()
-	}
+	l.attempt.superseded = true
+	l.attempt.end(&verdict{health.CauseOperator, "an operator asked for a restart", nil})
 }

@@ -9,8 +9,10 @@ import (
 
 	"github.com/hashicorp/go-hclog"
 
+	"pluto-supervisor/internal/pluto"
 	"pluto-supervisor/internal/proc"
 	"pluto-supervisor/internal/rundir"
+	"pluto-supervisor/internal/wait"
 	"pluto-supervisor/internal/xfrm"
 	"pluto-supervisor/state"
 )
@@ -42,13 +44,10 @@ func Cleanup(ctx context.Context, reaper *proc.Reaper, dir rundir.Dir, dryRun bo
 		if err := state.RemoveLedger(dir.State()); err != nil {
 			return nil, err
 		}
-		liftCurtain(ctx, reaper)
+		_ = pluto.LiftCurtain(ctx, reaper) // there is one only if a supervisor was killed in the midst of a restore
 	}
 	return keeper.Teardown(dryRun)
 }
-
-// liftCurtain removes what a supervisor leaves that is killed in the midst of a restore. Without nft there is none.
-func liftCurtain(ctx context.Context, reaper *proc.Reaper) { _ = runNft(ctx, reaper, xfrm.LiftCurtain) }
 
 // Hold looks after a namespace's tunnels while their supervisor is away, until ctx ends.
 func Hold(ctx context.Context, log hclog.Logger, keepFor time.Duration) error {
@@ -57,8 +56,8 @@ func Hold(ctx context.Context, log hclog.Logger, keepFor time.Duration) error {
 		return err
 	}
 	defer kernel.Close()
-	changed := newNudge()
-	if err := xfrm.Watch(ctx, func(xfrm.Event) { changed.send() }); err != nil {
+	changed := wait.NewNudge()
+	if err := xfrm.Watch(ctx, func(xfrm.Event) { changed.Send() }); err != nil {
 		return err
 	}
 	hold := &state.Hold{Prune: true, Opened: func(port xfrm.Port, _ *xfrm.EncapSocket) { log.Info("holding a NAT-T port", "port", port.String()) }}
@@ -70,7 +69,7 @@ func Hold(ctx context.Context, log hclog.Logger, keepFor time.Duration) error {
 	for lastErr, due := "", true; ; {
 		began := time.Now()
 		if due {
-			changed.clear()
+			changed.Clear()
 			limited, err := hold.Watch(kernel, keepFor, abandoned)
 			if limited > 0 {
 				log.Info("pluto has gone; its SAs now have a time limit", "sas", limited)
@@ -81,7 +80,7 @@ func Hold(ctx context.Context, log hclog.Logger, keepFor time.Duration) error {
 			lastErr = fmt.Sprint(err)
 		}
 		// Bounded, because keepalives are due however slow the host is.
-		if !sleep(ctx, min(50*time.Millisecond+4*time.Since(began), time.Second)) {
+		if !wait.Sleep(ctx, min(50*time.Millisecond+4*time.Since(began), time.Second)) {
 			return nil
 		}
 		select {

@@ -10,10 +10,15 @@ import (
 	"sync"
 	"time"
 
+	"github.com/hashicorp/go-hclog"
+
 	"pluto-supervisor/health"
 	"pluto-supervisor/internal/gate"
 	"pluto-supervisor/internal/rundir"
+	"pluto-supervisor/internal/wait"
+	"pluto-supervisor/internal/watch"
 	"pluto-supervisor/internal/whack"
+	"pluto-supervisor/state"
 )
 
 // This file keeps the supervisor's sockets and files in the run directory, from which clean-up scripts remove them.
@@ -21,117 +26,132 @@ import (
 // gateName is the gate's name in systemd's descriptor store. The others there are held NAT-T sockets.
 const gateName = "gate"
 
-// sockets are the two that listen in the run directory.
-type sockets struct {
+// A directory is the real run directory.
+type directory struct {
+	dir     rundir.Dir
+	lock    *rundir.Lock
+	log     hclog.Logger
+	systemd *health.Systemd
+	watcher *watch.Watcher
+	store   state.Store
+	gate    *gate.Gate
+	problem func(health.ProblemCode, error)
+	// serve answers the API's requests on a socket, until the function that it returns is called.
+	serve func(net.Listener) (stop func())
+
+	// mu covers the gate's socket, which is nil until the first build of Libreswan has been measured, since its type depends on that.
 	mu            sync.Mutex
+	socket        *net.UnixListener
+	protocol      *whack.Protocol
 	inheritedGate net.Listener
-	// gate is nil until the first build of Libreswan has been measured, since its type depends on that.
-	gate       *net.UnixListener
-	protocol   *whack.Protocol
-	gateStored bool
+	// stored is set if systemd has the socket too.
+	stored bool
 
 	api     net.Listener
 	stopAPI func()
 }
 
-// openGate makes sure that the gate listens, for clients of that protocol.
-func (s *supervisor) openGate(protocol *whack.Protocol) error {
-	s.sockets.mu.Lock()
-	defer s.sockets.mu.Unlock()
-	s.sockets.protocol = protocol
-	return s.listenAtGate()
+func (d *directory) OpenGate(protocol *whack.Protocol) error {
+	d.mu.Lock()
+	defer d.mu.Unlock()
+	d.protocol = protocol
+	return d.listenAtGate()
 }
 
-// listenAtGate is for a caller that has the lock of the sockets.
-func (s *supervisor) listenAtGate() error {
-	socket, err := s.gate.Listen(s.Dir.Gate(), s.sockets.protocol, s.sockets.inheritedGate)
-	if err == nil && socket != s.sockets.gate {
-		s.sockets.gate, s.sockets.inheritedGate = socket, nil
-		s.sockets.gateStored = s.systemd.Store(gateName, socket)
+// listenAtGate is for a caller that has mu.
+func (d *directory) listenAtGate() error {
+	socket, err := d.gate.Listen(d.dir.Gate(), d.protocol, d.inheritedGate)
+	if err == nil && socket != d.socket {
+		d.socket, d.inheritedGate = socket, nil
+		d.stored = d.systemd.Store(gateName, socket)
 	}
 	return err
 }
 
-func (s *supervisor) gateIsStored() bool {
-	s.sockets.mu.Lock()
-	defer s.sockets.mu.Unlock()
-	return s.sockets.gateStored
+func (d *directory) Gone() bool { return d.lock.Gone() }
+
+func (d *directory) Vacate(keep bool) error {
+	d.mu.Lock()
+	defer d.mu.Unlock()
+	defer d.lock.Close()
+	// In systemd's store the gate goes on listening, and the next supervisor answers those who called meanwhile.
+	return d.lock.Vacate(!keep || !d.stored)
 }
 
 // openAPI serves the routes on a new socket. Requests that came by an earlier one are still answered.
-func (s *supervisor) openAPI() error {
-	listener, err := gate.ListenPrivate("unix", s.Dir.API())
+func (d *directory) openAPI() error {
+	listener, err := gate.ListenPrivate("unix", d.dir.API())
 	if err != nil {
 		return err
 	}
-	if s.sockets.api != nil {
-		s.sockets.api.Close()
+	if d.api != nil {
+		d.api.Close()
 	}
-	s.sockets.api = listener
-	s.sockets.stopAPI = health.Serve(listener, health.Handler(s.board, s.restart), s.shares.http, s.Log)
+	d.api = listener
+	d.stopAPI = d.serve(listener)
 	return nil
 }
 
-func (s *supervisor) closeAPI() { s.sockets.stopAPI() }
+func (d *directory) closeAPI() { d.stopAPI() }
 
 // ownFiles is the run directory as a watcher sees it. Its stamp names what is missing, and is empty while all is there.
-type ownFiles struct{ s *supervisor }
+type ownFiles struct{ d *directory }
 
-func (f ownFiles) Paths() []string { return []string{string(f.s.Dir)} }
+func (f ownFiles) Paths() []string { return []string{string(f.d.dir)} }
 
 func (f ownFiles) Stamp() string {
-	paths := append(f.s.lock.OwnFiles(), f.s.Dir.API())
-	f.s.sockets.mu.Lock()
-	defer f.s.sockets.mu.Unlock()
-	if f.s.sockets.gate != nil {
-		paths = append(paths, f.s.Dir.Gate())
+	paths := append(f.d.lock.OwnFiles(), f.d.dir.API())
+	f.d.mu.Lock()
+	defer f.d.mu.Unlock()
+	if f.d.socket != nil {
+		paths = append(paths, f.d.dir.Gate())
 	}
 	return strings.Join(slices.DeleteFunc(paths, func(path string) bool { return !rundir.Missing(path) }), ", ")
 }
 
-// keepRunDirectory brings back the files that another process removes. It waits until the removing is over: if the whole
+// keepFiles brings back the files that another process removes. It waits until the removing is over: if the whole
 // directory is on its way out, a new file in it would make that fail, and the directory's end is our cue to stop.
-func (s *supervisor) keepRunDirectory(ctx context.Context) {
-	follower := s.watcher.Follow(ownFiles{s})
+func (d *directory) keepFiles(ctx context.Context) {
+	follower := d.watcher.Follow(ownFiles{d})
 	defer follower.Close()
 	for {
 		missing, ok := follower.Await(ctx, "")
-		if !ok || s.lock.Gone() {
+		if !ok || d.lock.Gone() {
 			return
 		}
-		if err := s.restoreOwnFiles(); err != nil {
-			s.problem(health.ProblemRunDirectory, fmt.Errorf("%s went missing, and can't be made again: %w: make %s writable", missing, err, s.Dir))
-			sleep(ctx, time.Second)
+		if err := d.restoreOwnFiles(); err != nil {
+			d.problem(health.ProblemRunDirectory, fmt.Errorf("%s went missing, and can't be made again: %w: make %s writable", missing, err, d.dir))
+			wait.Sleep(ctx, time.Second)
 			continue
 		}
-		s.problem(health.ProblemRunDirectory, nil)
-		s.Log.Warn("another process removed files of the supervisor; they are back", "files", missing)
+		d.problem(health.ProblemRunDirectory, nil)
+		d.log.Warn("another process removed files of the supervisor; they are back", "files", missing)
 	}
 }
 
-func (s *supervisor) restoreOwnFiles() error {
-	errs := []error{s.lock.Restore()}
-	if rundir.Missing(s.Dir.API()) {
-		errs = append(errs, s.openAPI())
+func (d *directory) restoreOwnFiles() error {
+	errs := []error{d.lock.Restore()}
+	if rundir.Missing(d.dir.API()) {
+		errs = append(errs, d.openAPI())
 	}
-	s.sockets.mu.Lock()
-	defer s.sockets.mu.Unlock()
-	if s.sockets.gate != nil {
-		errs = append(errs, s.listenAtGate())
+	d.mu.Lock()
+	defer d.mu.Unlock()
+	if d.socket != nil {
+		errs = append(errs, d.listenAtGate())
 	}
 	return errors.Join(errs...)
 }
 
 // keepStateStored writes the ledger and the snapshot again whenever their files are out of date, or have been removed or cut.
-func (s *supervisor) keepStateStored(ctx context.Context) {
-	for sleep(ctx, untilPulse(time.Second)) {
-		if rundir.Missing(s.Dir.State()) {
-			continue // keepRunDirectory sees to that first
+func (d *directory) keepStateStored(ctx context.Context) {
+	for wait.Sleep(ctx, wait.UntilPulse(time.Second)) {
+		if rundir.Missing(d.dir.State()) {
+			continue // keepFiles sees to that first
 		}
-		err := errors.Join(s.ledger.EnsureStored(), s.keeper.EnsureStored())
+		err := errors.Join(d.store.Ledger.EnsureStored(), d.store.Keeper.EnsureStored())
 		if err != nil {
-			err = fmt.Errorf("connections will outlive pluto but not the supervisor, because its state can't be written: %w: make room in %s", err, s.Dir.State())
+			err = fmt.Errorf("connections will outlive pluto but not the supervisor, because its state can't be written: %w: make room in %s", err, d.dir.State())
 		}
-		s.problem(health.ProblemUnwritable, err)
+		d.problem(health.ProblemUnwritable, err)
 	}
 }

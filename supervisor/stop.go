@@ -5,31 +5,34 @@ import (
 	"errors"
 	"fmt"
 
-	"pluto-supervisor/health"
 	"pluto-supervisor/internal/whack"
 	"pluto-supervisor/state"
 )
 
 // stop ends pluto, and leaves the kernel and the run directory as the next owner should find them.
-func (l *loop) stop(ctx context.Context, keep bool) error {
-	l.Log.Info("stopping", "keep_tunnels", keep)
-	l.stopping.Store(true)
-	l.systemd.Stopping()
-	l.enter(health.Stopping)
+func (l *loop) stop(ctx context.Context, why exit) error {
+	l.config.Log.Info("stopping", "keep_tunnels", why.keepTunnels)
+	wasRunning := l.lifecycle.phase == running
+	l.orders.stopping.Store(true)
+	l.host.systemd.Stopping()
+	l.step(event{phase: stopping})
 	l.answerWaiters(errStopping)
+	store := l.shared.Store
 	var err error
-	if keep {
-		l.endLife()
-		l.ledger.UpdateGlobals(func(g *state.Globals) { g.Reload = true })
-		l.workOnKernel(func() { err = l.keeper.Limit() })
+	if why.keepTunnels {
+		l.endAttempt()
+		store.Ledger.UpdateGlobals(func(g *state.Globals) { g.Reload = true })
+		l.workOnKernel(func() { err = store.Keeper.Limit() })
 	} else {
+		if wasRunning {
+			l.awaitProcess(func() { l.shutDownPluto(ctx, why.shutdown) })
+		}
+		l.endAttempt()
 		err = l.teardown(ctx)
 	}
-	// In systemd's store the gate goes on listening, and the next supervisor answers those who called meanwhile.
-	err = errors.Join(err, l.lock.Vacate(!keep || !l.gateIsStored()))
-	// A client that sees its shutdown end may start another pluto at once.
-	l.lock.Close()
-	close(l.stopped)
+	// A client that sees its shutdown end may start another pluto at once, so the directory must be free by then.
+	err = errors.Join(err, l.host.runDirectory.Vacate(why.keepTunnels))
+	close(l.orders.stopped)
 	l.gate.Close()
 	if err != nil {
 		return fmt.Errorf("while stopping: %w", err)
@@ -37,42 +40,32 @@ func (l *loop) stop(ctx context.Context, keep bool) error {
 	return nil
 }
 
-func (l *loop) endLife() {
-	if l.life != nil {
-		l.life.end(errStopping)
-		l.awaitProcess(func() { <-l.life.ended })
+func (l *loop) endAttempt() {
+	if l.attempt != nil {
+		l.attempt.end(errStopping)
+		l.awaitProcess(func() { <-l.attempt.ended })
+		l.release()
 	}
-	l.gate.Refuse(errStopping)
 }
 
-// teardown lets pluto tell the peers and run the updown scripts, if it can, and removes whatever is left.
-func (l *loop) teardown(ctx context.Context) error {
-	if life := l.current.Load(); life != nil {
-		l.awaitProcess(func() { l.shutDownPluto(life) })
-	}
-	l.endLife()
-	var kernelErr, nflogErr error
-	l.workOnKernel(func() { _, kernelErr = l.keeper.Teardown(false) })
-	ledgerErr := l.ledger.Clear()
-	l.awaitProcess(func() { nflogErr = l.Install.StopNFLog(ctx, l.setup) })
-	return errors.Join(kernelErr, ledgerErr, nflogErr)
-}
-
-// shutDownPluto returns when pluto has ended. If it hangs instead, the probe ends it.
-func (l *loop) shutDownPluto(life *life) {
-	life.settle()
-	l.gate.Refuse(errStopping)
+// shutDownPluto lets pluto tell the peers and run the updown scripts. It returns when pluto has ended, or has not got the request.
+// If pluto hangs instead, the probe ends it.
+func (l *loop) shutDownPluto(ctx context.Context, request whack.Request) {
+	a := l.attempt
+	a.stopSession()
 	// First, so that being killed in the midst of this revives nothing.
-	_ = l.ledger.Clear()
-	if l.shutdown.Bytes == nil || !life.client.Protocol.Understands(l.shutdown) {
-		l.shutdown = life.client.Protocol.Request(whack.Shutdown, "", "")
+	_ = l.shared.Store.Ledger.Clear() // the teardown tries again, and reports
+	if protocol := a.build.Protocol; request.Bytes == nil || !protocol.Understands(request) {
+		request = protocol.Request(whack.Shutdown, "", "")
 	}
-	life.acrossFlush(func() {
-		var err error
-		l.farewell, err = life.client.Do(life.ctx, l.shutdown)
-		if errors.Is(err, whack.ErrUnsent) {
-			life.end(errStopping) // pluto hasn't heard, and goes on answering the probe
-		}
-		<-life.child.Done()
-	})
+	l.orders.farewell, _ = a.process.Shutdown(ctx, request) // a pluto that hasn't heard is killed next
+}
+
+// teardown removes whatever is left once there is no pluto.
+func (l *loop) teardown(ctx context.Context) error {
+	var kernelErr, hostErr error
+	l.workOnKernel(func() { _, kernelErr = l.shared.Store.Keeper.Teardown(false) })
+	ledgerErr := l.shared.Store.Ledger.Clear()
+	l.awaitProcess(func() { hostErr = l.shared.Installation.Leave(ctx) })
+	return errors.Join(kernelErr, ledgerErr, hostErr)
 }

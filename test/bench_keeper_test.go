@@ -114,7 +114,7 @@ func BenchmarkNativeKeeperGrowth(b *testing.B) {
 			measure(snapshot[n], func() error {
 				_, err := keeper.Survey(func(bool) (*state.Roster, []whack.State, error) {
 					return state.NewRoster(listing.Connections), listing.States, nil
-				}, func(string) state.Standing { return state.Declared })
+				}, func(string) state.Standing { return state.Standing{Known: true} })
 				return err
 			})
 			measure(bridging[n], func() error {

@@ -452,7 +452,7 @@ func TestARouteThatPlutoRefusesIsNamed(t *testing.T) {
 		for _, flags := range [][]string{nil, g.spoilCalibration()} {
 			g.daemon.Stop(syscall.SIGKILL)
 			g.supervise(flags...)
-			wantText(t, g.awaitState("c", health.Stuck).Detail, "not routed", "cannot identify ourselves")
+			wantText(t, g.awaitState("c", health.Stuck).Detail, "not routed", "waiting for a local address")
 		}
 	})
 }

@@ -14,6 +14,7 @@ import (
 	"github.com/coreos/go-systemd/v22/activation"
 
 	"pluto-supervisor/internal/libreswan"
+	"pluto-supervisor/internal/pluto"
 	"pluto-supervisor/internal/proc"
 	"pluto-supervisor/internal/rundir"
 	"pluto-supervisor/supervisor"
@@ -32,6 +33,7 @@ type runCommand struct {
 	keepFlag
 	WatchSecrets   bool `default:"true" negatable:"" help:"Have pluto reread its secrets when they change."`
 	WatchAddresses bool `default:"true" negatable:"" help:"Have pluto listen again when an address comes that a connection is waiting for."`
+	Repair         bool `default:"true" negatable:"" help:"Repair a running pluto whose connections are not as they were asked to be. Without this, only a recovery acts."`
 	logFlags
 }
 
@@ -121,11 +123,11 @@ func (c *runCommand) supervise(started func()) error {
 	defer flush()
 	config := supervisor.Config{
 		Version: version, Log: log, Install: install, Dir: dir, PlutoArgs: c.PlutoArgs, Listen: c.Listen,
-		OnStop: supervisor.OnStop(c.OnStop), Preserve: supervisor.Preserve(c.Preserve),
+		OnStop: supervisor.OnStop(c.OnStop), Preserve: pluto.Preserve(c.Preserve),
 		ProbeInterval: time.Duration(c.ProbeInterval), ProbeTimeout: time.Duration(c.ProbeTimeout),
 		RequestTimeout: time.Duration(c.RequestTimeout), QueueTimeout: time.Duration(c.QueueTimeout),
 		ClaimTimeout: time.Duration(c.ClaimTimeout), KeepFor: time.Duration(c.KeepFor),
-		WatchSecrets: c.WatchSecrets, WatchAddresses: c.WatchAddresses, Inherited: inherited, Started: started,
+		WatchSecrets: c.WatchSecrets, WatchAddresses: c.WatchAddresses, Repair: c.Repair, Inherited: inherited, Started: started,
 	}
 	// This goroutine is tied to the main thread, which would have to be woken for each turn of the loop.
 	ended := make(chan error)

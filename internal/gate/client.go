@@ -24,16 +24,37 @@ func restrictMode(_, _ string, raw syscall.RawConn) error {
 	return errors.Join(err, chmodErr)
 }
 
-// A client is one connection to the gate.
-type client struct {
-	conn *net.UnixConn
-	raw  syscall.RawConn
-	// gone is closed when the client has hung up, and typed has what it sends after its request.
+// A Client waits for the answer to its request, which is written to it.
+type Client interface {
+	io.Writer
+	// Caller says who it is.
+	Caller() Caller
+	// Typed has what it sends after its request.
+	Typed() <-chan []byte
+	// Gone is closed soon after it has hung up. HungUp tells at once.
+	Gone() <-chan struct{}
+	HungUp() bool
+	// Hurry limits the time in which it may take the rest of its answer.
+	Hurry()
+}
+
+// A socketClient is one connection to the gate.
+type socketClient struct {
+	conn  *net.UnixConn
+	raw   syscall.RawConn
 	gone  chan struct{}
 	typed chan []byte
 
 	mu     sync.Mutex
 	unread int // bytes that we have peeked at and left in the socket
+}
+
+func (c *socketClient) Write(p []byte) (int, error) { return c.conn.Write(p) }
+func (c *socketClient) Typed() <-chan []byte        { return c.typed }
+func (c *socketClient) Gone() <-chan struct{}       { return c.gone }
+
+func (c *socketClient) Hurry() {
+	_ = c.conn.SetWriteDeadline(time.Now().Add(sendLimit)) // a closed socket fails the write too
 }
 
 var peekBuffers = sync.Pool{New: func() any { return new([whack.MaxRequest]byte) }}
@@ -60,7 +81,7 @@ func polls(fd uintptr, event int16) bool {
 }
 
 // awaitRequest waits until parse finds a whole request, or a wrong one. It gives io.EOF if the client has left.
-func (c *client) awaitRequest(limit time.Duration, parse func([]byte) (whack.Request, error)) (whack.Request, error) {
+func (c *socketClient) awaitRequest(limit time.Duration, parse func([]byte) (whack.Request, error)) (whack.Request, error) {
 	var request whack.Request
 	var parseErr error
 	_ = c.conn.SetReadDeadline(time.Now().Add(limit))
@@ -85,7 +106,7 @@ func (c *client) awaitRequest(limit time.Duration, parse func([]byte) (whack.Req
 }
 
 // watch follows the client after its request, until the connection closes.
-func (c *client) watch() {
+func (c *socketClient) watch() {
 	_ = c.raw.Read(func(fd uintptr) bool {
 		c.mu.Lock()
 		defer c.mu.Unlock()
@@ -107,7 +128,7 @@ func (c *client) watch() {
 	close(c.gone)
 }
 
-func (c *client) consume(fd uintptr) {
+func (c *socketClient) consume(fd uintptr) {
 	buf := make([]byte, c.unread)
 	_, _, _ = unix.Recvfrom(int(fd), buf, unix.MSG_DONTWAIT)
 	clear(buf)
@@ -115,7 +136,7 @@ func (c *client) consume(fd uintptr) {
 }
 
 // succeed lets the client see a clean end of its answer, once the connection closes.
-func (c *client) succeed() {
+func (c *socketClient) succeed() {
 	_ = c.raw.Control(func(fd uintptr) {
 		c.mu.Lock()
 		defer c.mu.Unlock()
@@ -124,24 +145,24 @@ func (c *client) succeed() {
 }
 
 // fail tells the client why its connection is about to be reset.
-func (c *client) fail(why error) {
-	_ = c.conn.SetWriteDeadline(time.Now().Add(sendLimit))
+func (c *socketClient) fail(why error) {
+	c.Hurry()
 	_, _ = io.WriteString(c.conn, string(whack.Line(whack.CodeClientProblem, "pluto-supervisor: "+why.Error())))
 }
 
-func (c *client) hungUp() (gone bool) {
+func (c *socketClient) HungUp() (gone bool) {
 	err := c.raw.Control(func(fd uintptr) { gone = polls(fd, unix.POLLHUP) })
 	return gone || err != nil
 }
 
-func (c *client) caller() (from Caller) {
+func (c *socketClient) Caller() (from Caller) {
 	_ = c.raw.Control(func(fd uintptr) {
 		if cred, err := unix.GetsockoptUcred(int(fd), unix.SOL_SOCKET, unix.SO_PEERCRED); err == nil && cred.Pid > 0 {
 			from = Caller{Pid: int(cred.Pid), Args: proc.Args(int(cred.Pid))}
 		}
 	})
 	// The pid is the client's only while the client is there.
-	if c.hungUp() {
+	if c.HungUp() {
 		from.Args = nil
 	}
 	return from

@@ -1,7 +1,7 @@
 // Package gate serves the control socket that clients know as pluto's.
 //
 // Invariants:
-//   - Requests reach pluto one at a time, and the Owner hears of them in the same order.
+//   - Requests reach pluto one at a time, and the Session hears of them in the same order.
 //   - Pluto never waits for a client: it gets whole requests, and its replies are buffered.
 //   - The last of a client's bytes stay unread until its answer is whole. Closing a socket with unread data resets
 //     it, so whatever goes wrong, the death of this process included, the client fails and sees no silent end.
@@ -28,20 +28,26 @@ type Caller struct {
 	Args []string
 }
 
-// An Owner keeps track of what passes the gate. But for Shutdown and Observe, it is called for one request at a time.
+// An Owner is what the gate needs whether or not there is a pluto.
 type Owner interface {
-	// Vet may refuse a request that parsed as r, err.
-	Vet(r whack.Request, err error) (whack.Request, error)
-	// Prepare comes before a request that changes something, and may answer it in pluto's place.
-	Prepare(ctx context.Context, pluto *whack.Client, r whack.Request) (whack.Reply, error)
-	// Commit comes after pluto has acted on such a request, and before the client hears of it.
-	Commit(r whack.Request, from Caller, reply whack.Reply)
-	// Offline carries out a request while there is no pluto, if it can.
+	// Offline carries out a request while there is no pluto, if it can. It is called for one request at a time.
 	Offline(r whack.Request) bool
 	// Shutdown stops the supervisor, and returns pluto's last words once that is done.
 	Shutdown(r whack.Request) whack.Reply
 	// Observe reports a finished request.
 	Observe(op whack.Op, took time.Duration, failed bool)
+}
+
+// A Session is a pluto that is ready, and keeps track of what it is told. Prepare and Commit are called for one request at a time.
+type Session interface {
+	Pluto() whack.Pluto
+	Protocol() *whack.Protocol
+	// Vet may refuse a request that parsed as r, err.
+	Vet(ctx context.Context, r whack.Request, err error) (whack.Request, error)
+	// Prepare comes before a request that changes something, and may answer it in pluto's place.
+	Prepare(ctx context.Context, r whack.Request) (whack.Reply, error)
+	// Commit comes after pluto has acted on such a request, and before the client hears of it.
+	Commit(ctx context.Context, r whack.Request, from Caller, reply whack.Reply)
 }
 
 // Config is what a Gate needs.
@@ -62,7 +68,7 @@ type Gate struct {
 	places   places
 	spools   spools
 	protocol atomic.Pointer[whack.Protocol]
-	inUse    sync.RWMutex // read-held while a request is between pluto and the Owner
+	inUse    sync.RWMutex // read-held while a request is between pluto and the Session
 
 	mu         sync.Mutex
 	listener   *net.UnixListener
@@ -72,9 +78,9 @@ type Gate struct {
 	unanswered map[*Unanswered]bool
 }
 
-// A mode is one period of the gate's life: open if it has a pluto, refusing if it has a refusal, else queueing.
+// A mode is one period of the gate's life: open if it has a session, refusing if it has a refusal, else queueing.
 type mode struct {
-	pluto   *whack.Client
+	session Session
 	refusal error
 	ctx     context.Context //nolint:containedctx // it ends with the mode
 	end     context.CancelFunc
@@ -163,10 +169,10 @@ func (g *Gate) current() *mode {
 	return g.mode
 }
 
-// Open lets requests through to pluto.
-func (g *Gate) Open(pluto *whack.Client) {
+// Open lets requests through to a session's pluto.
+func (g *Gate) Open(session Session) {
 	g.Progress()
-	g.enter(mode{pluto: pluto})
+	g.enter(mode{session: session})
 }
 
 // Queue makes requests wait. When it returns, no earlier request will be committed any more.

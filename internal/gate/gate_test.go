@@ -34,19 +34,29 @@ type rig struct {
 	committed []string
 }
 
-func (*rig) Vet(r whack.Request, err error) (whack.Request, error) { return r, err }
-func (*rig) Offline(r whack.Request) bool                          { return r.Ops == whack.Delete }
-func (*rig) Shutdown(whack.Request) whack.Reply                    { return "" }
-func (*rig) Observe(whack.Op, time.Duration, bool)                 {}
+func (*rig) Offline(r whack.Request) bool          { return r.Ops == whack.Delete }
+func (*rig) Shutdown(whack.Request) whack.Reply    { return "" }
+func (*rig) Observe(whack.Op, time.Duration, bool) {}
 
-func (*rig) Prepare(context.Context, *whack.Client, whack.Request) (whack.Reply, error) {
-	return "", nil
+// A session notes in its rig what is committed.
+type session struct {
+	rig    *rig
+	client *whack.Client
 }
 
-func (r *rig) Commit(request whack.Request, _ Caller, _ whack.Reply) {
-	r.mu.Lock()
-	defer r.mu.Unlock()
-	r.committed = append(r.committed, request.Name)
+func (s session) Pluto() whack.Pluto        { return s.client }
+func (s session) Protocol() *whack.Protocol { return s.client.Protocol }
+
+func (session) Vet(_ context.Context, r whack.Request, err error) (whack.Request, error) {
+	return r, err
+}
+
+func (session) Prepare(context.Context, whack.Request) (whack.Reply, error) { return "", nil }
+
+func (s session) Commit(_ context.Context, request whack.Request, _ Caller, _ whack.Reply) {
+	s.rig.mu.Lock()
+	defer s.rig.mu.Unlock()
+	s.rig.committed = append(s.rig.committed, request.Name)
 }
 
 func (r *rig) wantCommitted(names ...string) {
@@ -91,7 +101,7 @@ func newRigWith(t *testing.T, descriptors int) *rig {
 // open starts a pluto that answers probes, and leaves other requests to handle. It dies when that returns false.
 func (r *rig) open(handle func(conn net.Conn, request whack.Request) bool) (dead <-chan struct{}) {
 	client, dead := r.startPluto(handle)
-	r.Open(client)
+	r.Open(session{r, client})
 	return dead
 }
 
@@ -275,7 +285,7 @@ func TestAPromptReachesItsClientThoughNoProbeIsAnswered(t *testing.T) {
 			n, _ := conn.Read(typed)
 			return say(conn, "002 "+string(typed[:n])+"\n")
 		})
-		r.Open(client)
+		r.Open(session{r, client})
 		conn := r.send("--initiate --name c")
 		_, err := io.ReadFull(conn, make([]byte, len(question)))
 		must(t, err)

@@ -50,7 +50,7 @@ func TestAFailedConnectToALivingPluto(t *testing.T) {
 	r := newRig(t)
 	client, _ := r.startPluto(r.holding)
 	client.Running = func() bool { return true }
-	r.Open(client)
+	r.Open(session{r, client})
 	hidden := client.Socket + ".hidden"
 	must(t, os.Rename(client.Socket, hidden))
 	wantReset(t, r.send("--delete --name lost"))
@@ -74,7 +74,7 @@ func TestARequestIsNeverSentToAnotherBuild(t *testing.T) {
 		t.Error("the uncalibrated pluto got the old build's bytes")
 		return say(conn, "")
 	})
-	r.Open(&whack.Client{Socket: client.Socket})
+	r.Open(session{r, &whack.Client{Protocol: whack.Uncalibrated, Socket: client.Socket}})
 	wantReset(t, queued)
 	r.wantCommitted()
 }

@@ -14,7 +14,7 @@ var errHungUp = errors.New("the client hung up")
 
 // An exchange is one client's request on its way.
 type exchange struct {
-	*client
+	client  Client
 	place   *place
 	request whack.Request
 	from    Caller
@@ -23,60 +23,77 @@ type exchange struct {
 	stream  *stream
 	// Once pluto has the request: when it got it, the call, and the mode in which that was.
 	sent time.Time
-	call *whack.Call
+	call whack.Exchange
 	mode *mode
 }
 
+// serve deals with one connection to the gate.
 func (g *Gate) serve(conn *net.UnixConn, place *place) {
 	defer conn.Close()
 	raw, err := conn.SyscallConn()
 	if err != nil {
 		return
 	}
-	x := &exchange{client: &client{conn: conn, raw: raw, gone: make(chan struct{}), typed: make(chan []byte, 4)}, place: place, spool: g.spools.add()}
-	defer func() { x.spool.close() }()
+	c := &socketClient{conn: conn, raw: raw, gone: make(chan struct{}), typed: make(chan []byte, 4)}
 	limit := sendLimit
 	if !place.admitted {
 		limit = g.places.refusalWait()
 	}
-	x.request, err = x.awaitRequest(limit, func(data []byte) (whack.Request, error) { return g.Owner.Vet(g.protocol.Load().Parse(data)) })
+	request, err := c.awaitRequest(limit, g.parse)
 	// A shutdown needs no turn with pluto, and is the operator's way out of a crowd.
-	if isShutdown := err == nil && x.request.Ops.Has(whack.Shutdown); !place.admitted && !isShutdown {
-		x.fail(fmt.Errorf("%d clients are connected, which is the limit: try again", cap(g.places.admitted)))
+	if isShutdown := err == nil && request.Ops.Has(whack.Shutdown); !place.admitted && !isShutdown {
+		c.fail(fmt.Errorf("%d clients are connected, which is the limit: try again", cap(g.places.admitted)))
 		return
 	}
 	if errors.Is(err, io.EOF) {
 		return
 	}
-	x.arrived = time.Now()
+	arrived := time.Now()
 	if err == nil {
-		go x.watch()
-		err = g.answer(x)
+		go c.watch()
+		err = g.answer(c, place, request)
 	}
-	g.Owner.Observe(x.request.Ops.Main(), time.Since(x.arrived), err != nil)
+	g.Owner.Observe(request.Ops.Main(), time.Since(arrived), err != nil)
 	switch {
 	case err == nil:
-		x.succeed()
-	case x.hungUp():
-		g.Log.Debug("a client left without its answer", "request", x.request.String())
+		c.succeed()
+	case c.HungUp():
+		g.Log.Debug("a client left without its answer", "request", request.String())
 	default:
-		g.Log.Warn("a request failed", "request", x.request.String(), "error", err)
-		x.fail(err)
+		g.Log.Warn("a request failed", "request", request.String(), "error", err)
+		c.fail(err)
 	}
 }
 
-func (g *Gate) answer(x *exchange) error {
+func (g *Gate) parse(data []byte) (whack.Request, error) {
+	request, err := g.protocol.Load().Parse(data)
+	if m := g.current(); m.session != nil {
+		return m.session.Vet(m.ctx, request, err)
+	}
+	return request, err
+}
+
+// Answer serves a whole request of a client that has come by another way than the gate's socket.
+func (g *Gate) Answer(client Client, request whack.Request) error {
+	place := g.places.next()
+	defer place.leave()
+	return g.answer(client, place, request)
+}
+
+func (g *Gate) answer(client Client, place *place, request whack.Request) error {
+	x := &exchange{client: client, place: place, request: request, arrived: time.Now(), spool: g.spools.add()}
+	defer func() { x.spool.close() }()
 	x.place.moveToWaiting() // without a place there, it is served all the same as long as that takes no waiting
 	if x.request.Ops.Has(whack.Shutdown) {
-		_, err := io.WriteString(x.conn, string(g.Owner.Shutdown(x.request)))
+		_, err := io.WriteString(client, string(g.Owner.Shutdown(x.request)))
 		return err
 	}
 	if x.request.Ops.Has(whack.Add | whack.Key | whack.Debug | whack.Set) {
-		x.from = x.caller()
+		x.from = client.Caller()
 	}
 	err := g.dispatch(x)
 	if !x.place.moveToWaiting() {
-		_ = x.conn.SetWriteDeadline(time.Now().Add(sendLimit)) // a closed socket fails the write too
+		client.Hurry()
 	}
 	x.endStream()
 	if err == nil && x.call != nil {
@@ -85,7 +102,7 @@ func (g *Gate) answer(x *exchange) error {
 	if err != nil {
 		return err
 	}
-	return x.spool.flush(x.conn, true)
+	return x.spool.flush(client, true)
 }
 
 // dispatch waits for the request's turn and for a pluto, and has the request carried out.
@@ -97,8 +114,8 @@ func (g *Gate) dispatch(x *exchange) error {
 	queued, tries := false, 0
 	for spent := (*mode)(nil); ; {
 		m := g.current()
-		usable := m != spent && (m.pluto != nil || m.refusal != nil)
-		if queued = queued || !usable; queued && x.hungUp() {
+		usable := m != spent && (m.session != nil || m.refusal != nil)
+		if queued = queued || !usable; queued && x.client.HungUp() {
 			return errHungUp
 		}
 		if turn != nil || !usable {
@@ -121,7 +138,7 @@ func (g *Gate) dispatch(x *exchange) error {
 		case !errors.Is(err, whack.ErrUnsent):
 			return err
 		}
-		if m.ctx.Err() == nil && m.pluto.Lives() {
+		if m.ctx.Err() == nil && m.session.Pluto().Lives() {
 			return fmt.Errorf("pluto is running, but the request failed: %w: try again", err)
 		}
 		spent = m
@@ -151,7 +168,7 @@ func (g *Gate) persist(x *exchange, m *mode) error {
 // wait returns when it has got the turn, or when there is reason to look at the gate again.
 func (g *Gate) wait(x *exchange, m *mode, turn <-chan struct{}, usable bool) (bool, error) {
 	var expired <-chan time.Time
-	var gone chan struct{}
+	var gone <-chan struct{}
 	if !usable {
 		g.mu.Lock()
 		left := g.QueueTimeout - min(time.Since(g.progress), time.Since(x.arrived))
@@ -159,7 +176,7 @@ func (g *Gate) wait(x *exchange, m *mode, turn <-chan struct{}, usable bool) (bo
 		if left <= 0 {
 			return false, fmt.Errorf("pluto's recovery has made no progress for %v: see pluto-supervisor status", g.QueueTimeout)
 		}
-		expired, gone = time.After(left), x.gone
+		expired, gone = time.After(left), x.client.Gone()
 	}
 	select {
 	case <-turn:
@@ -184,32 +201,32 @@ func (g *Gate) attempt(x *exchange, m *mode) error {
 		return errors.New(m.refusal.Error()) // as text: what it wraps is not this request's fate
 	}
 	// The request may have waited through an upgrade.
-	if !m.pluto.Protocol.Understands(x.request) {
-		if x.request.Ops != whack.Status || m.pluto.Protocol == nil {
+	if protocol := m.session.Protocol(); !protocol.Understands(x.request) {
+		if x.request.Ops != whack.Status || !protocol.Calibrated() {
 			return fmt.Errorf("%w, which has started since: send it again", whack.ErrForeign)
 		}
-		x.request = m.pluto.Protocol.Request(whack.Status, "", "")
+		x.request = protocol.Request(whack.Status, "", "")
 	}
 	changes := x.request.Ops.Has(whack.Changes)
 	if changes {
-		reply, err := g.Owner.Prepare(m.ctx, m.pluto, x.request)
+		reply, err := m.session.Prepare(m.ctx, x.request)
 		if reply != "" || err != nil {
 			_, _ = x.spool.Write([]byte(reply))
 			return err
 		}
 	}
 	var sink io.Writer = x.spool
-	if !changes { // of those, the client must hear nothing before the Owner has
+	if !changes { // of those, the client must hear nothing before the Session has
 		sink = streamingSink{x}
 	}
 	sent := time.Now()
-	call, err := m.pluto.Begin(m.ctx, x.request, sink)
+	call, err := m.session.Pluto().Begin(m.ctx, x.request, sink)
 	if err != nil {
 		g.Progress() // the wait for the next pluto starts now
 		return err
 	}
 	if changes {
-		g.Owner.Commit(x.request, x.from, x.spool.reply())
+		m.session.Commit(m.ctx, x.request, x.from, x.spool.reply())
 	}
 	if call.Ended() {
 		call.Close()
@@ -234,23 +251,23 @@ func (g *Gate) follow(x *exchange) error {
 		release = time.After(g.RequestTimeout - time.Since(x.sent))
 	}
 	for {
-		if err := x.spool.flush(x.conn, false); err != nil {
+		if err := x.spool.flush(x.client, false); err != nil {
 			x.call.Close()
 			return err
 		}
 		select {
 		case <-x.spool.more:
-		case typed := <-x.typed:
+		case typed := <-x.client.Typed():
 			_ = x.call.Answer(typed) // a pluto that is gone shows in finished
 			clear(typed)
-		case <-x.gone:
+		case <-x.client.Gone():
 			x.call.Close()
 			return errHungUp
 		case err := <-finished:
 			// The ledger has an asynchronous initiate by now, and the next pluto will be told.
 			// And a plain relay can't tell a shutdown from a crash.
-			if err != nil && !x.request.Ops.Has(whack.Async) && x.mode.pluto.Protocol != nil {
-				return errors.Join(x.spool.flush(x.conn, false), whack.ErrDied)
+			if err != nil && !x.request.Ops.Has(whack.Async) && x.mode.session.Protocol().Calibrated() {
+				return errors.Join(x.spool.flush(x.client, false), whack.ErrDied)
 			}
 			return nil
 		case <-release:
@@ -267,7 +284,7 @@ func (g *Gate) leaveToPluto(x *exchange) error {
 		return nil
 	}
 	full := fmt.Errorf("pluto is at work on the request, but %d clients are waiting for it already, which is the limit: follow it in the status", cap(g.places.waiting))
-	return errors.Join(x.spool.flush(x.conn, false), full)
+	return errors.Join(x.spool.flush(x.client, false), full)
 }
 
 // track remembers a request until pluto has finished with it. 4.6 to 4.15 may never finish with an initiate.

@@ -20,7 +20,7 @@ func (x *exchange) startStream() {
 	x.stream = &stream{stop: make(chan struct{}), stopped: make(chan struct{})}
 	go func() {
 		defer close(x.stream.stopped)
-		for x.spool.flush(x.conn, false) == nil { // the last flush meets the same error
+		for x.spool.flush(x.client, false) == nil { // the last flush meets the same error
 			select {
 			case <-x.spool.more:
 			case <-x.stream.stop:

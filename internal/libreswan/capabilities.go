@@ -33,7 +33,7 @@ func MissingCapabilities(release Release, setup Setup) (missing []Capability, er
 	if release.Audits && !setup.NoAuditLog && auditReachable() {
 		audit := Capability{"AUDIT_WRITE", `pluto exits when it logs its first SA to the audit system, unless "config setup" has audit-log=no`, true, unix.CAP_AUDIT_WRITE}
 		// The difference is libaudit's: the older one, which 4.x comes with, overlooks the kernel's refusal.
-		if release.Version.Before5() {
+		if release.Version.before5() {
 			audit.Without, audit.Vital = `pluto's audit records are lost, and with a newer libaudit it exits, unless "config setup" has audit-log=no`, false
 		}
 		needed = append(needed, audit)

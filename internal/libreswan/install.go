@@ -69,9 +69,8 @@ func (in Install) Release(ctx context.Context) (Release, error) {
 	return release, nil
 }
 
-// Before5 reports whether this is Libreswan 4 or older. Those don't flush XFRM, and have faults of their own.
-// A version that can't be read counts as new.
-func (v Version) Before5() bool {
+// before5 reports whether this is Libreswan 4 or older. A version that can't be read counts as new.
+func (v Version) before5() bool {
 	text, _, _ := strings.Cut(string(v), ".")
 	major, err := strconv.Atoi(text)
 	return err == nil && major < 5
@@ -88,11 +87,4 @@ func ExplainExit(code int) string {
 		7: "the audit system failed", 8: "a seccomp violation", 9: "libunbound failed",
 		ExitBusy: "it could not write to its run directory", 11: "an SELinux failure",
 	}[code]
-}
-
-// CanWedge reports whether this is one of 4.6 to 4.15, whose exchanges can lose their timer.
-func (v Version) CanWedge() bool {
-	var minor int
-	_, err := fmt.Sscanf(string(v), "4.%d", &minor)
-	return err == nil && minor >= 6
 }

@@ -38,7 +38,7 @@ func FuzzPlutosArguments(f *testing.F) {
 
 func TestVersions(t *testing.T) {
 	for v, want := range map[Version][2]bool{"4.5": {true, false}, "4.10": {true, true}, "5.0rc1": {}, "10.1": {}, "unknown": {}} {
-		if have := [2]bool{v.Before5(), v.CanWedge()}; have != want {
+		if have := [2]bool{!v.Quirks().Flushes, v.Quirks().Wedges}; have != want {
 			t.Errorf("%s: have %v", v, have)
 		}
 	}

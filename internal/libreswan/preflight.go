@@ -6,7 +6,6 @@ import (
 	"errors"
 	"fmt"
 	"io/fs"
-	"maps"
 	"os"
 	"path/filepath"
 	"strings"
@@ -104,7 +103,7 @@ func (in Install) PrepareKernel(ctx context.Context, setup Setup, version Versio
 	}
 	var errs []error
 	const acquireExpires = "/proc/sys/net/core/xfrm_acq_expires" // 5.x sets it itself
-	if now, err := os.ReadFile(acquireExpires); err == nil && version.Before5() &&
+	if now, err := os.ReadFile(acquireExpires); err == nil && version.before5() &&
 		setup.acquireSeconds != "" && strings.TrimSpace(string(now)) != setup.acquireSeconds {
 		errs = append(errs, os.WriteFile(acquireExpires, []byte(setup.acquireSeconds), 0))
 	}
@@ -144,26 +143,4 @@ func (in Install) ipsec(ctx context.Context, setup Setup, args ...string) error 
 	}
 	_, err = in.Reaper.Run(ctx, env, append([]string{"IPSEC_CONF=" + setup.Config, ipsec}, args...)...)
 	return err
-}
-
-// Sections returns the names of a config file's connections.
-func (in Install) Sections(ctx context.Context, config string) (map[string]bool, error) {
-	return in.list(ctx, config, "--listall")
-}
-
-// AutoSections returns the names of those that pluto loads by itself.
-func (in Install) AutoSections(ctx context.Context, config string) (map[string]bool, error) {
-	names, allErr := in.Sections(ctx, config)
-	ignored, err := in.list(ctx, config, "--listignore")
-	maps.DeleteFunc(names, func(name string, _ bool) bool { return ignored[name] })
-	return names, errors.Join(allErr, err)
-}
-
-func (in Install) list(ctx context.Context, config, option string) (map[string]bool, error) {
-	out, err := in.Reaper.Run(ctx, in.Addconn, "--config", config, option)
-	names := map[string]bool{}
-	for name := range strings.FieldsSeq(out) {
-		names[name] = true
-	}
-	return names, err
 }

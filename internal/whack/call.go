@@ -10,7 +10,7 @@ import (
 	"time"
 )
 
-// A Call is a request whose reply may be still coming.
+// A Call is a Client's Exchange.
 type Call struct {
 	client *Client
 	socket *socket
@@ -21,9 +21,8 @@ type Call struct {
 	prompt   prompt
 }
 
-// Begin sends a request, and returns once pluto has acted on it and was alive afterwards.
-// All that pluto has said by then is in sink, which must neither block nor fail.
-func (c *Client) Begin(ctx context.Context, r Request, sink io.Writer) (*Call, error) {
+// Begin implements Pluto.
+func (c *Client) Begin(ctx context.Context, r Request, sink io.Writer) (Exchange, error) {
 	call, err := c.send(ctx, r)
 	if err != nil {
 		return nil, err
@@ -56,7 +55,7 @@ func (c *Client) outlived(ctx context.Context, r Request) error {
 
 // confirm fails unless pluto is still there. It has acted on a request by now, so a probe that we can't send is no reason to give up.
 func (c *Client) confirm(ctx context.Context) error {
-	if c.Protocol == nil {
+	if !c.Protocol.Calibrated() {
 		return nil // the request may have been a shutdown
 	}
 	err := c.Probe(ctx)
@@ -96,10 +95,10 @@ func (call *Call) copyUntilProbed(ctx context.Context, sink io.Writer) error {
 	return err
 }
 
-// Ended reports whether Begin has already seen the whole reply.
+// Ended implements Exchange.
 func (call *Call) Ended() bool { return call.ended }
 
-// Finish copies the rest of the reply to sink, and fails unless pluto outlived its end.
+// Finish implements Exchange.
 func (call *Call) Finish(ctx context.Context, sink io.Writer) error {
 	if call.ended {
 		return nil
@@ -110,14 +109,14 @@ func (call *Call) Finish(ctx context.Context, sink io.Writer) error {
 	return call.client.confirm(ctx)
 }
 
-// Answer passes on what the user typed at one of pluto's prompts.
+// Answer implements Exchange.
 func (call *Call) Answer(typed []byte) error {
 	call.prompt.close(call.client)
 	_, err := call.socket.file.Write(typed)
 	return err
 }
 
-// Close hangs up. Pluto carries on with the request.
+// Close implements Exchange.
 func (call *Call) Close() {
 	call.prompt.close(call.client)
 	call.socket.close()

@@ -30,9 +30,8 @@ func IsShortage(err error) bool {
 	return slices.Contains([]unix.Errno{unix.EMFILE, unix.ENFILE, unix.ENOMEM, unix.ENOBUFS, unix.EAGAIN}, errno)
 }
 
-// A Client talks to one pluto process. Every method returns when its context ends.
+// A Client talks to one pluto process over its socket.
 type Client struct {
-	// Protocol may be nil. Our own requests then fork the installed whack.
 	Protocol *Protocol
 	Install  libreswan.Install
 	Socket   string
@@ -80,7 +79,7 @@ func (c *Client) path() string {
 	return proc.PathOf(c.pinned)
 }
 
-// Lives reports whether pluto's process is known not to be on its way out.
+// Lives implements Pluto.
 func (c *Client) Lives() bool { return c.Running != nil && c.Running() }
 
 // Heard is when pluto last said anything.
@@ -125,9 +124,6 @@ func (c *Client) send(ctx context.Context, r Request) (*Call, error) {
 // Do sends a request that pluto answers at once, and returns the reply.
 // A pluto that dies ends a reply in the same way: where that matters, use Begin, or Probe afterwards.
 func (c *Client) Do(ctx context.Context, r Request) (Reply, error) {
-	if r.Bytes == nil {
-		return c.fork(ctx, r)
-	}
 	call, err := c.send(ctx, r)
 	if err != nil {
 		return "", err
@@ -141,7 +137,7 @@ func (call *Call) reply(ctx context.Context) (Reply, error) {
 	return Reply(reply.String()), err
 }
 
-// DoAll is Do for many requests, in their order. It keeps the next ones in pluto's backlog, so that pluto never waits for us.
+// DoAll implements Pluto. It keeps the next requests in pluto's backlog, so that pluto never waits for us.
 func (c *Client) DoAll(ctx context.Context, requests []Request, answered func(i int, reply Reply)) error {
 	const ahead = 4
 	var calls []*Call
@@ -167,57 +163,38 @@ func (c *Client) DoAll(ctx context.Context, requests []Request, answered func(i 
 	return nil
 }
 
-// fork is Do without a Protocol.
-func (c *Client) fork(ctx context.Context, r Request) (Reply, error) {
-	args := strings.Fields(commands[r.Ops])
-	if at := slices.Index(args, sampleName); at >= 0 {
-		args[at] = r.Name
-	}
-	out, err := c.Whack(ctx, args...)
-	// Whack fails in the same way whether pluto refuses a request or is not there. Only a probe tells which.
-	if failure, ok := errors.AsType[*proc.Failure](err); ok && r.Ops.Has(Changes) && c.Probe(ctx) == nil {
-		return Line(CodeClientProblem, failure.Error()), nil
-	}
-	if err != nil {
-		return "", fmt.Errorf("%w: %w", ErrUnsent, err)
-	}
-	c.hear()
-	return Reply(out), nil
-}
-
-// Whack runs the installed whack against this pluto, for the rare request that calibration doesn't cover.
+// Whack implements Pluto.
 func (c *Client) Whack(ctx context.Context, args ...string) (string, error) {
 	return c.Install.Reaper.Run(ctx, c.Install.Whack, append([]string{"--ctlsocket", c.path()}, args...)...)
 }
 
-// Ask is Do for one of our own requests.
-func (c *Client) Ask(ctx context.Context, op Op, name string) (Reply, error) {
-	return c.Do(ctx, c.Protocol.Request(op, name, ""))
+func (c *Client) ask(ctx context.Context, op Op) (Reply, error) {
+	return c.Do(ctx, c.Protocol.Request(op, "", ""))
 }
 
-// Probe succeeds if pluto's event loop runs. Pluto serves requests one by one, so it has then acted on all earlier ones.
+// Probe implements Pluto.
 func (c *Client) Probe(ctx context.Context) error {
-	reply, err := c.Ask(ctx, BriefStatus, "")
+	return checkProbe(c.ask(ctx, BriefStatus))
+}
+
+func checkProbe(reply Reply, err error) error {
 	if err == nil && !strings.Contains(string(reply), "IKE SAs:") {
 		err = ErrDied
 	}
 	return err
 }
 
-// List reads pluto's states, and with Status for op its connections too. It fails rather than return a part.
+// List implements Pluto.
 func (c *Client) List(ctx context.Context, op Op) (Listing, error) {
-	reply, err := c.Ask(ctx, op, "")
+	reply, err := c.ask(ctx, op)
 	if err == nil {
 		err = c.Probe(ctx)
 	}
 	return ParseListing(reply), err
 }
 
-// Submit sends a request of our own that pluto may go on answering for long, and returns the start of the reply.
+// Submit implements Pluto.
 func (c *Client) Submit(ctx context.Context, r Request) (Reply, error) {
-	if r.Bytes == nil {
-		return c.fork(ctx, r)
-	}
 	var reply strings.Builder
 	call, err := c.Begin(ctx, r, &reply)
 	if err != nil {

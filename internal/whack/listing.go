@@ -7,6 +7,7 @@ import (
 	"slices"
 	"strconv"
 	"strings"
+	"time"
 
 	"golang.org/x/sys/unix"
 
@@ -19,6 +20,9 @@ type Listing struct {
 	States      []State
 	// Interfaces are the addresses that pluto listens on. Only the reply to Status has them.
 	Interfaces []xfrm.Address
+	// BareShunts are there for ShuntLifetime each. Only the reply to Status has them.
+	BareShunts    []BareShunt
+	ShuntLifetime time.Duration
 }
 
 // A Connection is a loaded connection, or an instance of a template.
@@ -41,6 +45,11 @@ type Connection struct {
 	Labelled bool
 	// Leases is set if it gives its peers their addresses, which they can only ask for as initiators.
 	Leases bool
+	// Opportunistic is set if it takes any peer of its subnet on demand. Group is set for the section of a policy group,
+	// which has no policy itself: pluto makes a connection of it for each subnet in the group's file.
+	Opportunistic, Group bool
+	// GivesUp is set if keyingtries= limits its attempts to come up.
+	GivesUp bool
 }
 
 // A State is an IKE or Child SA, or a Child SA that waits for its IKE SA.
@@ -65,6 +74,12 @@ func (s State) Settled() bool {
 func (s State) Opening() bool {
 	return s.in("PARENT_I0", "PARENT_I1", "IKE_SA_INIT_I0", "IKE_SA_INIT_I", "MAIN_I1", "AGGR_I1")
 }
+
+// IsIKE reports whether the state is an IKE SA that is established.
+func (s State) IsIKE() bool { return s.Settled() && len(s.SAs) == 0 }
+
+// IsIKEv2Child reports whether the state is an established Child SA of IKEv2.
+func (s State) IsIKEv2Child() bool { return len(s.SAs) > 0 && strings.Contains(s.Phase, "CHILD_SA") }
 
 // AskingForChild reports whether the state is our request for a new Child SA under an established IKE SA, queued or sent.
 func (s State) AskingForChild() bool { return s.in("NEW_CHILD_I0", "NEW_CHILD_I1") }
@@ -106,6 +121,8 @@ func ParseListing(reply Reply) Listing {
 				continue
 			}
 			l.Connections, prefix = append(l.Connections, c), m[1]+"  "
+		} else {
+			l.addShuntLine(line)
 		}
 	}
 	return l
@@ -138,8 +155,11 @@ func (c *Connection) addDetail(detail string) {
 	case "policy":
 		flags := strings.Split(strings.TrimSuffix(value, ";"), "+")
 		c.Up, c.Shunt = slices.Contains(flags, "UP"), slices.Contains(flags, "NEVER_NEGOTIATE")
+		c.Opportunistic, c.Group = slices.Contains(flags, "OPPORTUNISTIC"), slices.Contains(flags, "GROUP")
 	case "modecfg info":
 		c.Leases = strings.HasPrefix(value, "us:server")
+	case "ike_life":
+		c.GivesUp = strings.Contains(value, "keyingtries: ") && !strings.Contains(value, "keyingtries: 0;")
 	case "aliases":
 		c.Aliases = strings.Fields(strings.Clone(value))
 	case "nflog-group":

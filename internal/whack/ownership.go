@@ -31,12 +31,7 @@ func (c Connection) Owns(key xfrm.Key) bool {
 // The peer may have narrowed that to a part of the connection's subnets.
 func (c Connection) Covers(key xfrm.Key, local, peer netip.Addr) bool {
 	sameHosts := c.Local.Host == local && (c.Template() || c.Remote.Host == peer)
-	if !c.Parsed || c.Shunt || !sameHosts {
-		return false
-	}
-	// The mark is left out, since each instance of a template may be dealt its own.
-	sameLink := key.Ifindex == 0 && (key.IfID == c.IfID || c.Unoriented)
-	return c.Owns(key) || sameLink && c.Local.covers(key.Src, key.Proto, key.SrcPort) && c.Remote.covers(key.Dst, key.Proto, key.DstPort)
+	return c.Parsed && !c.Shunt && sameHosts && c.Spans(key)
 }
 
 // hasScopeOf compares all of a key but its addresses, protocol and ports.
@@ -82,14 +77,38 @@ func (e End) covers(prefix netip.Prefix, proto uint8, port uint16) bool {
 	})
 }
 
-// Selectors lists the connection's outbound selectors, by addresses and ports alone. They serve to look it up; Owns has the last word.
+// Selectors lists the connection's outbound selectors, as far as its listing tells them. They serve to look it up,
+// and to compare its traffic with other traffic. Owns has the last word on whether a policy is the connection's.
 func (c Connection) Selectors() []xfrm.Selector {
+	mask := func(port uint16) uint16 { return min(port, 1) * 0xffff }
 	var selectors []xfrm.Selector
 	for _, local := range c.Local.subnets() {
 		for _, remote := range c.Remote.subnets() {
 			srcPort, dstPort := kernelPorts(local, remote)
-			selectors = append(selectors, xfrm.Selector{Src: local.Prefix, Dst: remote.Prefix, SrcPort: srcPort, DstPort: dstPort})
+			selectors = append(selectors, xfrm.Selector{
+				Src: local.Prefix, Dst: remote.Prefix, Proto: local.Proto,
+				SrcPort: srcPort, DstPort: dstPort, SrcPortMask: mask(srcPort), DstPortMask: mask(dstPort),
+			})
 		}
 	}
 	return selectors
+}
+
+// Orientations gives the connection as pluto has oriented it, or else both ways round, since either end may turn out to be ours.
+func (c Connection) Orientations() []Connection {
+	if !c.Unoriented {
+		return []Connection{c}
+	}
+	reversed := c
+	reversed.Local, reversed.Remote = c.Remote, c.Local
+	return []Connection{c, reversed}
+}
+
+// Spans reports whether all traffic of an outbound policy is within the connection's subnets, whoever its peer is.
+func (c Connection) Spans(key xfrm.Key) bool {
+	// The mark is left out, since each instance of a template may be dealt its own.
+	sameLink := key.Ifindex == 0 && (key.IfID == c.IfID || c.Unoriented)
+	return slices.ContainsFunc(c.Orientations(), func(c Connection) bool {
+		return c.Owns(key) || sameLink && c.Local.covers(key.Src, key.Proto, key.SrcPort) && c.Remote.covers(key.Dst, key.Proto, key.DstPort)
+	})
 }

@@ -105,7 +105,7 @@ var (
 	ErrForeign    = errors.New("the request comes from another build of Libreswan than the running pluto")
 )
 
-// A Protocol is the request format of one build of Libreswan. A nil Protocol takes any bytes for one opaque request.
+// A Protocol is the request format of one build of Libreswan.
 type Protocol struct {
 	// Build changes whenever recorded requests may have stopped being valid.
 	Build string
@@ -134,13 +134,15 @@ type mark struct {
 	value byte
 }
 
+// Uncalibrated is the protocol of a build that we could not measure. It takes any bytes for one request with no operation,
+// and our own requests have no bytes in it: they are for a Forking to carry out.
+var Uncalibrated = &Protocol{Build: "uncalibrated", network: "unix"}
+
+// Calibrated reports whether we can tell what clients ask for.
+func (p *Protocol) Calibrated() bool { return p != Uncalibrated }
+
 // Network is the socket type, as package net names it.
-func (p *Protocol) Network() string {
-	if p == nil {
-		return "unix"
-	}
-	return p.network
-}
+func (p *Protocol) Network() string { return p.network }
 
 // Parse classifies a request, which it does not copy.
 func (p *Protocol) Parse(data []byte) (Request, error) {
@@ -148,7 +150,7 @@ func (p *Protocol) Parse(data []byte) (Request, error) {
 	switch {
 	case len(data) < magicSize:
 		return r, ErrIncomplete
-	case p == nil:
+	case !p.Calibrated():
 		return r, nil
 	case !bytes.HasPrefix(data, p.magic) && !bytes.HasPrefix(data, basicMagic):
 		return r, ErrForeign
@@ -192,7 +194,7 @@ func (p *Protocol) Parse(data []byte) (Request, error) {
 // upgrade can't simply be parsed again: all of 4.x have one magic number, so another build's bytes would pass for something else.
 func (p *Protocol) Understands(r Request) bool {
 	other := r.layout
-	if p == other || p == nil || other == nil {
+	if p == other || other == nil {
 		return p == other
 	}
 	return bytes.Equal(p.magic, other.magic) && p.strings == other.strings && p.nuls == other.nuls && maps.EqualFunc(p.marks, other.marks, slices.Equal)
@@ -202,7 +204,7 @@ func (p *Protocol) Understands(r Request) bool {
 // An Initiate is asynchronous, and goes to host if that is not empty.
 func (p *Protocol) Request(op Op, name, host string) Request {
 	r := Request{Ops: op, Name: name, layout: p}
-	if p == nil {
+	if !p.Calibrated() {
 		return r
 	}
 	r.Bytes = p.templates[op]
@@ -251,6 +253,20 @@ func (p *Protocol) AddAs(r Request, name string) Request {
 // Mentions reports whether a request may name an address, as a number up to 5.2 and as text since. It can say so by chance.
 func (r Request) Mentions(addr netip.Addr) bool {
 	return bytes.Contains(r.Bytes, addr.AsSlice()) || bytes.Contains(r.Bytes, []byte(addr.String()))
+}
+
+// RemoteHost is the address that an initiate names with --remote-host, if it does.
+func (p *Protocol) RemoteHost(r Request) netip.Addr {
+	if !r.Ops.Has(Initiate) || r.Ops.Has(Add) {
+		return netip.Addr{}
+	}
+	afterName := bytes.Split(r.Bytes[p.strings:], []byte{0})[1:]
+	for _, text := range afterName {
+		if addr, err := netip.ParseAddr(string(text)); err == nil {
+			return addr
+		}
+	}
+	return netip.Addr{}
 }
 
 // WithoutStart reports whether a request of addconn's makes pluto initiate, and returns what is left of it without that.

@@ -21,14 +21,26 @@ type Address struct {
 
 func (a Address) String() string { return fmt.Sprintf("%v on %s", a.Addr, a.Device) }
 
-// WatchAddresses calls changed whenever the set of local addresses may have changed, until ctx ends.
+// WatchAddresses calls changed whenever the local addresses or the default routes may have changed, until ctx ends.
 func WatchAddresses(ctx context.Context, changed func()) error {
-	conn, err := netlink.Dial(unix.NETLINK_ROUTE, &netlink.Config{Groups: unix.RTMGRP_IPV4_IFADDR | unix.RTMGRP_IPV6_IFADDR | unix.RTMGRP_LINK})
+	const groups = unix.RTMGRP_IPV4_IFADDR | unix.RTMGRP_IPV6_IFADDR | unix.RTMGRP_LINK | unix.RTMGRP_IPV4_ROUTE | unix.RTMGRP_IPV6_ROUTE
+	conn, err := netlink.Dial(unix.NETLINK_ROUTE, &netlink.Config{Groups: groups})
 	if err != nil {
 		return fmt.Errorf("watching addresses: %w", err)
 	}
-	listen(ctx, conn, func(netlink.Message) { changed() })
+	listen(ctx, conn, func(m netlink.Message) {
+		if !isSpecificRoute(m) {
+			changed()
+		}
+	})
 	return nil
+}
+
+// isSpecificRoute reports whether a message is about a route other than a default one. A router may change thousands of those a second.
+func isSpecificRoute(m netlink.Message) bool {
+	const atPrefixLength = 1 // in a struct rtmsg
+	isRoute := m.Header.Type == unix.RTM_NEWROUTE || m.Header.Type == unix.RTM_DELROUTE
+	return isRoute && len(m.Data) > atPrefixLength && m.Data[atPrefixLength] != 0
 }
 
 // Addresses maps each address that pluto would listen on now to its device. Pluto leaves out those of links that are down,

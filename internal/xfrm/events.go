@@ -9,7 +9,7 @@ import (
 	"golang.org/x/sys/unix"
 )
 
-// An Event says that it is time for a new Dump. Nobody keeps state by events, so losing some does no harm.
+// An Event says that it is time for a new Dump. Nobody keeps state by events, so losing some costs only time.
 type Event struct {
 	Kind EventKind
 	// Dst is that of an SA that was added.
@@ -25,12 +25,17 @@ const (
 	PoliciesFlushed
 	SAsFlushed
 	SAAdded
+	// Lost says that the socket has overflowed, so that any of the others may have been missed.
+	Lost
 )
 
 // The kernel's broadcast groups.
 const groupExpiries, groupSAs, groupPolicies = 1 << 1, 1 << 2, 1 << 3
 
-var events = map[netlink.HeaderType]EventKind{MsgFlushPolicy: PoliciesFlushed, MsgFlushSA: SAsFlushed, msgNewSA: SAAdded}
+// overflowed is the type of the empty message by which listen reports an overflow.
+const overflowed = 0
+
+var events = map[netlink.HeaderType]EventKind{MsgFlushPolicy: PoliciesFlushed, MsgFlushSA: SAsFlushed, msgNewSA: SAAdded, overflowed: Lost}
 
 // Watch calls handle, on one goroutine, for every change to SAs and policies until ctx ends.
 func Watch(ctx context.Context, handle func(Event)) error {

@@ -32,6 +32,23 @@ func (s Selector) Overlaps(o Selector) bool {
 		(s.DstPort^o.DstPort)&s.DstPortMask&o.DstPortMask == 0
 }
 
+// Intersection is the traffic that is in both selectors, which must overlap. Its device and user are those of s.
+func (s Selector) Intersection(o Selector) Selector {
+	if o.Src.Bits() > s.Src.Bits() {
+		s.Src = o.Src
+	}
+	if o.Dst.Bits() > s.Dst.Bits() {
+		s.Dst = o.Dst
+	}
+	s.Proto = max(s.Proto, o.Proto)
+	s.SrcPort, s.SrcPortMask = s.SrcPort|o.SrcPort, s.SrcPortMask|o.SrcPortMask
+	s.DstPort, s.DstPortMask = s.DstPort|o.DstPort, s.DstPortMask|o.DstPortMask
+	return s
+}
+
+// Contains reports whether all traffic of o is in s.
+func (s Selector) Contains(o Selector) bool { return s.Overlaps(o) && o.Intersection(s) == o }
+
 func (s Selector) String() string {
 	if s.Proto == 0 {
 		return fmt.Sprintf("%v to %v", s.Src, s.Dst)

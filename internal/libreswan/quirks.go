@@ -1,0 +1,33 @@
+package libreswan
+
+import "fmt"
+
+// Quirks are the ways in which builds of Libreswan behave differently. Nothing outside this package asks for a version.
+type Quirks struct {
+	// Flushes is set if pluto flushes all SAs and policies when it starts and stops, as 5.x does.
+	Flushes bool
+	// BlocksOnAddconn is set if pluto reads the output of the addconn that it forks only between requests, as 5.x does.
+	// On the long reply to the listen that ends a big config, each of the two would wait for the other for ever.
+	BlocksOnAddconn bool
+	// UnrouteTakesDown is set if --unroute also ends the connection's SAs and its attempts to come up, as on 5.x.
+	UnrouteTakesDown bool
+	// RefusesLeftoverLink is set if pluto refuses ipsec-interface= connections when it finds an ipsec1 that it didn't make, as 4.x does.
+	RefusesLeftoverLink bool
+	// DropsSiblings is set if pluto revives only the connection that owned a lost IKE SA, as 4.x does.
+	// It forgets the other connections whose Child SAs, or requests for one, were under that IKE SA.
+	DropsSiblings bool
+	// Wedges is set if an exchange can lose its timer and block its IKE SA for good, as in 4.6 to 4.15.
+	Wedges bool
+	// RekeyOption is whack's option for rekeying a Child SA.
+	RekeyOption string
+}
+
+// Quirks gives those of a version. One that can't be read counts as new.
+func (v Version) Quirks() Quirks {
+	if !v.before5() {
+		return Quirks{Flushes: true, BlocksOnAddconn: true, UnrouteTakesDown: true, RekeyOption: "--rekey-child"}
+	}
+	var minor int
+	_, err := fmt.Sscanf(string(v), "4.%d", &minor)
+	return Quirks{RefusesLeftoverLink: true, DropsSiblings: true, Wedges: err == nil && minor >= 6, RekeyOption: "--rekey-ipsec"}
+}

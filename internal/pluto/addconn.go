@@ -1,0 +1,77 @@
+package pluto
+
+import (
+	"context"
+	"strings"
+	"time"
+
+	"pluto-supervisor/internal/proc"
+	"pluto-supervisor/internal/wait"
+	"pluto-supervisor/internal/whack"
+	"pluto-supervisor/internal/xfrm"
+)
+
+// This file waits for the addconn that pluto forks to load its config file.
+
+func (p *process) AwaitConfig(ctx context.Context, progress func()) (map[string]whack.Request, error) {
+	err := p.awaitAddconn(ctx, progress)
+	p.link.show()
+	p.held.closeTap()
+	p.pinSocket()
+	return p.held.all(), err
+}
+
+func (p *process) awaitAddconn(ctx context.Context, progress func()) error {
+	// 4.x's addconn also initiates, and one of those may never return.
+	const patience = 30 * time.Second
+	var cpu uint64
+	var awaited proc.Awaited
+	question := []whack.Request{p.client.Protocol.Request(whack.ProcessStatus, "", "")}
+	for began, active := time.Now(), time.Now(); time.Since(active) < patience; {
+		asked, loading := time.Now(), false
+		err := p.pluto.DoAll(ctx, question, func(_ int, reply whack.Reply) { loading = strings.Contains(string(reply), "addconn") })
+		if err != nil || !loading {
+			return err
+		}
+		// addconn says listen after its last add, and before it routes or initiates.
+		if p.link.mustHide && xfrm.IKEListening() {
+			p.link.show()
+		}
+		cpuNow, awaitedNow := p.loadingWork()
+		// Our own questions cost pluto a tick now and then. Name lookups cost no CPU:
+		// addconn's show in what it waits for, and pluto's in how long it takes to answer.
+		if cpuNow > cpu+5 || awaitedNow != awaited || time.Since(asked) > time.Second {
+			cpu, awaited, active = cpuNow, awaitedNow, time.Now()
+			progress()
+		}
+		if !wait.Sleep(ctx, wait.PollPause(began)) {
+			return ctx.Err()
+		}
+	}
+	p.config.Log.Warn("pluto's addconn has stalled; going on without it")
+	return nil
+}
+
+// loadingWork gives the CPU time of pluto and its addconn, and what addconn waits for.
+func (p *process) loadingWork() (cpu uint64, awaited proc.Awaited) {
+	// What can't be read counts as no work.
+	pluto, _ := proc.ReadStat(p.child.Pid)
+	children, _ := proc.Children(p.child.Pid)
+	cpu = pluto.CPU
+	for _, child := range children {
+		activity, _ := proc.Observe(child.Pid)
+		cpu, awaited = cpu+child.CPU, activity.Awaited
+	}
+	return cpu, awaited
+}
+
+// pinSocket keeps pluto within reach if a clean-up script removes its socket's file.
+func (p *process) pinSocket() {
+	if p.unpin != nil {
+		return
+	}
+	var err error
+	if p.unpin, err = p.client.Pin(); err != nil {
+		p.config.Log.Debug("pluto is reached by its socket's name alone", "error", err)
+	}
+}

@@ -1,0 +1,95 @@
+package pluto
+
+import (
+	"context"
+	"errors"
+	"fmt"
+
+	"pluto-supervisor/health"
+	"pluto-supervisor/internal/libreswan"
+	"pluto-supervisor/internal/watch"
+)
+
+func (in *installation) Measure(ctx context.Context, doubts Doubts) (*Build, error) {
+	// Otherwise the last stamp stays, which spares a recovery the work. At worst that makes one try too many.
+	if doubts.MayBeRefused {
+		in.inputs = watch.Join{in.config.Install, &libreswan.Tree{Root: in.setup.Config}, &libreswan.Tree{Root: in.setup.Secrets}}
+		in.inputsStamp = in.inputs.Stamp()
+	}
+	in.mu.Lock()
+	if doubts.AfterFailure && in.measured != nil && !in.measured.Protocol.Calibrated() {
+		in.measured = nil // whatever kept pluto from starting may have spoilt the calibration too
+	}
+	err := in.config.Lock.ClearPrivate()
+	in.mu.Unlock()
+	if err != nil {
+		return nil, fmt.Errorf("preparing pluto's run directory: %w", err)
+	}
+	return in.installed(ctx)
+}
+
+func (in *installation) Prepare(ctx context.Context, build *Build, doubts Doubts) (Setup, error) {
+	in.preserve = in.choosePreserve(build)
+	err := build.calibrationErr
+	if err != nil {
+		err = fmt.Errorf("the gate is a plain relay, so connections declared at run time won't outlive pluto: calibration failed: %w", err)
+	}
+	in.config.Problem(health.ProblemCalibration, err)
+
+	in.awaitWhole(ctx, &in.configTree)
+	in.configStamp = in.configTree.Stamp()
+	err = nil
+	if stamp := in.configStamp + build.stamp; stamp != in.checkedStamp || doubts.AfterFailure || doubts.Reload {
+		err = in.readConfig(ctx, build)
+		if err == nil {
+			in.checkedStamp = stamp
+		}
+	}
+	if err == nil {
+		err = in.config.Install.EnsureNSS(ctx, in.setup)
+	}
+	return Setup{Config: in.setup.Config, Autos: in.autos, Preserve: in.preserve}, err
+}
+
+// readConfig has Libreswan check the config, and prepares the host as that asks.
+func (in *installation) readConfig(ctx context.Context, build *Build) error {
+	install, args := in.config.Install, in.config.Args
+	if err := install.CheckConfig(ctx, args); err != nil {
+		return err
+	}
+	setup, err := install.ReadSetup(ctx, args)
+	if err != nil {
+		return err
+	}
+	in.setup = setup
+	missing, capabilitiesErr := libreswan.MissingCapabilities(build.release, setup)
+	for _, c := range missing {
+		capabilitiesErr = errors.Join(capabilitiesErr, fmt.Errorf("%v: add that capability", c))
+	}
+	in.config.Problem(health.ProblemCapabilities, capabilitiesErr)
+
+	in.autos, err = install.Autos(ctx, setup.Config)
+	if err != nil {
+		err = fmt.Errorf("what auto= asks for is not looked after, because addconn can't list the config's connections: %w", err)
+	}
+	in.config.Problem(health.ProblemPreflight, errors.Join(err, install.PrepareKernel(ctx, setup, build.Version)))
+	return nil
+}
+
+func (in *installation) choosePreserve(build *Build) Preserve {
+	choice := in.config.Preserve
+	var problem error
+	switch {
+	case !build.Quirks.Flushes:
+		choice = PreserveUnneeded
+	case choice == PreserveRestore || choice == PreserveOff:
+	case in.vetoCheck() == nil:
+		choice = PreserveVeto
+	case choice == PreserveAuto:
+		choice, problem = PreserveRestore, fmt.Errorf("SAs are restored after pluto's flush, which costs a short gap, because the veto doesn't work here: %w", in.vetoCheck())
+	default:
+		choice, problem = PreserveOff, fmt.Errorf("pluto flushes every SA when it starts, because the veto doesn't work here: %w: use --preserve=auto", in.vetoCheck())
+	}
+	in.config.Problem(health.ProblemPreserve, problem)
+	return choice
+}

@@ -1,0 +1,199 @@
+package state
+
+import (
+	"slices"
+
+	"pluto-supervisor/internal/whack"
+	"pluto-supervisor/internal/xfrm"
+)
+
+// This file is the part of a survey that finds out whose each outbound selector is, and whether it needs a guard.
+// A guard comes with pluto's first protecting policy. From then on it follows the intent, and not the policy.
+
+func (s *surveyor) site(at *site) {
+	record, recorded := s.snap.sites[at.key]
+	switch {
+	case at.live != nil:
+		s.occupied(at, record, recorded)
+	case recorded && at.stale == nil && at.bridge == nil:
+		s.vacated(at, record)
+	}
+}
+
+// occupied is for a selector that has a policy, be it pluto's or not.
+func (s *surveyor) occupied(at *site, last siteRecord, recorded bool) {
+	record, ours := s.ownerOf(at)
+	if !ours && recorded && (at.bridge != nil || s.roster.Loaded(last.name)) {
+		// Pluto's listing is newer than the dump, or an earlier pluto has left this policy behind.
+		record.name, record.unaccounted, ours = last.name, s.policiesAt(at), true
+	}
+	if !ours {
+		if recorded {
+			s.plan.add(s.forget(at)...)
+		}
+		return
+	}
+	if standing := s.standing(record.name); record.unaccounted != nil && standing.Pending && !standing.closed() && !isTunnel(*at.live) {
+		// The request that installed it was never answered, so it has no effect.
+		s.plan.add(append(deleteUnchangedAll(record.unaccounted), s.forget(at)...)...)
+		return
+	}
+	record.guarded = protects(*at.live)
+	s.snap.sites[at.key] = record
+	if record.name != "" {
+		s.observe(record.name).Policy = true
+	}
+	if record.guarded && at.guard == nil {
+		s.plan.add(put{guardFor(at.key)})
+	} else if !record.guarded && at.guard != nil {
+		s.plan.add(deletePolicy{at.guard.Key})
+	}
+}
+
+// ownerOf answers "is this ours?" for the policy at a selector, and if so, says whose it is.
+func (s *surveyor) ownerOf(at *site) (record siteRecord, ours bool) {
+	if isTunnel(*at.live) {
+		for _, f := range flowsOf(*at.live) {
+			if name, ok := s.owners[f]; ok && !s.borrows(at, f) {
+				return siteRecord{name: name, sas: s.sas[f]}, true
+			}
+		}
+		return record, false
+	}
+	if s.roster.hasBareShunt(at.key) {
+		return siteRecord{expires: at.live.Added + uint64(s.roster.shuntLifetime.Seconds())}, true
+	}
+	if c, ok := s.roster.routedAt(at.key); ok {
+		return siteRecord{name: c.Name}, true
+	}
+	// An earlier pluto may have installed it for a connection, and died with or before its supervisor's next look.
+	for _, c := range s.roster.at(at.key) {
+		standing := s.standing(c.Name)
+		if (standing.Routed || standing.Pending) && couldInstall(c, *at.live) {
+			return siteRecord{name: c.Name, unaccounted: s.policiesAt(at)}, true
+		}
+	}
+	return record, false
+}
+
+// policiesAt lists the outbound policy of a selector, and the inbound ones that belong to it.
+func (s *surveyor) policiesAt(at *site) []xfrm.Policy {
+	policies := []xfrm.Policy{*at.live}
+	for _, in := range s.view.tunnelAt(at).inbound {
+		policies = append(policies, *in)
+	}
+	return policies
+}
+
+// vacated is for a selector of ours that has no policy any more.
+func (s *surveyor) vacated(at *site, record siteRecord) {
+	// Pluto removes SAs along with their policy, and it never removes a guard.
+	stillUp := slices.ContainsFunc(record.sas, func(id xfrm.SAID) bool { return s.listed[id] && s.view.has(id) && !s.condemned[id.SPI] })
+	deletedByOther := stillUp || record.guarded && at.guard == nil
+	if deletedByOther && !record.excused && record.name != "" && !s.standing(record.name).FromConfig {
+		s.found.Fenced = append(s.found.Fenced, record.name)
+		s.plan.add(s.forget(at)...)
+		return
+	}
+	c, believed := s.roster.routedAt(at.key)
+	if believed && !c.Instance && !record.vacant {
+		s.found.RosterInDoubt = true
+	}
+	if drifted := believed && (deletedByOther || record.excused || c.Shunt); !drifted {
+		s.plan.add(s.guardByIntent(at)...)
+		return
+	}
+	// Until pluto has put the policy back, the loss stays known for what it is, and the selector stays closed.
+	s.snap.sites[at.key] = siteRecord{name: record.name, guarded: record.guarded, excused: true, vacant: true}
+	if record.guarded && at.guard == nil {
+		s.plan.add(put{guardFor(at.key)})
+	}
+	s.found.Removed[c.Name] = true
+	if !s.established[c.Name] { // if it is, its SAs show the drift
+		s.found.Drift = append(s.found.Drift, Drift{c.Name, "policy", "the policy from " + at.key.Selector.String()})
+	}
+}
+
+// guardByIntent leaves as much of a selector without a policy closed as its connection's intent calls for, and opens the rest.
+func (s *surveyor) guardByIntent(at *site) (changes []change) {
+	record := s.snap.sites[at.key]
+	var parts []xfrm.Key
+	if record.guarded {
+		parts = s.closedParts(at.key, record.name)
+	}
+	for _, key := range parts {
+		part := s.view.site(key)
+		if part != at && (part.live != nil || part.guard != nil) {
+			continue
+		}
+		s.snap.sites[key] = siteRecord{name: record.name, guarded: true, vacant: true}
+		if part.guard == nil {
+			guard := guardFor(key)
+			part.guard = &guard
+			changes = append(changes, put{guard})
+		}
+	}
+	if !slices.Contains(parts, at.key) {
+		changes = append(changes, s.forget(at)...)
+	}
+	return changes
+}
+
+// closedParts gives the parts of a selector that must stay closed for a connection.
+func (s *surveyor) closedParts(key xfrm.Key, name string) (parts []xfrm.Key) {
+	standing := s.standing(name)
+	c, loaded := s.roster.Get(name)
+	// An end that pluto could not resolve, or a connection that it lacks, gives no subnets to go by.
+	unknownSubnets := !c.Parsed && (loaded || !s.roster.Loaded(name))
+	addressIsAway := c.Unoriented && standing.Known && !standing.Fenced
+	switch {
+	case addressIsAway && (unknownSubnets || c.Spans(key)):
+		return []xfrm.Key{key}
+	case !standing.closed():
+		return nil
+	case unknownSubnets, c.Owns(key):
+		return []xfrm.Key{key}
+	case c.Template():
+		return nil // the selector was one instance's
+	}
+	for _, own := range ownKeys(c, key) {
+		if closer := s.view.byKey[own]; closer == nil || closer.live == nil && closer.guard == nil {
+			part := key
+			part.Selector = key.Intersection(own.Selector)
+			parts = append(parts, part)
+		}
+	}
+	return parts
+}
+
+// forget drops a selector from the snapshot, and plans the removal of its guard.
+func (s *surveyor) forget(at *site) []change {
+	if record, recorded := s.snap.sites[at.key]; recorded {
+		s.forgotten[at.key] = record
+		delete(s.snap.sites, at.key)
+	}
+	if at.guard == nil {
+		return nil
+	}
+	return []change{deletePolicy{at.guard.Key}}
+}
+
+// placedFlows leaves out the instances of templates, for which pluto may install more than their listing shows.
+func (s *surveyor) placedFlows() map[flow]bool {
+	placed := map[flow]bool{}
+	for _, at := range s.view.sites {
+		if at.live == nil || !isTunnel(*at.live) {
+			continue
+		}
+		owners := s.roster.at(at.key)
+		for _, f := range flowsOf(*at.live) {
+			placed[f] = placed[f] || slices.ContainsFunc(owners, func(c whack.Connection) bool { return c.Name == s.owners[f] && !c.Instance && !c.Template() })
+		}
+	}
+	return placed
+}
+
+// borrows reports whether a policy is an administrator's, which sends more traffic through the SAs of one of pluto's tunnels.
+func (s *surveyor) borrows(at *site, f flow) bool {
+	return s.placed[f] && len(s.roster.at(at.key)) == 0
+}

@@ -1,0 +1,55 @@
+package state
+
+import (
+	"pluto-supervisor/internal/libreswan"
+)
+
+// This file reads an entry as intent: what the config and the clients last asked for. A client's wish outranks the config's auto=.
+
+// WantsRoute reports whether the connection is meant to have a policy in the kernel even while it is down.
+func (e Entry) WantsRoute() bool {
+	return e.Route == Yes || e.Route == "" && e.Auto == libreswan.AutoRoute
+}
+
+// WantsUp reports whether the connection is meant to be established.
+func (e Entry) WantsUp() bool {
+	return e.Up == Yes || e.Up == "" && e.Auto == libreswan.AutoStart
+}
+
+// TakenDown reports whether a client has taken the connection down, and no peer has brought it up since.
+func (e Entry) TakenDown() bool { return e.Up == No && len(e.Peers) == 0 }
+
+// Overrides reports whether the entry's definition may differ from the one that pluto finds under its name in that config file.
+func (e Entry) Overrides(config string) bool {
+	fromOtherFile := e.Elsewhere || e.Anonymous || e.Config != "" && e.Config != config
+	return e.Origin == FromWhack || e.Origin == FromAddconn && fromOtherFile
+}
+
+// A Standing is a connection's intent, as far as its guards and what is kept for it depend on that.
+type Standing struct {
+	// Known is false for a connection that was deleted or never declared, and so is all else then.
+	Known, FromConfig bool
+	// Routed and Up are what it is meant to be. Both are false while it is Fenced.
+	Routed, Up, Fenced bool
+	// WasUp and Trapped are how it was last seen. TakenDown and Pending are as for an Entry.
+	WasUp, Trapped, TakenDown, Pending bool
+}
+
+// closed reports whether the connection's traffic must not leave in the clear, whatever pluto removes.
+func (s Standing) closed() bool { return s.Routed || s.Up }
+
+// Standing is that of a connection, or else of the section that it was made from.
+func (l *Ledger) Standing(name string) Standing {
+	e, ok := l.Get(name)
+	if !ok {
+		e, ok = l.Get(Section(name))
+	}
+	if !ok || e.Deleted {
+		return Standing{}
+	}
+	return Standing{
+		Known: true, FromConfig: e.Origin == FromConfig,
+		Routed: e.WantsRoute() && !e.Fenced, Up: e.WantsUp() && !e.Fenced, Fenced: e.Fenced,
+		WasUp: len(e.Peers) > 0 && !e.Fenced, Trapped: e.Trapped, TakenDown: e.TakenDown(), Pending: e.Pending,
+	}
+}

@@ -1,0 +1,230 @@
+// Package converge is the planner: it turns intent and facts into actions, and says when to look again.
+//
+// Invariants:
+//   - It does no I/O, reads no clock and starts no goroutine.
+//   - Each plan is made from the whole intent and the latest facts, so a missed event costs time and nothing else.
+//   - A recovery is the plan for a pluto that has nothing yet. Any other action is a repair, and has a reason.
+//   - While pluto is retrying by itself, or has given up as its config tells it to, it is left alone.
+package converge
+
+import (
+	"net/netip"
+	"time"
+
+	"pluto-supervisor/health"
+	"pluto-supervisor/internal/libreswan"
+	"pluto-supervisor/internal/whack"
+	"pluto-supervisor/internal/xfrm"
+	"pluto-supervisor/state"
+)
+
+// Options are what stays the same for one pluto.
+type Options struct {
+	Quirks libreswan.Quirks
+	// Build is that of the recordings which pluto takes, and Config is the file that it has loaded.
+	Build, Config string
+	// Repair allows the actions that are no part of a recovery.
+	Repair bool
+	// WedgePatience is how long a connection may be wedged before pluto is restarted for it. LastRestart is when that last happened.
+	WedgePatience time.Duration
+	LastRestart   time.Time
+}
+
+// Intent is what the config and the clients last asked for.
+type Intent struct {
+	Entries []state.Entry
+	// Deaf is set if a client has told pluto not to listen.
+	Deaf bool
+	// Unread is set if we can't read clients' requests. The entries then serve for the recovery, and may be outdated after it.
+	Unread bool
+}
+
+// Facts are what is known of pluto, the kernel and the host.
+type Facts struct {
+	// Survey counts the surveys of this pluto. While it is zero, clients wait, and there is only the Roster to go by.
+	Survey int
+	// Time is from before pluto was asked.
+	Time   time.Time
+	Roster *state.Roster
+	// RosterSerial was the ledger's when the roster was read. Later entries can't be in it.
+	RosterSerial uint64
+	States       []whack.State
+	Found        state.Findings
+	Kept         []state.Kept
+	Host         Host
+	News         News
+}
+
+// News is what has happened since the last survey, and shows in no listing.
+type News struct {
+	// GivenUp has the time at which pluto gave up on the answer to a connection's IKE_AUTH request.
+	GivenUp map[string]time.Time
+	// Ignored has the kept tunnels whose peers go on using the old SAs although there are new ones.
+	Ignored []state.Peering
+	// Listened is set if a client has told pluto to listen, which may have made it drop connections.
+	Listened bool
+}
+
+// An Action is one thing to do to pluto. Whoever carries it out tells the planner with Took.
+type Action struct {
+	Op   health.Action
+	Name string
+	// Repair is set unless the action is part of a recovery. Reason says which intent is unmet.
+	Repair bool
+	Reason string
+	// Addr is the peer of an initiate or a renegotiation, or the address to listen on.
+	Addr netip.Addr
+	// Requests are the recorded ones of a load. Without them, the connection is to be read from the config again.
+	Requests [][]byte
+	// Traffic is what an opportunistic connection is initiated for.
+	Traffic xfrm.Selector
+	// Child is the Child SA to demote.
+	Child whack.State
+
+	step step
+	// restarts is set if the connection is to be initiated after the action.
+	restarts bool
+}
+
+// A Lack is what a connection has yet to get before it is loaded and routed as it is meant to be.
+type Lack struct {
+	Op health.Action
+	// WaitsFor is why the action can't be taken now, and Refusal what pluto said to the last attempt. Both may be empty.
+	WaitsFor string
+	Refusal  error
+}
+
+// A Plan is what to do now, in that order, and what is left after it.
+type Plan struct {
+	Actions []Action
+	// Next is when another action falls due, or zero.
+	Next  time.Time
+	Lacks map[string]Lack
+	// Owed has the connections that we have undertaken to bring up, and that are not up yet.
+	Owed map[string]bool
+	// Wedged says since when each wedged connection has been so.
+	Wedged map[string]time.Time
+	// HeldBack is why pluto is not told to listen on an address that a connection is waiting for.
+	HeldBack error
+}
+
+// A Planner plans for one pluto. It remembers only what has been tried, and when.
+type Planner struct {
+	options Options
+	ladders map[string]*ladder
+	// last are the facts of the last plan.
+	last   Facts
+	rounds int
+	wedges wedgeWatch
+}
+
+// New makes the planner for a pluto that has just started.
+func New(options Options) *Planner {
+	return &Planner{options: options, ladders: map[string]*ladder{}}
+}
+
+// A round is the making of one plan.
+type round struct {
+	planner *Planner
+	options Options
+	intent  Intent
+	facts   Facts
+	now     time.Time
+	// isNew is set if no plan has been made from these facts before.
+	isNew bool
+	// states and kept are those of the facts, and drift has their kinds of drift, all by connection.
+	states map[string][]whack.State
+	kept   map[string][]state.Kept
+	drift  map[string]state.Drift
+	// serials has those of all states.
+	serials map[int]bool
+	// dropped has the connections that pluto has forgotten along with another's IKE SA.
+	dropped map[string]bool
+
+	plan      Plan
+	initiates []initiate
+}
+
+// A subject is one connection in a round.
+type subject struct {
+	entry  state.Entry
+	conn   whack.Connection
+	loaded bool
+	ladder *ladder
+}
+
+// Plan may be called any number of times. An action that is not carried out is planned again.
+func (p *Planner) Plan(intent Intent, facts Facts, now time.Time) Plan {
+	r := p.newRound(intent, facts, now)
+	for _, e := range intent.Entries {
+		s := subject{entry: e, ladder: p.ladderOf(e)}
+		s.conn, s.loaded = facts.Roster.Get(e.Name)
+		// The roster can't show what a client has declared since it was read.
+		if e.Serial <= facts.RosterSerial {
+			r.planConnection(s)
+		}
+		p.keepIfInUse(e.Name, s.ladder, now)
+	}
+	if !r.loading() {
+		r.planListen()
+		r.planIgnored()
+		r.orderInitiates()
+	}
+	p.dropUnvisited()
+	p.last = facts
+	return r.plan
+}
+
+func (p *Planner) newRound(intent Intent, facts Facts, now time.Time) *round {
+	p.rounds++
+	r := &round{
+		planner: p, options: p.options, intent: intent, facts: facts, now: now, isNew: facts.Survey != p.last.Survey,
+		states: map[string][]whack.State{}, kept: map[string][]state.Kept{}, drift: map[string]state.Drift{},
+		serials: map[int]bool{}, plan: Plan{Lacks: map[string]Lack{}, Owed: map[string]bool{}},
+	}
+	for _, s := range facts.States {
+		r.states[s.Name] = append(r.states[s.Name], s)
+		r.serials[s.Serial] = true
+	}
+	for _, k := range facts.Kept {
+		r.kept[k.Name] = append(r.kept[k.Name], k)
+	}
+	for _, d := range facts.Found.Drift {
+		r.drift[d.Name] = d
+	}
+	if p.options.Quirks.Wedges {
+		r.plan.Wedged = p.wedges.look(facts.Time, facts.States)
+	}
+	if p.options.Quirks.DropsSiblings && r.isNew {
+		r.dropped = droppedSiblings(facts.Roster, p.last.States, facts.States)
+	}
+	return r
+}
+
+// loading reports whether pluto has yet to be opened to clients.
+func (r *round) loading() bool { return r.facts.Survey == 0 }
+
+// planConnection climbs the ladder: a connection is defined, then routed, then brought up, and then kept working.
+func (r *round) planConnection(s subject) {
+	if !r.loading() {
+		r.noteUnworkable(s)
+	}
+	if settled := r.planDefinition(s); !settled || !s.loaded {
+		return
+	}
+	r.planUndoing(s)
+	if s.entry.Idle() {
+		return
+	}
+	r.planRoute(s)
+	if r.loading() || s.conn.Unoriented {
+		return
+	}
+	if !r.intent.Unread {
+		r.planDrift(s)
+		r.planOrphan(s)
+	}
+	r.planInitiates(s)
+	r.planCrossings(s)
+	r.planWedge(s)
+}

@@ -1,0 +1,142 @@
+package converge
+
+import (
+	"errors"
+	"fmt"
+	"net/netip"
+	"slices"
+	"testing"
+	"time"
+
+	"pluto-supervisor/internal/libreswan"
+	"pluto-supervisor/internal/whack"
+	"pluto-supervisor/internal/xfrm"
+	"pluto-supervisor/state"
+)
+
+// A rig is a planner for a pluto that is past its recovery, with the one connection "c". The facts change only when the test says so.
+type rig struct {
+	t       *testing.T
+	planner *Planner
+	now     time.Time
+	entry   state.Entry
+	conn    whack.Connection
+	facts   Facts
+	// refusal is pluto's answer to each action.
+	refusal error
+	last    Plan
+}
+
+func newRig(t *testing.T, version libreswan.Version) *rig {
+	r := &rig{
+		t: t, now: time.Now(), entry: state.Entry{Name: "c", Origin: state.FromWhack},
+		planner: New(Options{Quirks: version.Quirks(), Repair: true, WedgePatience: 20 * time.Second}),
+		conn:    whack.Connection{Name: "c", Parsed: true, Local: whack.End{Host: first}, Remote: whack.End{Host: peer}},
+	}
+	r.run(time.Second)
+	return r
+}
+
+func (r *rig) establish() {
+	r.facts.States = []whack.State{{Serial: 2, Name: "c", Parent: 1, Phase: "ESTABLISHED_CHILD_SA", SAs: []xfrm.SAID{{SPI: 20, Dst: peer}, {SPI: 21, Dst: first}}}}
+	r.facts.Found.Connections = map[string]*state.Observation{"c": {Policy: true, Peers: []state.Peering{{Name: "c", Local: first, Peer: peer}}}}
+}
+
+// run surveys each second, carries out all actions, and lists them.
+func (r *rig) run(d time.Duration) (did []string) {
+	for began := r.now; r.now.Sub(began) < d; r.now = r.now.Add(time.Second) {
+		r.facts.Survey++
+		r.facts.Time, r.facts.Roster = r.now, state.NewRoster([]whack.Connection{r.conn})
+		r.last = r.planner.Plan(Intent{Entries: []state.Entry{r.entry}}, r.facts, r.now)
+		r.facts.News = News{}
+		for _, a := range r.last.Actions {
+			did = append(did, fmt.Sprintf("%s after %v", a.Op, r.now.Sub(began)))
+			r.planner.Took(a, r.now, r.refusal)
+		}
+	}
+	return did
+}
+
+func (r *rig) want(when string, did []string, want ...string) {
+	r.t.Helper()
+	if !slices.Equal(did, want) {
+		r.t.Errorf("%s: have %q; want %q", when, did, want)
+	}
+}
+
+func TestARefusedActionIsRepeatedLessAndLess(t *testing.T) {
+	r := newRig(t, "4.10")
+	r.entry.Route, r.refusal = state.Yes, errors.New("route already in use")
+	r.want("refused", r.run(time.Minute), "route after 0s", "route after 5s", "route after 15s", "route after 35s")
+	if lack := r.last.Lacks["c"]; !errors.Is(lack.Refusal, r.refusal) {
+		t.Errorf("meanwhile it lacks %+v", lack)
+	}
+	if hourly := len(r.run(time.Hour)); hourly > 14 {
+		t.Errorf("%d more tries in an hour", hourly)
+	}
+}
+
+func TestWithoutRepairsAnUnmetIntentIsOnlyShown(t *testing.T) {
+	r := newRig(t, "4.10")
+	r.planner.options.Repair, r.entry.Route = false, state.Yes
+	r.want("not routed", r.run(time.Hour))
+	if len(r.last.Lacks) != 1 || !r.last.Next.IsZero() {
+		t.Errorf("have %+v", r.last)
+	}
+}
+
+func TestAConnectionIsRoutedAndStartedWhenItsAddressComes(t *testing.T) {
+	r := newRig(t, "4.10")
+	r.entry.Route, r.entry.Up, r.conn.Unoriented = state.Yes, state.Yes, true
+	r.want("without the address", r.run(time.Hour))
+	r.conn.Unoriented = false
+	r.want("with it", r.run(time.Second), "route after 0s", "initiate after 0s")
+	r.conn.Routed, r.conn.Up, r.facts.States = true, true, []whack.State{{Serial: 1, Name: "c", Phase: "STATE_V2_PARENT_I1", Retransmitting: true}}
+	r.want("while pluto retries by itself", r.run(time.Hour))
+}
+
+func TestOnlyLibreswan4IsRemindedOfAConnectionThatItHasForgotten(t *testing.T) {
+	for name, tt := range map[string]struct {
+		version libreswan.Version
+		givesUp bool
+		want    []string
+	}{
+		"4.10":                    {"4.10", false, []string{"initiate after 6m0s"}},
+		"4.10 with keyingtries=1": {"4.10", true, nil},
+		"5.2, which revives it":   {"5.2", false, nil},
+	} {
+		r := newRig(t, tt.version)
+		r.entry.Up, r.conn.Up, r.conn.GivesUp = state.Yes, true, tt.givesUp
+		r.want(name, r.run(forgottenAfter+time.Second), tt.want...)
+	}
+}
+
+func TestAChildSAWithoutItsIKESAIsNegotiatedAgain(t *testing.T) {
+	r := newRig(t, "4.10")
+	r.entry.Up, r.conn.Up = state.Yes, true
+	r.establish()
+	r.want("orphaned", r.run(time.Second), "down after 0s")
+	r.conn.Up, r.facts.States, r.facts.Found = false, nil, state.Findings{}
+	r.want("taken down", r.run(time.Second), "initiate after 0s")
+}
+
+// Pluto may have a tunnel with no policy of its own, as when two connections share a selector.
+func TestOnlyAPolicyThatWasRemovedIsRepaired(t *testing.T) {
+	r := newRig(t, "5.2")
+	r.establish()
+	r.facts.Found.Drift = []state.Drift{{Name: "c", Kind: "policy"}}
+	r.want("never seen", r.run(time.Hour))
+	r.facts.Found.Removed = map[string]bool{"c": true}
+	r.want("flushed", r.run(time.Second), "down after 0s")
+}
+
+func TestATemplateIsInitiatedTowardsItsTargetsAndItsLastPeers(t *testing.T) {
+	r := newRig(t, "4.10")
+	r.planner, r.facts = New(r.planner.options), Facts{}
+	r.conn.Remote.Host = netip.Addr{}
+	r.entry.Up, r.entry.Targets, r.entry.Peers = state.Yes, []netip.Addr{peer}, []netip.Addr{late}
+	r.want("in a recovery", r.run(time.Hour), "initiate after 0s", "initiate after 0s")
+	if !r.last.Owed["c"] {
+		t.Error("the target is no longer owed")
+	}
+}

@@ -1,0 +1,41 @@
+package converge
+
+import (
+	"slices"
+
+	"pluto-supervisor/health"
+	"pluto-supervisor/internal/whack"
+)
+
+// driftVariant is that of the down and the unroute which make pluto let go of what the kernel no longer has.
+const driftVariant = 1
+
+// planDrift is for a connection whose SAs or policies another process has removed. Pluto still believes in them, so it must be made
+// to let go of them first. The lower rungs then route and initiate the connection again, while its guard keeps the selector closed.
+func (r *round) planDrift(s subject) {
+	name := s.entry.Name
+	drift, drifted := r.drift[name]
+	// A policy that we have never seen may be one that pluto doesn't mean to have. And an old SA is not missed beside a newer one.
+	proven := r.facts.Found.Removed[name] || drift.Kind == "sa" && !r.isUp(name, s.conn.Remote.Host)
+	if !drifted || !proven {
+		return
+	}
+	key := step{op: health.ActionUnroute, variant: driftVariant}
+	if slices.ContainsFunc(r.states[name], func(s whack.State) bool { return len(s.SAs) > 0 }) {
+		key.op = health.ActionDown
+	}
+	// Whack can't tell the instances of a template apart, and we could not call all of their peers again.
+	if s.conn.Template() && (key.op == health.ActionDown || !s.conn.Opportunistic) {
+		return
+	}
+	a := s.ladder.begin(key, cause{"the kernel lacks " + drift.Missing, true}, r.now)
+	r.take(s, key, a, Action{restarts: key.op == health.ActionDown || s.conn.Up})
+}
+
+// restartAfter has a connection initiated again that we have taken down ourselves.
+func (l *ladder) restartAfter(action Action) {
+	if action.restarts {
+		l.toStart = cause{action.Reason, true}
+		delete(l.attempts, step{op: health.ActionInitiate})
+	}
+}

@@ -1,0 +1,206 @@
+package converge
+
+import (
+	"cmp"
+	"net/netip"
+	"slices"
+	"time"
+
+	"pluto-supervisor/health"
+	"pluto-supervisor/internal/whack"
+	"pluto-supervisor/state"
+)
+
+// This file brings up the connections that were up, or are meant to be, and that pluto is not at work on.
+// Nobody else would: a bridge hides the trap, and a peer that still sees ESP has no reason to.
+
+const (
+	// declarerFirst is how long a client that has just declared an inherited tunnel gets to initiate it itself.
+	declarerFirst = 2 * time.Second
+	// Suspicion is how long after an initiate the end of pluto may be its doing.
+	Suspicion = 5 * time.Second
+)
+
+// An initiate is one that is due, before it has its place in the order.
+type initiate struct {
+	action  Action
+	strikes int
+}
+
+// noteUnworkable marks a connection for which pluto can't have a wish to be up: pluto is new, or lacks the connection or its address.
+func (r *round) noteUnworkable(s subject) {
+	e, l := s.entry, s.ladder
+	unworkable := !s.loaded || s.conn.Unoriented
+	switch {
+	case e.Idle() || e.TakenDown() || !s.loaded && r.facts.Roster.Loaded(e.Name):
+		l.toStart = cause{}
+	case r.isNew && r.facts.Survey == 1 && (len(e.Peers) > 0 || e.WantsUp()):
+		l.toStart = recovery
+	case l.toStart == cause{} && e.WantsUp() && !r.intent.Unread && (unworkable || r.isNew && r.facts.News.Listened && !s.conn.Up):
+		l.toStart = cause{"it is meant to be up, and has been without its address", true}
+	}
+	if l.toStart != (cause{}) && unworkable {
+		r.plan.Owed[e.Name] = true
+	}
+}
+
+// initiateStep has a peer only for a template: any other connection has but one.
+func initiateStep(c whack.Connection, peer netip.Addr) step {
+	if !c.Template() {
+		peer = netip.Addr{}
+	}
+	return step{op: health.ActionInitiate, addr: peer}
+}
+
+func (r *round) planInitiates(s subject) {
+	e, c := s.entry, s.conn
+	// A peer can ask for a lease only as the initiator.
+	if c.Shunt || c.Leases || c.Group || e.TakenDown() {
+		s.ladder.toStart = cause{}
+		return
+	}
+	r.beginStart(s)
+	kept := r.beginForKept(s)
+	r.beginForDropped(s)
+	for key, a := range s.ladder.attempts {
+		if key.op == health.ActionInitiate && a.open {
+			k, isKept := kept[key]
+			r.continueInitiate(s, key, a, k, isKept)
+		}
+	}
+}
+
+// beginStart opens the initiates of a connection that has become workable.
+func (r *round) beginStart(s subject) {
+	e, c, why := s.entry, s.conn, s.ladder.toStart
+	s.ladder.toStart = cause{}
+	if why == (cause{}) || c.Opportunistic {
+		return
+	}
+	var peers []netip.Addr
+	if !why.repair {
+		peers = e.Peers
+	}
+	startedByPluto := c.Up && e.Up != state.Yes
+	switch {
+	case c.Template():
+		peers = slices.Concat(peers, e.Targets)
+	case len(peers) == 0 && !startedByPluto:
+		peers = []netip.Addr{c.Remote.Host}
+	}
+	for _, peer := range peers {
+		s.ladder.begin(initiateStep(c, peer), why, r.now.Add(state.Stagger(e.Role, c.Local.Host, peer)))
+	}
+}
+
+// beginForKept opens an initiate for each kept tunnel that the connection fits, and returns those tunnels.
+func (r *round) beginForKept(s subject) map[step]state.Kept {
+	var kept map[step]state.Kept
+	for _, k := range r.kept[s.entry.Name] {
+		if !k.Claimed || k.Draining || s.conn.Template() && !k.Peer.IsValid() {
+			continue
+		}
+		if kept == nil {
+			kept = map[step]state.Kept{}
+		}
+		key := initiateStep(s.conn, k.Peer)
+		kept[key] = k
+		s.ladder.begin(key, recovery, r.now.Add(declarerFirst+state.Stagger("", s.conn.Local.Host, peerOf(s.conn, key))))
+	}
+	return kept
+}
+
+func peerOf(c whack.Connection, key step) netip.Addr { return cmp.Or(key.addr, c.Remote.Host) }
+
+// isUp reports whether the connection has a working tunnel: with that peer, if one is given.
+func (r *round) isUp(name string, peer netip.Addr) bool {
+	o := r.facts.Found.Connections[name]
+	return o != nil && !r.facts.Found.Removed[name] &&
+		slices.ContainsFunc(o.Peers, func(up state.Peering) bool { return !peer.IsValid() || up.Peer == peer })
+}
+
+// isBusy reports whether pluto is negotiating for the step, or has finished since the kernel was read.
+func (r *round) isBusy(name string, key step) bool {
+	return slices.ContainsFunc(r.states[name], func(s whack.State) bool {
+		justUp := len(s.SAs) > 0 && (!key.addr.IsValid() || s.SAs[0].Dst == key.addr)
+		// The listing doesn't say which instance an exchange is for, and a template with many peers nearly always has one under way.
+		return justUp || !s.Settled() && !key.addr.IsValid()
+	})
+}
+
+// continueInitiate lets an open initiate lapse once it has done its work, and otherwise offers it when it is due.
+func (r *round) continueInitiate(s subject, key step, a *attempt, kept state.Kept, isKept bool) {
+	e, c := s.entry, s.conn
+	told := a.tries > 0 && a.tried.Compare(r.facts.Time) <= 0 && (a.refusal == nil || c.Up)
+	passingPeer := c.Template() && !slices.Contains(e.Targets, key.addr)
+	switch {
+	case key.variant == forgottenVariant && !r.isForgotten(s), r.isUp(e.Name, key.addr):
+		return
+	case passingPeer && !isKept && (c.Opportunistic || a.tries > 0 && !r.now.Before(a.due)):
+		return // the peer of a template may well have left for good
+	}
+	// Once pluto has been told, its own rules take it from there. But a kept tunnel hides the traffic that would make it try again.
+	a.done = told && !isKept && !passingPeer && key.variant != forgottenVariant
+	r.plan.Owed[e.Name] = true
+	if !r.isDue(a) {
+		return
+	}
+	if r.isBusy(e.Name, key) || r.intent.Deaf {
+		r.postpone(a)
+		return
+	}
+	action := a.describe(s, key, Action{Addr: peerOf(c, key)})
+	if c.Opportunistic {
+		action.Traffic = kept.Selector
+	}
+	r.initiates = append(r.initiates, initiate{action, e.Strikes})
+}
+
+func (r *round) postpone(a *attempt) {
+	a.due = r.now.Add(time.Second << min(a.tries, 5))
+	r.plan.Next = sooner(r.plan.Next, a.due)
+}
+
+// orderInitiates puts one peer's connections back to back, since INITIAL_CONTACT costs the siblings.
+// Those that may be what kills pluto go last, and one by one, so that the blame falls on the right one.
+func (r *round) orderInitiates() {
+	slices.SortFunc(r.initiates, func(a, b initiate) int {
+		return cmp.Or(cmp.Compare(a.strikes, b.strikes), a.action.Addr.Compare(b.action.Addr), cmp.Compare(a.action.Name, b.action.Name))
+	})
+	othersInDoubt := len(r.planner.Suspects(r.facts.Time)) > 0
+	for _, i := range r.initiates {
+		if i.strikes > 0 && othersInDoubt {
+			r.postpone(r.planner.ladders[i.action.Name].attempts[i.action.step])
+			continue
+		}
+		r.plan.Actions = append(r.plan.Actions, i.action)
+		othersInDoubt = true
+	}
+}
+
+// Owes reports whether we have undertaken to bring a connection up.
+func (p *Planner) Owes(name string) bool {
+	l := p.ladders[name]
+	if l == nil {
+		return false
+	}
+	for key, a := range l.attempts {
+		if key.op == health.ActionInitiate && a.open {
+			return true
+		}
+	}
+	return l.toStart != cause{}
+}
+
+// Suspects names the connections that we initiated just before pluto was last heard, and that are not up yet.
+func (p *Planner) Suspects(heard time.Time) (names []string) {
+	for name, l := range p.ladders {
+		for key, a := range l.attempts {
+			if key.op == health.ActionInitiate && a.open && a.tries > 0 && heard.Sub(a.tried) < Suspicion {
+				names = append(names, name)
+				break
+			}
+		}
+	}
+	return names
+}

@@ -1,0 +1,172 @@
+package converge
+
+import (
+	"time"
+
+	"pluto-supervisor/health"
+	"pluto-supervisor/internal/libreswan"
+	"pluto-supervisor/state"
+)
+
+// This file has the lowest rungs: pluto has each connection in its last definition, and routed if it is meant to be.
+
+var recovery = cause{reason: "the last pluto had it so"}
+
+// planDefinition reports whether the connection that pluto has, if it has one, is the one to keep.
+//
+// Only a pluto that no client has spoken to yet has its connections deleted or loaded from the ledger. Later on, a difference
+// may be the work of a request that we could not read, and undoing that would be working against its client.
+func (r *round) planDefinition(s subject) (settled bool) {
+	e := s.entry
+	if e.Deleted {
+		if s.loaded && r.loading() {
+			r.takeOnce(s, health.ActionDelete, recovery)
+		}
+		return false
+	}
+	if len(e.Requests) == 0 {
+		r.planReread(s)
+		return true
+	}
+	key := step{op: health.ActionLoad}
+	a := s.ladder.opened(key)
+	present := r.facts.Roster.Loaded(e.Name)
+	usable := e.Build == r.options.Build && !e.SetAside()
+	if a == nil && usable && r.loading() && (!present || e.Overrides(r.options.Config)) {
+		a = s.ladder.begin(key, recovery, r.now)
+	}
+	if a == nil || present && !r.loading() {
+		return true
+	}
+	untried := a.tries == 0
+	// Unlike addconn's, whack's add doesn't replace a connection of the same name.
+	if untried && s.loaded && e.Origin == state.FromWhack {
+		r.takeOnce(s, health.ActionDelete, recovery)
+	}
+	r.take(s, key, a, Action{Requests: e.Requests})
+	if !present {
+		r.plan.Lacks[e.Name] = Lack{Op: health.ActionLoad, Refusal: a.refusal}
+	}
+	return !untried
+}
+
+// takeOnce plans an action that is not repeated, whatever comes of it.
+func (r *round) takeOnce(s subject, op health.Action, why cause) {
+	key := step{op: op}
+	a := s.ladder.begin(key, why, r.now)
+	a.done = a.tries > 0
+	r.take(s, key, a, Action{})
+}
+
+// rereads is the record of reading a connection from the config again.
+type rereads struct {
+	count int
+	last  time.Time
+	// awaySince is since when its local address has been away.
+	awaySince time.Time
+}
+
+func (rr *rereads) note(action Action, now time.Time) {
+	if action.Requests == nil {
+		rr.count, rr.last = rr.count+1, now
+	}
+}
+
+// planReread is for a connection of the config that doesn't work. Its definition may depend on the host, as left=%defaultroute does,
+// so it is read again whenever the host's addresses or default routes have changed. Pluto gets it only if it has come out differently.
+func (r *round) planReread(s subject) {
+	// Pluto rides out a short loss of its address with its SAs, which a new definition would end.
+	const ridesOut = 30 * time.Second
+	e, rr := s.entry, &s.ladder.rereads
+	missing := !r.facts.Roster.Loaded(e.Name)
+	if r.loading() || e.Auto == "" || e.Idle() {
+		return
+	}
+	away := s.loaded && !s.conn.Unoriented && r.facts.Host.lacks(s.conn.Local.Host)
+	if !away {
+		rr.awaySince = time.Time{}
+	} else if rr.awaySince.IsZero() {
+		rr.awaySince = r.now
+	}
+	if !missing && !s.conn.Unoriented && !away {
+		*rr = rereads{}
+		return
+	}
+	if !missing && r.facts.Host.Changes == 0 {
+		return
+	}
+	// On a host whose addresses change all the time, each reading waits longer than the last.
+	notBefore := rr.last.Add(min(time.Second<<min(rr.count, 10)/4, ridesOut))
+	if away {
+		notBefore = later(notBefore, rr.awaySince.Add(ridesOut))
+	}
+	why := cause{"the host's addresses have changed, and it has none of its own", true}
+	if missing {
+		why.reason = "the config asks for it, and pluto lacks it"
+	}
+	key := step{op: health.ActionLoad, variant: r.facts.Host.Changes}
+	a := s.ladder.begin(key, why, notBefore)
+	a.once = !missing // a name that doesn't resolve may do so later, with no change on this host
+	r.take(s, key, a, Action{})
+	if missing {
+		r.plan.Lacks[e.Name] = Lack{Op: health.ActionLoad, Refusal: a.refusal}
+	}
+}
+
+// planUndoing takes back what auto= has done to a connection that was just loaded, where a client has asked for the opposite.
+func (r *round) planUndoing(s subject) {
+	e, c := s.entry, s.conn
+	if !r.loading() && !s.ladder.justLoaded {
+		return
+	}
+	s.ladder.justLoaded = r.loading()
+	if c.Up && (e.Fenced || e.TakenDown()) {
+		r.takeOnce(s, health.ActionDown, recovery)
+	}
+	// Libreswan 5 would route it as soon as its address comes.
+	routedLater := c.Unoriented && e.Auto == libreswan.AutoRoute
+	if (c.Routed || routedLater) && (e.Fenced || e.Route == state.No) && r.loading() {
+		r.takeOnce(s, health.ActionUnroute, recovery)
+	}
+}
+
+func (r *round) planRoute(s subject) {
+	e, c := s.entry, s.conn
+	// Pluto lists these as unrouted whatever they were told, or has no selector to route them with.
+	unlisted := c.Group || c.Template() && !c.Opportunistic
+	key := step{op: health.ActionRoute}
+	a := s.ladder.opened(key)
+	asked := e.Route == state.Yes || e.WantsRoute() && !unlisted
+	// A trap that pluto had put by itself is brought back by a recovery, and is pluto's own affair from then on.
+	inherited := e.Trapped && (r.loading() || a != nil)
+	if !asked && !inherited || c.Routed {
+		return
+	}
+	switch {
+	case a != nil:
+	case r.loading():
+		a = s.ladder.begin(key, recovery, r.now)
+	case r.intent.Unread:
+		return
+	case !unlisted || c.Unoriented:
+		a = s.ladder.begin(key, cause{"it is meant to be routed, and is not", true}, r.now)
+	default:
+		return
+	}
+	a.once = unlisted
+	lack := Lack{Op: health.ActionRoute, Refusal: a.refusal}
+	switch {
+	case c.Unoriented:
+		lack = Lack{Op: health.ActionRoute, WaitsFor: "a local address"}
+		a.done = false
+		r.hold(a)
+	case r.intent.Deaf && !r.loading():
+		lack = Lack{Op: health.ActionRoute, WaitsFor: "pluto to listen"}
+		r.hold(a)
+	default:
+		r.take(s, key, a, Action{})
+	}
+	if !a.done {
+		r.plan.Lacks[e.Name] = lack
+	}
+}

@@ -1,0 +1,108 @@
+package report
+
+import (
+	"cmp"
+	"time"
+
+	"pluto-supervisor/health"
+	"pluto-supervisor/internal/gate"
+	"pluto-supervisor/internal/whack"
+	"pluto-supervisor/state"
+	"pluto-supervisor/supervisor/converge"
+)
+
+// A connection is all that is known of one.
+type connection struct {
+	entry    state.Entry
+	conn     whack.Connection
+	observed state.Observation
+	// surveyed is set if the last survey came after its declaration, and outdated if it is recorded for another build of Libreswan.
+	surveyed, loaded, outdated bool
+	// bridged and closed tell of what is kept for it.
+	bridged, closed   bool
+	negotiating, owed bool
+	wedged            time.Time
+	unanswered        gate.Unanswered
+	lack              converge.Lack
+	refusal           error
+}
+
+// describe gives the connection's line of the status, but for its bytes.
+func (c *connection) describe() health.Connection {
+	e := c.entry
+	line := health.Connection{Name: health.Text(e.Name), Origin: string(e.Origin), Wanted: c.isWanted()}
+	if !c.unanswered.Since.IsZero() {
+		line.Request, line.Since = c.unanswered.Request.Ops.String(), c.unanswered.Since
+	}
+	line.State, line.Detail = c.state()
+	if !c.wedged.IsZero() {
+		line.Since = cmp.Or(line.Since, c.wedged)
+	}
+	switch {
+	case line.Detail != "":
+	case !c.surveyed:
+		line.Detail = "waiting for pluto"
+	case c.lack.Op != "":
+		line.Detail = c.describeLack()
+	case c.conn.Unoriented:
+		line.Detail = "waiting for a local address"
+	case c.refusal != nil:
+		line.Detail = c.refusal.Error()
+	}
+	// That traffic flows on old SAs matters most.
+	if c.bridged && c.wedged.IsZero() && !e.Fenced {
+		line.State = health.Bridged
+	}
+	return line
+}
+
+func (c *connection) isWanted() bool {
+	e := c.entry
+	if e.Idle() || c.conn.Shunt {
+		return false
+	}
+	if c.conn.Template() {
+		return c.owed || len(e.Targets) > 0
+	}
+	return c.owed || e.WantsUp() || c.conn.Up && e.Up != state.No
+}
+
+func (c *connection) state() (_ health.ConnectionState, detail string) {
+	// A standby host may lack an address of its config for good. A client's route, though, has worked before.
+	routeFails := c.lack.Op == health.ActionRoute && (c.lack.Refusal != nil || c.conn.Unoriented && c.entry.Route == state.Yes)
+	switch {
+	case c.entry.Fenced:
+		return health.Fenced, "another process deleted its policies"
+	case c.entry.SetAside():
+		return health.Stuck, "set aside: pluto ended each time that it was replayed"
+	case c.surveyed && !c.loaded && c.outdated:
+		return health.Stuck, "not loaded: it can't be encoded for this build of Libreswan; declare it again"
+	case c.surveyed && !c.loaded && c.lack.Refusal == nil:
+		return health.Stuck, "not loaded: pluto did not take it; see its log"
+	case c.surveyed && (!c.loaded || routeFails):
+		return health.Stuck, c.describeLack()
+	case !c.wedged.IsZero():
+		return health.Stuck, "its exchange has no timer"
+	case len(c.observed.Peers) > 0 && !c.bridged:
+		return health.Up, ""
+	case c.negotiating:
+		return health.Negotiating, ""
+	case c.observed.Policy || c.closed:
+		return health.Routed, ""
+	}
+	return health.Loaded, ""
+}
+
+func (c *connection) describeLack() string {
+	text := "not routed"
+	if c.lack.Op == health.ActionLoad {
+		text = "not loaded"
+	}
+	if c.lack.WaitsFor != "" {
+		return text + ": waiting for " + c.lack.WaitsFor
+	}
+	if c.lack.Refusal != nil {
+		return text + ": " + c.lack.Refusal.Error()
+	}
+	return text
+}

@@ -1,0 +1,162 @@
+package session
+
+import (
+	"context"
+	"fmt"
+	"time"
+
+	"pluto-supervisor/health"
+	"pluto-supervisor/internal/wait"
+	"pluto-supervisor/internal/whack"
+	"pluto-supervisor/supervisor/converge"
+)
+
+// longestTurn is how long we keep clients waiting with actions that can wait themselves.
+const longestTurn = 250 * time.Millisecond
+
+// carryOut takes the plan's actions for one turn at the gate. With holdInitiates, it leaves those for later.
+// It reports whether the same facts would serve for more initiates, and when to survey again at the latest.
+func (s *Session) carryOut(ctx context.Context, plan converge.Plan, holdInitiates bool) (more bool, due time.Time) {
+	if len(plan.Actions) == 0 {
+		return false, plan.Next
+	}
+	began, onBridge := time.Now(), bridged(s.config.Store.Keeper)
+	var rereads []converge.Action
+	for _, a := range plan.Actions {
+		switch {
+		case ctx.Err() != nil:
+		case a.Op == health.ActionLoad && a.Requests == nil:
+			rereads = append(rereads, a)
+		case a.Op == health.ActionInitiate && holdInitiates:
+		case time.Since(began) > longestTurn && a.Op != health.ActionRenegotiate:
+			more = more || a.Op == health.ActionInitiate
+		case a.Op == health.ActionInitiate:
+			holdInitiates = !s.initiate(ctx, a, onBridge[a.Name])
+		default:
+			s.take(ctx, a)
+			// After these, the states that the initiates were planned by are out of date.
+			holdInitiates = holdInitiates || a.Op == health.ActionRenegotiate || a.Op == health.ActionListen
+		}
+	}
+	s.rereadConfig(ctx, rereads)
+	// Only another survey shows what has come of the actions, and what is left.
+	return more, time.Now()
+}
+
+var announcements = map[health.Action]string{
+	health.ActionDelete: "deleting the connection", health.ActionLoad: "loading the connection", health.ActionListen: "telling pluto to listen",
+	health.ActionDown: "taking the connection down", health.ActionUnroute: "unrouting the connection", health.ActionRoute: "routing the connection",
+	health.ActionInitiate: "initiating the connection", health.ActionRekey: "rekeying", health.ActionDemote: "sending on the tunnel's other SA",
+	health.ActionRenegotiate: "negotiating all IKE SAs with the peer again", health.ActionRestart: "restarting pluto",
+}
+
+// announce comes before each action on a pluto that is ready.
+func (s *Session) announce(a converge.Action) {
+	fields := []any{"connection", a.Name, "reason", a.Reason}
+	switch {
+	case a.Repair:
+		s.config.Board.Metrics.Repaired(a.Op)
+		s.config.Log.Warn("repairing: "+announcements[a.Op], fields...)
+	case a.Op == health.ActionInitiate: // there is one for each tunnel, and pluto logs it
+		s.config.Log.Debug("recovering: "+announcements[a.Op], fields...)
+	default:
+		s.config.Log.Info("recovering: "+announcements[a.Op], fields...)
+	}
+}
+
+// take carries out any action but an initiate or a reading of the config.
+func (s *Session) take(ctx context.Context, a converge.Action) {
+	if a.Op == health.ActionListen {
+		s.listenIfHarmless(ctx, a)
+		return
+	}
+	s.announce(a)
+	var err error
+	switch a.Op {
+	case health.ActionRekey:
+		err = s.whack(ctx, "--name", a.Name, s.start.Build.Quirks.RekeyOption, "--asynchronous")
+	case health.ActionRenegotiate:
+		err = s.whack(ctx, "--crash", a.Addr.String())
+	case health.ActionDemote:
+		err = s.config.Store.Keeper.Demote(a.Child)
+	case health.ActionRestart:
+		s.start.Restart(a.Reason)
+	default:
+		if a.Op == health.ActionLoad {
+			s.start.Process.BeforeLoad()
+			defer s.start.Process.AfterLoad()
+		}
+		if err = s.runOne(ctx, a); err == nil {
+			return // which has told the planner of pluto's reply
+		}
+	}
+	if err != nil {
+		s.config.Log.Warn("an action has failed", "action", string(a.Op), "connection", a.Name, "error", err)
+	}
+	s.planner.Took(a, time.Now(), err)
+}
+
+func (s *Session) whack(ctx context.Context, args ...string) error {
+	ctx, cancel := context.WithTimeout(ctx, s.config.RequestTimeout)
+	defer cancel()
+	_, err := s.pluto.Whack(ctx, args...)
+	return err
+}
+
+// initiate reports whether the next initiate may follow, without a look at pluto's states.
+func (s *Session) initiate(ctx context.Context, a converge.Action, onBridge bool) bool {
+	s.announce(a)
+	s.pacer.begin()
+	tried := time.Now()
+	var reply whack.Reply
+	var err error
+	switch c, _ := s.facts.Roster.Get(a.Name); {
+	case c.Opportunistic:
+		err = s.whack(ctx, opportunisticInitiate(a)...)
+	case c.Template():
+		reply, err = s.pluto.Submit(ctx, s.protocol.Request(whack.Initiate, a.Name, a.Addr.String()))
+	default:
+		reply, err = s.submit(ctx, whack.Initiate, a.Name)
+	}
+	if err != nil {
+		s.planner.Took(a, tried, err)
+		return false
+	}
+	// Whatever else goes wrong leaves pluto trying by its own rules.
+	var refusal error
+	if reply.HasCode(whack.CodeNotListening) || reply.HasCode(whack.CodeUnknownName) {
+		refusal = reply.Err()
+	}
+	s.planner.Took(a, tried, refusal)
+	if !onBridge {
+		return wait.Sleep(ctx, leastPace)
+	}
+	return s.pacer.await(ctx, a.Addr)
+}
+
+// opportunisticInitiate gives whack's arguments for acting as if a packet had met the group's trap. Initiated by name,
+// the connection would ask the peer for its whole subnet.
+func opportunisticInitiate(a converge.Action) []string {
+	t := a.Traffic
+	args := []string{"--oppohere", t.Src.Addr().String(), "--oppothere", t.Dst.Addr().String(), "--asynchronous"}
+	if t.Proto != 0 {
+		args = append(args, "--oppoproto", fmt.Sprint(t.Proto), "--opposport", fmt.Sprint(t.SrcPort), "--oppodport", fmt.Sprint(t.DstPort))
+	}
+	return args
+}
+
+// listenIfHarmless looks once more. What was known is enough to hold back, but not to go ahead.
+func (s *Session) listenIfHarmless(ctx context.Context, a converge.Action) {
+	host := &s.facts.Host
+	listing, err := s.listAll(ctx)
+	s.readAddresses(true)
+	host.SecretsErr = s.start.Process.Secrets().Check()
+	if err != nil || !host.IsNew(a.Addr) || host.CheckListen(s.facts.Roster.Connections, listing.States) != nil {
+		return // the next survey finds the connection waiting, and says why
+	}
+	s.announce(a)
+	s.rosterStale = true
+	if _, err := s.submit(ctx, whack.Listen, ""); err == nil {
+		host.NoteListen()
+	}
+}

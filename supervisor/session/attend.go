@@ -1,0 +1,169 @@
+package session
+
+import (
+	"context"
+	"errors"
+	"math/rand/v2"
+	"slices"
+	"sync"
+	"time"
+
+	"pluto-supervisor/health"
+	"pluto-supervisor/internal/wait"
+	"pluto-supervisor/internal/whack"
+	"pluto-supervisor/state"
+	"pluto-supervisor/supervisor/converge"
+)
+
+const (
+	// A survey follows every change after a lull, and comes round anyway: more often while something is unsettled.
+	surveyLull   = 30 * time.Millisecond
+	surveyLatest = 2 * time.Second
+	// SurveyRestful is the time between two surveys of a pluto at rest.
+	SurveyRestful = 15 * time.Second
+)
+
+var errUpgraded = errors.New(`Libreswan's programs have changed since pluto started: run "pluto-supervisor restart", which keeps the traffic`) //nolint:staticcheck // a name
+
+// wedgePatience leaves time for people to see the wedge. It is random, since the peers of a wedged host tend to be wedged too.
+func wedgePatience() time.Duration { return 20*time.Second + rand.N(15*time.Second) }
+
+// Attend follows a pluto that is ready, until ctx ends.
+func (s *Session) Attend(ctx context.Context) {
+	var helpers sync.WaitGroup
+	defer helpers.Wait()
+	if s.config.WatchSecrets {
+		helpers.Go(func() { s.followSecrets(ctx) })
+	}
+	helpers.Go(func() { s.keepLedgerTidy(ctx) })
+	helpers.Go(func() {
+		if s.config.Installation.AwaitUpgrade(ctx, s.start.Build) {
+			s.config.Report.Problem(health.ProblemUpgrade, errUpgraded)
+		}
+	})
+	probation := probation{until: time.Now().Add(converge.Suspicion)}
+	for s.awaitChange(ctx, s.converge(ctx, &probation)) {
+	}
+}
+
+func (s *Session) followSecrets(ctx context.Context) {
+	secrets := s.start.Process.Secrets()
+	for secrets.AwaitChange(ctx) {
+		_ = s.config.Exclusive(ctx, func() error { return secrets.Reread(ctx) }) // a change that was not read comes round again
+		if s.config.Inbox.watchingHost.Load() {
+			s.config.Inbox.survey.Send() // an address may have been held back until the secrets were whole
+		}
+	}
+}
+
+// A schedule says when the next survey comes.
+type schedule struct {
+	// latest is the longest wait, and took is what the last survey needed.
+	latest, took time.Duration
+	// due is that of the plan's next action, or zero.
+	due time.Time
+}
+
+// converge surveys once, and carries out the plan.
+func (s *Session) converge(ctx context.Context, probation *probation) schedule {
+	s.config.Inbox.survey.Clear()
+	next, more := schedule{latest: surveyLatest}, false
+	var surveyed time.Time
+	_ = s.config.Exclusive(ctx, func() error { // a survey that fails is tried again after the longest wait
+		surveyed = time.Now()
+		s.start.Process.AfterLoad() // in case the request that BeforeLoad was for has failed
+		plan, err := s.survey(ctx)
+		next.took = time.Since(surveyed)
+		if err != nil {
+			return err
+		}
+		othersUnderWay := s.pacer.underWay(time.Now(), s.facts.States) && len(bridged(s.config.Store.Keeper)) > 0
+		more, next.due = s.carryOut(ctx, plan, othersUnderWay)
+		s.publish(plan)
+		if probation.review(s) && s.isAtRest() {
+			next.latest = SurveyRestful
+		}
+		// Surveys take pluto's time, so they get a twentieth of it at most, unless something asks for one.
+		next.latest = max(next.latest, 20*next.took)
+		return nil
+	})
+	// With many tunnels a survey takes longer than an exchange, so one serves for several turns of initiates. Clients go in between.
+	for more && time.Since(surveyed) < 10*next.took {
+		more = false
+		_ = s.config.Exclusive(ctx, func() error {
+			plan := s.plan()
+			plan.Actions = slices.DeleteFunc(plan.Actions, func(a converge.Action) bool { return a.Op != health.ActionInitiate })
+			more, _ = s.carryOut(ctx, plan, false)
+			return nil
+		})
+	}
+	return next
+}
+
+func (s *Session) isAtRest() bool {
+	negotiating := slices.ContainsFunc(s.facts.States, func(st whack.State) bool { return !st.Settled() })
+	return !s.facts.Found.Unsure && !s.config.Store.Keeper.Busy() && !negotiating
+}
+
+// awaitChange returns true when it is time for the next survey.
+func (s *Session) awaitChange(ctx context.Context, next schedule) bool {
+	latest, nudge := next.latest, s.config.Inbox.survey
+	if !next.due.IsZero() {
+		latest = min(latest, max(surveyLull, time.Until(next.due)))
+	}
+	select {
+	case <-ctx.Done():
+		return false
+	case <-time.After(latest):
+		return true
+	case <-nudge:
+	}
+	// Changes come in bursts, and one survey at the end of a burst will do.
+	for limit := time.Now().Add(max(time.Second, 20*next.took)); wait.Sleep(ctx, max(surveyLull, min(next.took, time.Second))); {
+		now := time.Now()
+		if actionIsDue := !next.due.IsZero() && now.After(next.due); len(nudge) == 0 || now.After(limit) || actionIsDue {
+			return true
+		}
+		nudge.Clear()
+	}
+	return false
+}
+
+// A probation is the time after which a pluto that still lives clears the connections of their strikes.
+type probation struct {
+	until time.Time
+	over  bool
+}
+
+// review reports whether the probation is over.
+func (p *probation) review(s *Session) bool {
+	if p.over || time.Now().Before(p.until) {
+		return p.over
+	}
+	suspects := s.planner.Suspects(s.start.Process.Heard())
+	s.config.Store.Ledger.Revise(func(e *state.Entry) bool {
+		if !e.SetAside() && !slices.Contains(suspects, e.Name) {
+			e.Strikes = 0
+		}
+		return true
+	})
+	p.over = len(suspects) == 0
+	return p.over
+}
+
+// Blame counts a strike against each connection that pluto was busy with for us when it came to grief. It comes after Attend has returned.
+// An initiate takes a while, so it counts only byItself, and not if pluto was killed from outside.
+func (s *Session) Blame(byItself bool) {
+	var suspects []string
+	if s.suspect != "" {
+		suspects = []string{s.suspect}
+	} else if byItself {
+		suspects = s.planner.Suspects(s.start.Process.Heard())
+	}
+	s.config.Store.Ledger.Update(suspects, func(e *state.Entry) {
+		e.Strikes++
+		if e.SetAside() {
+			s.config.Log.Error("pluto keeps ending over one connection; setting that aside until a client or a restart asks for it", "connection", e.Name)
+		}
+	})
+}

@@ -1,0 +1,184 @@
+package session
+
+import (
+	"cmp"
+	"context"
+	"errors"
+	"maps"
+	"slices"
+	"sync"
+	"time"
+
+	"pluto-supervisor/internal/pluto"
+	"pluto-supervisor/internal/wait"
+	"pluto-supervisor/internal/whack"
+	"pluto-supervisor/state"
+	"pluto-supervisor/supervisor/converge"
+)
+
+// This file keeps the ledger and pluto in step with the config files.
+
+// reconcileWithConfig comes once pluto has all definitions. It drops the entries that had no definition but the config's,
+// and that the config no longer asks for. And it enters the sections that the config does ask for, and that pluto lacks.
+func (s *Session) reconcileWithConfig() {
+	ledger, roster, autos := s.config.Store.Ledger, s.facts.Roster, s.start.Setup.Autos
+	if autos == nil {
+		return
+	}
+	var gone []string
+	for _, e := range ledger.Entries() {
+		section := state.Section(e.Name)
+		if len(e.Requests) > 0 || roster.Loaded(e.Name) {
+			continue
+		}
+		if parent, _ := ledger.Get(section); len(parent.Requests) > 0 && (e.Deleted || !roster.Loaded(section)) {
+			continue
+		}
+		if autos[section] == "" || !e.Deleted && roster.Loaded(section) {
+			gone = append(gone, e.Name)
+		}
+	}
+	// After a crash, a controller may have edited the file and be about to say so. What is kept then waits to be claimed.
+	s.config.Report.KernelError(s.config.Store.Forget(gone, ledger.Globals().Reload))
+	ledger.EnrolMissing(roster, s.autos())
+	s.facts.RosterSerial = ledger.Serial()
+}
+
+// A reading is a connection's add as addconn has read it from the config, and what pluto said to it.
+type reading struct {
+	add     []byte
+	refusal error
+}
+
+var errNoDefinition = errors.New("addconn makes nothing of its section; see pluto's log")
+
+// rereadConfig has addconn read the sections of connections that don't work, and gives pluto those that come out differently.
+func (s *Session) rereadConfig(ctx context.Context, actions []converge.Action) {
+	if len(actions) == 0 {
+		return
+	}
+	sections := map[string]bool{}
+	for _, a := range actions {
+		sections[state.Section(a.Name)] = true
+	}
+	// An edit takes effect when the operator says so, and not because an address has changed.
+	if s.start.Process.ConfigChanged() {
+		for _, a := range actions {
+			s.planner.Took(a, time.Now(), s.reread[a.Name].refusal)
+		}
+		return
+	}
+	definitions := readDefinitions(ctx, s.config.Installation, s.start.Build, s.start.Setup.Config, sections)
+	bySection := map[string][]string{}
+	for _, name := range slices.Sorted(maps.Keys(definitions)) {
+		bySection[state.Section(name)] = append(bySection[state.Section(name)], name)
+	}
+	for _, a := range actions {
+		names := bySection[state.Section(a.Name)]
+		if slices.Contains(names, a.Name) {
+			names = []string{a.Name}
+		}
+		var refusal error
+		if len(names) == 0 {
+			refusal = errNoDefinition
+		}
+		for _, name := range names {
+			refusal = cmp.Or(refusal, s.loadIfChanged(ctx, a, name, definitions[name]))
+		}
+		s.planner.Took(a, time.Now(), refusal)
+	}
+}
+
+// loadIfChanged returns pluto's refusal, also of an earlier time if the definition is the same as then.
+func (s *Session) loadIfChanged(ctx context.Context, a converge.Action, name string, requests [][]byte) error {
+	add := whack.Request{Ops: whack.Add, Name: name, Bytes: requests[0]}
+	c, loaded := s.facts.Roster.Get(a.Name)
+	if last, sent := s.reread[name]; sent && s.protocol.Same(last.add, add.Bytes) {
+		return last.refusal
+	}
+	if loaded && !s.facts.Host.Moves(c, add) {
+		return nil
+	}
+	s.announce(a)
+	s.start.Process.BeforeLoad()
+	defer s.start.Process.AfterLoad()
+	s.rosterStale = true
+	var refusal error
+	for _, data := range requests {
+		reply, err := s.pluto.Submit(ctx, whack.Request{Ops: add.Ops, Name: name, Bytes: data})
+		if err != nil {
+			return err
+		}
+		refusal, add.Ops = cmp.Or(refusal, reply.Err()), whack.Key
+	}
+	s.reread[name] = reading{requests[0], refusal}
+	return refusal
+}
+
+// keepLedgerTidy gathers the names of a second's requests, so that a config file is read once for all of them.
+func (s *Session) keepLedgerTidy(ctx context.Context) {
+	for wait.Sleep(ctx, wait.UntilPulse(time.Second)) {
+		if names := s.config.Inbox.untidy.take(); len(names) > 0 {
+			s.tidyLedger(ctx, names)
+		}
+	}
+}
+
+// tidyLedger compares the ledger with the config files. That keeps deleted connections from piling up, and
+// finds those that addconn read from a file that we can't see, which a restart must not take for removed.
+func (s *Session) tidyLedger(ctx context.Context, names map[string]bool) {
+	ledger, config := s.config.Store.Ledger, s.start.Setup.Config
+	files := map[string]map[string]bool{}
+	lacks := func(file, name string) bool {
+		if _, read := files[file]; !read {
+			sections, err := s.config.Installation.Sections(ctx, file)
+			if errors.Is(err, pluto.ErrNoConfig) {
+				sections = map[string]bool{}
+			} else if err != nil {
+				sections = nil // broken or half written, which tells nothing
+			}
+			files[file] = sections
+		}
+		return files[file] != nil && !files[file][state.Section(name)]
+	}
+	obsolete, elsewhere := map[string]bool{}, map[string]uint64{}
+	for name := range names {
+		for _, e := range ledger.Reach(name) {
+			parent, _ := ledger.Get(state.Section(e.Name))
+			if e.Deleted && len(parent.Requests) == 0 {
+				obsolete[e.Name] = lacks(config, e.Name)
+			} else if e.Origin == state.FromAddconn && len(e.Requests) > 0 && lacks(cmp.Or(e.Config, config), e.Name) {
+				elsewhere[e.Name] = e.Serial
+			}
+		}
+	}
+	if ctx.Err() == nil && len(files) > 0 {
+		ledger.Revise(func(e *state.Entry) bool {
+			e.Elsewhere = e.Elsewhere || elsewhere[e.Name] == e.Serial
+			return !e.Deleted || !obsolete[e.Name]
+		})
+	}
+}
+
+// A nameSet collects names for another goroutine.
+type nameSet struct {
+	mu    sync.Mutex
+	names map[string]bool
+}
+
+func (s *nameSet) add(name string) {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	if s.names == nil {
+		s.names = map[string]bool{}
+	}
+	s.names[name] = true
+}
+
+func (s *nameSet) take() map[string]bool {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	names := s.names
+	s.names = nil
+	return names
+}

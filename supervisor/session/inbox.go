@@ -1,0 +1,110 @@
+package session
+
+import (
+	"net/netip"
+	"sync"
+	"sync/atomic"
+	"time"
+
+	"pluto-supervisor/internal/wait"
+	"pluto-supervisor/internal/whack"
+	"pluto-supervisor/state"
+	"pluto-supervisor/supervisor/converge"
+)
+
+// An Inbox takes the news for whichever session there is. Any goroutine may call it, and none ever waits.
+type Inbox struct {
+	// Tend asks whoever retires what was kept to look at the kernel.
+	Tend wait.Nudge
+
+	survey wait.Nudge
+	// saAdded has the peers of new SAs, as far as it has room.
+	saAdded chan netip.Addr
+	// hostChanges counts the changes of addresses and default routes. They are worth a survey only while watchingHost is set.
+	hostChanges  atomic.Int64
+	watchingHost atomic.Bool
+	// untidy has the names whose entries are to be compared with the config files.
+	untidy nameSet
+
+	mu   sync.Mutex
+	news converge.News
+}
+
+// NewInbox makes an empty one.
+func NewInbox() *Inbox {
+	return &Inbox{Tend: wait.NewNudge(), survey: wait.NewNudge(), saAdded: make(chan netip.Addr, 16)}
+}
+
+// reset comes before each pluto's start.
+func (in *Inbox) reset() {
+	in.hostChanges.Store(0)
+	in.takeNews()
+}
+
+// KernelChanged says that some SA or policy has.
+func (in *Inbox) KernelChanged() {
+	in.Tend.Send()
+	in.survey.Send()
+}
+
+// SAAdded says that there is a new SA towards that peer.
+func (in *Inbox) SAAdded(peer netip.Addr) {
+	select {
+	case in.saAdded <- peer:
+	default:
+	}
+}
+
+// HostChanged says that the host's addresses or default routes may have.
+func (in *Inbox) HostChanged() {
+	in.hostChanges.Add(1)
+	if in.watchingHost.Load() {
+		in.survey.Send()
+	}
+}
+
+// Ignored names kept tunnels whose peers go on using the old SAs although there are new ones.
+func (in *Inbox) Ignored(peerings []state.Peering) {
+	in.tell(func(news *converge.News) { news.Ignored = append(news.Ignored, peerings...) })
+}
+
+func (in *Inbox) tell(add func(*converge.News)) {
+	in.mu.Lock()
+	defer in.mu.Unlock()
+	add(&in.news)
+	in.survey.Send()
+}
+
+func (in *Inbox) takeNews() (news converge.News) {
+	in.mu.Lock()
+	defer in.mu.Unlock()
+	news, in.news = in.news, converge.News{}
+	return news
+}
+
+// A logListener passes on what pluto's log tells.
+type logListener struct {
+	inbox  *Inbox
+	keeper *state.Keeper
+}
+
+func (l logListener) Established(e whack.Established) {
+	l.keeper.NoteEstablished(e)
+	l.inbox.Tend.Send()
+}
+
+func (l logListener) Installing(name string) {
+	l.keeper.NoteInstalling(name)
+	if name != "" {
+		l.inbox.Tend.Send()
+	}
+}
+
+func (l logListener) GivenUp(name string) {
+	l.inbox.tell(func(news *converge.News) {
+		if news.GivenUp == nil {
+			news.GivenUp = map[string]time.Time{}
+		}
+		news.GivenUp[name] = time.Now()
+	})
+}

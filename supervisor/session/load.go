@@ -1,0 +1,257 @@
+package session
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"maps"
+	"slices"
+	"time"
+
+	"pluto-supervisor/health"
+	"pluto-supervisor/internal/libreswan"
+	"pluto-supervisor/internal/wait"
+	"pluto-supervisor/internal/whack"
+	"pluto-supervisor/state"
+	"pluto-supervisor/supervisor/converge"
+)
+
+// Load brings a new pluto to the intent, but for initiating. No client may reach pluto or the ledger meanwhile.
+// It reports false if ctx ends first. A pluto that is dying ends that, and the probe sees to one that hangs.
+func (s *Session) Load(ctx context.Context) bool {
+	// A pluto that dies cuts the work short once, or twice if it is slow about it. More often, the cause is another.
+	const explainedByDeath = 2
+	for failures := 1; ; failures++ {
+		err := s.load(ctx)
+		if err == nil {
+			s.config.Report.Problem(health.ProblemReplay, s.settings.problem())
+			return true
+		}
+		s.config.Log.Debug("the replay was cut short", "error", err)
+		if failures > explainedByDeath && ctx.Err() == nil {
+			s.config.Report.Problem(health.ProblemReplay, fmt.Errorf("pluto runs, but can't be given its connections, which is tried again each second: %w", err))
+		}
+		if !wait.Sleep(ctx, time.Second) {
+			return false
+		}
+	}
+}
+
+func (s *Session) load(ctx context.Context) error {
+	ledger := s.config.Store.Ledger
+	globals := ledger.Globals()
+	for _, stage := range []func(context.Context) error{s.awaitConfig, s.replaySettings, s.loadDefinitions, s.loadWishes} {
+		if err := stage(ctx); err != nil {
+			return err
+		}
+	}
+	if globals.Deaf {
+		if _, err := s.submit(ctx, whack.Unlisten, ""); err != nil {
+			return err
+		}
+	}
+	if err := s.pluto.Probe(ctx); err != nil {
+		return err
+	}
+	if globals.Reload {
+		// An operator who has edited the config must find what it no longer covers gone when the restart returns.
+		if s.config.Store.Keeper.Busy() {
+			_, _ = s.survey(ctx) // the next one makes up for it
+		}
+		ledger.UpdateGlobals(func(g *state.Globals) { g.Reload = false })
+	}
+	s.config.Board.Update(func(f *health.Facts) { f.Deaf = globals.Deaf })
+	return nil
+}
+
+// submit sends a request of our own that takes no more than a name.
+func (s *Session) submit(ctx context.Context, op whack.Op, name string) (whack.Reply, error) {
+	return s.pluto.Submit(ctx, s.protocol.Request(op, name, ""))
+}
+
+// awaitConfig reads the roster of a pluto that has loaded its config and listens.
+func (s *Session) awaitConfig(ctx context.Context) error {
+	held, err := s.start.Process.AwaitConfig(ctx, s.config.Progress)
+	if err != nil {
+		return err
+	}
+	s.start.Setup.Autos = maps.Clone(s.start.Setup.Autos)
+	for section := range held { // the config may have been edited since we read it
+		if s.start.Setup.Autos == nil {
+			s.start.Setup.Autos = map[string]libreswan.Auto{}
+		}
+		s.start.Setup.Autos[section] = libreswan.AutoStart
+	}
+	listing, err := s.listAll(ctx)
+	if err != nil {
+		return err
+	}
+	var requests []whack.Request
+	if len(listing.Interfaces) == 0 { // its addconn has failed to tell it
+		requests = append(requests, s.protocol.Request(whack.Listen, "", ""))
+	}
+	requests = append(requests, startsForPluto(s.facts.Roster, held)...)
+	for _, r := range requests {
+		if _, err := s.pluto.Submit(ctx, r); err != nil {
+			return err
+		}
+	}
+	if len(requests) > 0 {
+		_, err = s.listAll(ctx)
+	}
+	return err
+}
+
+// startsForPluto picks the held requests of connections that the planner would not initiate, and leaves them to pluto's own rules.
+func startsForPluto(roster *state.Roster, held map[string]whack.Request) (requests []whack.Request) {
+	for _, c := range roster.Connections {
+		if c.Parsed && !c.Template() && !c.Shunt && !c.Leases {
+			continue
+		}
+		for _, name := range []string{c.Name, state.Section(c.Name)} {
+			if r, ok := held[name]; ok {
+				requests = append(requests, r)
+				delete(held, name)
+			}
+		}
+	}
+	return requests
+}
+
+// loadDefinitions gives pluto the connections of the ledger, and takes from it those that clients had deleted.
+func (s *Session) loadDefinitions(ctx context.Context) error {
+	actions := slices.DeleteFunc(s.plan().Actions, func(a converge.Action) bool { return a.Op != health.ActionDelete && a.Op != health.ActionLoad })
+	if len(actions) == 0 {
+		return nil
+	}
+	s.start.Process.BeforeLoad()
+	err := s.runAll(ctx, actions)
+	s.start.Process.AfterLoad()
+	if err != nil {
+		return err
+	}
+	// Listing a connection takes pluto nearly as long as loading it. Where the outcome is plain, that can wait until pluto is ready.
+	var added []string
+	for _, a := range actions {
+		reached := s.config.Store.Ledger.Reach(a.Name)
+		if a.Op != health.ActionLoad || len(reached) != 1 || reached[0].Origin != state.FromWhack || !s.replayed[a.Name].Added() {
+			_, err = s.listAll(ctx)
+			return err
+		}
+		added = append(added, a.Name)
+	}
+	s.facts.Roster = s.facts.Roster.With(added)
+	return nil
+}
+
+// loadWishes routes what is meant to be routed, and undoes what the config has done against clients' wishes.
+func (s *Session) loadWishes(ctx context.Context) error {
+	s.reconcileWithConfig()
+	actions := s.plan().Actions
+	// What is taken down must not come up first, so only routes can wait.
+	if len(actions) > 0 && !slices.ContainsFunc(actions, func(a converge.Action) bool { return a.Op != health.ActionRoute }) {
+		s.awaitCalm(ctx)
+	}
+	return s.runAll(ctx, actions)
+}
+
+// awaitCalm lets the exchanges end that pluto has begun by itself, for auto=start.
+func (s *Session) awaitCalm(ctx context.Context) {
+	for len(bridged(s.config.Store.Keeper)) > 0 {
+		began := time.Now()
+		listing, err := s.pluto.List(ctx, whack.ShowStates)
+		if err != nil || !s.pacer.underWay(time.Now(), listing.States) || !wait.Sleep(ctx, leastPace+min(time.Since(began), mostPace/10)) {
+			return
+		}
+	}
+}
+
+// runAll carries out actions that are plain requests. It fails if pluto can't be reached, and not if pluto refuses one.
+func (s *Session) runAll(ctx context.Context, actions []converge.Action) error {
+	// A dying pluto ends a reply like any other. Once one has died before it was ready, it is worth making sure after each
+	// action, to know over which. Pluto may answer a delete or a down only when the peer has, so those too go one by one.
+	goesAlone := func(a converge.Action) bool {
+		return s.start.AfterFailure || a.Op != health.ActionLoad && a.Op != health.ActionRoute
+	}
+	for len(actions) > 0 {
+		n := slices.IndexFunc(actions, goesAlone)
+		if n < 0 {
+			n = len(actions)
+		}
+		var err error
+		if n == 0 {
+			n, err = 1, s.runOne(ctx, actions[0])
+		} else {
+			err = s.runBatch(ctx, actions[:n])
+		}
+		if err != nil {
+			return err
+		}
+		actions = actions[n:]
+	}
+	return nil
+}
+
+var operations = map[health.Action]whack.Op{
+	health.ActionDelete: whack.Delete, health.ActionDown: whack.Down, health.ActionUnroute: whack.Unroute, health.ActionRoute: whack.Route,
+}
+
+func (s *Session) requestsFor(a converge.Action) []whack.Request {
+	if a.Op != health.ActionLoad {
+		return []whack.Request{s.protocol.Request(operations[a.Op], a.Name, "")}
+	}
+	requests := []whack.Request{{Ops: whack.Add, Name: a.Name, Bytes: a.Requests[0]}}
+	for _, key := range a.Requests[1:] {
+		requests = append(requests, whack.Request{Ops: whack.Key, Name: a.Name, Bytes: key})
+	}
+	return requests
+}
+
+func (s *Session) runBatch(ctx context.Context, actions []converge.Action) error {
+	var requests []whack.Request
+	var owners []converge.Action
+	for _, a := range actions {
+		for _, r := range s.requestsFor(a) {
+			requests, owners = append(requests, r), append(owners, a)
+		}
+	}
+	s.rosterStale = true
+	return s.pluto.DoAll(ctx, requests, func(i int, reply whack.Reply) { s.noteReply(owners[i], requests[i], reply) })
+}
+
+// runOne carries out one action. If pluto ends over it, its connection is to blame.
+func (s *Session) runOne(ctx context.Context, a converge.Action) error {
+	s.rosterStale = true
+	for _, r := range s.requestsFor(a) {
+		if s.start.AfterFailure || s.facts.Survey > 0 {
+			s.suspect = a.Name
+		}
+		reply, err := s.pluto.Submit(ctx, r)
+		if err == nil || errors.Is(err, whack.ErrUnsent) {
+			s.suspect = ""
+		}
+		if err != nil {
+			return err
+		}
+		s.noteReply(a, r, reply)
+	}
+	return nil
+}
+
+// noteReply takes in pluto's answer to one request of an action.
+func (s *Session) noteReply(a converge.Action, r whack.Request, reply whack.Reply) {
+	s.config.Progress()
+	refusal := reply.Err()
+	if r.Ops != whack.Key {
+		s.planner.Took(a, time.Now(), refusal)
+	}
+	switch {
+	case refusal == nil && r.Ops == whack.Add && a.Requests != nil:
+		s.replayed[r.Name] = reply
+	case refusal != nil:
+		s.config.Log.Warn("pluto rejects a request that an earlier one took", "request", r.String(), "error", refusal)
+	}
+	if refusal != nil && !r.Ops.Has(whack.Add|whack.Route) && s.refusals[r.Name] == nil {
+		s.refusals[r.Name] = fmt.Errorf("pluto refused the replay's %v: %w", r.Ops, refusal)
+	}
+}

@@ -1,0 +1,137 @@
+// Package session attends one pluto: it gathers the facts, runs the planner, carries out its actions, and follows what clients ask.
+//
+// Invariants:
+//   - Until Load has returned, the session has pluto to itself. From then on all that it knows belongs to whoever has the gate's turn.
+//   - It does nothing unasked but for the planner's actions, and a reread of secrets that have changed.
+package session
+
+import (
+	"context"
+	"net/netip"
+	"time"
+
+	"github.com/hashicorp/go-hclog"
+
+	"pluto-supervisor/health"
+	"pluto-supervisor/internal/libreswan"
+	"pluto-supervisor/internal/pluto"
+	"pluto-supervisor/internal/whack"
+	"pluto-supervisor/state"
+	"pluto-supervisor/supervisor/converge"
+	"pluto-supervisor/supervisor/report"
+)
+
+// Config is what all of a supervisor's sessions need.
+type Config struct {
+	Log          hclog.Logger
+	Store        state.Store
+	Board        *health.Board
+	Report       *report.Reporter
+	Installation pluto.Installation
+	Inbox        *Inbox
+	// Exclusive runs a function while no client's request is with pluto.
+	Exclusive func(context.Context, func() error) error
+	// Progress tells those who wait for pluto that its start is getting on.
+	Progress func()
+	// Addresses reads the host's addresses, with their devices. It is nil if we are not to act on them.
+	Addresses func() (map[netip.Addr]string, error)
+
+	Repair, WatchSecrets bool
+	// RequestTimeout limits a run of whack.
+	RequestTimeout time.Duration
+}
+
+// A Start is one pluto that answers, and how it came about.
+type Start struct {
+	Build   *pluto.Build
+	Setup   pluto.Setup
+	Process pluto.Process
+	// AfterFailure is set if the last pluto never became ready.
+	AfterFailure bool
+	// Restart ends this pluto, for a reason that no request can cure. LastRestart is when a session last did so.
+	Restart     func(reason string)
+	LastRestart time.Time
+}
+
+// A Session is the gate's for as long as its pluto is ready.
+type Session struct {
+	config   Config
+	start    Start
+	pluto    whack.Pluto
+	protocol *whack.Protocol
+	planner  *converge.Planner
+	pacer    pacer
+
+	// facts are the latest. Their roster is outdated while rosterStale is set.
+	facts       converge.Facts
+	rosterStale bool
+	settings    settings
+	// replayed has pluto's answer for each connection that a client has yet to declare again.
+	replayed map[string]whack.Reply
+	// refusals has what pluto said to requests of its recovery that are not repeated.
+	refusals map[string]error
+	// reread has the last definition that we have read from the config and sent, for each section.
+	reread map[string]reading
+	// suspect is the connection that pluto is loading or routing for us.
+	suspect string
+}
+
+// New makes the session of a pluto that has just started.
+func New(config Config, start Start) *Session {
+	protocol := start.Build.Protocol
+	options := converge.Options{
+		Quirks: start.Build.Quirks, Build: protocol.Build, Config: start.Setup.Config, LastRestart: start.LastRestart,
+		WedgePatience: wedgePatience(), Repair: config.Repair,
+	}
+	return &Session{
+		config: config, start: start, pluto: start.Process.Pluto(), protocol: protocol, planner: converge.New(options),
+		pacer: pacer{added: config.Inbox.saAdded}, replayed: map[string]whack.Reply{}, refusals: map[string]error{}, reread: map[string]reading{},
+	}
+}
+
+// Pluto implements gate.Session.
+func (s *Session) Pluto() whack.Pluto { return s.pluto }
+
+// Protocol implements gate.Session.
+func (s *Session) Protocol() *whack.Protocol { return s.protocol }
+
+// autos is what the config asks for, as far as that counts as intent.
+func (s *Session) autos() map[string]libreswan.Auto {
+	if !s.protocol.Calibrated() {
+		return nil // clients' requests pass unread, so we would never learn that one has overruled the config
+	}
+	return s.start.Setup.Autos
+}
+
+// plan runs the planner on the present intent and the latest facts.
+func (s *Session) plan() converge.Plan {
+	ledger := s.config.Store.Ledger
+	intent := converge.Intent{Entries: ledger.Entries(), Deaf: ledger.Globals().Deaf, Unread: !s.protocol.Calibrated()}
+	return s.planner.Plan(intent, s.facts, time.Now())
+}
+
+// bridged has the names of the connections whose traffic is on a bridge.
+func bridged(keeper *state.Keeper) map[string]bool {
+	names := map[string]bool{}
+	for _, k := range keeper.Kept() {
+		if k.Bridged {
+			names[k.Name] = true
+		}
+	}
+	return names
+}
+
+// Launch is how to start the next pluto. The start of each bridged connection is held back, for the session to initiate it in its turn.
+func Launch(config Config) pluto.Launch {
+	config.Inbox.reset()
+	launch := pluto.Launch{Log: logListener{config.Inbox, config.Store.Keeper}}
+	sections := map[string]bool{}
+	for name := range bridged(config.Store.Keeper) {
+		sections[name], sections[state.Section(name)] = true, true
+	}
+	if len(sections) > 0 {
+		// In a new pod the tunnels have no names yet, and any connection may claim one.
+		launch.HoldStart = func(section string) bool { return sections[section] || sections[""] }
+	}
+	return launch
+}

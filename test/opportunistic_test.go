@@ -1,0 +1,99 @@
+package test
+
+import (
+	"fmt"
+	"slices"
+	"strings"
+	"testing"
+	"time"
+
+	"pluto-supervisor/health"
+	"pluto-supervisor/test/lab"
+)
+
+const group = "private-or-clear"
+
+// joinGroup has the gateway try opportunistic encryption with everyone on its link.
+func (g *gateway) joinGroup(lines ...string) {
+	g.t.Helper()
+	g.Write("/etc/ipsec.d/policies/"+group, "192.0.2.0/24\n")
+	g.Write(configPath, section(group, slices.Concat([]string{
+		fmt.Sprint("left=", g.Addr), "right=%opportunisticgroup", "authby=null", "leftid=%null", "rightid=%null",
+		"negotiationshunt=hold", "failureshunt=passthrough", "auto=ondemand",
+	}, lines)...))
+}
+
+func TestAnOpportunisticTunnelOutlastsACrash(t *testing.T) {
+	eachVersion(t, func(t *testing.T, v lab.System) {
+		p := newPair(t, v)
+		p.a.joinGroup()
+		p.b.joinGroup()
+		p.start()
+		// One end calls first, so that the two don't cross.
+		first := p.Flow(p.a.At(p.a.Addr), p.b.At(p.b.Addr), rate)
+		first.OutOnly()
+		first.Begin().Pause(true)
+		flow := p.Flow(p.a.At(p.a.Addr), p.b.At(p.b.Addr), rate).Begin()
+		old := p.a.settled().SPIs()
+
+		p.a.crash()
+		p.a.awaitKernel("new SAs only", func(k lab.Kernel) bool {
+			return len(k.SAs) > 0 && !slices.ContainsFunc(k.SPIs(), func(spi string) bool { return slices.Contains(old, spi) })
+		})
+		p.a.await("converged")
+		// Bare pluto is dark from its start until the next packet has brought the tunnel back.
+		if loss := flow.Measure(); loss.Cleartext > 0 || loss.Dark > 3*darkLimit {
+			t.Errorf("the flow did not return in time: %v", loss)
+		}
+	})
+}
+
+// withPassShunt has a give up on a neighbour without IKE, and let its traffic pass for that long. It returns the shunt's selector.
+func withPassShunt(t *testing.T, v lab.System, lifetime time.Duration) (a *gateway, shunt string) {
+	t.Helper()
+	p := newPair(t, v)
+	p.a.setup(fmt.Sprintf("shuntlifetime=%.0fs", lifetime.Seconds()))
+	p.a.joinGroup("retransmit-timeout=1s", "keyingtries=1")
+	p.a.supervise("--claim-timeout", "2s")
+	flow := p.Flow(p.a.At(p.a.Addr), p.b.At(p.b.Addr), rate)
+	flow.OutOnly()
+	flow.BeginInTheClear().Pause(true)
+	wantText(t, p.a.whack("--shuntstatus"), "%pass")
+	return p.a, fmt.Sprintf("src %v/32 dst %v/32", p.a.Addr, p.b.Addr)
+}
+
+func TestAPassShuntEndsOnTimeAfterACrash(t *testing.T) {
+	// needs no ESP
+	eachVersion(t, func(t *testing.T, v lab.System) {
+		// Pluto itself looks for expired shunts only that often.
+		const lifetime, scan = 8 * time.Second, 20 * time.Second
+		g, shunt := withPassShunt(t, v, lifetime)
+
+		g.crash()
+		lab.Within(t, lifetime+scan, func() error {
+			if left := g.Kernel().Matching(shunt); !left.Empty() {
+				return fmt.Errorf("the shunt has outlived its time:\n%v", left)
+			}
+			return nil
+		})
+		g.awaitKernel("the group's trap", func(k lab.Kernel) bool { return !k.Matching("dst 192.0.2.0/24").Matching("tmpl").Empty() })
+		g.await("converged")
+	})
+}
+
+func TestAGroupGoesWholeAfterACrash(t *testing.T) {
+	// needs no ESP
+	eachVersion(t, func(t *testing.T, v lab.System) {
+		g, _ := withPassShunt(t, v, time.Hour)
+		g.crash()
+
+		g.whack("--name", group, "--delete")
+		g.awaitStatus("convergence, and nothing of the group", func(s health.Status) bool {
+			return s.Converged.OK && !slices.ContainsFunc(s.Connections, func(c health.Connection) bool { return strings.HasPrefix(c.Name, group) })
+		})
+		wantEmpty(t, g.Kernel().Matching("dst 192.0.2.0/24"))
+		// Bare pluto too leaves a shunt to its time when the group is deleted.
+		g.whack("--shutdown")
+		wantEmpty(t, g.Kernel())
+	})
+}

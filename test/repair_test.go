@@ -1,0 +1,127 @@
+package test
+
+import (
+	"fmt"
+	"regexp"
+	"slices"
+	"strings"
+	"testing"
+	"time"
+
+	"pluto-supervisor/health"
+	"pluto-supervisor/test/lab"
+)
+
+var repairCounter = regexp.MustCompile(`(?m)^pluto_supervisor_repairs_total\{action="([^"]+)"\} (\S+)$`)
+
+// repairs lists the actions whose counter is above zero.
+func (g *gateway) repairs() (actions []string) {
+	g.t.Helper()
+	counters := repairCounter.FindAllStringSubmatch(g.metrics(), -1)
+	if len(counters) == 0 {
+		g.t.Errorf("%s: the metrics have no counter of repairs", g.Name)
+	}
+	for _, counter := range counters {
+		if counter[2] != "0" {
+			actions = append(actions, counter[1])
+		}
+	}
+	return actions
+}
+
+// flushedUnderPluto has a routed connection "trap" and an idle cable, until another process flushes a's policies and SAs.
+func flushedUnderPluto(t *testing.T, v lab.System, flags ...string) (pair, *lab.Flow) {
+	t.Helper()
+	p := newPair(t, v)
+	p.a.Write(configPath, p.section("trap", p.subnets(1, "right=192.0.2.77", "auto=ondemand")...))
+	flow := p.start(flags...).connect(cable{})
+	flow.Pause(true)
+	p.a.awaitKernel("two guards", func(k lab.Kernel) bool { return len(k.Matching("priority 4294967294").Policies) == 2 })
+	p.a.flush()
+	return p, flow
+}
+
+func TestAFlushIsRepaired(t *testing.T) {
+	eachVersion(t, func(t *testing.T, v lab.System) {
+		p, flow := flushedUnderPluto(t, v)
+		p.a.awaitTrap("trap", p.b.Subnet(1))
+		p.a.awaitKernel("new SAs", func(k lab.Kernel) bool { return len(k.SAs) >= 2 })
+		p.a.awaitStatus("convergence, no drift and no fence", func(s health.Status) bool {
+			return s.Converged.OK && len(s.Drift) == 0 && connection(s, "trap").State == health.Routed && connection(s, cable{}.name()).State == health.Up
+		})
+		flow.Pause(false)
+		flow.Measure()
+		sealed(t, flow)
+
+		log := strings.Split(p.a.daemon.Output(), "\n")
+		for _, name := range []string{"trap", cable{}.name()} {
+			if !slices.ContainsFunc(log, func(line string) bool { return strings.Contains(line, "repairing") && strings.Contains(line, name) }) {
+				t.Errorf("the log doesn't tell of repairing %s", name)
+			}
+		}
+		if len(p.a.repairs()) == 0 {
+			t.Error("no repair was counted")
+		}
+	})
+}
+
+func TestNoRepairOnlyReportsAFlush(t *testing.T) {
+	eachVersion(t, func(t *testing.T, v lab.System) {
+		p, _ := flushedUnderPluto(t, v, "--no-repair")
+		p.a.awaitStatus("drift", func(s health.Status) bool { return len(s.Drift) > 0 })
+		lab.Throughout(t, 5*time.Second, func() error {
+			if s := p.a.status(); s.Converged.OK || len(s.Drift) == 0 {
+				return fmt.Errorf("converged: %v; drift: %v", s.Converged, s.Drift)
+			}
+			return nil
+		})
+		if actions := p.a.repairs(); len(actions) > 0 {
+			t.Errorf("these repairs were counted: %v", actions)
+		}
+		wantEmpty(t, p.a.Kernel().Matching("proto esp"))
+	})
+}
+
+// Libreswan 4 ends an IKE SA with the connection that made it, whatever other tunnels it carries or is negotiating.
+func TestDeletingAConnectionLeavesItsSiblingUp(t *testing.T) {
+	eachVersion(t, func(t *testing.T, v lab.System) {
+		for _, state := range []health.ConnectionState{health.Up, health.Negotiating} {
+			t.Run(string(state), func(t *testing.T) {
+				t.Parallel()
+				p := newPair(t, v).start()
+				owner, sibling := soakCable(0), soakCable(1)
+				sibling.add(p.b, p.a)
+				p.connect(owner).Pause(true)
+				lift := func() {}
+				if state == health.Negotiating {
+					lift = p.b.dropIKE("")
+				}
+				sibling.declare(p.a, p.b)
+				p.a.awaitState(sibling.name(), state)
+				if states := p.a.whack("--showstates"); strings.Count(states, "(established IKE SA)") != 1 || strings.Contains(states, "IKE_SA_INIT") {
+					t.Fatalf("the two don't share an IKE SA:\n%s", states)
+				}
+
+				p.a.whack("--name", owner.name(), "--delete")
+				lift()
+				// No traffic until then: a packet would spring the trap, and pluto would negotiate by itself.
+				p.a.awaitTunnel(sibling.name())
+				p.b.awaitTunnel(sibling.name())
+				p.a.await("converged")
+				p.flow(sibling.subnet)
+			})
+		}
+	})
+}
+
+// awaitTunnel waits until pluto has a Child SA for the connection, and an IKE SA.
+func (g *gateway) awaitTunnel(name string) {
+	g.t.Helper()
+	child := regexp.MustCompile(`"` + name + `".*established Child SA`)
+	lab.Eventually(g.t, func() error {
+		if states := g.whack("--showstates"); !child.MatchString(states) || !strings.Contains(states, "established IKE SA") {
+			return fmt.Errorf("%s: %s is not up:\n%s", g.Name, name, states)
+		}
+		return nil
+	})
+}
