@@ -158,7 +158,7 @@ func (b *bridger) site(s *site) []xfrm.SAID {
 		return nil
 	case s.live == nil && !inherited && (!record.excused || !record.guarded):
 		// Pluto removes SAs along with policies, and never the guard: with the SAs still there, it was someone else.
-		if record.guarded && slices.ContainsFunc(record.sas, b.view.has) {
+		if record.guarded && !record.excused && slices.ContainsFunc(record.sas, b.view.has) {
 			b.fenced = append(b.fenced, record.name)
 		}
 		delete(b.snap.sites, s.key)

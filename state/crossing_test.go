@@ -16,18 +16,18 @@ func TestWhatCountsAsACrossing(t *testing.T) {
 		want   []Crossing
 	}{
 		"two IKE SAs at once":      {func(*model, *Keeper, *whack.State) {}, []Crossing{{"a", 3}}},
-		"the peer uses the former": {func(m *model, _ *Keeper, _ *whack.State) { m.sa(earlier+1).Bytes++ }, []Crossing{{"a", 3}}},
-		"the peer uses the latter": {func(m *model, _ *Keeper, _ *whack.State) { m.sa(later+1).Bytes++ }, nil},
-		"the peer came back":       {func(m *model, _ *Keeper, _ *whack.State) { m.sa(earlier).Added -= crossingSeconds }, nil},
+		"the peer uses the former": {func(m *model, _ *Keeper, _ *whack.State) { m.SA(earlier+1).Bytes++ }, []Crossing{{"a", 3}}},
+		"the peer uses the latter": {func(m *model, _ *Keeper, _ *whack.State) { m.SA(later+1).Bytes++ }, nil},
+		"the peer came back":       {func(m *model, _ *Keeper, _ *whack.State) { m.SA(earlier).Added -= crossingSeconds }, nil},
 		"a rekey":                  {func(_ *model, _ *Keeper, s *whack.State) { s.Parent = 1 }, nil},
 		"IKEv1":                    {func(_ *model, _ *Keeper, s *whack.State) { s.Phase = "STATE_QUICK_R2" }, nil},
 		"ours ended last":          {func(_ *model, k *Keeper, _ *whack.State) { k.NoteEstablished(ours) }, nil},
 		"ours ended last, in the same second": {func(m *model, k *Keeper, _ *whack.State) {
-			m.sa(earlier).Added++
+			m.SA(earlier).Added++
 			k.NoteEstablished(ours)
 		}, []Crossing{{"a", 1}}},
 	} {
-		m := &model{budget: -1}
+		m := &model{}
 		k := newKeeper(m, "")
 		var states []whack.State
 		for i, spi := range []uint32{earlier, later} {
@@ -36,7 +36,7 @@ func TestWhatCountsAsACrossing(t *testing.T) {
 				{Dst: there, SPI: spi, Proto: 50}, {Dst: here, SPI: spi + 1, Proto: 50},
 			}})
 		}
-		m.sa(earlier).Added = m.sa(later).Added - 1
+		m.SA(earlier).Added = m.SA(later).Added - 1
 		c.change(m, k, &states[1])
 		roster := NewRoster([]whack.Connection{{Name: "a", Parsed: true, Local: whack.End{Host: here}, Remote: whack.End{Host: there}}})
 		found, err := k.Survey(func(bool) (*Roster, []whack.State, error) { return roster, states, nil }, func(string) Standing { return Standing{Known: true} })

@@ -1,6 +1,7 @@
 package state
 
 import (
+	"cmp"
 	"slices"
 
 	"pluto-supervisor/internal/whack"
@@ -23,9 +24,9 @@ func (s *surveyor) site(at *site) {
 // occupied is for a selector that has a policy, be it pluto's or not.
 func (s *surveyor) occupied(at *site, last siteRecord, recorded bool) {
 	record, ours := s.ownerOf(at)
-	if !ours && recorded && (at.bridge != nil || s.roster.Loaded(last.name)) {
+	if !ours && recorded && (at.bridge != nil || s.roster.Loaded(last.name) || last.expires != 0 || last.untagged) {
 		// Pluto's listing is newer than the dump, or an earlier pluto has left this policy behind.
-		record.name, record.unaccounted, ours = last.name, s.policiesAt(at), true
+		record, ours = siteRecord{name: last.name, expires: last.expires, untagged: last.untagged, unaccounted: s.policiesAt(at)}, true
 	}
 	if !ours {
 		if recorded {
@@ -33,9 +34,11 @@ func (s *surveyor) occupied(at *site, last siteRecord, recorded bool) {
 		}
 		return
 	}
-	if standing := s.standing(record.name); record.unaccounted != nil && standing.Pending && !standing.closed() && !isTunnel(*at.live) {
-		// The request that installed it was never answered, so it has no effect.
-		s.plan.add(append(deleteUnchangedAll(record.unaccounted), s.forget(at)...)...)
+	if s.isLeftOver(at, record) {
+		s.snap.sites[at.key] = siteRecord{name: record.name, guarded: protects(*at.live), untagged: true}
+		guarding := s.guardByIntent(at)
+		s.forgotten[at.key] = siteRecord{name: record.name, untagged: true}
+		s.plan.add(append(guarding, deleteUnchangedAll(record.unaccounted)...)...)
 		return
 	}
 	record.guarded = protects(*at.live)
@@ -48,6 +51,21 @@ func (s *surveyor) occupied(at *site, last siteRecord, recorded bool) {
 	} else if !record.guarded && at.guard != nil {
 		s.plan.add(deletePolicy{at.guard.Key})
 	}
+}
+
+// isLeftOver reports whether a policy of ours that pluto doesn't know of has no more use.
+func (s *surveyor) isLeftOver(at *site, record siteRecord) bool {
+	standing := s.standing(record.name)
+	switch {
+	case record.unaccounted == nil:
+		return false
+	case record.expires != 0:
+		return s.now.Unix() >= int64(record.expires)
+	case record.untagged:
+		return isTunnel(*at.live) || len(s.closedParts(at.key, record.name)) == 0 || !s.roster.owns(record.name, at.key)
+	}
+	// The request that installed it was never answered, so it has no effect.
+	return standing.Pending && !standing.closed() && !isTunnel(*at.live)
 }
 
 // ownerOf answers "is this ours?" for the policy at a selector, and if so, says whose it is.
@@ -95,22 +113,27 @@ func (s *surveyor) vacated(at *site, record siteRecord) {
 		s.plan.add(s.forget(at)...)
 		return
 	}
-	c, believed := s.roster.routedAt(at.key)
-	if believed && !c.Instance && !record.vacant {
+	c, routed := s.roster.routedAt(at.key)
+	if routed && !c.Instance && !record.vacant {
 		s.found.RosterInDoubt = true
 	}
-	if drifted := believed && (deletedByOther || record.excused || c.Shunt); !drifted {
+	listed := slices.ContainsFunc(record.sas, func(id xfrm.SAID) bool { return s.listed[id] && !s.condemned[id.SPI] })
+	if drifted := (routed || listed) && (deletedByOther || record.excused || c.Shunt); !drifted {
 		s.plan.add(s.guardByIntent(at)...)
 		return
 	}
 	// Until pluto has put the policy back, the loss stays known for what it is, and the selector stays closed.
-	s.snap.sites[at.key] = siteRecord{name: record.name, guarded: record.guarded, excused: true, vacant: true}
+	name := cmp.Or(c.Name, record.name)
+	s.snap.sites[at.key] = siteRecord{name: name, sas: record.sas, guarded: record.guarded, excused: true, vacant: true}
 	if record.guarded && at.guard == nil {
 		s.plan.add(put{guardFor(at.key)})
 	}
-	s.found.Removed[c.Name] = true
-	if !s.established[c.Name] { // if it is, its SAs show the drift
-		s.found.Drift = append(s.found.Drift, Drift{c.Name, "policy", "the policy from " + at.key.Selector.String()})
+	s.found.Removed[name] = true
+	for _, id := range record.sas {
+		s.stripped[s.view.sas[id].SAID] = true
+	}
+	if !listed { // if they are, the SAs show the drift
+		s.found.Drift = append(s.found.Drift, Drift{Name: name, Kind: "policy", Missing: "the policy from " + at.key.Selector.String(), Trap: true})
 	}
 }
 

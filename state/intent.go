@@ -25,12 +25,19 @@ func (e Entry) Overrides(config string) bool {
 	return e.Origin == FromWhack || e.Origin == FromAddconn && fromOtherFile
 }
 
+// Replayable reports whether a pluto of that build is to be given the entry's own definition.
+func (e Entry) Replayable(build string) bool {
+	return len(e.Requests) > 0 && e.Build == build && !e.SetAside()
+}
+
 // A Standing is a connection's intent, as far as its guards and what is kept for it depend on that.
 type Standing struct {
 	// Known is false for a connection that was deleted or never declared, and so is all else then.
 	Known, FromConfig bool
 	// Routed and Up are what it is meant to be. Both are false while it is Fenced.
 	Routed, Up, Fenced bool
+	// Automatic is set if its auto= has each new pluto do more than load it.
+	Automatic bool
 	// WasUp and Trapped are how it was last seen. TakenDown and Pending are as for an Entry.
 	WasUp, Trapped, TakenDown, Pending bool
 }
@@ -48,7 +55,7 @@ func (l *Ledger) Standing(name string) Standing {
 		return Standing{}
 	}
 	return Standing{
-		Known: true, FromConfig: e.Origin == FromConfig,
+		Known: true, FromConfig: e.Origin == FromConfig, Automatic: e.Auto == libreswan.AutoRoute || e.Auto == libreswan.AutoStart,
 		Routed: e.WantsRoute() && !e.Fenced, Up: e.WantsUp() && !e.Fenced, Fenced: e.Fenced,
 		WasUp: len(e.Peers) > 0 && !e.Fenced, Trapped: e.Trapped, TakenDown: e.TakenDown(), Pending: e.Pending,
 	}

@@ -35,11 +35,7 @@ func (s *surveyor) judge(k *kept, record *keptRecord) {
 			going = append(going, at)
 		}
 	}
-	if best != awaitsOwner {
-		record.waiting = time.Time{}
-	} else if record.waiting.IsZero() {
-		record.waiting = s.now
-	} else if s.now.Sub(record.waiting) >= s.claimTimeout {
+	if s.hasWaitedEnough(record, best == awaitsOwner) {
 		s.found.Unclaimed = append(s.found.Unclaimed, k.sites[0].key.Selector.String())
 		best = goes
 	}
@@ -59,6 +55,24 @@ func (s *surveyor) judge(k *kept, record *keptRecord) {
 		}
 	}
 	s.plan.add(changes...)
+}
+
+// judgeDraining is for a tunnel of which only the inbound side is left. That stays for as long as the peer sends on it,
+// but not for ever once the tunnel that replaced it has ended too.
+func (s *surveyor) judgeDraining(k *kept, record *keptRecord) {
+	if s.hasWaitedEnough(record, !s.established[record.name]) {
+		s.plan.add(record.discard(k)...)
+	}
+}
+
+// hasWaitedEnough reports whether something has been waiting for a connection at each survey since the claim timeout began.
+func (s *surveyor) hasWaitedEnough(record *keptRecord, waits bool) bool {
+	if !waits {
+		record.waiting = time.Time{}
+	} else if record.waiting.IsZero() {
+		record.waiting = s.now
+	}
+	return waits && s.now.Sub(record.waiting) >= s.claimTimeout
 }
 
 // claim finds the connection that fits what is kept, if one does.
@@ -113,8 +127,8 @@ func (s *surveyor) verdictOn(at *site, k *kept, record *keptRecord) verdict {
 	switch {
 	case c.Unoriented:
 		return stays
-	case k.tunnel && (!record.claimed || c.Opportunistic):
-		// Its connection has another peer now, or is one that would do without a peer that no longer answers.
+	case k.tunnel && (!record.claimed || c.Opportunistic && c.Routed):
+		// Its connection has another peer now, or is a group whose trap would find out that the peer no longer answers.
 		return awaitsOwner
 	case k.tunnel, standing.closed(), standing.Trapped:
 		return stays
@@ -124,10 +138,10 @@ func (s *surveyor) verdictOn(at *site, k *kept, record *keptRecord) verdict {
 	return awaitsOwner // the client that has declared the connection may be about to route it
 }
 
-// isShunted reports whether a client has put a passthrough or drop connection on a selector.
+// isShunted reports whether a client has put a passthrough or drop connection on a selector, or pluto an opportunistic shunt.
 func (s *surveyor) isShunted(at *site) bool {
 	c, routed := s.roster.routedAt(at.key)
-	return routed && c.Shunt && at.live != nil && !isTunnel(*at.live)
+	return (routed && c.Shunt || s.roster.hasBareShunt(at.key)) && at.live != nil && !isTunnel(*at.live)
 }
 
 // fitsKind reports whether a connection could have made what is kept: a passthrough only as a shunt of exactly that selector.

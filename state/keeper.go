@@ -247,7 +247,9 @@ func (k *Keeper) bridger() (*bridger, error) {
 	hints := k.takeNews().hints
 	v, err := k.look()
 	b := &bridger{clock: k.clock(), view: v, snap: k.snap, roster: k.roster, adopt: !k.config.OtherIKE(), moved: k.moved, condemned: k.condemned}
-	k.inferFlush(v)
+	if err == nil {
+		k.inferFlush(v)
+	}
 	b.placed = make(map[xfrm.SAID]bool, len(k.snap.sites))
 	for _, record := range k.snap.sites {
 		for _, id := range record.sas {
@@ -275,14 +277,31 @@ func (k *Keeper) bridger() (*bridger, error) {
 
 // Bridge makes a dead pluto's tunnels safe from the next one, and returns the connections that it finds fenced.
 func (k *Keeper) Bridge() (fenced []string, err error) {
+	// What the next pluto finds untagged counts as foreign from then on, so a kernel that can't be read is worth waiting for.
+	const tries, pause = 10, 500 * time.Millisecond
+	for try := 1; ; try++ {
+		fenced, err = k.tryBridge(try == tries)
+		if !errors.Is(err, errUnread) {
+			return fenced, err
+		}
+		time.Sleep(pause)
+	}
+}
+
+var errUnread = errors.New("the kernel can't be read")
+
+func (k *Keeper) tryBridge(last bool) (fenced []string, err error) {
 	k.mu.Lock()
 	defer k.mu.Unlock()
 	defer k.config.Kernel.TakeTurn()()
 	b, err := k.bridger()
-	if err == nil {
+	switch {
+	case err == nil:
 		b.run()
-	} else {
+	case last:
 		k.snap.keepUnseen()
+	default:
+		return nil, errUnread
 	}
 	k.outdated++
 	k.roster, k.drift, k.sighted = nil, nil, nil
@@ -297,7 +316,7 @@ func (k *Keeper) Bridge() (fenced []string, err error) {
 	if err != nil {
 		k.snap.excuseAll() // a guard may be missing because we could not put it
 		k.save()
-		return b.fenced, fmt.Errorf("%w: %w", ErrUnfinished, err)
+		return b.fenced, fmt.Errorf("the kernel has refused a part of the bridging, which is tried again: %w", err)
 	}
 	return b.fenced, k.takeStock(b.view, len(b.plan) > 0)
 }

@@ -31,11 +31,11 @@ func must(t fataler, err error) {
 // to the kernel, each tunnel sends on its own SAs and lets its answers in, and foreign state is as it was.
 func TestTrafficSurvivesAnyHistory(t *testing.T) {
 	rapid.Check(t, func(t *rapid.T) {
-		m := &model{budget: -1}
+		m := &model{}
 		foreign := conn{number: 99, priority: 7}
 		m.establish(&foreign, 77, 9900)
-		m.sas[0].Reqid = 16389
-		m.sas[0].Dst = there.Next()
+		m.SAs[0].Reqid = 16389
+		m.SAs[0].Dst = there.Next()
 		pristine, _ := m.Dump()
 
 		conns := make([]conn, rapid.IntRange(1, 4).Draw(t, "connections"))
@@ -44,7 +44,7 @@ func TestTrafficSurvivesAnyHistory(t *testing.T) {
 		establish := func(i int, reqid uint32) {
 			spi += 2
 			m.establish(&conns[i], reqid, spi)
-			m.sa(conns[i].in).Packets++
+			m.SA(conns[i].in).Packets++
 			owner[spi], up = i, append(up, conns[i])
 		}
 		for i := range conns {
@@ -53,21 +53,21 @@ func TestTrafficSurvivesAnyHistory(t *testing.T) {
 		}
 		check := func() {
 			for i, c := range conns {
-				if out := m.send(c.selector()); out <= cleartext || owner[out] != i || !m.accepts(c.selector(), c.in) {
-					t.Fatalf("connection %d sends on %d, and accepts: %v\n%v", i, out, m.accepts(c.selector(), c.in), m.policies)
+				if out := m.Send(c.selector()); out <= cleartext || owner[out] != i || !m.Accepts(c.selector(), c.in) {
+					t.Fatalf("connection %d sends on %d, and accepts: %v\n%v", i, out, m.Accepts(c.selector(), c.in), m.Policies)
 				}
 			}
 		}
-		m.after = check
+		m.After = check
 		k := newKeeper(m, "")
 		_, err := survey(k, conns, up)
 		must(t, err)
 
 		for range rapid.IntRange(1, 4).Draw(t, "crashes") {
 			if rapid.Bool().Draw(t, "the supervisor is killed too") {
-				m.budget = rapid.IntRange(0, 20).Draw(t, "changes before that")
+				m.refuseAfter(rapid.IntRange(0, 20).Draw(t, "changes before that"))
 				_, _ = k.Bridge()
-				k, m.budget = newKeeper(m, ""), -1
+				k, m.Before = newKeeper(m, ""), nil
 			}
 			_, err := k.Bridge()
 			must(t, err)
@@ -94,7 +94,7 @@ func TestTrafficSurvivesAnyHistory(t *testing.T) {
 				}
 			}
 		}
-		m.after = nil
+		m.After = nil
 		_, err = k.Teardown(false)
 		must(t, err)
 		if left, _ := m.Dump(); !reflect.DeepEqual(left, pristine) {
@@ -106,7 +106,7 @@ func TestTrafficSurvivesAnyHistory(t *testing.T) {
 // crashed is one tunnel whose pluto has just died.
 func crashed(t *testing.T, dir string, before func(*model)) (*model, *Keeper, conn) {
 	t.Helper()
-	m, c := &model{budget: -1}, conn{priority: 100}
+	m, c := &model{}, conn{priority: 100}
 	m.establish(&c, 16389, 100)
 	k := newKeeper(m, dir)
 	_, err := survey(k, []conn{c}, []conn{c})
@@ -152,9 +152,9 @@ func TestPacketsDecideTheHandover(t *testing.T) {
 				k.NoteEstablished(whack.Established{Name: c.name(), Initiator: tt.initiated, Out: c.out, In: c.in})
 				k.NoteInstalling(tt.installing)
 				tend(t, k, 0)
-				m.sa(tt.receivingOn).Packets++
-				if retry := tend(t, k, tt.wait); m.send(c.selector()) != tt.sendsOn || len(retry) != tt.retries {
-					t.Errorf("sends on %d, with %d retries", m.send(c.selector()), len(retry))
+				m.SA(tt.receivingOn).Packets++
+				if retry := tend(t, k, tt.wait); m.Send(c.selector()) != tt.sendsOn || len(retry) != tt.retries {
+					t.Errorf("sends on %d, with %d retries", m.Send(c.selector()), len(retry))
 				}
 			})
 		})
@@ -168,7 +168,7 @@ func TestAPeerThatNeverMovesIsAskedLessAndLess(t *testing.T) {
 		m.establish(&c, 16393, 200)
 		retries := 0
 		for range 3600 {
-			m.sa(old).Packets++
+			m.SA(old).Packets++
 			retries += len(tend(t, k, time.Second))
 		}
 		if retries != 11 {
@@ -183,9 +183,9 @@ func TestBridgeFollowsThePeerAfterARekey(t *testing.T) {
 	} {
 		m, _, c := crashed(t, "", func(m *model) {
 			m.establish(&conn{priority: 100}, 16389, 200)
-			m.sa(tt.receivingOn).Packets++
+			m.SA(tt.receivingOn).Packets++
 		})
-		if have := m.send(c.selector()); have != tt.sendsOn {
+		if have := m.Send(c.selector()); have != tt.sendsOn {
 			t.Errorf("%s: sends on %d", name, have)
 		}
 	}
@@ -193,21 +193,21 @@ func TestBridgeFollowsThePeerAfterARekey(t *testing.T) {
 
 func TestBridgeNeverOvertakesItsNeighbour(t *testing.T) {
 	m, _, c := crashed(t, "", func(m *model) {
-		pass := m.policies[1]
+		pass := m.Policies[1]
 		pass.Priority, pass.Templates, pass.Proto = 99, nil, 6
 		// Last, so that it would lose a tie.
 		defer func() {
-			m.after = func() {
-				m.policies = append(slices.DeleteFunc(m.policies, func(p xfrm.Policy) bool { return p.Proto == 6 }), pass)
+			m.After = func() {
+				m.Policies = append(slices.DeleteFunc(m.Policies, func(p xfrm.Policy) bool { return p.Proto == 6 }), pass)
 			}
 		}()
-		m.put(pass)
+		m.Place(pass)
 	})
 	m.route(c)
 	tcp, udp := c.selector(), c.selector()
 	tcp.Proto, udp.Proto = 6, 17
-	if m.send(tcp) != cleartext || m.send(udp) != c.out {
-		t.Errorf("TCP goes to %d and UDP to %d", m.send(tcp), m.send(udp))
+	if m.Send(tcp) != cleartext || m.Send(udp) != c.out {
+		t.Errorf("TCP goes to %d and UDP to %d", m.Send(tcp), m.Send(udp))
 	}
 }
 
@@ -217,14 +217,14 @@ func TestKeptSAsExpireAfterTheirBridge(t *testing.T) {
 		time.Sleep(10 * time.Minute)
 		_, err := k.Bridge()
 		must(t, err)
-		if sa, bridge := m.sa(c.out).Lifetime.HardAdd, m.lookup(xfrm.Out, c.selector()).Lifetime.HardAdd; sa != 3660 || bridge != 3598 {
+		if sa, bridge := m.SA(c.out).Lifetime.HardAdd, m.Lookup(xfrm.Out, c.selector()).Lifetime.HardAdd; sa != 3660 || bridge != 3598 {
 			t.Errorf("the SA's limit is %d s from its creation, and the bridge's %d s from the first crash", sa, bridge)
 		}
 	})
 }
 
 func TestOnlyAPolicyThatIsReallyGoneFences(t *testing.T) {
-	m, c := &model{budget: -1}, conn{priority: 100}
+	m, c := &model{}, conn{priority: 100}
 	m.establish(&c, 16389, 100)
 	k, key := newKeeper(m, ""), xfrm.Key{Selector: c.selector(), Dir: xfrm.Out}
 	for _, step := range []struct {
@@ -232,21 +232,21 @@ func TestOnlyAPolicyThatIsReallyGoneFences(t *testing.T) {
 		fenced int
 	}{
 		{func() {}, 0},
-		{func() { m.skip = key }, 0},
+		{func() { m.Skip = key }, 0},
 		{func() { _ = m.DeletePolicy(key) }, 1},
 	} {
 		step.fault()
-		if found, _ := survey(k, []conn{c}, []conn{c}); len(found.Fenced) != step.fenced || (m.send(c.selector()) == cleartext) != (step.fenced > 0) {
-			t.Fatalf("fenced: %v, with the policies %v", found.Fenced, m.policies)
+		if found, _ := survey(k, []conn{c}, []conn{c}); len(found.Fenced) != step.fenced || (m.Send(c.selector()) == cleartext) != (step.fenced > 0) {
+			t.Fatalf("fenced: %v, with the policies %v", found.Fenced, m.Policies)
 		}
 	}
 }
 
 // Pluto adds a tunnel's SAs one by one and then its policies, and can die after any of them.
 func TestAnSAWithoutItsPolicyDiesWithPluto(t *testing.T) {
-	m := &model{budget: -1}
+	m := &model{}
 	add := func(spi, reqid uint32, dst netip.Addr) {
-		m.sas = append(m.sas, xfrm.SA{SAID: xfrm.SAID{Dst: dst, SPI: spi, Proto: 50}, Src: here, Reqid: reqid, Mode: 1, Lifetime: xfrm.Unlimited})
+		m.SAs = append(m.SAs, xfrm.SA{SAID: xfrm.SAID{Dst: dst, SPI: spi, Proto: 50}, Src: here, Reqid: reqid, Mode: 1, Lifetime: xfrm.Unlimited})
 	}
 	const older, half, elsewhere, otherReqid, inUse = 200, 201, 202, 203, 204
 	add(older, 16393, there)
@@ -260,7 +260,7 @@ func TestAnSAWithoutItsPolicyDiesWithPluto(t *testing.T) {
 	_, err = k.Bridge()
 	must(t, err)
 	for _, spi := range []uint32{older, half, elsewhere, otherReqid, inUse} {
-		if gone := m.sa(spi).SPI == 0; gone != (spi == half) {
+		if gone := m.SA(spi).SPI == 0; gone != (spi == half) {
 			t.Errorf("SA %d: gone is %v", spi, gone)
 		}
 	}
@@ -280,12 +280,12 @@ func TestWhatPlutoPutsAfterTheDumpStays(t *testing.T) {
 		t.Run(name, func(t *testing.T) {
 			synctest.Test(t, func(t *testing.T) {
 				m, k, c := crashed(t, "", nil)
-				m.sas = nil
+				m.SAs = nil
 				tend(t, k, 0)
-				m.overtake = func() { m.establish(&c, 16393, 200) }
+				m.Overtake = func() { m.establish(&c, 16393, 200) }
 				must(t, remove(m, k, c))
-				if m.send(c.selector()) != c.out || !m.accepts(c.selector(), c.in) {
-					t.Errorf("the new tunnel is left with %v", m.policies)
+				if m.Send(c.selector()) != c.out || !m.Accepts(c.selector(), c.in) {
+					t.Errorf("the new tunnel is left with %v", m.Policies)
 				}
 			})
 		})
@@ -302,17 +302,17 @@ func TestPoliciesBesidePlutosAreNeverTouched(t *testing.T) {
 	for name, vary := range variants {
 		for _, usesSAs := range []bool{false, true} {
 			synctest.Test(t, func(t *testing.T) {
-				m, c := &model{budget: -1}, conn{priority: 100}
+				m, c := &model{}, conn{priority: 100}
 				m.establish(&c, 16389, 100)
-				foreign := m.policies[1]
+				foreign := m.Policies[1]
 				if vary(&foreign); !usesSAs {
 					foreign.Templates = nil
 				}
 				foreign.Priority = 7
-				m.put(foreign)
-				m.after = func() {
+				m.Place(foreign)
+				m.After = func() {
 					sameKey := func(p xfrm.Policy) bool { return withUser(p.Key, 0) != foreign.Key }
-					if have := slices.DeleteFunc(slices.Clone(m.policies), sameKey); !reflect.DeepEqual(have, []xfrm.Policy{foreign}) {
+					if have := slices.DeleteFunc(slices.Clone(m.Policies), sameKey); !reflect.DeepEqual(have, []xfrm.Policy{foreign}) {
 						t.Fatalf("another %s, using the SAs: %v; have %v", name, usesSAs, have)
 					}
 				}
@@ -328,8 +328,8 @@ func TestPoliciesBesidePlutosAreNeverTouched(t *testing.T) {
 				}
 				_, err = k.Teardown(false)
 				must(t, err)
-				if len(m.policies) != 1 || len(m.sas) != 0 {
-					t.Errorf("another %s: the teardown leaves %v", name, m.policies)
+				if len(m.Policies) != 1 || len(m.SAs) != 0 {
+					t.Errorf("another %s: the teardown leaves %v", name, m.Policies)
 				}
 			})
 		}
@@ -337,9 +337,10 @@ func TestPoliciesBesidePlutosAreNeverTouched(t *testing.T) {
 }
 
 func TestAnInboundPolicyOppositeATrapIsNeverTouched(t *testing.T) {
-	m, c := &model{budget: -1}, conn{priority: 100}
+	m, c := &model{}, conn{priority: 100}
 	foreign := c.policy(xfrm.In, xfrm.Template{Src: there, Dst: here, Proto: 50, Reqid: 7, Mode: 1})
-	m.put(foreign)
+	m.Place(foreign)
+	foreign = m.Policies[0] // with its time
 	m.route(c)
 	k := newKeeper(m, "")
 	_, err := survey(k, []conn{c}, nil)
@@ -348,8 +349,8 @@ func TestAnInboundPolicyOppositeATrapIsNeverTouched(t *testing.T) {
 	must(t, err)
 	_, err = k.Teardown(false)
 	must(t, err)
-	if !reflect.DeepEqual(m.policies, []xfrm.Policy{foreign}) {
-		t.Errorf("have %v", m.policies)
+	if !reflect.DeepEqual(m.Policies, []xfrm.Policy{foreign}) {
+		t.Errorf("have %v", m.Policies)
 	}
 }
 
@@ -388,7 +389,7 @@ func FuzzSnapshot(f *testing.F) {
 	f.Fuzz(func(t *testing.T, text []byte) {
 		dir := t.TempDir()
 		must(t, os.WriteFile(dir+"/snapshot", text, 0o600))
-		if m, _, c := crashed(t, dir, nil); m.send(c.selector()) == cleartext {
+		if m, _, c := crashed(t, dir, nil); m.Send(c.selector()) == cleartext {
 			t.Error("the tunnel leaks")
 		}
 	})

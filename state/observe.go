@@ -23,9 +23,9 @@ func (l *Ledger) Enrol(roster *Roster, autos map[string]libreswan.Auto) {
 				e.Origin, e.Route, e.Up, e.Deleted = parent.Origin, parent.Route, parent.Up, parent.Deleted
 			}
 		}
-		auto := e.autoIn(autos)
-		if !known || !slices.Equal(e.Aliases, c.Aliases) || e.Auto != auto {
-			e.Aliases, e.Auto = c.Aliases, auto
+		auto, shadows := e.autoIn(autos), e.Shadows || e.Origin == FromWhack && autos[e.Name] != ""
+		if !known || !slices.Equal(e.Aliases, c.Aliases) || e.Auto != auto || e.Shadows != shadows {
+			e.Aliases, e.Auto, e.Shadows = c.Aliases, auto, shadows
 			r.Put = append(r.Put, e)
 		}
 	}

@@ -145,10 +145,10 @@ func (r *retirer) narrow(k *kept) {
 	}
 }
 
-// drain removes the rest of a tunnel that has no outbound bridge, once it no longer receives.
+// drain removes the rest of a tunnel that has no outbound bridge, once it no longer receives, or nothing lets its packets in.
 func (r *retirer) drain(k *kept, p *progress) {
 	changes := deleteSAs(k.outSAs)
-	if r.now.Sub(p.received) > idleAfter {
+	if len(k.inBridges) == 0 || r.now.Sub(p.received) > idleAfter {
 		if len(k.sites) == 0 {
 			changes = append(changes, deleteStales(k.staleIn...)...)
 		}

@@ -89,6 +89,11 @@ func (r *Roster) at(key xfrm.Key) []whack.Connection {
 	return slices.DeleteFunc(slices.Clone(r.bySelector[outline(key).Selector]), func(c whack.Connection) bool { return !c.Owns(key) })
 }
 
+// owns reports whether the named connection's own policy has exactly that key.
+func (r *Roster) owns(name string, key xfrm.Key) bool {
+	return slices.ContainsFunc(r.at(key), func(c whack.Connection) bool { return c.Name == name })
+}
+
 // routedAt finds the connection that a trap or shunt belongs to.
 func (r *Roster) routedAt(key xfrm.Key) (whack.Connection, bool) {
 	for _, c := range r.at(key) {

@@ -40,6 +40,8 @@ type Drift struct {
 	Name string
 	// Kind is "sa" or "policy".
 	Kind, Missing string
+	// Trap is set if that is the policy of a connection without SAs there.
+	Trap bool
 }
 
 // Findings are what a survey brought out.
@@ -78,6 +80,8 @@ type surveyor struct {
 	// placed has the flows that a connection's own policy uses.
 	placed map[flow]bool
 	sas    map[flow][]xfrm.SAID
+	// stripped has the SAs whose policy another process has removed.
+	stripped map[xfrm.SAID]bool
 	// established has the connections for which pluto lists SAs.
 	established map[string]bool
 	// forgotten has the records that the survey has dropped from the snapshot.
@@ -87,7 +91,7 @@ type surveyor struct {
 func (s *surveyor) run(states []whack.State) {
 	s.found.Connections, s.found.Removed = map[string]*Observation{}, map[string]bool{}
 	s.listed, s.owners, s.sas = map[xfrm.SAID]bool{}, map[flow]string{}, map[flow][]xfrm.SAID{}
-	s.established, s.forgotten = map[string]bool{}, map[xfrm.Key]siteRecord{}
+	s.established, s.stripped, s.forgotten = map[string]bool{}, map[xfrm.SAID]bool{}, map[xfrm.Key]siteRecord{}
 	for _, st := range states {
 		s.state(st)
 	}
@@ -106,13 +110,15 @@ func (s *surveyor) run(states []whack.State) {
 		s.site(at)
 	}
 	for f, name := range s.owners {
-		if sa := s.view.sas[s.sas[f][0]]; !s.condemned[sa.SPI] && !s.observe(name).Policy {
-			s.found.Drift = append(s.found.Drift, Drift{name, "policy", fmt.Sprint("the outbound policy for ", sa.SAID)})
+		if sa := s.view.sas[s.sas[f][0]]; !s.condemned[sa.SPI] && (!s.observe(name).Policy || s.stripped[sa.SAID]) {
+			s.found.Drift = append(s.found.Drift, Drift{Name: name, Kind: "policy", Missing: fmt.Sprint("the outbound policy for ", sa.SAID)})
 		}
 	}
 	for id, record := range s.snap.kept {
 		if k := s.view.kept[id]; k != nil && len(k.sites) > 0 {
 			s.judge(k, record)
+		} else if k != nil {
+			s.judgeDraining(k, record)
 		}
 	}
 }
@@ -133,7 +139,7 @@ func (s *surveyor) state(st whack.State) {
 	for _, id := range st.SAs {
 		s.listed[id] = true
 		if !s.view.has(id) {
-			s.found.Drift, whole = append(s.found.Drift, Drift{st.Name, "sa", id.String()}), false
+			s.found.Drift, whole = append(s.found.Drift, Drift{Name: st.Name, Kind: "sa", Missing: id.String()}), false
 		}
 	}
 	out, ok := s.view.sas[st.SAs[0]]

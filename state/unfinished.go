@@ -3,6 +3,7 @@ package state
 import (
 	"errors"
 	"slices"
+	"time"
 
 	"pluto-supervisor/internal/xfrm"
 )
@@ -10,9 +11,18 @@ import (
 // This file is for a bridging that the kernel has refused in part. The snapshot then stands in for the tags that are missing,
 // as it does for a stock pluto's tunnels. So the old SAs stay ours, and are limited and retired like any others.
 
-// ErrUnfinished means that some of a dead pluto's objects have no tag. Only their age tells them from the next pluto's,
-// and the kernel counts that in whole seconds, so the next pluto must not start within a second.
-var ErrUnfinished = errors.New("the kernel has refused a part of the bridging, which is tried again")
+// UntilDistinct is how long the next pluto must wait. Only its age tells a policy without a tag from one that replaces it,
+// and the kernel counts that in whole seconds.
+func (k *Keeper) UntilDistinct() (wait time.Duration) {
+	k.mu.Lock()
+	defer k.mu.Unlock()
+	for _, record := range k.snap.kept {
+		for _, p := range record.presumed.Policies {
+			wait = max(wait, time.Until(time.Unix(int64(p.Added)+1, 0)))
+		}
+	}
+	return min(wait, time.Second) // the clock may have been set back
+}
 
 // A bridgedTunnel is a tunnel, its tag, and its outbound policy.
 type bridgedTunnel struct {
@@ -28,6 +38,9 @@ func (b *bridger) noteFailure(sequence int, undone []change) {
 		for _, c := range undone {
 			if orphan, ok := c.(deleteSA); ok {
 				b.snap.keepSAs(xfrm.Key{}, "", []xfrm.SAID{orphan.SAID})
+			}
+			if closure, ok := c.(put); ok {
+				b.snap.noteUntagged(closure.Key)
 			}
 		}
 		return
@@ -60,12 +73,20 @@ func (s *snapshot) keepSAs(key xfrm.Key, name string, sas []xfrm.SAID) {
 	}
 }
 
+func (s *snapshot) noteUntagged(key xfrm.Key) {
+	if record, recorded := s.sites[key]; recorded {
+		record.untagged = true
+		s.sites[key] = record
+	}
+}
+
 // keepUnseen is for when the kernel can't even be read.
 func (s *snapshot) keepUnseen() {
 	for key, record := range s.sites {
 		if len(record.sas) > 0 {
 			s.keepSAs(key, record.name, record.sas)
 		}
+		s.noteUntagged(key)
 	}
 }
 

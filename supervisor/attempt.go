@@ -67,7 +67,7 @@ func (a *attempt) run(ctx context.Context) {
 	defer a.end(nil)
 	setup, err := a.prepare(ctx)
 	if err == nil && a.reach(ctx, spawning) {
-		a.process, err = a.shared.Installation.Start(ctx, a.build, session.Launch(a.shared))
+		a.process, err = a.shared.Installation.Start(ctx, a.build, session.Launch(a.shared, a.build, setup))
 	}
 	if a.process == nil {
 		a.outcome = judge(context.Cause(ctx), nil)

@@ -2,7 +2,6 @@ package supervisor
 
 import (
 	"context"
-	"errors"
 	"fmt"
 	"os"
 	"time"
@@ -238,18 +237,15 @@ func (l *loop) noteRecovery(out outcome, delay time.Duration) {
 }
 
 // bridge makes the kernel safe for the next pluto, and returns how long that must wait at the least.
-func (l *loop) bridge() (delay time.Duration) {
+func (l *loop) bridge() time.Duration {
 	l.workOnKernel(func() {
 		fenced, err := l.shared.Store.Keeper.Bridge()
 		l.shared.Report.Problem(health.ProblemKernel, err)
 		l.shared.Report.Fence(fenced)
-		if errors.Is(err, state.ErrUnfinished) {
-			delay = time.Second
-		}
 	})
 	l.shared.Inbox.Tend.Send()
 	l.shared.Report.Publish()
-	return delay
+	return l.shared.Store.Keeper.UntilDistinct()
 }
 
 // restart is an operator's. It makes the config the truth again, and gives what was fenced or set aside another chance.

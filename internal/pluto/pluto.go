@@ -69,12 +69,29 @@ type Installation interface {
 	Encode(ctx context.Context, build *Build, args libreswan.Args) (whack.Request, error)
 }
 
+// A Treatment is how much pluto gets of what its config says about a connection. Each gives it less than the one before.
+type Treatment int
+
+// The treatments.
+const (
+	AsConfigured Treatment = iota
+	// HoldStart keeps auto= from initiating, and OnlyLoad from routing too.
+	HoldStart
+	OnlyLoad
+	Withhold
+)
+
 // A Launch is what Start needs.
 type Launch struct {
-	// HoldStart, if set, is asked about each section whose auto= makes pluto initiate. Pluto gets those for which it is true without that.
-	HoldStart func(section string) bool
-	Log       LogListener
+	// Treatments are by the name of a section or a connection. All get at least Others.
+	// They rest on a tap that may come too late for some requests, and on calibration.
+	Treatments map[string]Treatment
+	Others     Treatment
+	Log        LogListener
 }
+
+// Treatment is that of one name.
+func (l Launch) Treatment(name string) Treatment { return max(l.Treatments[name], l.Others) }
 
 // A LogListener hears what pluto's log tells and its listings don't. It must not block.
 type LogListener interface {

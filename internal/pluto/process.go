@@ -59,7 +59,7 @@ func (in *installation) Start(ctx context.Context, build *Build, launch Launch) 
 			if err != nil {
 				return
 			}
-			p.tap(ctx, launch.HoldStart)
+			p.tap(ctx, launch)
 			if p.preserve == PreserveRestore {
 				p.awaitFlush(ctx)
 			}

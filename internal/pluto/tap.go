@@ -52,26 +52,39 @@ func (h *heldStarts) closeTap() {
 // socketPath is the path by which we reach pluto. Where there is to be a tap, it is one that the tap leaves alone.
 // A pluto that blocks on its addconn needs the tap in any case, since the tap takes each reply whole before it passes it on.
 func socketPath(dir rundir.Dir, build *Build, launch Launch) string {
-	tapped := build.Protocol.Calibrated() && (launch.HoldStart != nil || build.Quirks.BlocksOnAddconn)
+	tapped := build.Protocol.Calibrated() && (launch.intervenes() || build.Quirks.BlocksOnAddconn)
 	if tapped && os.Symlink(filepath.Base(dir.PlutoSocket()), dir.DirectSocket()) == nil {
 		return dir.DirectSocket()
 	}
 	return dir.PlutoSocket()
 }
 
+func (l Launch) intervenes() bool {
+	return l.Others != AsConfigured || slices.ContainsFunc(slices.Collect(maps.Values(l.Treatments)), func(t Treatment) bool { return t != AsConfigured })
+}
+
+// treat returns what pluto gets of a request of its addconn, or nil for nothing.
+func (p *process) treat(r whack.Request, treatment Treatment) []byte {
+	protocol := p.client.Protocol
+	switch {
+	case r.Name == "" || r.Ops.Has(whack.Key):
+	case treatment == Withhold:
+		return nil
+	case treatment == OnlyLoad:
+		return protocol.OnlyLoading(r)
+	case treatment == HoldStart && protocol.Starts(r):
+		p.held.add(r)
+		return protocol.OnlyLoading(r)
+	}
+	return r.Bytes
+}
+
 // tap takes over a new pluto's socket as soon as that is there, which is well before pluto forks addconn.
-func (p *process) tap(ctx context.Context, holdStart func(section string) bool) {
+func (p *process) tap(ctx context.Context, launch Launch) {
 	if p.client.Socket != p.config.Dir.DirectSocket() {
 		return
 	}
-	filter := func(r whack.Request) []byte {
-		rest, starts := p.client.Protocol.WithoutStart(r)
-		if !starts || holdStart == nil || !holdStart(r.Name) {
-			return r.Bytes
-		}
-		p.held.add(r)
-		return rest
-	}
+	filter := func(r whack.Request) []byte { return p.treat(r, launch.Treatment(r.Name)) }
 	for began := time.Now(); ; {
 		tap, err := p.client.Tap(ctx, p.config.Dir.PlutoSocket(), filter)
 		if !errors.Is(err, fs.ErrNotExist) {

@@ -269,15 +269,21 @@ func (p *Protocol) RemoteHost(r Request) netip.Addr {
 	return netip.Addr{}
 }
 
-// WithoutStart reports whether a request of addconn's makes pluto initiate, and returns what is left of it without that.
-// 4.x's addconn asks separately, which leaves nil. 5.x's puts auto= in the add.
-func (p *Protocol) WithoutStart(r Request) (rest []byte, starts bool) {
-	if r.Ops.Has(Add) && slices.Contains(p.starts, r.Bytes[p.auto.at]) {
-		rest = bytes.Clone(r.Bytes)
-		rest[p.auto.at] = p.auto.value
-		return rest, true
+// Starts reports whether a request of addconn's makes pluto initiate. 4.x's addconn asks for that separately, and 5.x's puts auto= in the add.
+func (p *Protocol) Starts(r Request) bool {
+	return r.Ops.Has(Add) && slices.Contains(p.starts, r.Bytes[p.auto.at]) || r.Ops&^Async == Initiate
+}
+
+// OnlyLoading returns what is left of a request of addconn's without what auto= adds to loading, which may be nil.
+func (p *Protocol) OnlyLoading(r Request) []byte {
+	if !r.Ops.Has(Add) {
+		return nil
 	}
-	return nil, r.Ops&^Async == Initiate
+	rest := bytes.Clone(r.Bytes)
+	if p.starts != nil {
+		rest[p.auto.at] = p.auto.value
+	}
+	return rest
 }
 
 // Same reports whether two requests say the same.

@@ -76,6 +76,8 @@ type Action struct {
 	Addr netip.Addr
 	// Requests are the recorded ones of a load. Without them, the connection is to be read from the config again.
 	Requests [][]byte
+	// Unchanged is for whoever carries out such a reading to set, if pluto was not given the result.
+	Unchanged bool
 	// Traffic is what an opportunistic connection is initiated for.
 	Traffic xfrm.Selector
 	// Child is the Child SA to demote.
@@ -132,7 +134,7 @@ type round struct {
 	now     time.Time
 	// isNew is set if no plan has been made from these facts before.
 	isNew bool
-	// states and kept are those of the facts, and drift has their kinds of drift, all by connection.
+	// states and kept are those of the facts, and drift has some of their drift, a missing trap first, all by connection.
 	states map[string][]whack.State
 	kept   map[string][]state.Kept
 	drift  map[string]state.Drift
@@ -190,7 +192,9 @@ func (p *Planner) newRound(intent Intent, facts Facts, now time.Time) *round {
 		r.kept[k.Name] = append(r.kept[k.Name], k)
 	}
 	for _, d := range facts.Found.Drift {
-		r.drift[d.Name] = d
+		if !r.drift[d.Name].Trap {
+			r.drift[d.Name] = d
+		}
 	}
 	if p.options.Quirks.Wedges {
 		r.plan.Wedged = p.wedges.look(facts.Time, facts.States)

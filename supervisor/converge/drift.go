@@ -21,11 +21,12 @@ func (r *round) planDrift(s subject) {
 		return
 	}
 	key := step{op: health.ActionUnroute, variant: driftVariant}
-	if slices.ContainsFunc(r.states[name], func(s whack.State) bool { return len(s.SAs) > 0 }) {
+	established := slices.ContainsFunc(r.states[name], func(s whack.State) bool { return len(s.SAs) > 0 })
+	if established && !s.conn.Template() {
 		key.op = health.ActionDown
 	}
 	// Whack can't tell the instances of a template apart, and we could not call all of their peers again.
-	if s.conn.Template() && (key.op == health.ActionDown || !s.conn.Opportunistic) {
+	if s.conn.Template() && (!drift.Trap || !s.conn.Opportunistic) {
 		return
 	}
 	a := s.ladder.begin(key, cause{"the kernel lacks " + drift.Missing, true}, r.now)

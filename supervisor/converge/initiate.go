@@ -54,8 +54,10 @@ func initiateStep(c whack.Connection, peer netip.Addr) step {
 
 func (r *round) planInitiates(s subject) {
 	e, c := s.entry, s.conn
+	// A tunnel that the keeper leaves on its bridge is one that its peer has brought up since it was taken down.
+	down := e.TakenDown() && !slices.ContainsFunc(r.kept[e.Name], func(k state.Kept) bool { return k.Claimed && k.Bridged })
 	// A peer can ask for a lease only as the initiator.
-	if c.Shunt || c.Leases || c.Group || e.TakenDown() {
+	if c.Shunt || c.Leases || c.Group || down {
 		s.ladder.toStart = cause{}
 		return
 	}

@@ -165,7 +165,7 @@ func (p *Planner) Took(action Action, now time.Time, failure error) {
 	a.done = a.once && failure == nil
 	switch action.Op {
 	case health.ActionLoad:
-		l.justLoaded = failure == nil
+		l.justLoaded = failure == nil && !action.Unchanged
 		l.rereads.note(action, now)
 	case health.ActionDown, health.ActionUnroute:
 		l.restartAfter(action)

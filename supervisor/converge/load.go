@@ -10,7 +10,7 @@ import (
 
 // This file has the lowest rungs: pluto has each connection in its last definition, and routed if it is meant to be.
 
-var recovery = cause{reason: "the last pluto had it so"}
+var recovery = cause{reason: "that is what was last asked of it"}
 
 // planDefinition reports whether the connection that pluto has, if it has one, is the one to keep.
 //
@@ -20,7 +20,7 @@ func (r *round) planDefinition(s subject) (settled bool) {
 	e := s.entry
 	if e.Deleted {
 		if s.loaded && r.loading() {
-			r.takeOnce(s, health.ActionDelete, recovery)
+			r.takeOnce(s, health.ActionDelete, Action{})
 		}
 		return false
 	}
@@ -31,8 +31,7 @@ func (r *round) planDefinition(s subject) (settled bool) {
 	key := step{op: health.ActionLoad}
 	a := s.ladder.opened(key)
 	present := r.facts.Roster.Loaded(e.Name)
-	usable := e.Build == r.options.Build && !e.SetAside()
-	if a == nil && usable && r.loading() && (!present || e.Overrides(r.options.Config)) {
+	if a == nil && e.Replayable(r.options.Build) && r.loading() && (!present || e.Overrides(r.options.Config)) {
 		a = s.ladder.begin(key, recovery, r.now)
 	}
 	if a == nil || present && !r.loading() {
@@ -41,7 +40,7 @@ func (r *round) planDefinition(s subject) (settled bool) {
 	untried := a.tries == 0
 	// Unlike addconn's, whack's add doesn't replace a connection of the same name.
 	if untried && s.loaded && e.Origin == state.FromWhack {
-		r.takeOnce(s, health.ActionDelete, recovery)
+		r.takeOnce(s, health.ActionDelete, Action{})
 	}
 	r.take(s, key, a, Action{Requests: e.Requests})
 	if !present {
@@ -50,12 +49,12 @@ func (r *round) planDefinition(s subject) (settled bool) {
 	return !untried
 }
 
-// takeOnce plans an action that is not repeated, whatever comes of it.
-func (r *round) takeOnce(s subject, op health.Action, why cause) {
+// takeOnce plans an action of a recovery that is not repeated, whatever comes of it.
+func (r *round) takeOnce(s subject, op health.Action, action Action) {
 	key := step{op: op}
-	a := s.ladder.begin(key, why, r.now)
+	a := s.ladder.begin(key, recovery, r.now)
 	a.done = a.tries > 0
-	r.take(s, key, a, Action{})
+	r.take(s, key, a, action)
 }
 
 // rereads is the record of reading a connection from the config again.
@@ -119,14 +118,14 @@ func (r *round) planUndoing(s subject) {
 	if !r.loading() && !s.ladder.justLoaded {
 		return
 	}
-	s.ladder.justLoaded = r.loading()
+	s.ladder.justLoaded = false
 	if c.Up && (e.Fenced || e.TakenDown()) {
-		r.takeOnce(s, health.ActionDown, recovery)
+		r.takeOnce(s, health.ActionDown, Action{})
 	}
 	// Libreswan 5 would route it as soon as its address comes.
-	routedLater := c.Unoriented && e.Auto == libreswan.AutoRoute
-	if (c.Routed || routedLater) && (e.Fenced || e.Route == state.No) && r.loading() {
-		r.takeOnce(s, health.ActionUnroute, recovery)
+	routedLater := c.Unoriented && (e.Auto == libreswan.AutoRoute || e.Auto == libreswan.AutoStart)
+	if (c.Routed || routedLater) && (e.Fenced || e.Route == state.No) {
+		r.takeOnce(s, health.ActionUnroute, Action{restarts: e.WantsUp() && !r.loading()})
 	}
 }
 

@@ -64,6 +64,7 @@ func (s *Session) rereadConfig(ctx context.Context, actions []converge.Action) {
 	// An edit takes effect when the operator says so, and not because an address has changed.
 	if s.start.Process.ConfigChanged() {
 		for _, a := range actions {
+			a.Unchanged = true
 			s.planner.Took(a, time.Now(), s.reread[a.Name].refusal)
 		}
 		return
@@ -82,37 +83,44 @@ func (s *Session) rereadConfig(ctx context.Context, actions []converge.Action) {
 		if len(names) == 0 {
 			refusal = errNoDefinition
 		}
+		a.Unchanged = true
 		for _, name := range names {
-			refusal = cmp.Or(refusal, s.loadIfChanged(ctx, a, name, definitions[name]))
+			if s.hasChanged(a, name, definitions[name][0]) {
+				a.Unchanged = false
+				refusal = cmp.Or(refusal, s.loadAgain(ctx, a, name, definitions[name]))
+			}
+			refusal = cmp.Or(refusal, s.reread[name].refusal)
 		}
 		s.planner.Took(a, time.Now(), refusal)
 	}
 }
 
-// loadIfChanged returns pluto's refusal, also of an earlier time if the definition is the same as then.
-func (s *Session) loadIfChanged(ctx context.Context, a converge.Action, name string, requests [][]byte) error {
-	add := whack.Request{Ops: whack.Add, Name: name, Bytes: requests[0]}
+// hasChanged reports whether pluto should get an add that addconn has just read.
+func (s *Session) hasChanged(a converge.Action, name string, add []byte) bool {
+	if last, sent := s.reread[name]; sent && s.protocol.Same(last.add, add) {
+		return false
+	}
 	c, loaded := s.facts.Roster.Get(a.Name)
-	if last, sent := s.reread[name]; sent && s.protocol.Same(last.add, add.Bytes) {
-		return last.refusal
-	}
-	if loaded && !s.facts.Host.Moves(c, add) {
-		return nil
-	}
+	return !loaded || s.facts.Host.Moves(c, whack.Request{Bytes: add})
+}
+
+// loadAgain notes what pluto says to a definition. It fails if pluto can't be reached.
+func (s *Session) loadAgain(ctx context.Context, a converge.Action, name string, requests [][]byte) error {
 	s.announce(a)
 	s.start.Process.BeforeLoad()
 	defer s.start.Process.AfterLoad()
 	s.rosterStale = true
 	var refusal error
-	for _, data := range requests {
-		reply, err := s.pluto.Submit(ctx, whack.Request{Ops: add.Ops, Name: name, Bytes: data})
+	a.Name, a.Requests = name, requests
+	for _, r := range s.requestsFor(a) {
+		reply, err := s.pluto.Submit(ctx, r)
 		if err != nil {
 			return err
 		}
-		refusal, add.Ops = cmp.Or(refusal, reply.Err()), whack.Key
+		refusal = cmp.Or(refusal, reply.Err())
 	}
 	s.reread[name] = reading{requests[0], refusal}
-	return refusal
+	return nil
 }
 
 // keepLedgerTidy gathers the names of a second's requests, so that a config file is read once for all of them.

@@ -135,13 +135,29 @@ func (s *Session) loadDefinitions(ctx context.Context) error {
 	for _, a := range actions {
 		reached := s.config.Store.Ledger.Reach(a.Name)
 		if a.Op != health.ActionLoad || len(reached) != 1 || reached[0].Origin != state.FromWhack || !s.replayed[a.Name].Added() {
-			_, err = s.listAll(ctx)
-			return err
+			return s.listLoaded(ctx, actions)
 		}
 		added = append(added, a.Name)
 	}
 	s.facts.Roster = s.facts.Roster.With(added)
 	return nil
+}
+
+// listLoaded reads the roster after those actions. Pluto makes the connections of a policy group only when it listens,
+// which can't harm a pluto that has only just taken on the host's addresses.
+func (s *Session) listLoaded(ctx context.Context, actions []converge.Action) error {
+	_, err := s.listAll(ctx)
+	isGroup := func(a converge.Action) bool {
+		c, _ := s.facts.Roster.Get(a.Name)
+		return c.Group
+	}
+	if err != nil || !slices.ContainsFunc(actions, isGroup) {
+		return err
+	}
+	if _, err = s.submit(ctx, whack.Listen, ""); err == nil {
+		_, err = s.listAll(ctx)
+	}
+	return err
 }
 
 // loadWishes routes what is meant to be routed, and undoes what the config has done against clients' wishes.

@@ -107,6 +107,7 @@ func (s *Session) autos() map[string]libreswan.Auto {
 func (s *Session) plan() converge.Plan {
 	ledger := s.config.Store.Ledger
 	intent := converge.Intent{Entries: ledger.Entries(), Deaf: ledger.Globals().Deaf, Unread: !s.protocol.Calibrated()}
+	s.facts.Kept = s.config.Store.Keeper.Kept()
 	return s.planner.Plan(intent, s.facts, time.Now())
 }
 
@@ -121,17 +122,3 @@ func bridged(keeper *state.Keeper) map[string]bool {
 	return names
 }
 
-// Launch is how to start the next pluto. The start of each bridged connection is held back, for the session to initiate it in its turn.
-func Launch(config Config) pluto.Launch {
-	config.Inbox.reset()
-	launch := pluto.Launch{Log: logListener{config.Inbox, config.Store.Keeper}}
-	sections := map[string]bool{}
-	for name := range bridged(config.Store.Keeper) {
-		sections[name], sections[state.Section(name)] = true, true
-	}
-	if len(sections) > 0 {
-		// In a new pod the tunnels have no names yet, and any connection may claim one.
-		launch.HoldStart = func(section string) bool { return sections[section] || sections[""] }
-	}
-	return launch
-}

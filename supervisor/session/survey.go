@@ -49,7 +49,7 @@ func (s *Session) survey(ctx context.Context) (converge.Plan, error) {
 
 	f := &s.facts
 	f.Survey++
-	f.Time, f.States, f.Found, f.Kept, f.News = began, listing.States, found, store.Keeper.Kept(), s.config.Inbox.takeNews()
+	f.Time, f.States, f.Found, f.News = began, listing.States, found, s.config.Inbox.takeNews()
 	s.lookAtHost()
 	plan := s.plan()
 	store.Ledger.Observe(found, f.Roster, returning(plan, f.Kept))
@@ -63,6 +63,8 @@ func (s *Session) standing(name string) state.Standing {
 		standing.Routed, standing.Up = false, false // a client may have ended that intent unseen
 		return standing
 	}
+	// The last pluto may have acted on auto= and died before anybody looked.
+	standing.Pending = standing.Pending || s.facts.Survey == 0 && standing.Automatic
 	bringingBack := s.planner.Owes(name) || s.facts.Survey == 0 && standing.WasUp
 	standing.Up = standing.Up || standing.Known && !standing.Fenced && !standing.TakenDown && bringingBack
 	return standing

@@ -3,6 +3,7 @@
 package whacktest
 
 import (
+	"bytes"
 	"context"
 	"encoding/binary"
 	"net"
@@ -74,6 +75,22 @@ func Encode(args ...string) []byte {
 	return request
 }
 
+// FromAddconn makes addconn's add of a connection.
+func FromAddconn(name string) []byte {
+	request := Encode("--psk", "--name", name)
+	request[atSender] = 2
+	return request
+}
+
+// WithText appends a string to a request. It must have no zero byte.
+func WithText(request, text []byte) []byte { return slices.Concat(request, text, []byte{0}) }
+
+// LastText is the last string of a request.
+func LastText(request []byte) []byte {
+	texts := bytes.Split(request[atStrings:len(request)-1], []byte{0})
+	return texts[len(texts)-1]
+}
+
 // Main must begin TestMain. It doesn't return if the test binary has been called as whack or addconn.
 func Main() {
 	args := libreswan.Args(os.Args[1:])
@@ -82,8 +99,7 @@ func Main() {
 	case "whack":
 		request = Encode(args...)
 	case "addconn":
-		request = Encode("--psk", "--name", args[len(args)-1])
-		request[atSender] = 2
+		request = FromAddconn(args[len(args)-1])
 	default:
 		return
 	}

@@ -1,0 +1,340 @@
+package plutotest
+
+import (
+	"maps"
+	"net/netip"
+	"slices"
+	"time"
+
+	"pluto-supervisor/internal/libreswan"
+	"pluto-supervisor/internal/pluto"
+	"pluto-supervisor/internal/whack"
+	"pluto-supervisor/internal/xfrm"
+)
+
+// ShuntLifetime is how long pluto lets traffic pass to an opportunistic peer that doesn't answer.
+const ShuntLifetime = 30 * time.Second
+
+// Reply codes that the supervisor takes for any failure.
+const codeRouteFailed, codeUnoriented = 25, 22
+
+// A Daemon is the model of one pluto. The caller has its world's lock.
+type Daemon struct {
+	// Frozen stops it until it is killed.
+	Frozen bool
+
+	world *World
+	// five is set for Libreswan 5, which keeps what is asked of a connection while that has no address.
+	five bool
+	log  pluto.LogListener
+	dead chan struct{}
+
+	conns      map[string]*conn
+	interfaces map[netip.Addr]string
+	bareShunts []xfrm.Selector
+	lastSerial int
+	lastReqid  uint32
+}
+
+// A conn is a loaded connection. A group is one, and so is the connection that pluto makes of its subnet.
+type conn struct {
+	Definition
+	name string
+	// member is set for the connection that was made of a group.
+	member bool
+	// route and up are what was asked, and trapped is set while its trap or shunt is installed.
+	oriented, route, up, trapped bool
+	reqid                        uint32
+	tunnels                      []*tunnel
+	exchanges                    []*exchange
+}
+
+// NewDaemon starts a pluto that has loaded nothing yet. The log may be nil.
+func (w *World) NewDaemon(log pluto.LogListener) *Daemon {
+	w.Daemon = &Daemon{world: w, five: w.Version.Quirks().Flushes, log: log, dead: make(chan struct{}), conns: map[string]*conn{}, lastReqid: 16385}
+	return w.Daemon
+}
+
+// Kill ends it at once, even in the midst of a request. It does nothing to a nil Daemon.
+func (d *Daemon) Kill() {
+	if d.Alive() {
+		close(d.dead)
+	}
+}
+
+// Alive is false for a nil Daemon too.
+func (d *Daemon) Alive() bool {
+	if d == nil {
+		return false
+	}
+	select {
+	case <-d.dead:
+		return false
+	default:
+		return true
+	}
+}
+
+// Running reports whether it does its work.
+func (d *Daemon) Running() bool { return d.Alive() && !d.Frozen }
+
+// step reports whether the daemon gets to take its next step.
+func (d *Daemon) step() bool {
+	if d.Running() && d.world.Step != nil {
+		d.world.Step()
+	}
+	return d.Running()
+}
+
+func (d *Daemon) put(p xfrm.Policy) {
+	if d.step() {
+		_ = d.world.Kernel.Put(p) // the kernel refuses pluto nothing
+	}
+}
+
+func (d *Daemon) remove(selector xfrm.Selector, dir xfrm.Dir) {
+	if d.step() {
+		_ = d.world.Kernel.DeletePolicy(xfrm.Key{Selector: selector, Dir: dir}) // the kernel refuses pluto nothing
+	}
+}
+
+// later runs f with the world's lock, unless the daemon has stopped by then.
+func (d *Daemon) later(delay time.Duration, f func()) {
+	time.AfterFunc(delay, func() {
+		d.world.Lock()
+		defer d.world.Unlock()
+		if d.Running() {
+			f()
+		}
+	})
+}
+
+// LoadConfig does what the addconn does that pluto forks. It returns the sections whose start was held back.
+func (d *Daemon) LoadConfig(launch pluto.Launch) (held []string) {
+	autos := map[string]libreswan.Auto{}
+	for _, name := range d.world.sections() {
+		definition := d.world.Resolve(d.world.Config[name])
+		switch treatment := launch.Treatment(name); {
+		case treatment == pluto.Withhold:
+			continue
+		case treatment == pluto.HoldStart && definition.Auto == libreswan.AutoStart:
+			held = append(held, name)
+		case treatment != pluto.OnlyLoad:
+			autos[name] = definition.Auto
+		}
+		d.Add(name, definition, true)
+		d.applyAuto(name, autos[name])
+	}
+	d.Listen()
+	for _, name := range d.world.sections() {
+		if !d.five && autos[name] == libreswan.AutoRoute {
+			d.Route(name)
+		} else if !d.five && autos[name] == libreswan.AutoStart {
+			d.Initiate(name, netip.Addr{})
+		}
+	}
+	return held
+}
+
+// applyAuto is for Libreswan 5, where auto= travels in the add.
+func (d *Daemon) applyAuto(name string, auto libreswan.Auto) {
+	if d.five {
+		for _, c := range d.reach(name) {
+			c.route, c.up = auto == libreswan.AutoRoute || auto == libreswan.AutoStart, auto == libreswan.AutoStart
+			d.resume(c)
+		}
+	}
+}
+
+func (d *Daemon) sorted() []*conn {
+	var all []*conn
+	for _, name := range slices.Sorted(maps.Keys(d.conns)) {
+		all = append(all, d.conns[name])
+	}
+	return all
+}
+
+// reach lists the connections that a request for name acts on.
+func (d *Daemon) reach(name string) (reached []*conn) {
+	c := d.conns[name]
+	if c == nil {
+		return nil
+	}
+	if member := d.conns[c.memberName()]; member != nil {
+		return []*conn{c, member}
+	}
+	return []*conn{c}
+}
+
+func (c *conn) memberName() string { return c.name + "#" + c.RemoteSubnet.String() }
+
+func (c *conn) isGroup() bool { return c.Kind == Group && !c.member }
+
+// Definition is the one that is loaded under a name.
+func (d *Daemon) Definition(name string) (definition Definition, loaded bool) {
+	if c := d.conns[name]; c != nil {
+		return c.Definition, true
+	}
+	return definition, false
+}
+
+// Add loads a connection. Only addconn's add replaces one of the same name.
+func (d *Daemon) Add(name string, definition Definition, replace bool) whack.Reply {
+	if d.conns[name] != nil && !replace {
+		return whack.Line(whack.CodeDuplicateName, "attempt to redefine connection")
+	}
+	d.Delete(name)
+	d.conns[name] = &conn{Definition: definition, name: name, oriented: d.interfaces[definition.Local] != "", reqid: d.nextReqid()}
+	return whack.Line(whack.CodeLog, `"`+name+`": added IKEv2 connection`)
+}
+
+func (d *Daemon) nextReqid() uint32 {
+	d.lastReqid += 4
+	return d.lastReqid
+}
+
+var unknownName = whack.Line(whack.CodeUnknownName, "no connection of that name")
+
+// Delete removes a connection with its tunnels and its trap.
+func (d *Daemon) Delete(name string) whack.Reply {
+	for _, c := range d.reach(name) {
+		c.route = false
+		d.takeDown(c)
+		delete(d.conns, c.name)
+	}
+	return ""
+}
+
+// Route installs a connection's trap or shunt.
+func (d *Daemon) Route(name string) whack.Reply {
+	if d.conns[name] == nil {
+		return unknownName
+	}
+	if !d.conns[name].oriented {
+		return whack.Line(codeUnoriented, "we cannot identify ourselves with either end of this connection")
+	}
+	for _, c := range d.reach(name) {
+		c.route = true
+		d.settle(c)
+	}
+	return ""
+}
+
+// Unroute removes that again.
+func (d *Daemon) Unroute(name string) whack.Reply {
+	if d.conns[name] == nil {
+		return unknownName
+	}
+	for _, c := range d.reach(name) {
+		if !d.five && c.tunnelAt(c.Selector()) != nil {
+			return whack.Line(codeRouteFailed, "cannot unroute: route busy")
+		}
+		c.route = false
+		if d.five {
+			d.takeDown(c)
+		}
+		d.settle(c)
+	}
+	return ""
+}
+
+// Initiate has pluto keep a connection up. A template needs a host.
+func (d *Daemon) Initiate(name string, host netip.Addr) whack.Reply {
+	c := d.conns[name]
+	switch {
+	case c == nil:
+		return unknownName
+	case !c.oriented:
+		return whack.Line(codeUnoriented, "we cannot identify ourselves with either end of this connection")
+	case c.Kind == Tunnel:
+		c.up = true
+		d.negotiate(c, c.Peer, true)
+	case c.Kind == Template && host.IsValid():
+		d.negotiate(c, host, true)
+	default:
+		return whack.Line(codeUnoriented, "cannot initiate that connection")
+	}
+	return ""
+}
+
+// Down ends a connection's tunnels and its attempts to come up.
+func (d *Daemon) Down(name string) whack.Reply {
+	if d.conns[name] == nil {
+		return unknownName
+	}
+	for _, c := range d.reach(name) {
+		d.takeDown(c)
+	}
+	return ""
+}
+
+func (d *Daemon) takeDown(c *conn) {
+	c.up, c.exchanges = false, nil
+	for _, t := range slices.Clone(c.tunnels) {
+		d.end(c, t)
+	}
+	d.settle(c)
+}
+
+// Listen takes on the host's addresses, and drops the connections of those that are away.
+func (d *Daemon) Listen() whack.Reply {
+	d.interfaces = d.world.Devices()
+	for _, c := range d.sorted() {
+		if c.isGroup() && d.conns[c.memberName()] == nil {
+			d.conns[c.memberName()] = &conn{Definition: c.Definition, name: c.memberName(), member: true, route: c.route}
+		}
+	}
+	for _, c := range d.sorted() {
+		switch has := d.interfaces[c.Local] != ""; {
+		case has && !c.oriented:
+			c.oriented = true
+			d.resume(c)
+		case !has && c.oriented:
+			route, up := c.route && d.five, c.up && d.five
+			c.oriented, c.route = false, false
+			d.takeDown(c)
+			c.route, c.up = route, up
+		}
+	}
+	return ""
+}
+
+// resume does what has been asked of a connection.
+func (d *Daemon) resume(c *conn) {
+	d.settle(c)
+	if c.up && c.oriented {
+		d.negotiate(c, c.Peer, true)
+	}
+}
+
+func priority(s xfrm.Selector) uint32 { return uint32(3_000_000 - 4*(s.Src.Bits()*64+s.Dst.Bits())) }
+
+// settle installs or removes a connection's trap or shunt, unless a tunnel is in its place.
+func (d *Daemon) settle(c *conn) {
+	own := c.Selector()
+	wanted := c.route && c.oriented && !c.isGroup()
+	if c.tunnelAt(own) != nil || wanted == c.trapped {
+		return
+	}
+	c.trapped = wanted
+	policy := xfrm.Policy{Key: xfrm.Key{Selector: own, Dir: xfrm.Out}, Priority: priority(own), Lifetime: xfrm.Unlimited}
+	if c.Kind != Passthrough {
+		policy.Templates = []xfrm.Template{{Src: netip.IPv4Unspecified(), Dst: netip.IPv4Unspecified(), Proto: esp}}
+	}
+	if wanted {
+		d.put(policy)
+	} else {
+		d.remove(own, xfrm.Out)
+	}
+}
+
+// Shutdown removes all that pluto has installed, and ends it.
+func (d *Daemon) Shutdown() {
+	for _, c := range d.sorted() {
+		d.Delete(c.name)
+	}
+	for _, shunt := range d.bareShunts {
+		d.remove(shunt, xfrm.Out)
+	}
+	d.Kill()
+}

@@ -1,0 +1,129 @@
+package plutotest
+
+import (
+	"context"
+	"encoding/json"
+	"errors"
+	"time"
+
+	"pluto-supervisor/internal/libreswan"
+	"pluto-supervisor/internal/pluto"
+	"pluto-supervisor/internal/wait"
+	"pluto-supervisor/internal/whack"
+	"pluto-supervisor/internal/whack/whacktest"
+)
+
+// ConfigPath is the name of the world's config file. No other file can be read.
+const ConfigPath = "/etc/ipsec.conf"
+
+var errBroken = errors.New("cannot load config")
+
+// Add makes the request that loads a definition: whack's, or addconn's.
+func Add(name string, definition Definition, fromAddconn bool) []byte {
+	request := whacktest.Encode("--psk", "--name", name)
+	if fromAddconn {
+		request = whacktest.FromAddconn(name)
+	}
+	text, _ := json.Marshal(definition) // it has nothing that can't be encoded
+	return whacktest.WithText(request, text)
+}
+
+type installation struct {
+	world *World
+	build *pluto.Build
+	// gone reports whether the supervisor that has this installation has been killed.
+	gone func() bool
+}
+
+// Install gives a supervisor the world's Libreswan, which speaks whacktest's protocol. Once gone is true, it starts no pluto any more.
+// That is asked with the world's lock.
+func (w *World) Install(protocol *whack.Protocol, gone func() bool) pluto.Installation {
+	return installation{w, &pluto.Build{Version: w.Version, Quirks: w.Version.Quirks(), Protocol: protocol}, gone}
+}
+
+func (in installation) Measure(context.Context, pluto.Doubts) (*pluto.Build, error) {
+	return in.build, nil
+}
+
+func (in installation) Prepare(ctx context.Context, _ *pluto.Build, _ pluto.Doubts) (pluto.Setup, error) {
+	err := in.Check(ctx, false)
+	in.world.Lock()
+	defer in.world.Unlock()
+	setup := pluto.Setup{Config: ConfigPath, Autos: map[string]libreswan.Auto{}, Preserve: pluto.PreserveVeto}
+	for name, definition := range in.world.Config {
+		setup.Autos[name] = definition.Auto
+	}
+	return setup, err
+}
+
+func (in installation) Start(_ context.Context, _ *pluto.Build, launch pluto.Launch) (pluto.Process, error) {
+	in.world.Lock()
+	defer in.world.Unlock()
+	if in.gone() {
+		return nil, errors.New("the supervisor has been killed")
+	}
+	if in.world.Daemon.Alive() {
+		panic("a second pluto was started beside the first")
+	}
+	return startProcess(in.world, in.build.Protocol, launch), nil
+}
+
+func (in installation) Mended(ctx context.Context) <-chan struct{} {
+	mended := make(chan struct{})
+	if in.Check(ctx, false) == nil {
+		return mended
+	}
+	go func() {
+		for wait.Sleep(ctx, time.Second) {
+			if in.Check(ctx, false) == nil {
+				close(mended)
+				return
+			}
+		}
+	}()
+	return mended
+}
+
+func (in installation) Check(context.Context, bool) error {
+	in.world.Lock()
+	defer in.world.Unlock()
+	if in.world.Broken {
+		return errBroken
+	}
+	return nil
+}
+
+// The model prepares nothing on its host, and is never upgraded.
+
+func (installation) Leave(context.Context) error                          { return nil }
+func (installation) Successor(context.Context, *pluto.Build) *pluto.Build { return nil }
+func (installation) AwaitUpgrade(context.Context, *pluto.Build) bool      { return false }
+
+func (installation) Encode(context.Context, *pluto.Build, libreswan.Args) (whack.Request, error) {
+	return whack.Request{}, errors.New("the model has but one build")
+}
+
+func (in installation) Sections(ctx context.Context, config string) (map[string]bool, error) {
+	if config != ConfigPath {
+		return nil, pluto.ErrNoConfig
+	}
+	err := in.Check(ctx, false)
+	in.world.Lock()
+	defer in.world.Unlock()
+	sections := map[string]bool{}
+	for name := range in.world.Config {
+		sections[name] = true
+	}
+	return sections, err
+}
+
+func (in installation) ReadSections(_ context.Context, _ *pluto.Build, config string, names []string) (requests [][]byte) {
+	in.world.Lock()
+	defer in.world.Unlock()
+	for _, name := range names {
+		if definition, there := in.world.Config[name]; there && config == ConfigPath && !in.world.Broken {
+			requests = append(requests, Add(name, in.world.Resolve(definition), true))
+		}
+	}
+	return requests
+}

@@ -1,0 +1,154 @@
+// Package plutotest is a model of Libreswan on a host: pluto, its config, the kernel, the host's addresses and the peers.
+// The contract scenarios hold what it lists and installs to real 4.10 and 5.2. It is meant to run under testing/synctest.
+package plutotest
+
+import (
+	"maps"
+	"net/netip"
+	"slices"
+	"sync"
+
+	"pluto-supervisor/internal/libreswan"
+	"pluto-supervisor/internal/xfrm"
+	"pluto-supervisor/internal/xfrm/xfrmtest"
+)
+
+// A Kind is what sort of connection a definition is.
+type Kind string
+
+// The kinds.
+const (
+	// Tunnel has one peer. Template takes any, and Pool also leases it the first address of the remote subnet.
+	Tunnel   Kind = "tunnel"
+	Template Kind = "template"
+	Pool     Kind = "pool"
+	// Passthrough lets its traffic pass in the clear.
+	Passthrough Kind = "passthrough"
+	// Group is an opportunistic group whose file has the remote subnet, and which lets traffic to hosts without IKE pass.
+	Group Kind = "group"
+)
+
+// A Definition is a connection.
+type Definition struct {
+	Kind Kind
+	// Local is invalid for %defaultroute. Peer is for a Tunnel or a Passthrough.
+	Local, Peer               netip.Addr
+	LocalSubnet, RemoteSubnet netip.Prefix
+	// Auto counts only in the config.
+	Auto libreswan.Auto
+}
+
+// Selector is the connection's outbound traffic.
+func (d Definition) Selector() xfrm.Selector {
+	return xfrm.Selector{Src: d.LocalSubnet, Dst: d.RemoteSubnet}
+}
+
+// A World is one host and its peers. Its lock covers all fields and its daemons, and only Install's results take it by themselves.
+type World struct {
+	sync.Mutex
+	Version libreswan.Version
+	Kernel  xfrmtest.Kernel
+	// Addresses are the host's. DefaultSource is the one that its default route uses, if it has such a route.
+	Addresses     map[netip.Addr]bool
+	DefaultSource netip.Addr
+	// Config is pluto's config file. While Broken is set, Libreswan refuses it. Edits counts its changes.
+	Config map[string]Definition
+	Broken bool
+	Edits  int
+	// Absent has the peers that answer no IKE. With Traffic, all peers keep sending.
+	Absent  map[netip.Addr]bool
+	Traffic bool
+	// Daemon is the last pluto that was started, or nil.
+	Daemon *Daemon
+	// Step, if set, runs before each change that pluto makes to the kernel, and before each request to it.
+	Step func()
+	// Unreachable is how many of the next requests fail to reach pluto.
+	Unreachable int
+
+	// peerSAs are the Child SAs that the peers have, oldest first.
+	peerSAs       []peerSA
+	lastSPI       uint32
+	halfInstalled map[netip.Addr]bool
+}
+
+// A peerSA is a Child SA as its peer has it. Out and in are as we see them.
+type peerSA struct {
+	name     string
+	peer     netip.Addr
+	selector xfrm.Selector
+	out, in  uint32
+	// inUse is set once the peer sends on it.
+	inUse bool
+}
+
+// NewWorld makes a host with these addresses, and nothing else.
+func NewWorld(version libreswan.Version, addresses ...netip.Addr) *World {
+	w := &World{Version: version, Addresses: map[netip.Addr]bool{}, Config: map[string]Definition{}, Absent: map[netip.Addr]bool{}, lastSPI: 100, halfInstalled: map[netip.Addr]bool{}}
+	for _, addr := range addresses {
+		w.Addresses[addr] = true
+	}
+	return w
+}
+
+// Devices maps each of the host's addresses to its device.
+func (w *World) Devices() map[netip.Addr]string {
+	devices := map[netip.Addr]string{}
+	for addr, there := range w.Addresses {
+		if there {
+			devices[addr] = "eth0"
+		}
+	}
+	return devices
+}
+
+// Resolve does what addconn does to %defaultroute.
+func (w *World) Resolve(d Definition) Definition {
+	if !d.Local.IsValid() && w.Addresses[w.DefaultSource] {
+		d.Local = w.DefaultSource
+	}
+	return d
+}
+
+func (w *World) sections() []string { return slices.Sorted(maps.Keys(w.Config)) }
+
+// sendsOn is the SA on which the peer sends for a connection: the newest.
+func (w *World) sendsOn(name string, peer netip.Addr) (spi uint32) {
+	for _, sa := range w.peerSAs {
+		if sa.name == name && sa.peer == peer && sa.inUse {
+			spi = sa.in
+		}
+	}
+	return spi
+}
+
+// Carrier names the connection whose tunnel takes a packet to its peer and the answer back, if one does.
+func (w *World) Carrier(packet xfrm.Selector) (name string) {
+	spi := w.Kernel.Send(packet)
+	for _, sa := range w.peerSAs {
+		if sa.out == spi && sa.selector.Contains(packet) && w.Kernel.Accepts(packet, w.sendsOn(sa.name, sa.peer)) {
+			return sa.name
+		}
+	}
+	return ""
+}
+
+// HalfInstalled reports whether some pluto has ended while it installed a Child SA with that peer.
+func (w *World) HalfInstalled(peer netip.Addr) bool { return w.halfInstalled[peer] }
+
+// CountTraffic has each peer send a packet, if there is traffic.
+func (w *World) CountTraffic() {
+	for _, sa := range w.peerSAs {
+		if w.Traffic && w.sendsOn(sa.name, sa.peer) == sa.in {
+			counted := w.Kernel.SA(sa.in)
+			counted.Packets, counted.Bytes = counted.Packets+1, counted.Bytes+100
+		}
+	}
+}
+
+// RestartPeer has a peer lose its SAs. A pluto that has a tunnel with it finds that out.
+func (w *World) RestartPeer(peer netip.Addr) {
+	w.peerSAs = slices.DeleteFunc(w.peerSAs, func(sa peerSA) bool { return sa.peer == peer })
+	if w.Daemon != nil {
+		w.Daemon.losePeer(peer)
+	}
+}

@@ -1,0 +1,165 @@
+// Package xfrmtest is a model of the kernel's SAs and policies, as far as the supervisor relies on them. The lab shows that the real one agrees.
+package xfrmtest
+
+import (
+	"errors"
+	"slices"
+	"time"
+
+	"pluto-supervisor/internal/xfrm"
+)
+
+// A Kernel is for one goroutine at a time. Its zero value is empty.
+type Kernel struct {
+	// Policies are in their order of precedence among equals, and SAs newest first.
+	Policies []xfrm.Policy
+	SAs      []xfrm.SA
+
+	// Before, if set, runs before each change, and refuses it by returning an error. After runs after each.
+	Before func() error
+	After  func()
+	// Skip is a policy that the next dump misses. Overtake runs once, just after the next dump.
+	Skip     xfrm.Key
+	Overtake func()
+}
+
+// ErrRefused is for Before to return.
+var ErrRefused = errors.New("the model refuses")
+
+func (k *Kernel) change(f func()) error {
+	if k.Before != nil {
+		if err := k.Before(); err != nil {
+			return err
+		}
+	}
+	f()
+	if k.After != nil {
+		k.After()
+	}
+	return nil
+}
+
+// TakeTurn has nobody to wait for.
+func (*Kernel) TakeTurn() (done func()) { return func() {} }
+
+// Dump returns a copy.
+func (k *Kernel) Dump() (xfrm.Dump, error) {
+	policies := slices.DeleteFunc(slices.Clone(k.Policies), func(p xfrm.Policy) bool { return p.Key == k.Skip })
+	k.Skip = xfrm.Key{}
+	dump := xfrm.Dump{Policies: policies, SAs: slices.Clone(k.SAs)}
+	if overtake := k.Overtake; overtake != nil {
+		k.Overtake = nil
+		overtake()
+	}
+	return dump, nil
+}
+
+// Place is Put without Before and After. A replacement inherits its predecessor's place.
+func (k *Kernel) Place(p xfrm.Policy) {
+	p.Added = uint64(time.Now().Unix())
+	if i := slices.IndexFunc(k.Policies, func(old xfrm.Policy) bool { return old.Key == p.Key }); i >= 0 {
+		k.Policies[i] = p
+	} else {
+		k.Policies = append(k.Policies, p)
+	}
+}
+
+// Put adds or replaces a policy.
+func (k *Kernel) Put(p xfrm.Policy) error { return k.change(func() { k.Place(p) }) }
+
+// DeletePolicy succeeds if there is no such policy.
+func (k *Kernel) DeletePolicy(key xfrm.Key) error {
+	return k.DeletePolicyIf(key, func(xfrm.Policy) bool { return true })
+}
+
+// DeletePolicyIf deletes the policy only if it is the one that is meant.
+func (k *Kernel) DeletePolicyIf(key xfrm.Key, meant func(xfrm.Policy) bool) error {
+	return k.change(func() {
+		k.Policies = slices.DeleteFunc(k.Policies, func(p xfrm.Policy) bool { return p.Key == key && meant(p) })
+	})
+}
+
+// AddSA is what only pluto does.
+func (k *Kernel) AddSA(sa xfrm.SA) error {
+	sa.Added = uint64(time.Now().Unix())
+	return k.change(func() { k.SAs = slices.Insert(k.SAs, 0, sa) })
+}
+
+// DeleteSA succeeds if there is no such SA.
+func (k *Kernel) DeleteSA(id xfrm.SAID) error {
+	return k.change(func() { k.SAs = slices.DeleteFunc(k.SAs, func(sa xfrm.SA) bool { return sa.SAID == id }) })
+}
+
+// SetLifetime changes an SA's limits.
+func (k *Kernel) SetLifetime(id xfrm.SAID, l xfrm.Lifetime) error {
+	return k.change(func() { k.SA(id.SPI).Lifetime = l })
+}
+
+// Expire removes the policies that have reached their time limit.
+func (k *Kernel) Expire() {
+	for _, p := range slices.Clone(k.Policies) {
+		if p.Lifetime.HardAdd != 0 && uint64(time.Now().Unix()) >= p.Added+p.Lifetime.HardAdd {
+			_ = k.DeletePolicy(p.Key) // it comes round again
+		}
+	}
+}
+
+// SA finds an SA by its SPI. If there is none, the result is an empty one that is not in the kernel.
+func (k *Kernel) SA(spi uint32) *xfrm.SA {
+	for i := range k.SAs {
+		if k.SAs[i].SPI == spi {
+			return &k.SAs[i]
+		}
+	}
+	return &xfrm.SA{}
+}
+
+// Lookup finds the policy that decides about a packet, or nil.
+func (k *Kernel) Lookup(dir xfrm.Dir, packet xfrm.Selector) (best *xfrm.Policy) {
+	for i := range k.Policies {
+		if p := &k.Policies[i]; p.Dir == dir && (best == nil || p.Priority < best.Priority) && p.Overlaps(packet) {
+			best = p
+		}
+	}
+	return best
+}
+
+// The fates of a packet that no SA carries.
+const (
+	Dropped   = 0
+	Cleartext = 1
+)
+
+// Send returns the SPI that a packet leaves on, or its other fate.
+func (k *Kernel) Send(packet xfrm.Selector) uint32 {
+	p := k.Lookup(xfrm.Out, packet)
+	if p == nil || !p.Block && len(p.Templates) == 0 {
+		return Cleartext
+	}
+	if p.Block {
+		return Dropped
+	}
+	t := p.Templates[0]
+	for i := range k.SAs {
+		if sa := &k.SAs[i]; sa.Reqid == t.Reqid && sa.Dst == t.Dst && (t.SPI == 0 || t.SPI == sa.SPI) {
+			return sa.SPI
+		}
+	}
+	return Dropped
+}
+
+// Accepts reports whether the answer to a packet is let in, if it comes on that SA.
+func (k *Kernel) Accepts(packet xfrm.Selector, spi uint32) bool {
+	p, sa := k.Lookup(xfrm.In, Reverse(packet)), k.SA(spi)
+	if p == nil || p.Block || len(p.Templates) == 0 || sa.SPI == 0 {
+		return false
+	}
+	t := p.Templates[0]
+	return t.Src == sa.Src && (t.Reqid == 0 || t.Reqid == sa.Reqid) && (t.SPI == 0 || t.SPI == spi)
+}
+
+// Reverse is the traffic in the other direction.
+func Reverse(s xfrm.Selector) xfrm.Selector {
+	s.Src, s.Dst, s.SrcPort, s.DstPort, s.SrcPortMask, s.DstPortMask = s.Dst, s.Src, s.DstPort, s.SrcPort, s.DstPortMask, s.SrcPortMask
+	return s
+}

@@ -1,0 +1,441 @@
+package supervisor
+
+import (
+	"context"
+	"fmt"
+	"net/netip"
+	"os"
+	"path/filepath"
+	"strings"
+	"sync"
+	"time"
+
+	"pluto-supervisor/health"
+	"pluto-supervisor/internal/libreswan"
+	"pluto-supervisor/internal/pluto/plutotest"
+	"pluto-supervisor/internal/whack"
+	"pluto-supervisor/internal/whack/whacktest"
+	"pluto-supervisor/internal/xfrm"
+)
+
+// This file plays a history's moves.
+
+// A simulation is one history in progress. The world's lock covers all its fields but the log.
+type simulation struct {
+	world    *plutotest.World
+	protocol *whack.Protocol
+	dir      string
+	log      journal
+	failure  string
+
+	current *incarnation
+	deaths  int
+	// restarting counts the supervisors that are yet to follow a killed one.
+	restarting sync.WaitGroup
+	// fault comes after fuse more steps of pluto's or the supervisor's, if that is not zero.
+	fuse          int
+	fault         func()
+	netlinkErrors int
+	// lastFault is when something last kept the supervisor from its work.
+	lastFault time.Time
+	// eventsLost is set while the kernel's events overflow their socket.
+	eventsLost bool
+
+	// intents are what the operator has asked for, by the test's own account.
+	intents  map[string]*intent
+	promises promises
+}
+
+func newSimulation(protocol *whack.Protocol, version libreswan.Version, dir string, h history) *simulation {
+	w := plutotest.NewWorld(version, firstAddress, secondAddress)
+	s := &simulation{world: w, protocol: protocol, dir: dir, intents: map[string]*intent{}, lastFault: time.Now()}
+	w.Traffic, w.Absent[withoutIKE], w.Step = h.traffic, true, s.step
+	for _, section := range h.sections {
+		w.Config[cast[section.role].name] = cast[section.role].definition(section.variant)
+	}
+	s.takeConfig()
+	s.placeForeignState()
+	newest := uint32(0)
+	w.Kernel.After = func() {
+		event := xfrm.Event{}
+		if sas := w.Kernel.SAs; len(sas) > 0 && sas[0].SPI > newest && sas[0].SPI%2 == 0 || len(sas) > 1 && sas[0].SPI+1 == sas[1].SPI && sas[0].SPI > newest {
+			newest, event = sas[0].SPI, xfrm.Event{Kind: xfrm.SAAdded, Dst: sas[0].Dst}
+		}
+		s.tellKernelEvent(event)
+		s.checkPackets()
+	}
+	return s
+}
+
+func (s *simulation) tellKernelEvent(event xfrm.Event) {
+	if s.eventsLost {
+		event = xfrm.Event{Kind: xfrm.Lost}
+	}
+	if s.current != nil && !s.current.killed {
+		s.current.supervisor.kernelEvent(event)
+	}
+}
+
+func (s *simulation) note(format string, args ...any) {
+	fmt.Fprintf(&s.log, "%s ------- %s\n", time.Now().Format("04:05.000"), fmt.Sprintf(format, args...))
+}
+
+func (s *simulation) locked(f func()) {
+	s.world.Lock()
+	defer s.world.Unlock()
+	f()
+}
+
+func (s *simulation) step() {
+	if s.fuse > 0 {
+		s.fuse--
+		if s.fuse == 0 {
+			s.lastFault = time.Now()
+			s.fault()
+		}
+	}
+}
+
+func (s *simulation) run(moves []move) {
+	first := filepath.Join(s.dir, "0")
+	if err := os.Mkdir(first, 0o700); err != nil {
+		s.fail("%v", err)
+		return
+	}
+	s.startSupervisor(first)
+	s.awaitCalm()
+	for _, m := range moves {
+		s.note("%v", m)
+		s.play(m)
+		time.Sleep(m.pause)
+		s.observe()
+	}
+	s.heal()
+	s.checkAtRest()
+	s.note("shutdown")
+	s.forgiveAll()
+	s.request(whacktest.Encode("--shutdown"))
+	in := s.awaitSupervisor()
+	<-in.stopped
+	s.checkAfterShutdown(in.err)
+}
+
+// awaitSupervisor returns the one that lives.
+func (s *simulation) awaitSupervisor() (in *incarnation) {
+	for killed := true; ; time.Sleep(50 * time.Millisecond) {
+		s.locked(func() { in, killed = s.current, s.current.killed })
+		if !killed {
+			return in
+		}
+	}
+}
+
+// awaitCalm ends all faults, and returns once the supervisor has had the time to see where it stands.
+func (s *simulation) awaitCalm() {
+	s.locked(func() { s.fuse, s.netlinkErrors, s.world.Unreachable = 0, 0, 0 })
+	for began := time.Now(); time.Since(began) < 2*time.Minute; time.Sleep(500 * time.Millisecond) {
+		running := false
+		s.locked(func() { running = s.world.Daemon.Running() })
+		if running && s.awaitSupervisor().supervisor.shared.Board.Verdict("ready").OK {
+			time.Sleep(settleTime)
+			s.observe()
+			return
+		}
+	}
+	s.locked(func() { s.fail("pluto is not ready two minutes after the last fault") })
+}
+
+// untilAnswered repeats something, as a controller does, until a supervisor has seen it through.
+func (s *simulation) untilAnswered(what string, try func(*supervisor) error) {
+	for began := time.Now(); ; time.Sleep(time.Second) {
+		in := s.awaitSupervisor()
+		err, killed := try(in.supervisor), false
+		s.locked(func() { killed = in.killed })
+		if err == nil && !killed {
+			return
+		}
+		s.note("%s has failed: %v", what, err)
+		if time.Since(began) > 3*time.Minute {
+			s.locked(func() { s.fail("%s keeps failing: %v", what, err) })
+			return
+		}
+	}
+}
+
+// request sends bytes through the gate, and reports whether pluto has taken them.
+func (s *simulation) request(data []byte, args ...string) (taken bool) {
+	r, _ := s.protocol.Parse(data) // the model refuses what it can't read
+	s.untilAnswered(r.String(), func(to *supervisor) error {
+		c := &client{args: append([]string{"client"}, args...)}
+		err := to.gate.Answer(c, r)
+		taken = whack.Reply(c.String()).Err() == nil
+		return err
+	})
+	return taken
+}
+
+func (s *simulation) whack(option, name string, more ...string) (taken bool) {
+	return s.request(whacktest.Encode(append([]string{option, "--name", name}, more...)...))
+}
+
+func (s *simulation) play(m move) {
+	r := cast[m.role]
+	switch m.verb {
+	case declare, replace:
+		s.declare(r, m)
+	case route, unroute, initiate, takeDown, remove:
+		s.ask(r, m.verb)
+	case listen:
+		s.listen()
+	case edit, restart:
+		s.restart(r, m)
+	case breakConfig:
+		s.crashOverBrokenConfig(r, m)
+	case flush:
+		s.flush(m.variant)
+	default:
+		s.locked(func() { s.happen(r, m) })
+	}
+}
+
+func (s *simulation) listen() {
+	s.locked(s.forgiveListen)
+	s.request(whacktest.Encode("--listen"))
+}
+
+// declare gives a connection a definition from outside the config.
+func (s *simulation) declare(r role, m move) {
+	d := r.definition(m.variant)
+	d.Auto = ""
+	if !d.Local.IsValid() {
+		d.Local = firstAddress
+	}
+	byWhack := m.verb == declare && r.kind != plutotest.Group
+	if byWhack {
+		s.ask(r, remove)
+	}
+	s.locked(func() {
+		// A tunnel that is still on its bridge is brought up for whichever definition fits it.
+		before := s.intents[r.name]
+		s.change(r.name, &intent{role: r, definition: d, mayBeUp: before != nil && (before.mayBeUp || before.meantUp())})
+	})
+	if byWhack {
+		s.request(plutotest.Add(r.name, d, false))
+	} else {
+		s.request(plutotest.Add(r.name, d, true), "--config", "/etc/other.conf")
+	}
+	if r.kind == plutotest.Group { // whose file pluto reads when it listens
+		s.listen()
+	}
+}
+
+// ask is a client's request for a connection. What ends an intent counts from when it is sent, and what begins one from its answer.
+func (s *simulation) ask(r role, v verb) {
+	var before *intent
+	s.locked(func() { before = s.intents[r.name] })
+	if before == nil {
+		return
+	}
+	after := *before
+	isTemplate := r.kind == plutotest.Template || r.kind == plutotest.Pool
+	switch {
+	case v == remove:
+		s.locked(func() { s.change(r.name, nil) })
+		s.whack("--delete", r.name)
+		return
+	case v == route && !isTemplate:
+		if s.whack("--route", r.name) {
+			after.route = wished
+		}
+	case v == initiate && r.kind == plutotest.Tunnel:
+		s.whack("--initiate", r.name, "--asynchronous")
+		after.up, after.mayBeUp = wished, true
+	case v == initiate && r.kind == plutotest.Template:
+		s.whack("--initiate", r.name, "--asynchronous", "--remote-host", r.peer)
+		after.up, after.mayBeUp = wished, true
+	case v == takeDown:
+		after.up, after.mayBeUp = refused, false
+		s.locked(func() { s.change(r.name, &after) })
+		s.whack("--terminate", r.name)
+	case v == unroute && !isTemplate:
+		s.locked(func() { s.forgive(r.name) })
+		if s.whack("--unroute", r.name) {
+			after.route = refused
+			if s.world.Version.Quirks().UnrouteTakesDown {
+				after.up, after.mayBeUp = refused, false
+			}
+		}
+	}
+	s.locked(func() { s.intents[r.name] = &after })
+}
+
+// restart is an operator's, perhaps after an edit: a section gets another definition, or leaves the config.
+func (s *simulation) restart(r role, m move) {
+	if m.verb == edit {
+		// A pluto that started between the edit and the restart would read the file before the operator means it to.
+		s.awaitCalm()
+	}
+	s.locked(func() {
+		if m.verb == edit {
+			s.world.Edits++
+			s.world.Config[r.name] = r.definition(m.variant)
+			if m.variant%6 == 5 {
+				delete(s.world.Config, r.name)
+			}
+		}
+		s.takeConfig()
+		s.lastFault = time.Now()
+	})
+	s.untilAnswered("restart", func(to *supervisor) error { return to.orders.restart(context.Background()) })
+	if m.verb == edit {
+		s.locked(s.checkNoStrayPassthrough)
+	}
+}
+
+// crashOverBrokenConfig keeps pluto from starting for long enough that clients are refused. Then it deletes a connection
+// at some moment of the next start.
+func (s *simulation) crashOverBrokenConfig(r role, m move) {
+	s.awaitCalm()
+	s.locked(func() {
+		s.world.Broken, s.lastFault = true, time.Now()
+		s.world.Daemon.Kill()
+	})
+	time.Sleep(40*time.Second - time.Millisecond)
+	s.locked(func() { s.world.Broken, s.lastFault = false, time.Now() })
+	time.Sleep(time.Duration(m.variant) * 3 * time.Millisecond)
+	s.ask(r, remove)
+}
+
+// flush is another process's, of the policies, the SAs or both. Its event may be lost.
+func (s *simulation) flush(variant int) {
+	// A supervisor that is killed before it has seen a flush takes it for a fence.
+	s.awaitCalm()
+	s.locked(func() {
+		kernel := &s.world.Kernel
+		s.forgiveAllLocked()
+		s.eventsLost, s.lastFault = variant%2 == 1, time.Now()
+		if variant%3 != 0 {
+			kernel.Policies = nil
+			s.tellKernelEvent(xfrm.Event{Kind: xfrm.PoliciesFlushed})
+		}
+		if variant%3 != 1 {
+			kernel.SAs = nil
+			s.tellKernelEvent(xfrm.Event{Kind: xfrm.SAsFlushed})
+		}
+		s.placeForeignState()
+		s.eventsLost = false
+	})
+	time.Sleep(settleTime)
+}
+
+// happen is for the moves that nobody waits for.
+func (s *simulation) happen(r role, m move) {
+	w, daemon := s.world, s.world.Daemon
+	switch m.verb {
+	case toggleAddr:
+		addr := r.local
+		if !addr.IsValid() {
+			addr = firstAddress
+		}
+		w.Addresses[addr] = !w.Addresses[addr]
+		s.hostChanged()
+	case toggleRoute:
+		w.DefaultSource = map[bool]netip.Addr{true: firstAddress}[!w.DefaultSource.IsValid()]
+		s.hostChanged()
+	case togglePeer:
+		w.Absent[r.peerAddr()] = !w.Absent[r.peerAddr()]
+		s.forgiveOpportunistic()
+	case restartPeer:
+		s.forgivePeer(r.peerAddr())
+		w.RestartPeer(r.peerAddr())
+	case dial:
+		s.allowUp(r.name)
+		daemon.Dial(r.name, r.peerAddr())
+	case send:
+		s.sendTo(r, m.variant)
+	case rekey:
+		daemon.Rekey(r.name)
+	case netlinkFails:
+		s.fuse, s.fault = 1+m.variant, func() { s.netlinkErrors = 1 + m.variant%3*m.variant%7 }
+		if m.variant%2 == 0 {
+			daemon.Kill() // so that the errors fall in the bridging
+		}
+	case socketFails:
+		w.Unreachable, s.lastFault = 1+m.variant%4, time.Now()
+	case crash:
+		s.fuse, s.fault = 1+m.variant, func() {
+			s.note("pluto crashes")
+			w.Daemon.Kill()
+		}
+	case hang:
+		s.fuse, s.fault = 1+m.variant, func() {
+			s.note("pluto hangs")
+			w.Daemon.Frozen = true
+		}
+	case die:
+		s.fuse, s.fault = 1+m.variant, func() { s.current.kill() }
+	default:
+		panic(m.verb)
+	}
+	// A fault that waits for no step comes at once.
+	if s.fuse > 0 && m.variant%3 == 0 && m.verb != netlinkFails && (m.verb == crash || m.verb == hang || m.verb == die) {
+		s.fuse = 1
+		s.step()
+	}
+}
+
+func (s *simulation) hostChanged() {
+	s.forgiveOpportunistic()
+	s.current.supervisor.shared.Inbox.HostChanged()
+}
+
+func (s *simulation) sendTo(r role, variant int) {
+	in := s.intents[r.name]
+	if in == nil {
+		return
+	}
+	to := in.definition.RemoteSubnet.Addr().Next()
+	if r.kind == plutotest.Group {
+		to = []netip.Addr{r.peerAddr(), withoutIKE}[variant%2]
+		s.forgiveOpportunistic()
+	}
+	for name, other := range s.intents {
+		if other.definition.RemoteSubnet.Contains(to) {
+			s.allowUp(name)
+		}
+	}
+	s.world.Daemon.Acquire(packetTo(to))
+}
+
+// heal ends all that could keep an intent from being met, and gives the supervisor the time to meet them.
+func (s *simulation) heal() {
+	s.note("all is healed")
+	s.locked(func() {
+		w := s.world
+		w.Addresses[firstAddress], w.Addresses[secondAddress], w.DefaultSource = true, true, firstAddress
+		w.Absent = map[netip.Addr]bool{withoutIKE: true}
+		s.hostChanged()
+	})
+	s.awaitCalm()
+	for began := time.Now(); time.Since(began) < 7*time.Minute; time.Sleep(settleTime) {
+		status := s.status()
+		if status.Converged.OK && status.BridgedSAs == 0 {
+			return
+		}
+		// The supervisor can't call the peers of a template again, so those that it is waiting for come by themselves.
+		s.locked(func() {
+			for _, r := range cast {
+				if r.kind != plutotest.Tunnel && strings.Contains(status.Converged.Reason, `"`+r.name) && time.Since(began) > 10*time.Second {
+					s.forgivePeer(r.peerAddr())
+					s.allowUp(r.name)
+					s.world.RestartPeer(r.peerAddr())
+					s.world.Daemon.Dial(r.name, r.peerAddr())
+				}
+			}
+		})
+	}
+}
+
+func (s *simulation) status() health.Status {
+	return s.awaitSupervisor().supervisor.shared.Board.Status()
+}

@@ -1,0 +1,421 @@
+package supervisor
+
+import (
+	"fmt"
+	"net/netip"
+	"reflect"
+	"slices"
+	"strings"
+	"time"
+
+	"pluto-supervisor/internal/libreswan"
+	"pluto-supervisor/internal/pluto/plutotest"
+	"pluto-supervisor/internal/whack"
+	"pluto-supervisor/internal/xfrm"
+	"pluto-supervisor/internal/xfrm/xfrmtest"
+)
+
+// This file says what is promised, and checks it. It goes by the world and by its own account of what was asked, never by the ledger.
+
+// settleTime is how long a supervisor that nothing hinders gets to see a change.
+const settleTime = 3 * time.Second
+
+// A wish is what a client has asked. Without one, the config's auto= counts.
+type wish int
+
+const (
+	wished wish = iota + 1
+	refused
+)
+
+// An intent is what has been asked of one connection. It is replaced, never changed in place.
+type intent struct {
+	role       role
+	definition plutotest.Definition
+	fromConfig bool
+	route, up  wish
+	// mayBeUp is set if anybody has done anything that brings it up, since it was declared or taken down.
+	mayBeUp bool
+}
+
+func (in *intent) routed() bool {
+	return in.route == wished || in.route == 0 && in.definition.Auto == libreswan.AutoRoute
+}
+
+func (in *intent) meantUp() bool {
+	return in.up == wished || in.up == 0 && in.definition.Auto == libreswan.AutoStart
+}
+
+// closes reports whether the intent keeps a packet from leaving in the clear.
+func (in *intent) closes(packet xfrm.Selector) bool {
+	return in != nil && in.role.kind != plutotest.Passthrough && (in.routed() || in.meantUp()) && in.definition.Selector().Contains(packet)
+}
+
+// promises has one for each of the destinations.
+type promises [12]promise
+
+// A promise is what one packet is owed, and for which connection. It is earned by lasting for settleTime, and ends only when it is forgiven.
+type promise struct {
+	// sealedBy is set if the packet must not leave in the clear, and carriedBy if it must also get through.
+	sealedBy, carriedBy string
+	// since is when its fate last changed to what fate says.
+	since time.Time
+	fate  string
+}
+
+func packetTo(dst netip.Addr) xfrm.Selector {
+	return xfrm.Selector{Src: netip.PrefixFrom(localSubnet.Addr().Next(), 32), Dst: netip.PrefixFrom(dst, 32)}
+}
+
+var packets = func() (all []xfrm.Selector) {
+	for _, dst := range destinations {
+		all = append(all, packetTo(netip.MustParseAddr(dst)))
+	}
+	return all
+}()
+
+const inTheClear, dropped = "(in the clear)", "(dropped)"
+
+// fateOf is one of those two, or the section whose tunnel carries the packet.
+func (s *simulation) fateOf(packet xfrm.Selector) string {
+	if s.world.Kernel.Send(packet) == xfrmtest.Cleartext {
+		return inTheClear
+	}
+	if name, _, _ := strings.Cut(s.world.Carrier(packet), "#"); name != "" {
+		return name
+	}
+	return dropped
+}
+
+func (s *simulation) fail(format string, args ...any) {
+	if s.failure != "" {
+		return
+	}
+	var kernel strings.Builder
+	for _, p := range s.world.Kernel.Policies {
+		fmt.Fprintf(&kernel, "  %v user %x priority %d block %v templates %v tag %x\n", p.Key, p.User, p.Priority, p.Block, p.Templates, p.Lifetime.SoftUse)
+	}
+	for _, sa := range s.world.Kernel.SAs {
+		fmt.Fprintf(&kernel, "  %v reqid %d tag %x\n", sa.SAID, sa.Reqid, sa.Lifetime.SoftUse)
+	}
+	s.failure = fmt.Sprintf("%s: %s\nThe kernel has\n%sThe log ends with\n%s", time.Now().Format("04:05.000"), fmt.Sprintf(format, args...), &kernel, s.log.tail(30))
+}
+
+// The foreign state is a tunnel with a reqid of its own, and a policy that differs from one of pluto's only in its protocol.
+var (
+	foreignSA       = xfrm.SA{SAID: xfrm.SAID{Dst: netip.MustParseAddr("192.0.2.99"), SPI: 7, Proto: 50}, Src: firstAddress, Reqid: 77, Lifetime: xfrm.Unlimited}
+	foreignPolicies = []xfrm.Policy{
+		{
+			Key:       xfrm.Key{Selector: xfrm.Selector{Src: localSubnet, Dst: netip.MustParsePrefix("10.9.0.0/24")}, Dir: xfrm.Out},
+			Templates: []xfrm.Template{{Src: firstAddress, Dst: foreignSA.Dst, Proto: 50, Reqid: 77}}, Lifetime: xfrm.Unlimited,
+		},
+		{
+			Key:      xfrm.Key{Selector: xfrm.Selector{Src: localSubnet, Dst: netip.MustParsePrefix("10.3.0.0/24"), Proto: 6}, Dir: xfrm.Out},
+			Priority: 4_000_000_000, Block: true, Lifetime: xfrm.Unlimited,
+		},
+	}
+)
+
+func (s *simulation) placeForeignState() {
+	kernel := &s.world.Kernel
+	if kernel.SA(foreignSA.SPI).SPI == 0 {
+		kernel.SAs = append(kernel.SAs, foreignSA)
+	}
+	if len(kernel.Policies) == 0 {
+		kernel.Policies = slices.Clone(foreignPolicies)
+	}
+}
+
+// checkPackets runs after every change to the kernel.
+func (s *simulation) checkPackets() {
+	for i, packet := range packets {
+		p := &s.promises[i]
+		packet.Proto = 17
+		fate := s.fateOf(packet)
+		if fate != p.fate {
+			p.fate, p.since = fate, time.Now()
+		}
+		if s.isPassedThrough(packet) {
+			p.sealedBy = ""
+		}
+		if p.carriedBy != "" && s.isContested(packet, p.carriedBy) {
+			p.carriedBy = ""
+		}
+		switch {
+		case p.sealedBy != "" && fate == inTheClear:
+			s.fail("a packet to %v leaves in the clear, which %q had protected", packet.Dst, p.sealedBy)
+		case p.carriedBy != "" && (fate == dropped || fate == inTheClear):
+			s.fail("a packet to %v no longer gets through the tunnel of %q", packet.Dst, p.carriedBy)
+		}
+	}
+	kernel := &s.world.Kernel
+	if !reflect.DeepEqual(kernel.Policies[:min(2, len(kernel.Policies))], foreignPolicies) || *kernel.SA(foreignSA.SPI) != foreignSA {
+		s.fail("foreign state has been touched")
+	}
+}
+
+// isPassedThrough reports whether a passthrough is declared for a packet.
+func (s *simulation) isPassedThrough(packet xfrm.Selector) bool {
+	hole := s.intents["hole"]
+	return hole != nil && hole.definition.Selector().Contains(packet)
+}
+
+// isContested reports whether a narrower connection than its carrier may take a packet over.
+func (s *simulation) isContested(packet xfrm.Selector, carrier string) bool {
+	for name, in := range s.intents {
+		if name != carrier && in.definition.Selector().Contains(packet) && in.definition.RemoteSubnet.Bits() > s.intents[carrier].definition.RemoteSubnet.Bits() {
+			return true
+		}
+	}
+	return false
+}
+
+// observe comes after each move. It enters the promises that have been earned, and checks the status.
+func (s *simulation) observe() {
+	status := s.status()
+	s.world.Lock()
+	defer s.world.Unlock()
+	s.checkPackets()
+	if !status.Ready.OK || !s.world.Daemon.Running() || s.current.killed || time.Since(s.lastFault) < settleTime {
+		return
+	}
+	settled := true
+	for i, packet := range packets {
+		p := &s.promises[i]
+		if time.Since(p.since) < settleTime {
+			settled = false
+			continue
+		}
+		if in := s.intents[p.fate]; in != nil && in.definition.Selector().Contains(packet) && !s.isContested(packet, p.fate) && !s.mayGiveUp(in) {
+			p.sealedBy, p.carriedBy = p.fate, p.fate
+		}
+		for name, in := range s.intents {
+			if p.fate == dropped && p.sealedBy == "" && in.closes(packet) && in.role.kind == plutotest.Tunnel && !s.isContested(packet, name) && s.isOnlyOwner(packet, name) {
+				p.sealedBy = name
+			}
+		}
+	}
+	if unmet := s.unmetIntent(); status.Converged.OK && settled && unmet != "" {
+		s.fail("the status is converged, and %s", unmet)
+	}
+}
+
+// mayGiveUp reports whether a connection is a group that would not reach its peer now, and would then rightly let traffic pass.
+func (s *simulation) mayGiveUp(in *intent) bool {
+	return in.role.kind == plutotest.Group && (s.world.Absent[in.role.peerAddr()] || !s.world.Addresses[in.role.local])
+}
+
+// isOnlyOwner reports whether no other connection could be what drops a packet.
+func (s *simulation) isOnlyOwner(packet xfrm.Selector, owner string) bool {
+	policy := s.world.Kernel.Lookup(xfrm.Out, xfrm.Selector{Src: packet.Src, Dst: packet.Dst, Proto: 17})
+	return policy != nil && policy.Dst == s.intents[owner].definition.RemoteSubnet
+}
+
+// unmetIntent describes one, if there is any.
+func (s *simulation) unmetIntent() string {
+	daemon := s.world.Daemon
+	listed := map[string]whack.Connection{}
+	for _, c := range daemon.Listing().Connections {
+		if section, _, _ := strings.Cut(c.Name, "#"); !c.Instance {
+			listed[section] = c // a group's connection comes after the group
+		}
+	}
+	for _, r := range cast {
+		in, c := s.intents[r.name], listed[r.name]
+		definition, loaded := daemon.Definition(r.name)
+		if in != nil && !in.definition.Local.IsValid() {
+			definition.Local = netip.Addr{}
+		}
+		up := slices.ContainsFunc(daemon.Listing().States, func(st whack.State) bool {
+			return strings.HasPrefix(st.Name, r.name) && len(st.SAs) > 0 && s.world.Kernel.SA(st.SAs[0].SPI).SPI != 0
+		})
+		switch {
+		case in == nil && loaded:
+			return fmt.Sprintf("%q was deleted and is loaded", r.name)
+		case in == nil:
+		case definition != in.definition:
+			return fmt.Sprintf("%q is loaded as %v, and not as %v", r.name, definition, in.definition)
+		case in.routed() && (!c.Routed || !s.hasPolicy(in.definition.Selector())):
+			return fmt.Sprintf("%q is not routed", r.name)
+		case in.meantUp() && !up:
+			return fmt.Sprintf("%q is not up", r.name)
+		case up && !in.mayBeUp && !in.meantUp():
+			return fmt.Sprintf("%q is up, and nobody has asked for that", r.name)
+		case in.route == refused && c.Routed && !up:
+			return fmt.Sprintf("%q was unrouted and is routed", r.name)
+		}
+	}
+	return ""
+}
+
+func (s *simulation) hasPolicy(selector xfrm.Selector) bool {
+	return slices.ContainsFunc(s.world.Kernel.Policies, func(p xfrm.Policy) bool { return p.Selector == selector && p.Dir == xfrm.Out })
+}
+
+// checkAtRest comes when nothing has been in the way for long. Each packet then fares as the narrowest intent for it says.
+func (s *simulation) checkAtRest() {
+	time.Sleep(settleTime)
+	status := s.status()
+	s.world.Lock()
+	defer s.world.Unlock()
+	if unmet := s.unmetIntent(); unmet != "" || !status.Converged.OK || status.BridgedSAs > 0 {
+		s.fail("at rest, with %d SAs bridged: %s; the status says: %s", status.BridgedSAs, unmet, status.Converged.Reason)
+	}
+	for _, packet := range packets {
+		packet.Proto = 17
+		var owner *intent
+		anybody := false
+		for _, in := range s.intents {
+			covers := in.definition.Selector().Contains(packet)
+			// Libreswan 5 also routes what auto= starts.
+			anybody = anybody || covers && (in.routed() || in.meantUp() || in.mayBeUp || in.definition.Auto == libreswan.AutoStart)
+			if covers && (owner == nil || in.definition.RemoteSubnet.Bits() > owner.definition.RemoteSubnet.Bits()) {
+				owner = in
+			}
+		}
+		switch fate := s.fateOf(packet); {
+		case !anybody && fate != inTheClear:
+			s.fail("at rest, a packet to %v is %s, though no connection calls for that", packet.Dst, fate)
+		case owner != nil && owner.meantUp() && fate != owner.role.name:
+			s.fail("at rest, a packet to %v is %s, and not carried by %q", packet.Dst, fate, owner.role.name)
+		}
+	}
+}
+
+// checkNoStrayPassthrough comes when a restart has returned.
+func (s *simulation) checkNoStrayPassthrough() {
+	for _, packet := range packets {
+		packet.Proto = 17
+		policy := s.world.Kernel.Lookup(xfrm.Out, packet)
+		passes := policy != nil && !policy.Block && len(policy.Templates) == 0 && !policy.Dst.IsSingleIP()
+		if passes && !s.isPassedThrough(packet) {
+			s.fail("after the restart, a passthrough that the config no longer has lets a packet to %v pass", packet.Dst)
+		}
+	}
+}
+
+func (s *simulation) checkAfterShutdown(err error) {
+	s.restarting.Wait()
+	s.world.Lock()
+	defer s.world.Unlock()
+	kernel := &s.world.Kernel
+	// Half of a tunnel can't be told from another program's unless its peer is known: a limit that the docs state.
+	for _, r := range cast {
+		if peer := r.peerAddr(); s.world.HalfInstalled(peer) && (s.deaths > 0 || r.kind != plutotest.Tunnel) {
+			kernel.SAs = slices.DeleteFunc(kernel.SAs, func(sa xfrm.SA) bool { return sa.Lifetime.SoftUse == 0 && (sa.Src == peer || sa.Dst == peer) })
+			kernel.Policies = slices.DeleteFunc(kernel.Policies, func(p xfrm.Policy) bool {
+				return p.Dir == xfrm.In && p.User == 0 && len(p.Templates) > 0 && p.Templates[0].Src == peer
+			})
+		}
+	}
+	if err != nil || len(kernel.Policies) != len(foreignPolicies) || len(kernel.SAs) != 1 || s.world.Daemon.Alive() {
+		s.fail("the shutdown has left something behind, and says: %v", err)
+	}
+}
+
+// takeConfig makes the config the intent for its connections, as a start and an operator's restart do. Clients' wishes last.
+func (s *simulation) takeConfig() {
+	for _, r := range cast {
+		definition, inConfig := s.world.Config[r.name]
+		switch before := s.intents[r.name]; {
+		case before != nil && !before.fromConfig:
+		case !inConfig:
+			s.change(r.name, nil)
+		case before == nil:
+			s.change(r.name, &intent{role: r, definition: definition, fromConfig: true})
+		default:
+			after := *before
+			after.definition, after.mayBeUp = definition, before.mayBeUp || before.meantUp()
+			s.edit(r.name, &after)
+		}
+	}
+}
+
+// change is for a request that ends a connection's tunnels. Only what the new intent keeps closed is still promised.
+func (s *simulation) change(name string, after *intent) {
+	for i, packet := range packets {
+		p := &s.promises[i]
+		if p.carriedBy == name {
+			p.carriedBy = ""
+		}
+		if p.sealedBy == name && !after.closes(packet) {
+			p.sealedBy = ""
+		}
+		p.since = time.Now()
+	}
+	s.intents[name] = after
+	if after == nil {
+		delete(s.intents, name)
+	}
+}
+
+// edit is for a section's new definition. A tunnel goes on if that has room for all of its traffic.
+func (s *simulation) edit(name string, after *intent) {
+	before := s.intents[name]
+	if after.definition.Selector().Contains(before.definition.Selector()) {
+		for i, packet := range packets {
+			if p := &s.promises[i]; p.sealedBy == name && p.carriedBy != name && !after.closes(packet) {
+				p.sealedBy = ""
+			}
+		}
+		s.intents[name] = after
+		return
+	}
+	s.change(name, after)
+}
+
+func (s *simulation) allowUp(name string) {
+	if in := s.intents[name]; in != nil {
+		after := *in
+		after.mayBeUp = true
+		s.intents[name] = &after
+	}
+}
+
+// forgive ends all that is promised for a connection.
+func (s *simulation) forgive(name string) {
+	in := s.intents[name]
+	s.change(name, nil)
+	if in != nil {
+		s.intents[name] = in
+	}
+}
+
+// forgivePeer is for when a peer ends its tunnels. Those that were only loaded are open from then on.
+func (s *simulation) forgivePeer(peer netip.Addr) {
+	for name, in := range s.intents {
+		if in.role.peerAddr() == peer {
+			s.change(name, in)
+		}
+	}
+	s.forgiveOpportunistic()
+}
+
+// forgiveListen is for a client's listen, which ends the tunnels of addresses that are away.
+func (s *simulation) forgiveListen() {
+	for name, in := range s.intents {
+		if !s.world.Addresses[in.definition.Local] {
+			s.change(name, in)
+		}
+	}
+	s.forgiveOpportunistic()
+}
+
+// forgiveOpportunistic is for whenever the group may fail to reach its peer, and then rightly lets traffic pass.
+func (s *simulation) forgiveOpportunistic() { s.forgive("group") }
+
+// noteNetlinkError ends the promises that traffic goes on: a bridge that the kernel has refused carries none.
+func (s *simulation) noteNetlinkError() {
+	s.lastFault = time.Now()
+	for name, in := range s.intents {
+		s.change(name, in)
+	}
+}
+
+func (s *simulation) forgiveAll() { s.locked(s.forgiveAllLocked) }
+
+func (s *simulation) forgiveAllLocked() {
+	for name := range s.intents {
+		s.forgive(name)
+	}
+}

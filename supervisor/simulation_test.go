@@ -1,0 +1,92 @@
+package supervisor
+
+import (
+	"flag"
+	"fmt"
+	"math/rand/v2"
+	"os"
+	"slices"
+	"strings"
+	"testing"
+	"testing/synctest"
+
+	"pluto-supervisor/internal/libreswan"
+	"pluto-supervisor/internal/whack"
+	"pluto-supervisor/internal/whack/whacktest"
+)
+
+// The simulation runs the real supervisor on the models of pluto and the kernel, through random histories.
+// A history follows from its seed alone. The order in which goroutines run does not, so a failure may need several runs to come back.
+
+var (
+	histories = flag.Int("histories", 200, "how many histories the simulation runs, half of them on each version")
+	firstSeed = flag.Uint64("seed", 1, "the seed of the first history; the others count on from it")
+)
+
+func TestMain(m *testing.M) {
+	whacktest.Main()
+	os.Exit(m.Run())
+}
+
+func TestSimulation(t *testing.T) {
+	protocol := whacktest.Protocol(t)
+	for parity, version := range []libreswan.Version{"4.10", "5.2"} {
+		t.Run(string(version), func(t *testing.T) {
+			t.Parallel()
+			for seed := *firstSeed; seed < *firstSeed+uint64(*histories); seed++ {
+				if seed%2 != uint64(parity) {
+					continue
+				}
+				h := randomHistory(rand.New(rand.NewPCG(seed, 0)))
+				if failure := play(t, protocol, version, h); failure != "" {
+					h, failure = shrink(t, protocol, version, h, failure)
+					t.Fatalf("-seed %d -histories 1 breaks a promise. Its shortest form is\n%v\n%s", seed, h, failure)
+				}
+			}
+		})
+	}
+}
+
+// play returns the first promise that a history breaks, with the supervisor's log and the kernel's state, or nothing.
+func play(t *testing.T, protocol *whack.Protocol, version libreswan.Version, h history) (failure string) {
+	dir, err := os.MkdirTemp("", "simulation")
+	if err != nil {
+		t.Fatal(err)
+	}
+	defer os.RemoveAll(dir)
+	synctest.Test(t, func(*testing.T) {
+		s := newSimulation(protocol, version, dir, h)
+		s.run(h.moves)
+		failure = s.failure
+	})
+	return failure
+}
+
+// shrink leaves out each move and each section without which the history still fails.
+func shrink(t *testing.T, protocol *whack.Protocol, version libreswan.Version, h history, failure string) (history, string) {
+	try := func(shorter history) {
+		const runs = 5
+		for range runs {
+			if again := play(t, protocol, version, shorter); again != "" {
+				h, failure = shorter, again
+				return
+			}
+		}
+	}
+	for i := len(h.moves) - 1; i >= 0; i-- {
+		try(history{h.sections, slices.Delete(slices.Clone(h.moves), i, i+1), h.traffic})
+	}
+	for i := len(h.sections) - 1; i >= 0; i-- {
+		try(history{slices.Delete(slices.Clone(h.sections), i, i+1), h.moves, h.traffic})
+	}
+	return h, failure
+}
+
+func (h history) String() string {
+	var text strings.Builder
+	fmt.Fprintf(&text, "  config: %v; traffic: %v\n", h.sections, h.traffic)
+	for _, m := range h.moves {
+		fmt.Fprintf(&text, "  %v\n", m)
+	}
+	return text.String()
+}
