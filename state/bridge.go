@@ -22,6 +22,8 @@ type bridger struct {
 	owner func(*site, tunnel) string
 	// condemned has the SPIs of connections that a client has taken down.
 	condemned map[uint32]bool
+	// logged has the SAs that the dead pluto has told of only in its log.
+	logged []xfrm.SAID
 	// moved reports whether an SA has carried a packet since we last looked.
 	moved func(xfrm.SA) bool
 	// placed has the SAs whose policies the last survey found.
@@ -63,7 +65,7 @@ func (b *bridger) run() {
 	for key := range b.snap.sites {
 		b.view.site(key)
 	}
-	orphans, surveyed := slices.Collect(maps.Keys(b.snap.listed)), len(b.snap.sites) > 0 || b.roster != nil
+	orphans, surveyed := slices.AppendSeq(b.logged, maps.Keys(b.snap.listed)), len(b.snap.sites) > 0 || b.roster != nil
 	b.snap.listed = map[xfrm.SAID]bool{}
 	for _, s := range b.view.sites {
 		orphans = append(orphans, b.site(s)...)

@@ -95,10 +95,18 @@ func (s *surveyor) claim(k *kept, record *keptRecord) {
 	}
 	record.name = name
 	for _, at := range k.sites {
-		if site, recorded := s.snap.sites[at.key]; recorded && at.live == nil {
-			site.name = name
-			s.snap.sites[at.key] = site
+		site, recorded := s.snap.sites[at.key]
+		if at.live != nil {
+			continue
 		}
+		// A tunnel that was only presumed to be pluto's is known to be from now on.
+		if !recorded && k.tunnel && at.guard == nil {
+			guard := guardFor(at.key)
+			at.guard = &guard
+			s.plan.add(put{guard})
+		}
+		site.name, site.guarded = name, site.guarded || !recorded && at.guard != nil
+		s.snap.sites[at.key] = site
 	}
 }
 

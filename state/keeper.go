@@ -256,6 +256,7 @@ func (k *Keeper) bridger() (*bridger, error) {
 			b.placed[id] = true
 		}
 	}
+	b.logged = loggedSAs(v, hints)
 	b.owner = func(s *site, t tunnel) string {
 		if s.live != nil && !k.sighted[sightingOf(*s.live)] {
 			if name, found := k.roster.installer(*s.live); found {
@@ -273,6 +274,20 @@ func (k *Keeper) bridger() (*bridger, error) {
 		return ""
 	}
 	return b, err
+}
+
+// loggedSAs finds the SAs of the Child SAs in pluto's log.
+func loggedSAs(v *view, hints map[uint32]whack.Established) (found []xfrm.SAID) {
+	spis := map[uint32]bool{}
+	for _, hint := range hints {
+		spis[hint.Out], spis[hint.In] = true, true
+	}
+	for id, sa := range v.sas {
+		if spis[id.SPI] && inSeries(sa.Reqid) {
+			found = append(found, id)
+		}
+	}
+	return found
 }
 
 // Bridge makes a dead pluto's tunnels safe from the next one, and returns the connections that it finds fenced.

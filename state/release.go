@@ -19,20 +19,22 @@ func (k *Keeper) Release(names []string, stayClosed bool) error {
 	}
 	k.mu.Lock()
 	defer k.mu.Unlock()
-	released := map[string]bool{}
+	named := map[string]bool{}
 	for _, name := range names {
-		released[name] = true
+		named[name] = true
 	}
+	// The ledger may not have the connections yet that pluto makes of a section.
+	released := func(name string) bool { return named[name] || named[Section(name)] }
 	k.outdated++
 	for _, hint := range k.takeNews().hints {
-		if released[hint.Name] {
+		if released(hint.Name) {
 			k.condemned[hint.Out] = true
 		}
 	}
 	var openings plan
 	forgotten := map[xfrm.Key]siteRecord{}
 	for key, record := range k.snap.sites {
-		if !released[record.name] {
+		if !released(record.name) {
 			continue
 		}
 		for _, id := range record.sas {
@@ -52,10 +54,10 @@ func (k *Keeper) Release(names []string, stayClosed bool) error {
 	return err
 }
 
-func (k *Keeper) releaseKept(released map[string]bool, stayClosed bool) error {
+func (k *Keeper) releaseKept(released func(name string) bool, stayClosed bool) error {
 	var ids []tag
 	for id, record := range k.snap.kept {
-		if released[record.name] {
+		if released(record.name) {
 			ids = append(ids, id)
 			record.upSinceDown = false
 			record.discarded = record.discarded || !stayClosed // which lasts even if the kernel can't be read now

@@ -91,8 +91,8 @@ func (r *retirer) tunnel(k *kept, record *keptRecord) {
 				return
 			}
 			if r.proven(record.name, t, p) {
-				if s.stale != nil { // which a wider policy has not replaced, and would not outrank
-					retired = append(retired, deleteStale{*s.stale})
+				if s.stale != nil { // a wider policy has not replaced the old ones, and would not outrank them
+					retired = append(retired, deleteStales(append(inboundAt(s, k.staleIn), s.stale)...)...)
 				}
 				retired = append(retired, deletePolicy{s.bridge.Key})
 				continue
@@ -190,11 +190,15 @@ func (k *kept) removeSite(s *site) []change {
 	if s.bridge != nil {
 		changes = append(changes, deletePolicy{s.bridge.Key})
 	}
-	elsewhere := func(in *xfrm.Policy) bool { return outline(mirror(in.Key)) != outline(s.key) }
-	changes = append(changes, deletePolicies(slices.DeleteFunc(slices.Clone(k.inBridges), elsewhere)...)...)
-	changes = append(changes, deleteStales(slices.DeleteFunc(slices.Clone(k.staleIn), elsewhere)...)...)
+	changes = append(changes, deletePolicies(inboundAt(s, k.inBridges)...)...)
+	changes = append(changes, deleteStales(inboundAt(s, k.staleIn)...)...)
 	if s.stale != nil {
 		changes = append(changes, deleteStale{*s.stale})
 	}
 	return changes
+}
+
+// inboundAt picks the inbound policies that answer a site's selector.
+func inboundAt(s *site, policies []*xfrm.Policy) []*xfrm.Policy {
+	return slices.DeleteFunc(slices.Clone(policies), func(in *xfrm.Policy) bool { return outline(mirror(in.Key)) != outline(s.key) })
 }

@@ -119,7 +119,7 @@ func (l lifecycle) turnsAway() error {
 		return errStopping
 	case l.refusal == nil:
 		return nil
-	case l.phase == waiting, l.phase == preparing, l.phase == spawning && l.unready >= hopelessAfter:
+	case l.phase == waiting, l.phase == preparing:
 		return fmt.Errorf("pluto can't start: %w", l.refusal)
 	}
 	return nil

@@ -21,7 +21,7 @@ func TestLifecycleOverAnyHistory(t *testing.T) {
 		var lastDelay time.Duration
 		for _, kind := range rapid.SliceOf(rapid.SampledFrom([]string{"stable", "brief", "unready", "unready", "refused", "asked"})).Draw(t, "endings") {
 			l = l.step(event{phase: bridging, ending: kinds[kind]})
-			if l.turnsAway() != nil || l.step(event{phase: loading}).turnsAway() != nil {
+			if l.turnsAway() != nil || l.step(event{phase: spawning}).turnsAway() != nil || l.step(event{phase: loading}).turnsAway() != nil {
 				t.Fatalf("after %s, a refused client could change the intent while it is in use", kind)
 			}
 			l = l.step(event{phase: waiting})

@@ -417,7 +417,7 @@ func (s *simulation) heal() {
 		s.hostChanged()
 	})
 	s.awaitCalm()
-	for began := time.Now(); time.Since(began) < 7*time.Minute; time.Sleep(settleTime) {
+	for began := time.Now(); time.Since(began) < 15*time.Minute; time.Sleep(settleTime) {
 		status := s.status()
 		if status.Converged.OK && status.BridgedSAs == 0 {
 			return

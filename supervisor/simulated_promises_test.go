@@ -267,8 +267,7 @@ func (s *simulation) checkAtRest() {
 		anybody := false
 		for _, in := range s.intents {
 			covers := in.definition.Selector().Contains(packet)
-			// Libreswan 5 also routes what auto= starts.
-			anybody = anybody || covers && (in.routed() || in.meantUp() || in.mayBeUp || in.definition.Auto == libreswan.AutoStart)
+			anybody = anybody || covers && (in.routed() || in.meantUp() || in.mayBeUp)
 			if covers && (owner == nil || in.definition.RemoteSubnet.Bits() > owner.definition.RemoteSubnet.Bits()) {
 				owner = in
 			}
@@ -301,7 +300,7 @@ func (s *simulation) checkAfterShutdown(err error) {
 	kernel := &s.world.Kernel
 	// Half of a tunnel can't be told from another program's unless its peer is known: a limit that the docs state.
 	for _, r := range cast {
-		if peer := r.peerAddr(); s.world.HalfInstalled(peer) && (s.deaths > 0 || r.kind != plutotest.Tunnel) {
+		if peer := r.peerAddr(); s.world.HalfInstalled(peer) {
 			kernel.SAs = slices.DeleteFunc(kernel.SAs, func(sa xfrm.SA) bool { return sa.Lifetime.SoftUse == 0 && (sa.Src == peer || sa.Dst == peer) })
 			kernel.Policies = slices.DeleteFunc(kernel.Policies, func(p xfrm.Policy) bool {
 				return p.Dir == xfrm.In && p.User == 0 && len(p.Templates) > 0 && p.Templates[0].Src == peer

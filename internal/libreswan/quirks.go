@@ -11,6 +11,8 @@ type Quirks struct {
 	BlocksOnAddconn bool
 	// UnrouteTakesDown is set if --unroute also ends the connection's SAs and its attempts to come up, as on 5.x.
 	UnrouteTakesDown bool
+	// IgnoresRouteInFlight is set if pluto accepts --route for a connection that is negotiating, and does nothing, as 5.x does.
+	IgnoresRouteInFlight bool
 	// RefusesLeftoverLink is set if pluto refuses ipsec-interface= connections when it finds an ipsec1 that it didn't make, as 4.x does.
 	RefusesLeftoverLink bool
 	// DropsSiblings is set if pluto revives only the connection that owned a lost IKE SA, as 4.x does.
@@ -25,7 +27,7 @@ type Quirks struct {
 // Quirks gives those of a version. One that can't be read counts as new.
 func (v Version) Quirks() Quirks {
 	if !v.before5() {
-		return Quirks{Flushes: true, BlocksOnAddconn: true, UnrouteTakesDown: true, RekeyOption: "--rekey-child"}
+		return Quirks{Flushes: true, BlocksOnAddconn: true, UnrouteTakesDown: true, IgnoresRouteInFlight: true, RekeyOption: "--rekey-child"}
 	}
 	var minor int
 	_, err := fmt.Sscanf(string(v), "4.%d", &minor)

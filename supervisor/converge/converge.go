@@ -25,7 +25,7 @@ type Options struct {
 	Build, Config string
 	// Repair allows the actions that are no part of a recovery.
 	Repair bool
-	// WedgePatience is how long a connection may be wedged before pluto is restarted for it. LastRestart is when that last happened.
+	// WedgePatience is how long a connection may be wedged before pluto is restarted for it. LastRestart is when a repair last restarted it.
 	WedgePatience time.Duration
 	LastRestart   time.Time
 }

@@ -1,6 +1,7 @@
 package converge
 
 import (
+	"fmt"
 	"slices"
 
 	"pluto-supervisor/health"
@@ -20,17 +21,20 @@ func (r *round) planDrift(s subject) {
 	if !drifted || !proven {
 		return
 	}
+	why := cause{"the kernel lacks " + drift.Missing, true}
 	key := step{op: health.ActionUnroute, variant: driftVariant}
-	established := slices.ContainsFunc(r.states[name], func(s whack.State) bool { return len(s.SAs) > 0 })
-	if established && !s.conn.Template() {
+	notBefore := r.now
+	switch {
+	case s.conn.Template() && drift.Trap:
+		// Libreswan 5 never routes a template again that it has once unrouted.
+		key.op, notBefore = health.ActionRestart, r.options.LastRestart.Add(restartInterval)
+		why.reason = fmt.Sprintf("connection %q could not be routed again after another process had removed its trap", name)
+	case s.conn.Template():
+		return // whack can't tell its instances apart, and we could not call all of their peers again
+	case slices.ContainsFunc(r.states[name], func(s whack.State) bool { return len(s.SAs) > 0 }):
 		key.op = health.ActionDown
 	}
-	// Whack can't tell the instances of a template apart, and we could not call all of their peers again.
-	if s.conn.Template() && (!drift.Trap || !s.conn.Opportunistic) {
-		return
-	}
-	a := s.ladder.begin(key, cause{"the kernel lacks " + drift.Missing, true}, r.now)
-	r.take(s, key, a, Action{restarts: key.op == health.ActionDown || s.conn.Up})
+	r.take(s, key, s.ladder.begin(key, why, notBefore), Action{restarts: key.op == health.ActionDown || s.conn.Up})
 }
 
 // restartAfter has a connection initiated again that we have taken down ourselves.

@@ -36,7 +36,7 @@ func (r *round) noteUnworkable(s subject) {
 		l.toStart = cause{}
 	case r.isNew && r.facts.Survey == 1 && (len(e.Peers) > 0 || e.WantsUp()):
 		l.toStart = recovery
-	case l.toStart == cause{} && e.WantsUp() && !r.intent.Unread && (unworkable || r.isNew && r.facts.News.Listened && !s.conn.Up):
+	case l.toStart == cause{} && e.WantsUp() && !r.intent.Unread && (unworkable || r.isNew && r.facts.News.Listened && len(r.states[e.Name]) == 0 && r.facts.Host.Changes > 0):
 		l.toStart = cause{"it is meant to be up, and has been without its address", true}
 	}
 	if l.toStart != (cause{}) && unworkable {
@@ -83,7 +83,8 @@ func (r *round) beginStart(s subject) {
 	if !why.repair {
 		peers = e.Peers
 	}
-	startedByPluto := c.Up && e.Up != state.Yes
+	// Libreswan 4 goes on listing a connection as to be up after it has dropped it along with its address.
+	startedByPluto := c.Up && e.Up != state.Yes && !why.repair
 	switch {
 	case c.Template():
 		peers = slices.Concat(peers, e.Targets)

@@ -135,10 +135,13 @@ func (r *round) planRoute(s subject) {
 	unlisted := c.Group || c.Template() && !c.Opportunistic
 	key := step{op: health.ActionRoute}
 	a := s.ladder.opened(key)
-	asked := e.Route == state.Yes || e.WantsRoute() && !unlisted
+	waitingGroup := c.Group && (c.Unoriented || a != nil)
+	asked := e.Route == state.Yes || e.WantsRoute() && (!unlisted || waitingGroup)
 	// A trap that pluto had put by itself is brought back by a recovery, and is pluto's own affair from then on.
 	inherited := e.Trapped && (r.loading() || a != nil)
-	if !asked && !inherited || c.Routed {
+	// The roster may be older than a tunnel, whose policy routes the connection too.
+	routed := c.Routed || !c.Template() && r.isUp(e.Name, c.Remote.Host)
+	if !asked && !inherited || routed {
 		return
 	}
 	switch {
@@ -158,6 +161,9 @@ func (r *round) planRoute(s subject) {
 	case c.Unoriented:
 		lack = Lack{Op: health.ActionRoute, WaitsFor: "a local address"}
 		a.done = false
+		r.hold(a)
+	case r.options.Quirks.IgnoresRouteInFlight && !c.Template() && r.isBusy(e.Name, step{}):
+		lack = Lack{Op: health.ActionRoute, WaitsFor: "its exchange to end"}
 		r.hold(a)
 	case r.intent.Deaf && !r.loading():
 		lack = Lack{Op: health.ActionRoute, WaitsFor: "pluto to listen"}

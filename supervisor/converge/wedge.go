@@ -12,7 +12,7 @@ import (
 const (
 	// wedgedAfter is far longer than the crypto, or the wait for another exchange, that can leave a request without a timer.
 	wedgedAfter = 10 * time.Second
-	// restartInterval is the least time between two restarts for wedged connections.
+	// restartInterval is the least time between two restarts that are repairs.
 	restartInterval = 10 * time.Minute
 )
 

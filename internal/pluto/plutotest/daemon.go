@@ -140,7 +140,7 @@ func (d *Daemon) LoadConfig(launch pluto.Launch) (held []string) {
 func (d *Daemon) applyAuto(name string, auto libreswan.Auto) {
 	if d.five {
 		for _, c := range d.reach(name) {
-			c.route, c.up = auto == libreswan.AutoRoute || auto == libreswan.AutoStart, auto == libreswan.AutoStart
+			c.route, c.up = auto == libreswan.AutoRoute, auto == libreswan.AutoStart
 			d.resume(c)
 		}
 	}
@@ -214,8 +214,11 @@ func (d *Daemon) Route(name string) whack.Reply {
 		return whack.Line(codeUnoriented, "we cannot identify ourselves with either end of this connection")
 	}
 	for _, c := range d.reach(name) {
-		c.route = true
-		d.settle(c)
+		// Libreswan 5 says that it has marked such a connection for routing, and forgets.
+		if inFlight := c.Kind == Tunnel && len(c.exchanges) > 0; !d.five || !inFlight {
+			c.route = true
+			d.settle(c)
+		}
 	}
 	return ""
 }
@@ -280,20 +283,28 @@ func (d *Daemon) takeDown(c *conn) {
 func (d *Daemon) Listen() whack.Reply {
 	d.interfaces = d.world.Devices()
 	for _, c := range d.sorted() {
-		if c.isGroup() && d.conns[c.memberName()] == nil {
-			d.conns[c.memberName()] = &conn{Definition: c.Definition, name: c.memberName(), member: true, route: c.route}
-		}
-	}
-	for _, c := range d.sorted() {
 		switch has := d.interfaces[c.Local] != ""; {
 		case has && !c.oriented:
 			c.oriented = true
-			d.resume(c)
+			if d.five {
+				d.resume(c)
+			}
 		case !has && c.oriented:
-			route, up := c.route && d.five, c.up && d.five
-			c.oriented, c.route = false, false
+			// Libreswan 5 forgets the trap, and leaves it in the kernel. Both versions go on listing the connection as to be up.
+			up := c.up
+			c.route = c.route && (d.five && !c.member || c.isGroup())
 			d.takeDown(c)
-			c.route, c.up = route, up
+			c.oriented, c.trapped, c.up = false, false, up
+		}
+	}
+	// Pluto reads the files of the groups that it can orient.
+	for _, c := range d.sorted() {
+		if member := d.conns[c.memberName()]; c.isGroup() && !c.oriented {
+			delete(d.conns, c.memberName())
+		} else if c.isGroup() && member == nil {
+			member = &conn{Definition: c.Definition, name: c.memberName(), member: true, oriented: true, route: c.route}
+			d.conns[member.name] = member
+			d.settle(member)
 		}
 	}
 	return ""

@@ -176,6 +176,9 @@ func (d *Daemon) end(c *conn, t *tunnel) {
 		d.deleteChild(old)
 	}
 	t.children = nil
+	if !d.Running() {
+		d.world.halfInstalled[t.peer] = true
+	}
 }
 
 // losePeer ends the tunnels with a peer, and revives those that are to be up.

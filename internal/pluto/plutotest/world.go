@@ -132,7 +132,7 @@ func (w *World) Carrier(packet xfrm.Selector) (name string) {
 	return ""
 }
 
-// HalfInstalled reports whether some pluto has ended while it installed a Child SA with that peer.
+// HalfInstalled reports whether some pluto has ended while it installed or removed a Child SA with that peer.
 func (w *World) HalfInstalled(peer netip.Addr) bool { return w.halfInstalled[peer] }
 
 // CountTraffic has each peer send a packet, if there is traffic.

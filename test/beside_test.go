@@ -1,0 +1,65 @@
+package test
+
+import (
+	"fmt"
+	"regexp"
+	"slices"
+	"testing"
+
+	"github.com/google/go-cmp/cmp"
+
+	"pluto-supervisor/test/lab"
+)
+
+// holdToBare runs a script on bare and on supervised pluto. After each step the client has had the same answer,
+// pluto has the same connections, and each destination's traffic fares the same.
+func holdToBare(t *testing.T, v lab.System, s script, livePeer bool) {
+	bare, supervised := scripted(newPair(t, v), livePeer), scripted(newPair(t, v), livePeer)
+	runner{}.start(bare.a)
+	supervised.a.supervise()
+	for i := 0; ; i++ {
+		lab.Eventually(t, func() error {
+			if diff := cmp.Diff(bare.a.describe(), supervised.a.describe()); diff != "" {
+				return fmt.Errorf("bare (-) and supervised (+) differ after %v:\n%s", s[:i], diff)
+			}
+			return nil
+		})
+		if i == len(s) {
+			break
+		}
+		// Libreswan 5 forgets the route of a connection that is negotiating. The supervisor doesn't, and so does better.
+		if s[i].verb == "route" && slices.Contains(bare.a.describe(), s[i].name+" up") {
+			continue
+		}
+		if want, have := bare.take(s[i]), supervised.take(s[i]); want.Code != have.Code {
+			t.Fatalf("after %v, bare pluto answers %v with %+v, and supervised with %+v", s[:i], s[i], want, have)
+		}
+	}
+	if repairs := supervised.a.repairs(); len(repairs) > 0 {
+		t.Errorf("a healthy pluto was repaired, with %q:\n%s", repairs, regexp.MustCompile(`.*repairing.*`).FindAllString(supervised.a.daemon.Output(), -1))
+	}
+}
+
+var besideVerbs = []string{"add", "delete", "route", "route", "unroute", "initiate", "initiate", "terminate", "listen", "flap"}
+
+func TestHistoriesGoAsOnBarePlutoWhileThePeerIsAbsent(t *testing.T) {
+	// needs no ESP
+	eachVersion(t, func(t *testing.T, v lab.System) {
+		for seed := range uint64(sized(3, 20)) {
+			t.Run(fmt.Sprint("seed ", seed), func(t *testing.T) {
+				t.Parallel()
+				holdToBare(t, v, randomScript(seed, 40, besideVerbs, []string{"added", "routed", "started", "hole"}), false)
+			})
+		}
+	})
+}
+
+func TestHistoriesGoAsOnBarePlutoOverTunnels(t *testing.T) {
+	eachVersion(t, func(t *testing.T, v lab.System) {
+		for seed := range uint64(sized(1, 5)) {
+			t.Run(fmt.Sprint("seed ", seed), func(t *testing.T) {
+				holdToBare(t, v, randomScript(seed, sized(10, 40), besideVerbs, []string{"added", "routed", "started"}), true)
+			})
+		}
+	})
+}
