@@ -109,7 +109,7 @@ func TestNewContainerClaimsWhatIsDeclaredAgain(t *testing.T) {
 }
 
 func TestHoldKeepsARealNATOpen(t *testing.T) {
-	eitherVersion(t, func(t *testing.T, v lab.System) {
+	onVersion(t, lab.V5, func(t *testing.T, v lab.System) {
 		n := lab.NewNet(t)
 		p := pair{n, t, newGateway(t, n.HostsBehindNAT(12*time.Second, v, "a")[0]), newGateway(t, n.Host("b", v))}
 		p.a.setup("keep-alive=3")
@@ -138,7 +138,7 @@ func TestHoldKeepsARealNATOpen(t *testing.T) {
 
 // With liveness checks on, a peer that hears nothing gives the tunnel up. The docs quote the time.
 func TestPeerWithLivenessGivesUpOnAnIdleTunnel(t *testing.T) {
-	eitherVersion(t, func(t *testing.T, v lab.System) {
+	onVersion(t, lab.V5, func(t *testing.T, v lab.System) {
 		p := newPair(t, v)
 		delay, timeout := sized(4, 30), sized(4, 60)
 		c := cable{extra: []string{"--dpddelay", fmt.Sprint(delay), "--retransmit-timeout", fmt.Sprint(timeout)}}
@@ -167,7 +167,7 @@ func TestPeerWithLivenessGivesUpOnAnIdleTunnel(t *testing.T) {
 }
 
 func TestSupervisorKilledAtEveryStageOfARecovery(t *testing.T) {
-	eitherVersion(t, func(t *testing.T, v lab.System) {
+	onVersion(t, lab.V5, func(t *testing.T, v lab.System) {
 		p := newPair(t, v).start()
 		flows := []*lab.Flow{p.connect(cable{}), p.connect(cable{subnet: 1})}
 		before := p.a.settled()
@@ -190,7 +190,7 @@ func TestSupervisorKilledAtEveryStageOfARecovery(t *testing.T) {
 }
 
 func TestNoAcknowledgedDefinitionIsLost(t *testing.T) {
-	eitherVersion(t, func(t *testing.T, v lab.System) {
+	onVersion(t, lab.V4, func(t *testing.T, v lab.System) {
 		const ledger = "/run/pluto/state/ledger"
 		g := alone(t, v)
 		g.supervise()
@@ -225,7 +225,7 @@ func TestNoAcknowledgedDefinitionIsLost(t *testing.T) {
 }
 
 func TestNothingIsReplayedInAnotherBootOrNamespace(t *testing.T) {
-	eitherVersion(t, func(t *testing.T, v lab.System) {
+	onVersion(t, lab.V5, func(t *testing.T, v lab.System) {
 		g := alone(t, v)
 		g.Write("/run/boot_id", "11111111-2222-3333-4444-555555555555\n")
 		for _, elsewhere := range [][]string{
@@ -246,7 +246,7 @@ func TestNothingIsReplayedInAnotherBootOrNamespace(t *testing.T) {
 }
 
 func TestRestartTakesTheConfigForTheTruth(t *testing.T) {
-	eitherVersion(t, func(t *testing.T, v lab.System) {
+	onVersion(t, lab.V4, func(t *testing.T, v lab.System) {
 		p := newPair(t, v)
 		removed := p.section("removed-auto", p.subnets(0, "auto=start")...) + p.section("removed-by-hand", p.subnets(1, "auto=")...)
 		deleted := p.section("deleted", p.subnets(2)...)

@@ -53,7 +53,7 @@ func (g *gateway) compareWithStock(config, secrets string) (accepted bool) {
 
 func TestFilesMeanWhatTheyMeanToStockLibreswan(t *testing.T) {
 	const ends = "\tleft=192.0.2.1\n\tright=192.0.2.2\n\tauthby=secret\n\tauto=add\n"
-	eitherVersion(t, func(t *testing.T, v lab.System) {
+	onVersion(t, lab.V5, func(t *testing.T, v lab.System) {
 		g := alone(t, v)
 		g.Write("/etc/conf.d/a b.conf", "conn included\n"+ends+"\tleftsubnets={10.1.1.0/24, 10.1.2.0/24}\n")
 		outcomes := map[bool]int{}

@@ -95,13 +95,12 @@ func TestCrashCostsNoMoreThanARekey(t *testing.T) {
 }
 
 // eachTransport runs a scenario on both versions, with plain ESP and with NAT-T.
-// The usual run gives each version one of the two, and not the same one in every scenario.
-func eachTransport(t *testing.T, scenario func(t *testing.T, v lab.System, natt bool)) {
+// The usual run has NAT-T on the version nattOn, and plain ESP on the other.
+func eachTransport(t *testing.T, nattOn lab.System, scenario func(t *testing.T, v lab.System, natt bool)) {
 	t.Helper()
-	swap := !tails(t)
 	eachVersion(t, func(t *testing.T, v lab.System) {
 		for transport, natt := range map[string]bool{"esp": false, "nat-t": true} {
-			if *long || natt == (v == lab.V5) != swap {
+			if *long || natt == (v == nattOn) {
 				t.Run(transport, func(t *testing.T) { scenario(t, v, natt) })
 			}
 		}
@@ -111,7 +110,7 @@ func eachTransport(t *testing.T, scenario func(t *testing.T, v lab.System, natt 
 func encapsulation(natt bool) string { return map[bool]string{true: "encapsulation=yes"}[natt] }
 
 func TestFourTunnelsWhoseReqidsShift(t *testing.T) {
-	eachTransport(t, func(t *testing.T, v lab.System, natt bool) {
+	eachTransport(t, lab.V5, func(t *testing.T, v lab.System, natt bool) {
 		p := newPair(t, v)
 		p.configure("start", p.subnets(3, encapsulation(natt))...).start()
 		p.a.await("converged")
@@ -133,7 +132,7 @@ func TestFourTunnelsWhoseReqidsShift(t *testing.T) {
 }
 
 func TestHostToHostAndDefaultRouteTunnels(t *testing.T) {
-	eachTransport(t, func(t *testing.T, v lab.System, natt bool) {
+	eachTransport(t, lab.V4, func(t *testing.T, v lab.System, natt bool) {
 		p := newPair(t, v).configure("start", encapsulation(natt)).start()
 		p.a.await("converged")
 		ends := map[*gateway][]string{
@@ -176,7 +175,7 @@ func plantForeign(p pair, ip string) (unchanged func(when string)) {
 }
 
 func TestForeignStateIsNeverTouched(t *testing.T) {
-	eachTransport(t, func(t *testing.T, v lab.System, natt bool) {
+	eachTransport(t, lab.V4, func(t *testing.T, v lab.System, natt bool) {
 		p := newPair(t, v)
 		unchanged := plantForeign(p, "ip -s -o")
 		foreign := p.a.Kernel()
@@ -241,7 +240,7 @@ func TestAnAdministratorsPoliciesBesideATrapAreNeverTouched(t *testing.T) {
 }
 
 func TestBrokenConfigStopsNoTraffic(t *testing.T) {
-	eachTransport(t, func(t *testing.T, v lab.System, natt bool) {
+	eachTransport(t, lab.V4, func(t *testing.T, v lab.System, natt bool) {
 		p := newPair(t, v)
 		p.configure("start", p.subnets(1, encapsulation(natt))...).start()
 		flows := []*lab.Flow{p.connect(cable{natt: natt}), p.flow(1)}
@@ -265,7 +264,7 @@ func TestBrokenConfigStopsNoTraffic(t *testing.T) {
 }
 
 func TestKeysStayInTheKernel(t *testing.T) {
-	eachTransport(t, func(t *testing.T, v lab.System, natt bool) {
+	eachTransport(t, lab.V5, func(t *testing.T, v lab.System, natt bool) {
 		p := newPair(t, v)
 		p.configure("start", p.subnets(1, encapsulation(natt))...).b.stock()
 		// Every way to a key that a user might open by accident.

@@ -120,7 +120,7 @@ func TestExchangeThatThePeerGaveUpIsReplaced(t *testing.T) {
 
 // Each end completes the other's exchange and gives up its own, so nothing passes and no rekey is answered.
 func TestExchangesThatBothEndsGaveUpAreReplaced(t *testing.T) {
-	eitherVersion(t, func(t *testing.T, v lab.System) {
+	onVersion(t, lab.V4, func(t *testing.T, v lab.System) {
 		p := newPair(t, v)
 		p.configure("add", p.subnets(0)...).start()
 		p.b.whack("--name", "c", "--route")
@@ -150,7 +150,7 @@ func TestExchangesThatBothEndsGaveUpAreReplaced(t *testing.T) {
 // Both exchanges end well, and with traffic one way only, nothing shows that the peer has the later SAs.
 // It is slow to answer the rekey, too.
 func TestHarmlessCrossingCostsARekey(t *testing.T) {
-	eitherVersion(t, func(t *testing.T, v lab.System) {
+	onVersion(t, lab.V5, func(t *testing.T, v lab.System) {
 		p := newPair(t, v)
 		// The peer would give up at its first retransmission.
 		p.configure("add", p.subnets(0)...)

@@ -37,7 +37,7 @@ func (g *gateway) wantRereads(n int, period time.Duration) {
 }
 
 func TestChangedSecrets(t *testing.T) {
-	eitherVersion(t, func(t *testing.T, v lab.System) {
+	onVersion(t, lab.V4, func(t *testing.T, v lab.System) {
 		p := newPair(t, v)
 		p.a.mountSecret()
 		p.start()
@@ -68,7 +68,7 @@ func TestChangedSecrets(t *testing.T) {
 }
 
 func TestNoPlutoStartsOnAHalfWrittenConfig(t *testing.T) {
-	eitherVersion(t, func(t *testing.T, v lab.System) {
+	onVersion(t, lab.V5, func(t *testing.T, v lab.System) {
 		g := alone(t, v)
 		config := section("c", "left=192.0.2.1", "right=192.0.2.2", "authby=secret", "auto=add")
 		g.Write(configPath, config)
@@ -117,7 +117,7 @@ func TestRemovedFilesComeBack(t *testing.T) {
 }
 
 func TestWithoutInotify(t *testing.T) {
-	eitherVersion(t, func(t *testing.T, v lab.System) {
+	onVersion(t, lab.V4, func(t *testing.T, v lab.System) {
 		g := alone(t, v)
 		g.mountSecret()
 		g.daemon = g.StartWithoutInotify("pluto-supervisor", "run")

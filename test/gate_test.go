@@ -276,7 +276,7 @@ func (g *gateway) record(args ...string) []byte {
 }
 
 func TestBadClientsHurtNobodyAtAThousandConnections(t *testing.T) {
-	eitherVersion(t, func(t *testing.T, v lab.System) {
+	onVersion(t, lab.V4, func(t *testing.T, v lab.System) {
 		g := alone(t, v)
 		g.manyConnections("many-", 1000)
 		g.launch("--probe-timeout", "2s") // far less than the load takes

@@ -119,7 +119,7 @@ func TestSpinningPlutoIsReplacedAtTheHardCap(t *testing.T) {
 }
 
 func TestSlowPlutoIsNotRestarted(t *testing.T) {
-	eitherVersion(t, func(t *testing.T, v lab.System) {
+	onVersion(t, lab.V5, func(t *testing.T, v lab.System) {
 		p := newPair(t, v).start("--probe-timeout", "3s")
 		flow := p.connect(cable{})
 		p.a.addWithUpdown("slow", 101, "#!/bin/sh\ncase $PLUTO_VERB in route-*) sleep 15 ;; esac\n")
@@ -203,7 +203,7 @@ func TestInitiateOutlivesADeadIKESA(t *testing.T) {
 }
 
 func TestAbsentPeerCausesNoRestart(t *testing.T) {
-	eitherVersion(t, func(t *testing.T, v lab.System) {
+	onVersion(t, lab.V5, func(t *testing.T, v lab.System) {
 		p := newPair(t, v)
 		// Short timers put several rounds of giving up and trying again into the outage.
 		p.configure("start", p.subnets(0, "dpddelay=2", "dpdaction=restart", "retransmit-timeout=4")...).start().a.await("converged")
@@ -228,7 +228,7 @@ func TestAbsentPeerCausesNoRestart(t *testing.T) {
 
 func TestPoisonousConnectionIsSetAside(t *testing.T) {
 	const pluto = `p=$PPID; until [ "$(cat /proc/$p/comm)" = pluto ]; do p=$(cut -d' ' -f4 /proc/$p/stat); done`
-	eitherVersion(t, func(t *testing.T, v lab.System) {
+	onVersion(t, lab.V5, func(t *testing.T, v lab.System) {
 		for name, poison := range map[string]struct{ verb, signal string }{
 			"kills when routed": {"route", "KILL"}, "hangs when routed": {"route", "STOP"}, "crashes when up": {"up", "SEGV"},
 		} {
@@ -257,7 +257,7 @@ func TestPoisonousConnectionIsSetAside(t *testing.T) {
 }
 
 func TestDriftAndMetrics(t *testing.T) {
-	eitherVersion(t, func(t *testing.T, v lab.System) {
+	onVersion(t, lab.V5, func(t *testing.T, v lab.System) {
 		p := newPair(t, v).start()
 		p.connect(cable{})
 		p.a.crash()
@@ -291,7 +291,7 @@ func TestDriftAndMetrics(t *testing.T) {
 }
 
 func TestDoctor(t *testing.T) {
-	eitherVersion(t, func(t *testing.T, v lab.System) {
+	onVersion(t, lab.V4, func(t *testing.T, v lab.System) {
 		g := alone(t, v)
 		g.setup("nhelpers=0")
 		healthy := g.Run("pluto-supervisor", "doctor")

@@ -15,7 +15,9 @@ import (
 
 // A kind of tunnel, as lines of ipsec.conf.
 type kind struct {
-	lines func(p pair) []string
+	// version is the one that the usual run takes.
+	version lab.System
+	lines   func(p pair) []string
 	// prepare runs before the plutos start, and traffic picks the ends if they aren't the subnets number 0.
 	prepare func(p pair)
 	traffic func(p pair) [][2]lab.Endpoint
@@ -45,16 +47,16 @@ func onBoth(f func(g *gateway)) func(pair) {
 }
 
 var kinds = map[string]kind{
-	"IPv6":         {lines: func(p pair) []string { return slices.Concat(hosts6(p), subnets6(p)) }, traffic: traffic6, shows: []string{"src 2001:db8::1"}},
-	"IPv6 in IPv4": {lines: subnets6, traffic: traffic6, shows: []string{"src fd00:1::/64", "tmpl src 192.0.2.1"}},
-	"IPv4 in IPv6": {lines: func(p pair) []string { return p.subnets(0, hosts6(p)...) }, shows: []string{"tmpl src 2001:db8::1"}},
+	"IPv6":         {version: lab.V4, lines: func(p pair) []string { return slices.Concat(hosts6(p), subnets6(p)) }, traffic: traffic6, shows: []string{"src 2001:db8::1"}},
+	"IPv6 in IPv4": {version: lab.V4, lines: subnets6, traffic: traffic6, shows: []string{"src fd00:1::/64", "tmpl src 192.0.2.1"}},
+	"IPv4 in IPv6": {version: lab.V4, lines: func(p pair) []string { return p.subnets(0, hosts6(p)...) }, shows: []string{"tmpl src 2001:db8::1"}},
 	"IKEv1": {
-		lines: between("ikev2=no", "leftid=", "rightid="), prepare: onBoth(func(g *gateway) { g.setup("ikev1-policy=accept") }), shows: []string{"cbc(aes)"},
+		version: lab.V5, lines: between("ikev2=no", "leftid=", "rightid="), prepare: onBoth(func(g *gateway) { g.setup("ikev1-policy=accept") }), shows: []string{"cbc(aes)"},
 	},
-	"CBC without ESN": {lines: between("esp=aes128-sha2_256", "esn=no"), shows: []string{"cbc(aes)", "hmac(sha256)", "anti-replay"}},
-	"IPComp":          {lines: between("compress=yes"), shows: []string{"proto comp"}},
+	"CBC without ESN": {version: lab.V5, lines: between("esp=aes128-sha2_256", "esn=no"), shows: []string{"cbc(aes)", "hmac(sha256)", "anti-replay"}},
+	"IPComp":          {version: lab.V4, lines: between("compress=yes"), shows: []string{"proto comp"}},
 	"subnets": {
-		lines: func(p pair) []string {
+		version: lab.V5, lines: func(p pair) []string {
 			return p.subnets(0, "leftsubnet=", fmt.Sprintf("leftsubnets=%v,%v", p.a.Subnet(0), p.a.Subnet(1)))
 		},
 		traffic: func(p pair) [][2]lab.Endpoint {
@@ -62,22 +64,22 @@ var kinds = map[string]kind{
 		},
 	},
 	"a connected socket": {
-		lines: between(), traffic: func(p pair) [][2]lab.Endpoint { return [][2]lab.Endpoint{{p.a.ownSocket(), p.b.Client(0)}} },
+		version: lab.V4, lines: between(), traffic: func(p pair) [][2]lab.Endpoint { return [][2]lab.Endpoint{{p.a.ownSocket(), p.b.Client(0)}} },
 	},
 	"mark, reqid and priority": {
-		lines: between("mark=7/0xff", "reqid=100", "priority=1"), shows: []string{"mark 0x7/0xff", "reqid 100", "priority 1 "},
+		version: lab.V4, lines: between("mark=7/0xff", "reqid=100", "priority=1"), shows: []string{"mark 0x7/0xff", "reqid 100", "priority 1 "},
 		prepare: onBoth(func(g *gateway) {
 			g.Run("nft", "table inet marks { chain in { type filter hook prerouting priority mangle; meta mark set 7; }; }")
 		}),
 	},
-	"ipsec-interface": {lines: between("ipsec-interface=1"), prepare: onBoth((*gateway).useStockUpdown), shows: []string{"if_id 0x1"}},
+	"ipsec-interface": {version: lab.V5, lines: between("ipsec-interface=1"), prepare: onBoth((*gateway).useStockUpdown), shows: []string{"if_id 0x1"}},
 }
 
 func TestEveryKindOfTunnelSurvives(t *testing.T) {
 	t.Parallel()
 	for name, k := range kinds {
 		t.Run(name, func(t *testing.T) {
-			eitherVersion(t, func(t *testing.T, v lab.System) {
+			onVersion(t, k.version, func(t *testing.T, v lab.System) {
 				p := newPair(t, v)
 				if k.prepare != nil {
 					k.prepare(p)
@@ -115,7 +117,7 @@ func TestInterfaceConnectionLoadedAtRunTime(t *testing.T) {
 }
 
 func TestUpdownsDaemonOutlivesItsPluto(t *testing.T) {
-	eitherVersion(t, func(t *testing.T, v lab.System) {
+	onVersion(t, lab.V5, func(t *testing.T, v lab.System) {
 		p := newPair(t, v)
 		// Its writes are of a flush's size and on a high descriptor, so the veto's filter reports each.
 		p.a.Write("/etc/daemon", `#!/usr/bin/perl
@@ -152,7 +154,7 @@ func TestTransportModeAsOVSWritesIt(t *testing.T) {
 }
 
 func TestCertificatesAndRawKeys(t *testing.T) {
-	eitherVersion(t, func(t *testing.T, v lab.System) {
+	onVersion(t, lab.V4, func(t *testing.T, v lab.System) {
 		p := newPair(t, v)
 		// One database with both ends' keys serves both. ECDSA, because RSA keys take long to make under emulation.
 		// Left to itself, certutil takes the serial from the clock, and refuses a second certificate within half a second.
@@ -186,7 +188,7 @@ func TestCertificatesAndRawKeys(t *testing.T) {
 }
 
 func TestBridgesKeepTheOrderOfShunts(t *testing.T) {
-	eitherVersion(t, func(t *testing.T, v lab.System) {
+	onVersion(t, lab.V5, func(t *testing.T, v lab.System) {
 		p := newPair(t, v)
 		wide := func(g *gateway) string { return g.Subnet(0).Addr().String() + "/24" }
 		shunt := func(name string, i, priority int, kind string) string {
@@ -220,7 +222,7 @@ func TestBridgesKeepTheOrderOfShunts(t *testing.T) {
 }
 
 func TestTwoIdentitiesBehindOneNAT(t *testing.T) {
-	eitherVersion(t, func(t *testing.T, v lab.System) {
+	onVersion(t, lab.V5, func(t *testing.T, v lab.System) {
 		n := lab.NewNet(t)
 		a := newGateway(t, n.Host("a", v))
 		var peers []pair
@@ -270,7 +272,7 @@ func TestTwoIdentitiesBehindOneNAT(t *testing.T) {
 }
 
 func TestResponderOnlyTemplate(t *testing.T) {
-	eitherVersion(t, func(t *testing.T, v lab.System) {
+	onVersion(t, lab.V5, func(t *testing.T, v lab.System) {
 		p := newPair(t, v)
 		p.a.Write(configPath, p.section("c", p.subnets(0, "right=%any")...))
 		p.b.Write(configPath, p.section("c", p.subnets(0, "auto=start")...))
@@ -283,7 +285,7 @@ func TestResponderOnlyTemplate(t *testing.T) {
 
 // The lease dies with pluto, and only the road warrior can ask for another: it stays on its bridge until it does.
 func TestRoadWarriorWithAnAddressPool(t *testing.T) {
-	eitherVersion(t, func(t *testing.T, v lab.System) {
+	onVersion(t, lab.V4, func(t *testing.T, v lab.System) {
 		p := newPair(t, v)
 		leased := netip.MustParseAddr("10.2.200.1")
 		lines := []string{fmt.Sprint("leftsubnet=", p.a.Subnet(0)), "narrowing=yes"}
@@ -307,7 +309,7 @@ func TestRoadWarriorWithAnAddressPool(t *testing.T) {
 }
 
 func TestStrongSwanPeer(t *testing.T) {
-	eitherVersion(t, func(t *testing.T, v lab.System) {
+	onVersion(t, lab.V4, func(t *testing.T, v lab.System) {
 		n := lab.NewNet(t)
 		p := pair{n, t, newGateway(t, n.Host("a", v)), &gateway{Host: n.Host("b", lab.StrongSwan), t: t}}
 		p.b.Write("/etc/swanctl/swanctl.conf", fmt.Sprintf(`

@@ -19,7 +19,7 @@ import (
 )
 
 func TestClientsThatWaitForPlutoLockNobodyOut(t *testing.T) {
-	eitherVersion(t, func(t *testing.T, v lab.System) {
+	onVersion(t, lab.V4, func(t *testing.T, v lab.System) {
 		besideBare(t, func(t *testing.T, r runner) {
 			// Names of one length, so that one recorded request serves for all.
 			const first, waiting = 100, gate.MaxClients + 10

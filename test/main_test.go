@@ -30,18 +30,15 @@ func eachVersion(t *testing.T, scenario func(t *testing.T, v lab.System)) {
 	onVersions(t, lab.Versions, scenario)
 }
 
-// eitherVersion is eachVersion in the long run. To keep the usual run short, it there takes one version, always the same for a scenario.
-func eitherVersion(t *testing.T, scenario func(t *testing.T, v lab.System)) {
+// onVersion runs a scenario on that version, beside others. The long run takes both.
+func onVersion(t *testing.T, v lab.System, scenario func(t *testing.T, v lab.System)) {
 	t.Helper()
 	if *long {
 		eachVersion(t, scenario)
 		return
 	}
-	onVersions(t, []lab.System{map[bool]lab.System{false: lab.V4, true: lab.V5}[tails(t)]}, scenario)
+	onVersions(t, []lab.System{v}, scenario)
 }
-
-// tails is a coin that always falls the same way for a scenario.
-func tails(t *testing.T) bool { return len(t.Name())%2 == 1 }
 
 func onVersions(t *testing.T, versions []lab.System, scenario func(t *testing.T, v lab.System)) {
 	t.Helper()

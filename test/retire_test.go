@@ -23,7 +23,7 @@ func (p pair) stayBridged() (lift func()) {
 }
 
 func TestDeleteOrDownRemovesABridgeAtOnce(t *testing.T) {
-	eitherVersion(t, func(t *testing.T, v lab.System) {
+	onVersion(t, lab.V4, func(t *testing.T, v lab.System) {
 		p := newPair(t, v).start()
 		var flows []*lab.Flow
 		for i := range 5 {
@@ -67,7 +67,7 @@ func TestDeleteOrDownRemovesABridgeAtOnce(t *testing.T) {
 }
 
 func TestClientsShuntEndsABridge(t *testing.T) {
-	eitherVersion(t, func(t *testing.T, v lab.System) {
+	onVersion(t, lab.V5, func(t *testing.T, v lab.System) {
 		p := newPair(t, v)
 		p.b.stock()
 		p.a.superviseInContainer()
@@ -82,7 +82,7 @@ func TestClientsShuntEndsABridge(t *testing.T) {
 }
 
 func TestPeerReturnsFromAnotherAddress(t *testing.T) {
-	eitherVersion(t, func(t *testing.T, v lab.System) {
+	onVersion(t, lab.V5, func(t *testing.T, v lab.System) {
 		p := newPair(t, v)
 		p.a.Write(configPath, p.section("c", p.subnets(0, "right=%any")...))
 		p.b.Write(configPath, p.section("c", p.subnets(0, "auto=start")...))
@@ -105,7 +105,7 @@ func TestPeerReturnsFromAnotherAddress(t *testing.T) {
 }
 
 func TestKeepForEndsInAClosedSelector(t *testing.T) {
-	eitherVersion(t, func(t *testing.T, v lab.System) {
+	onVersion(t, lab.V4, func(t *testing.T, v lab.System) {
 		p := newPair(t, v)
 		unloadable := p.subnets(1, "auto=start")
 		p.configure("start", unloadable...).start("--keep-for", "20s", "--claim-timeout", "1s").a.await("converged")
@@ -137,7 +137,7 @@ func TestKeepForEndsInAClosedSelector(t *testing.T) {
 }
 
 func TestOldInboundSALastsWhileItReceives(t *testing.T) {
-	eitherVersion(t, func(t *testing.T, v lab.System) {
+	onVersion(t, lab.V4, func(t *testing.T, v lab.System) {
 		p := newPair(t, v).start()
 		flow := p.connect(cable{})
 		before := p.a.settled()
@@ -160,7 +160,7 @@ func TestOldInboundSALastsWhileItReceives(t *testing.T) {
 }
 
 func TestOneWayTrafficIsHandedOver(t *testing.T) {
-	eitherVersion(t, func(t *testing.T, v lab.System) {
+	onVersion(t, lab.V5, func(t *testing.T, v lab.System) {
 		for name, args := range map[string][]string{"log read": nil, "log elsewhere": {"--", "--logfile", "/run/pluto.log"}} {
 			t.Run(name, func(t *testing.T) {
 				p := newPair(t, v)
@@ -177,7 +177,7 @@ func TestOneWayTrafficIsHandedOver(t *testing.T) {
 }
 
 func TestCleanup(t *testing.T) {
-	eitherVersion(t, func(t *testing.T, v lab.System) {
+	onVersion(t, lab.V5, func(t *testing.T, v lab.System) {
 		p := newPair(t, v)
 		unchanged := plantForeign(p, "ip -s -o")
 		foreign := p.a.Kernel()
@@ -213,7 +213,7 @@ func TestCleanup(t *testing.T) {
 }
 
 func TestDemotedGatewayGetsNoPolicyBack(t *testing.T) {
-	eitherVersion(t, func(t *testing.T, v lab.System) {
+	onVersion(t, lab.V4, func(t *testing.T, v lab.System) {
 		p := newPair(t, v).start()
 		p.connect(cable{}).Pause(true)
 		for _, demote := range []func(){

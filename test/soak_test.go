@@ -127,7 +127,7 @@ func (s *soak) check() {
 }
 
 func TestSoak(t *testing.T) {
-	eitherVersion(t, func(t *testing.T, v lab.System) {
+	onVersion(t, lab.V4, func(t *testing.T, v lab.System) {
 		s := &soak{pair: newPair(t, v), random: rand.New(rand.NewPCG(*seed, 0)), flows: map[int]*lab.Flow{}}
 		s.a.supervise(soakFlags...)
 		s.b.supervise()

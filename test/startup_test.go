@@ -134,7 +134,7 @@ func TestPreflightAndPlutosArguments(t *testing.T) {
 }
 
 func TestAsPID1(t *testing.T) {
-	eitherVersion(t, func(t *testing.T, v lab.System) {
+	onVersion(t, lab.V4, func(t *testing.T, v lab.System) {
 		g := alone(t, v)
 		g.Write("/etc/orphans", "#!/bin/sh\nfor i in 1 2 3; do setsid sh -c 'sleep 0.2; echo >>/run/orphans' >/dev/null 2>&1 & done\n")
 		g.superviseInContainer()

@@ -43,7 +43,7 @@ func (g *gateway) unit(property string) string {
 }
 
 func TestUnderSystemd(t *testing.T) {
-	eitherVersion(t, func(t *testing.T, v lab.System) {
+	onVersion(t, lab.V4, func(t *testing.T, v lab.System) {
 		p := newPair(t, v)
 		p.a.installDropIn("WatchdogSec=8")
 		p.a.Boot()
@@ -214,7 +214,7 @@ func TestOnlyAStopOrAShutdownTearsDown(t *testing.T) {
 
 // Both of these tear down on SIGTERM, and the drop-in has no directive that would make systemd send another signal.
 func TestARestartTakesOverFromWhateverRan(t *testing.T) {
-	eitherVersion(t, func(t *testing.T, v lab.System) {
+	onVersion(t, lab.V4, func(t *testing.T, v lab.System) {
 		p := newPair(t, v)
 		p.configure("start", p.subnets(0, "encapsulation=yes")...).b.stock()
 		p.a.stubModprobe()
@@ -240,7 +240,7 @@ func TestARestartTakesOverFromWhateverRan(t *testing.T) {
 }
 
 func TestASlowTeardownExtendsSystemdsTimeout(t *testing.T) {
-	eitherVersion(t, func(t *testing.T, v lab.System) {
+	onVersion(t, lab.V5, func(t *testing.T, v lab.System) {
 		// The long run takes longer than the two minutes that pluto gets for any one script.
 		connections := sized(4, 35)
 		g := alone(t, v)

@@ -28,7 +28,7 @@ func (g *gateway) dropReplies(exchange int) (lift func()) {
 const ikeAuth, createChildSA, informational = 35, 36, 37
 
 func TestCrashDuringARekey(t *testing.T) {
-	eitherVersion(t, func(t *testing.T, v lab.System) {
+	onVersion(t, lab.V5, func(t *testing.T, v lab.System) {
 		p := newPair(t, v).start()
 		flow := p.connect(cable{})
 		// The peer rekeys. First it never gets the new SAs that we have; then it has moved to them, and the old ones are still there.
@@ -72,7 +72,7 @@ func loseAuthReply(t *testing.T, v lab.System) (p pair, flow *lab.Flow, before l
 }
 
 func TestLostAuthReply(t *testing.T) {
-	eitherVersion(t, func(t *testing.T, v lab.System) {
+	onVersion(t, lab.V5, func(t *testing.T, v lab.System) {
 		p, flow, before, lift := loseAuthReply(t, v)
 		survived(t, flow)
 		lift()
@@ -82,7 +82,7 @@ func TestLostAuthReply(t *testing.T) {
 }
 
 func TestSecondCrashInMidHandover(t *testing.T) {
-	eitherVersion(t, func(t *testing.T, v lab.System) {
+	onVersion(t, lab.V4, func(t *testing.T, v lab.System) {
 		p, flow, before, lift := loseAuthReply(t, v)
 		p.a.crash()
 		survived(t, flow)
@@ -93,7 +93,7 @@ func TestSecondCrashInMidHandover(t *testing.T) {
 }
 
 func TestPeerThatIgnoresTheNewSAsIsAskedAgain(t *testing.T) {
-	eitherVersion(t, func(t *testing.T, v lab.System) {
+	onVersion(t, lab.V4, func(t *testing.T, v lab.System) {
 		p, flow, before, _ := loseAuthReply(t, v)
 		// From now on only an exchange that we begin can succeed.
 		p.b.Run("nft", "flush chain inet fault in; add rule inet fault in udp dport 500 @th,208,16 0x2320 drop")
@@ -105,7 +105,7 @@ func TestPeerThatIgnoresTheNewSAsIsAskedAgain(t *testing.T) {
 }
 
 func TestTenCrashesInARow(t *testing.T) {
-	eitherVersion(t, func(t *testing.T, v lab.System) {
+	onVersion(t, lab.V4, func(t *testing.T, v lab.System) {
 		p := newPair(t, v).start()
 		flow := p.connect(cable{})
 		before := p.a.settled()
@@ -132,7 +132,7 @@ func TestTenCrashesInARow(t *testing.T) {
 }
 
 func TestBothEndsCrashAtOnce(t *testing.T) {
-	eitherVersion(t, func(t *testing.T, v lab.System) {
+	onVersion(t, lab.V5, func(t *testing.T, v lab.System) {
 		p := newPair(t, v)
 		p.a.supervise()
 		p.b.supervise()
@@ -184,7 +184,7 @@ func TestWallClockStepsBack(t *testing.T) {
 }
 
 func TestKernelEventsOverflow(t *testing.T) {
-	eitherVersion(t, func(t *testing.T, v lab.System) {
+	onVersion(t, lab.V4, func(t *testing.T, v lab.System) {
 		p := newPair(t, v).start("--probe-timeout", "1m")
 		flow := p.connect(cable{})
 		before := p.a.settled()

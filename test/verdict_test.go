@@ -115,7 +115,7 @@ func TestAClientThatIsSlowAtAPromptKillsNobody(t *testing.T) {
 
 // Unlike a lookup, this wait has no end.
 func TestAPlutoThatWaitsForEverIsReplaced(t *testing.T) {
-	eitherVersion(t, func(t *testing.T, v lab.System) {
+	onVersion(t, lab.V4, func(t *testing.T, v lab.System) {
 		g := alone(t, v)
 		g.supervise("--probe-timeout", "3s")
 		silent, err := net.Dial("unix", g.api().Dir.PlutoSocket())
