@@ -67,7 +67,7 @@ unit:
 	cd packaging/tools && go test ./...
 
 lab:
-	$(LAB) -timeout 75m -v -skip '^TestDemo$$' | $(QUIET)
+	$(LAB) -timeout 75m -v -short -split -skip '^TestDemo$$' | $(QUIET)
 
 OUTAGES := StaysAway|NewContainer|RealNAT|Liveness|AbsentPeer|BothEnds
 test-long:

@@ -109,6 +109,7 @@ func TestNewContainerClaimsWhatIsDeclaredAgain(t *testing.T) {
 }
 
 func TestHoldKeepsARealNATOpen(t *testing.T) {
+	longOnly(t)
 	onVersion(t, lab.V5, func(t *testing.T, v lab.System) {
 		n := lab.NewNet(t)
 		p := pair{n, t, newGateway(t, n.HostsBehindNAT(12*time.Second, v, "a")[0]), newGateway(t, n.Host("b", v))}
@@ -138,6 +139,7 @@ func TestHoldKeepsARealNATOpen(t *testing.T) {
 
 // With liveness checks on, a peer that hears nothing gives the tunnel up. The docs quote the time.
 func TestPeerWithLivenessGivesUpOnAnIdleTunnel(t *testing.T) {
+	longOnly(t)
 	onVersion(t, lab.V5, func(t *testing.T, v lab.System) {
 		p := newPair(t, v)
 		delay, timeout := sized(4, 30), sized(4, 60)
@@ -190,6 +192,7 @@ func TestSupervisorKilledAtEveryStageOfARecovery(t *testing.T) {
 }
 
 func TestNoAcknowledgedDefinitionIsLost(t *testing.T) {
+	withoutESP(t)
 	onVersion(t, lab.V4, func(t *testing.T, v lab.System) {
 		const ledger = "/run/pluto/state/ledger"
 		g := alone(t, v)
@@ -225,6 +228,7 @@ func TestNoAcknowledgedDefinitionIsLost(t *testing.T) {
 }
 
 func TestNothingIsReplayedInAnotherBootOrNamespace(t *testing.T) {
+	withoutESP(t)
 	onVersion(t, lab.V5, func(t *testing.T, v lab.System) {
 		g := alone(t, v)
 		g.Write("/run/boot_id", "11111111-2222-3333-4444-555555555555\n")
@@ -329,6 +333,7 @@ func TestStraySIGTERM(t *testing.T) {
 }
 
 func TestFullStateDirectoryStopsNoTunnel(t *testing.T) {
+	longOnly(t)
 	t.Parallel()
 	p := newPair(t, lab.V5)
 	p.a.Shell("mkdir -p /run/pluto/state; mount -t tmpfs -o size=16k tmpfs /run/pluto/state")

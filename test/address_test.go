@@ -39,6 +39,7 @@ var outages = []struct{ name, begin, late, end string }{
 }
 
 func TestAnAddressThatIsAwayCostsNothing(t *testing.T) {
+	longOnly(t)
 	eachVersion(t, func(t *testing.T, v lab.System) {
 		besideBare(t, func(t *testing.T, r runner) {
 			p := newPair(t, v)
@@ -96,6 +97,7 @@ func TestAnAddressThatIsAwayCostsNothing(t *testing.T) {
 }
 
 func TestPlutoListensOnlyForAnAddressThatIsNeeded(t *testing.T) {
+	withoutESP(t)
 	eachVersion(t, func(t *testing.T, v lab.System) {
 		const told = "telling pluto to listen"
 		g := alone(t, v)
@@ -131,6 +133,7 @@ func TestPlutoListensOnlyForAnAddressThatIsNeeded(t *testing.T) {
 
 // Pluto forgets its secrets when it is told to listen, and reads what the files have at that moment.
 func TestALateAddressWaitsForWholeSecrets(t *testing.T) {
+	withoutESP(t)
 	eachVersion(t, func(t *testing.T, v lab.System) {
 		g := alone(t, v)
 		g.Write(configPath, section("late", "left=192.0.2.103", "right=192.0.2.2", "authby=secret", "auto=add"))

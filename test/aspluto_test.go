@@ -15,6 +15,7 @@ func (g *gateway) standInForPluto() {
 }
 
 func TestInPlaceOfPluto(t *testing.T) {
+	withoutESP(t)
 	onVersion(t, lab.V4, func(t *testing.T, v lab.System) {
 		g := alone(t, v)
 		passed := []string{"--version", "--help", "--selftest", "--perpeerlog"}

@@ -11,6 +11,7 @@ import (
 
 // Started all at once, the last peer would send on its new SA for three scripts' time before pluto installed it.
 func TestAutoStartConnectionsTakeTurns(t *testing.T) {
+	longOnly(t)
 	const peers = 4
 	eachVersion(t, func(t *testing.T, v lab.System) {
 		p := newPair(t, v)
@@ -39,6 +40,7 @@ func TestAutoStartConnectionsTakeTurns(t *testing.T) {
 
 // Libreswan 5 starts such a connection once its address is there. Libreswan 4 never does.
 func TestAutoStartWaitsForItsAddress(t *testing.T) {
+	longOnly(t)
 	t.Parallel()
 	const late = "192.0.2.101"
 	p := newPair(t, lab.V5)
@@ -61,6 +63,7 @@ func TestAutoStartWaitsForItsAddress(t *testing.T) {
 
 // By itself, 5.2 never gets through such a config: it waits for addconn to read a reply, and addconn for pluto to read its output.
 func TestALongConfigLoads(t *testing.T) {
+	withoutESP(t)
 	t.Parallel()
 	const n = 500
 	g := alone(t, lab.V5)
@@ -72,6 +75,7 @@ func TestALongConfigLoads(t *testing.T) {
 
 // Pluto leaves it to its addconn to say listen.
 func TestPlutoListensThoughItsAddconnFails(t *testing.T) {
+	withoutESP(t)
 	eachVersion(t, func(t *testing.T, v lab.System) {
 		g := alone(t, v)
 		g.wrapAddconn("case $* in *child/pluto.ctl*) touch /run/failed; exit 1; esac")

@@ -29,6 +29,7 @@ func confined(capabilities []string, argv ...string) []string {
 }
 
 func TestTheManifestsCapabilitiesAreEnough(t *testing.T) {
+	longOnly(t)
 	eachVersion(t, func(t *testing.T, v lab.System) {
 		granted := capabilitiesOf(t, "gateway.yaml")
 		if sidecars := capabilitiesOf(t, "sidecar.yaml"); !slices.Equal(granted, sidecars) {
@@ -47,6 +48,7 @@ func TestTheManifestsCapabilitiesAreEnough(t *testing.T) {
 }
 
 func TestAMissingCapabilityAndItsCrashLoopAreNamed(t *testing.T) {
+	longOnly(t)
 	t.Parallel()
 	const fatal = "audit log failed: Operation not permitted"
 	// Pluto meets the same error in each teardown that it begins over the last, until its stack is used up. A small one saves time.

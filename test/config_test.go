@@ -52,6 +52,7 @@ func (g *gateway) compareWithStock(config, secrets string) (accepted bool) {
 }
 
 func TestFilesMeanWhatTheyMeanToStockLibreswan(t *testing.T) {
+	withoutESP(t)
 	const ends = "\tleft=192.0.2.1\n\tright=192.0.2.2\n\tauthby=secret\n\tauto=add\n"
 	onVersion(t, lab.V5, func(t *testing.T, v lab.System) {
 		g := alone(t, v)

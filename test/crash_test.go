@@ -63,6 +63,10 @@ func TestCrashCostsNoMoreThanARekey(t *testing.T) {
 			})
 			for transport, natt := range map[string]bool{"esp": false, "nat-t": true} {
 				t.Run(transport, func(t *testing.T) {
+					// Nothing runs beside this scenario, so each round costs the whole guest's time.
+					if natt != (v == lab.V4) {
+						longOnly(t)
+					}
 					p := newPair(t, v)
 					p.a.useStockUpdown()
 					p.configure("start", p.subnets(1, encapsulation(natt))...).start()
@@ -72,11 +76,14 @@ func TestCrashCostsNoMoreThanARekey(t *testing.T) {
 					if encapsulated := len(p.a.Kernel().Matching("espinudp").SAs); natt != (encapsulated == 4) {
 						t.Fatalf("%d SAs use NAT-T", encapsulated)
 					}
-					for _, fault := range []func(){
+					faults := []func(){
 						func() { p.a.strike(syscall.SIGKILL) },
-						func() { p.a.strike(syscall.SIGSEGV) },
 						func() { p.a.Run("pluto-supervisor", "restart") },
-					} {
+					}
+					if !testing.Short() {
+						faults = append(faults, func() { p.a.strike(syscall.SIGSEGV) })
+					}
+					for _, fault := range faults {
 						before := p.a.settled()
 						fault()
 						p.a.handedOver(before)
@@ -132,6 +139,7 @@ func TestFourTunnelsWhoseReqidsShift(t *testing.T) {
 }
 
 func TestHostToHostAndDefaultRouteTunnels(t *testing.T) {
+	longOnly(t)
 	eachTransport(t, lab.V4, func(t *testing.T, v lab.System, natt bool) {
 		p := newPair(t, v).configure("start", encapsulation(natt)).start()
 		p.a.await("converged")
@@ -204,6 +212,7 @@ func TestForeignStateIsNeverTouched(t *testing.T) {
 
 // Each has the addresses of the connection's trap, and differs in one other part of its key.
 func TestAnAdministratorsPoliciesBesideATrapAreNeverTouched(t *testing.T) {
+	longOnly(t)
 	eachVersion(t, func(t *testing.T, v lab.System) {
 		p := newPair(t, v)
 		// Pluto's own come in these forms too, and each must still get its guard.

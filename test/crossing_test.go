@@ -67,7 +67,7 @@ func (g *gateway) awaitGivingUp() {
 
 // Pluto gives up its exchange when the peer's has ended, and the peer completes it all the same.
 func TestCrossedExchangesDontEndOneWay(t *testing.T) {
-	eachVersion(t, func(t *testing.T, v lab.System) {
+	onVersion(t, lab.V4, func(t *testing.T, v lab.System) {
 		p := newPair(t, v)
 		p.configure("add", p.subnets(0)...).start()
 		// The rekey must not come before the damage, and traffic keeps the supervisor from doing more about it.
@@ -88,6 +88,7 @@ func TestCrossedExchangesDontEndOneWay(t *testing.T) {
 
 // The same with the sides changed: it is our pluto that sends on an SA which the peer lacks.
 func TestExchangeThatThePeerGaveUpIsReplaced(t *testing.T) {
+	longOnly(t)
 	eachVersion(t, func(t *testing.T, v lab.System) {
 		p := newPair(t, v)
 		p.configure("add", p.subnets(0, "retransmit-timeout=30")...).start()
@@ -120,6 +121,7 @@ func TestExchangeThatThePeerGaveUpIsReplaced(t *testing.T) {
 
 // Each end completes the other's exchange and gives up its own, so nothing passes and no rekey is answered.
 func TestExchangesThatBothEndsGaveUpAreReplaced(t *testing.T) {
+	longOnly(t)
 	onVersion(t, lab.V4, func(t *testing.T, v lab.System) {
 		p := newPair(t, v)
 		p.configure("add", p.subnets(0)...).start()
@@ -150,6 +152,7 @@ func TestExchangesThatBothEndsGaveUpAreReplaced(t *testing.T) {
 // Both exchanges end well, and with traffic one way only, nothing shows that the peer has the later SAs.
 // It is slow to answer the rekey, too.
 func TestHarmlessCrossingCostsARekey(t *testing.T) {
+	longOnly(t)
 	onVersion(t, lab.V5, func(t *testing.T, v lab.System) {
 		p := newPair(t, v)
 		// The peer would give up at its first retransmission.

@@ -90,6 +90,7 @@ func measureEachVersion(b *testing.B, measure func(b *testing.B, v lab.System)) 
 }
 
 func TestFiguresCanMissTheirTarget(t *testing.T) {
+	withoutESP(t)
 	f := figure{measure: "m", against: "stock", unit: " ms", ours: samples{3, 1, 2, 90, 4}, baseline: samples{1234, 20, 40, 10}, target: 0.1}
 	wantText(t, f.row("5.2"), "| m | 5.2 | 3 ms (1–90) | stock: 30 ms (10–1230) | 0.1× (0.0333–3) | 0.1×: met |")
 	f.target = 0.09

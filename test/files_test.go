@@ -37,6 +37,7 @@ func (g *gateway) wantRereads(n int, period time.Duration) {
 }
 
 func TestChangedSecrets(t *testing.T) {
+	longOnly(t)
 	onVersion(t, lab.V4, func(t *testing.T, v lab.System) {
 		p := newPair(t, v)
 		p.a.mountSecret()
@@ -68,6 +69,7 @@ func TestChangedSecrets(t *testing.T) {
 }
 
 func TestNoPlutoStartsOnAHalfWrittenConfig(t *testing.T) {
+	withoutESP(t)
 	onVersion(t, lab.V5, func(t *testing.T, v lab.System) {
 		g := alone(t, v)
 		config := section("c", "left=192.0.2.1", "right=192.0.2.2", "authby=secret", "auto=add")
@@ -89,6 +91,7 @@ func TestNoPlutoStartsOnAHalfWrittenConfig(t *testing.T) {
 }
 
 func TestRemovedFilesComeBack(t *testing.T) {
+	withoutESP(t)
 	eachVersion(t, func(t *testing.T, v lab.System) {
 		g := alone(t, v)
 		g.supervise()
@@ -117,6 +120,7 @@ func TestRemovedFilesComeBack(t *testing.T) {
 }
 
 func TestWithoutInotify(t *testing.T) {
+	withoutESP(t)
 	onVersion(t, lab.V4, func(t *testing.T, v lab.System) {
 		g := alone(t, v)
 		g.mountSecret()

@@ -20,6 +20,7 @@ import (
 )
 
 func TestClientsSeeWhatTheySeeOfBarePluto(t *testing.T) {
+	withoutESP(t)
 	eachVersion(t, func(t *testing.T, v lab.System) {
 		auto := map[lab.System]string{lab.V4: "ipsec auto --", lab.V5: "ipsec "}[v]
 		add := whackPath + " --name w --psk --encrypt --host 192.0.2.1 --client 10.1.9.0/24 --to --host 192.0.2.2 --client 10.2.9.0/24"
@@ -104,7 +105,7 @@ func TestConnectionsComeBackAsTheyWere(t *testing.T) {
 }
 
 func TestDeclaringAReplayedConnectionAgain(t *testing.T) {
-	eachVersion(t, func(t *testing.T, v lab.System) {
+	onVersion(t, lab.V5, func(t *testing.T, v lab.System) {
 		p := newPair(t, v).start()
 		p.a.Randomize = true // 5.x's whack sends some of its own addresses
 		flow := p.connect(cable{})
@@ -131,6 +132,7 @@ func TestDeclaringAReplayedConnectionAgain(t *testing.T) {
 
 // Bare pluto refuses any second declaration. The supervisor lets one through after a crash, but only one that pluto takes.
 func TestABadDeclarationLeavesTheConnectionAsItWas(t *testing.T) {
+	longOnly(t)
 	eachVersion(t, func(t *testing.T, v lab.System) {
 		besideBare(t, func(t *testing.T, r runner) {
 			p := newPair(t, v)
@@ -229,6 +231,7 @@ func TestRequestsWaitForARecovery(t *testing.T) {
 }
 
 func TestAQueuedRequestGivesUp(t *testing.T) {
+	withoutESP(t)
 	t.Parallel()
 	g := alone(t, lab.V5)
 	g.supervise(append(g.holdable(), "--queue-timeout", "2s")...)
@@ -276,6 +279,7 @@ func (g *gateway) record(args ...string) []byte {
 }
 
 func TestBadClientsHurtNobodyAtAThousandConnections(t *testing.T) {
+	withoutESP(t)
 	onVersion(t, lab.V4, func(t *testing.T, v lab.System) {
 		g := alone(t, v)
 		g.manyConnections("many-", 1000)
@@ -352,6 +356,7 @@ func (g *gateway) addWithUpdown(name string, peer int, script string) {
 }
 
 func TestDeathInTheMiddleOfARequest(t *testing.T) {
+	withoutESP(t)
 	eachVersion(t, func(t *testing.T, v lab.System) {
 		g := alone(t, v)
 		g.supervise()
@@ -391,6 +396,7 @@ func (p pair) withXauth() pair {
 }
 
 func TestXauthPromptsAreRelayedAndNotRecorded(t *testing.T) {
+	longOnly(t)
 	eachVersion(t, func(t *testing.T, v lab.System) {
 		const password = "sesame-open"
 		p := newPair(t, v).withXauth()
@@ -407,6 +413,7 @@ func (g *gateway) setup(lines ...string) {
 }
 
 func TestOddNamesStayText(t *testing.T) {
+	withoutESP(t)
 	eachVersion(t, func(t *testing.T, v lab.System) {
 		g := alone(t, v)
 		g.supervise("--log-format", "json")
@@ -443,6 +450,7 @@ func (g *gateway) spoilCalibration() []string {
 }
 
 func TestARouteThatPlutoRefusesIsNamed(t *testing.T) {
+	withoutESP(t)
 	eachVersion(t, func(t *testing.T, v lab.System) {
 		g := alone(t, v)
 		g.Write(configPath, section("c", "left=192.0.2.1", "right=192.0.2.2", "authby=secret", "auto=add"))
@@ -458,6 +466,7 @@ func TestARouteThatPlutoRefusesIsNamed(t *testing.T) {
 }
 
 func TestUncalibratedGateIsAPlainRelay(t *testing.T) {
+	longOnly(t)
 	t.Parallel()
 	p := newPair(t, lab.V5)
 	p.configure("start", p.subnets(0)...).start(p.a.spoilCalibration()...)

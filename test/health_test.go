@@ -59,6 +59,7 @@ func TestFrozenPlutoIsReplaced(t *testing.T) {
 }
 
 func TestRoutesAnswerWhilePlutoIsFrozen(t *testing.T) {
+	withoutESP(t)
 	eachVersion(t, func(t *testing.T, v lab.System) {
 		const address = "127.0.0.1:9642"
 		g := alone(t, v)
@@ -96,6 +97,7 @@ func TestRoutesAnswerWhilePlutoIsFrozen(t *testing.T) {
 
 // The stand-in is busy and never answers. A twentieth of a core is all that it needs for that.
 func TestSpinningPlutoIsReplacedAtTheHardCap(t *testing.T) {
+	longOnly(t)
 	t.Parallel()
 	g := alone(t, lab.V5)
 	g.supervise(g.wrapPluto("if [ -e /run/spin ]; then rm /run/spin; while :; do :; done; fi")...)
@@ -119,6 +121,7 @@ func TestSpinningPlutoIsReplacedAtTheHardCap(t *testing.T) {
 }
 
 func TestSlowPlutoIsNotRestarted(t *testing.T) {
+	longOnly(t)
 	onVersion(t, lab.V5, func(t *testing.T, v lab.System) {
 		p := newPair(t, v).start("--probe-timeout", "3s")
 		flow := p.connect(cable{})
@@ -184,6 +187,7 @@ func TestWedgedInitiateIsReleasedAndCured(t *testing.T) {
 
 // The initiate goes to an IKE SA that the peer no longer has. No traffic comes to spring the trap.
 func TestInitiateOutlivesADeadIKESA(t *testing.T) {
+	longOnly(t)
 	eachVersion(t, func(t *testing.T, v lab.System) {
 		p := newPair(t, v).start()
 		first := cable{subnet: 0, extra: []string{"--retransmit-timeout", "8"}}
@@ -203,6 +207,7 @@ func TestInitiateOutlivesADeadIKESA(t *testing.T) {
 }
 
 func TestAbsentPeerCausesNoRestart(t *testing.T) {
+	longOnly(t)
 	onVersion(t, lab.V5, func(t *testing.T, v lab.System) {
 		p := newPair(t, v)
 		// Short timers put several rounds of giving up and trying again into the outage.
@@ -227,6 +232,7 @@ func TestAbsentPeerCausesNoRestart(t *testing.T) {
 }
 
 func TestPoisonousConnectionIsSetAside(t *testing.T) {
+	longOnly(t)
 	const pluto = `p=$PPID; until [ "$(cat /proc/$p/comm)" = pluto ]; do p=$(cut -d' ' -f4 /proc/$p/stat); done`
 	onVersion(t, lab.V5, func(t *testing.T, v lab.System) {
 		for name, poison := range map[string]struct{ verb, signal string }{
@@ -257,6 +263,7 @@ func TestPoisonousConnectionIsSetAside(t *testing.T) {
 }
 
 func TestDriftAndMetrics(t *testing.T) {
+	longOnly(t)
 	onVersion(t, lab.V5, func(t *testing.T, v lab.System) {
 		p := newPair(t, v).start()
 		p.connect(cable{})
@@ -291,6 +298,7 @@ func TestDriftAndMetrics(t *testing.T) {
 }
 
 func TestDoctor(t *testing.T) {
+	longOnly(t)
 	onVersion(t, lab.V4, func(t *testing.T, v lab.System) {
 		g := alone(t, v)
 		g.setup("nhelpers=0")

@@ -12,6 +12,7 @@ import (
 
 // A policy that pluto replaces before or during our delete of its predecessor stays, to the letter.
 func TestAReplacedPolicyIsNotDeleted(t *testing.T) {
+	withoutESP(t)
 	t.Parallel()
 	const (
 		put         = "ip xfrm policy update src 10.2.0.0/24 dst 10.1.0.0/24 dir fwd mark 5 mask 0xf if_id 3 "
@@ -59,6 +60,7 @@ func TestAReplacedPolicyIsNotDeleted(t *testing.T) {
 
 // The kernel has an explanation for this refusal, which must not cost us the errno.
 func TestARefusalKeepsItsErrno(t *testing.T) {
+	withoutESP(t)
 	t.Parallel()
 	g := alone(t, lab.V5)
 	g.Shell("ip xfrm policy add src 10.2.0.0/24 dst 10.1.0.0/24 dir out action block")

@@ -17,7 +17,9 @@ import (
 type kind struct {
 	// version is the one that the usual run takes.
 	version lab.System
-	lines   func(p pair) []string
+	// common kinds are in make test, and the others only in make test-long.
+	common bool
+	lines  func(p pair) []string
 	// prepare runs before the plutos start, and traffic picks the ends if they aren't the subnets number 0.
 	prepare func(p pair)
 	traffic func(p pair) [][2]lab.Endpoint
@@ -47,7 +49,7 @@ func onBoth(f func(g *gateway)) func(pair) {
 }
 
 var kinds = map[string]kind{
-	"IPv6":         {version: lab.V4, lines: func(p pair) []string { return slices.Concat(hosts6(p), subnets6(p)) }, traffic: traffic6, shows: []string{"src 2001:db8::1"}},
+	"IPv6":         {version: lab.V4, common: true, lines: func(p pair) []string { return slices.Concat(hosts6(p), subnets6(p)) }, traffic: traffic6, shows: []string{"src 2001:db8::1"}},
 	"IPv6 in IPv4": {version: lab.V4, lines: subnets6, traffic: traffic6, shows: []string{"src fd00:1::/64", "tmpl src 192.0.2.1"}},
 	"IPv4 in IPv6": {version: lab.V4, lines: func(p pair) []string { return p.subnets(0, hosts6(p)...) }, shows: []string{"tmpl src 2001:db8::1"}},
 	"IKEv1": {
@@ -79,6 +81,9 @@ func TestEveryKindOfTunnelSurvives(t *testing.T) {
 	t.Parallel()
 	for name, k := range kinds {
 		t.Run(name, func(t *testing.T) {
+			if !k.common {
+				longOnly(t)
+			}
 			onVersion(t, k.version, func(t *testing.T, v lab.System) {
 				p := newPair(t, v)
 				if k.prepare != nil {
@@ -103,6 +108,7 @@ func TestEveryKindOfTunnelSurvives(t *testing.T) {
 }
 
 func TestInterfaceConnectionLoadedAtRunTime(t *testing.T) {
+	longOnly(t)
 	t.Parallel()
 	p := newPair(t, lab.V4)
 	p.configure("", p.subnets(0, "ipsec-interface=1")...).start()
@@ -117,6 +123,7 @@ func TestInterfaceConnectionLoadedAtRunTime(t *testing.T) {
 }
 
 func TestUpdownsDaemonOutlivesItsPluto(t *testing.T) {
+	longOnly(t)
 	onVersion(t, lab.V5, func(t *testing.T, v lab.System) {
 		p := newPair(t, v)
 		// Its writes are of a flush's size and on a high descriptor, so the veto's filter reports each.
@@ -138,6 +145,7 @@ func TestUpdownsDaemonOutlivesItsPluto(t *testing.T) {
 }
 
 func TestTransportModeAsOVSWritesIt(t *testing.T) {
+	longOnly(t)
 	eachVersion(t, func(t *testing.T, v lab.System) {
 		const geneve = 6081
 		p := newPair(t, v)
@@ -154,6 +162,7 @@ func TestTransportModeAsOVSWritesIt(t *testing.T) {
 }
 
 func TestCertificatesAndRawKeys(t *testing.T) {
+	longOnly(t)
 	onVersion(t, lab.V4, func(t *testing.T, v lab.System) {
 		p := newPair(t, v)
 		// One database with both ends' keys serves both. ECDSA, because RSA keys take long to make under emulation.
@@ -222,6 +231,7 @@ func TestBridgesKeepTheOrderOfShunts(t *testing.T) {
 }
 
 func TestTwoIdentitiesBehindOneNAT(t *testing.T) {
+	longOnly(t)
 	onVersion(t, lab.V5, func(t *testing.T, v lab.System) {
 		n := lab.NewNet(t)
 		a := newGateway(t, n.Host("a", v))
@@ -272,6 +282,7 @@ func TestTwoIdentitiesBehindOneNAT(t *testing.T) {
 }
 
 func TestResponderOnlyTemplate(t *testing.T) {
+	longOnly(t)
 	onVersion(t, lab.V5, func(t *testing.T, v lab.System) {
 		p := newPair(t, v)
 		p.a.Write(configPath, p.section("c", p.subnets(0, "right=%any")...))
@@ -285,6 +296,7 @@ func TestResponderOnlyTemplate(t *testing.T) {
 
 // The lease dies with pluto, and only the road warrior can ask for another: it stays on its bridge until it does.
 func TestRoadWarriorWithAnAddressPool(t *testing.T) {
+	longOnly(t)
 	onVersion(t, lab.V4, func(t *testing.T, v lab.System) {
 		p := newPair(t, v)
 		leased := netip.MustParseAddr("10.2.200.1")
@@ -309,6 +321,7 @@ func TestRoadWarriorWithAnAddressPool(t *testing.T) {
 }
 
 func TestStrongSwanPeer(t *testing.T) {
+	longOnly(t)
 	onVersion(t, lab.V4, func(t *testing.T, v lab.System) {
 		n := lab.NewNet(t)
 		p := pair{n, t, newGateway(t, n.Host("a", v)), &gateway{Host: n.Host("b", lab.StrongSwan), t: t}}

@@ -19,6 +19,7 @@ import (
 )
 
 func TestClientsThatWaitForPlutoLockNobodyOut(t *testing.T) {
+	withoutESP(t)
 	onVersion(t, lab.V4, func(t *testing.T, v lab.System) {
 		besideBare(t, func(t *testing.T, r runner) {
 			// Names of one length, so that one recorded request serves for all.
@@ -44,6 +45,7 @@ func TestClientsThatWaitForPlutoLockNobodyOut(t *testing.T) {
 }
 
 func TestAReplyBeyondTheLimitReachesAClientThatReads(t *testing.T) {
+	longOnly(t)
 	if !lab.Native() {
 		t.Skip("the guest takes too long to load that much, so make test-long runs this with -native")
 	}
@@ -83,6 +85,7 @@ func (g *gateway) publicKeys() (keys []string) {
 }
 
 func TestEveryPublicKeyOutlastsPluto(t *testing.T) {
+	withoutESP(t)
 	eachVersion(t, func(t *testing.T, v lab.System) {
 		const each = 20
 		g := alone(t, v)
@@ -116,6 +119,7 @@ func TestEveryPublicKeyOutlastsPluto(t *testing.T) {
 
 // The supervisor in a container can't see its clients' arguments, and so can't encode their requests for another build.
 func TestAKeyThatCannotBeKeptIsNamed(t *testing.T) {
+	withoutESP(t)
 	t.Parallel()
 	g := alone(t, lab.V4)
 	g.superviseInContainer()
@@ -136,6 +140,7 @@ func TestAKeyThatCannotBeKeptIsNamed(t *testing.T) {
 }
 
 func TestPlutosLimitOnDescriptorsIsNeitherHugeNorSmall(t *testing.T) {
+	longOnly(t)
 	const huge, addresses = "1073741816", 100
 	lab.SetGuestSysctl(t, "fs/nr_open", huge)
 	for _, v := range lab.Versions {

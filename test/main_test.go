@@ -24,6 +24,19 @@ func prepare(checkout, files string) error {
 	return os.CopyFS(filepath.Join(files, "packaging"), os.DirFS(filepath.Join(checkout, "packaging")))
 }
 
+// withoutESP, at the top of a scenario, declares that it needs no ESP, systemd, cgroup or setting of the whole kernel, so that
+// make lab runs it natively. The lab has to know that before any scenario starts, so it looks for the call in the source
+// of the Test function itself: one in a helper doesn't count.
+func withoutESP(*testing.T) {}
+
+// longOnly, at the top of a scenario, leaves it to make test-long. Only -short skips it, so it can still be run by name.
+func longOnly(t *testing.T) {
+	t.Helper()
+	if testing.Short() {
+		t.Skip("left to make test-long")
+	}
+}
+
 // eachVersion runs a scenario on Libreswan 4.10 and 5.2, beside others.
 func eachVersion(t *testing.T, scenario func(t *testing.T, v lab.System)) {
 	t.Helper()

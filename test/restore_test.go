@@ -43,6 +43,7 @@ func TestRestoreWhenTheListenerIsRefused(t *testing.T) {
 }
 
 func TestPreserveOffLetsPlutoFlush(t *testing.T) {
+	longOnly(t)
 	t.Parallel()
 	p := newPair(t, lab.V5).start("--preserve", "off")
 	flow := p.connect(cable{})
@@ -55,6 +56,7 @@ func TestPreserveOffLetsPlutoFlush(t *testing.T) {
 
 // The foreign SAs have no extended sequence numbers, so all their jumps together must stay below 2^32.
 func TestRestoredSAsOutlastACrashLoop(t *testing.T) {
+	longOnly(t)
 	t.Parallel()
 	p := newPair(t, lab.V5)
 	unchanged := plantForeign(p, "ip -o")
@@ -69,6 +71,7 @@ func TestRestoredSAsOutlastACrashLoop(t *testing.T) {
 }
 
 func TestSupervisorKilledBetweenTheFlushAndTheRestore(t *testing.T) {
+	longOnly(t)
 	t.Parallel()
 	p := newPair(t, lab.V5)
 	flags := p.a.wrapPluto("if rm /run/flush 2>/dev/null; then kill -STOP $PPID; ip xfrm policy flush; ip xfrm state flush; kill -KILL $PPID; exit; fi")

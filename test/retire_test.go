@@ -67,6 +67,7 @@ func TestDeleteOrDownRemovesABridgeAtOnce(t *testing.T) {
 }
 
 func TestClientsShuntEndsABridge(t *testing.T) {
+	longOnly(t)
 	onVersion(t, lab.V5, func(t *testing.T, v lab.System) {
 		p := newPair(t, v)
 		p.b.stock()
@@ -82,6 +83,7 @@ func TestClientsShuntEndsABridge(t *testing.T) {
 }
 
 func TestPeerReturnsFromAnotherAddress(t *testing.T) {
+	longOnly(t)
 	onVersion(t, lab.V5, func(t *testing.T, v lab.System) {
 		p := newPair(t, v)
 		p.a.Write(configPath, p.section("c", p.subnets(0, "right=%any")...))
@@ -105,6 +107,7 @@ func TestPeerReturnsFromAnotherAddress(t *testing.T) {
 }
 
 func TestKeepForEndsInAClosedSelector(t *testing.T) {
+	longOnly(t)
 	onVersion(t, lab.V4, func(t *testing.T, v lab.System) {
 		p := newPair(t, v)
 		unloadable := p.subnets(1, "auto=start")
@@ -160,6 +163,7 @@ func TestOldInboundSALastsWhileItReceives(t *testing.T) {
 }
 
 func TestOneWayTrafficIsHandedOver(t *testing.T) {
+	longOnly(t)
 	onVersion(t, lab.V5, func(t *testing.T, v lab.System) {
 		for name, args := range map[string][]string{"log read": nil, "log elsewhere": {"--", "--logfile", "/run/pluto.log"}} {
 			t.Run(name, func(t *testing.T) {
@@ -213,6 +217,7 @@ func TestCleanup(t *testing.T) {
 }
 
 func TestDemotedGatewayGetsNoPolicyBack(t *testing.T) {
+	longOnly(t)
 	onVersion(t, lab.V4, func(t *testing.T, v lab.System) {
 		p := newPair(t, v).start()
 		p.connect(cable{}).Pause(true)

@@ -127,6 +127,7 @@ func (s *soak) check() {
 }
 
 func TestSoak(t *testing.T) {
+	longOnly(t)
 	onVersion(t, lab.V4, func(t *testing.T, v lab.System) {
 		s := &soak{pair: newPair(t, v), random: rand.New(rand.NewPCG(*seed, 0)), flows: map[int]*lab.Flow{}}
 		s.a.supervise(soakFlags...)

@@ -25,6 +25,7 @@ func (g *gateway) leaveDeadSocket(path string) {
 }
 
 func TestStartsOverStaleFiles(t *testing.T) {
+	withoutESP(t)
 	eachVersion(t, func(t *testing.T, v lab.System) {
 		g := alone(t, v)
 		bystander, dead := g.Start("sleep", "600"), g.Start("true")
@@ -49,6 +50,7 @@ func TestStartsOverStaleFiles(t *testing.T) {
 }
 
 func TestRefusesALiveOwner(t *testing.T) {
+	withoutESP(t)
 	eachVersion(t, func(t *testing.T, v lab.System) {
 		g := alone(t, v)
 		g.supervise()
@@ -67,6 +69,7 @@ func TestRefusesALiveOwner(t *testing.T) {
 }
 
 func TestKillsOnlyAProvenLeftover(t *testing.T) {
+	withoutESP(t)
 	t.Parallel()
 	g := alone(t, lab.V5)
 	for _, proven := range []bool{false, true} {
@@ -88,6 +91,7 @@ func TestKillsOnlyAProvenLeftover(t *testing.T) {
 }
 
 func TestPreflightAndPlutosArguments(t *testing.T) {
+	withoutESP(t)
 	eachVersion(t, func(t *testing.T, v lab.System) {
 		g := alone(t, v)
 		g.Write("/srv/ipsec.conf", "config setup\n\tnflog-all=50\n\txfrmlifetime=77\n"+section("mine", "left=192.0.2.1", "right=192.0.2.2", "authby=secret", "auto=add"))
@@ -134,6 +138,7 @@ func TestPreflightAndPlutosArguments(t *testing.T) {
 }
 
 func TestAsPID1(t *testing.T) {
+	withoutESP(t)
 	onVersion(t, lab.V4, func(t *testing.T, v lab.System) {
 		g := alone(t, v)
 		g.Write("/etc/orphans", "#!/bin/sh\nfor i in 1 2 3; do setsid sh -c 'sleep 0.2; echo >>/run/orphans' >/dev/null 2>&1 & done\n")

@@ -89,6 +89,7 @@ func TestUnderSystemd(t *testing.T) {
 }
 
 func TestLongLoadExtendsSystemdsTimeout(t *testing.T) {
+	longOnly(t)
 	t.Parallel()
 	const connections, limit = 8, 20
 	g := alone(t, lab.V5)
@@ -120,6 +121,7 @@ func TestLongLoadExtendsSystemdsTimeout(t *testing.T) {
 }
 
 func TestATypoUnderSystemdStopsNoTraffic(t *testing.T) {
+	longOnly(t)
 	eachVersion(t, func(t *testing.T, v lab.System) {
 		p := newPair(t, v)
 		p.a.installDropIn("[Unit]", "StartLimitIntervalSec=1h", "StartLimitBurst=3") // the guest is too slow for five starts in ten seconds
@@ -165,6 +167,7 @@ func (g *gateway) awaitJournal(text string) {
 
 // Systemd sends SIGTERM for all of these, and runs no ExecStop while the unit is starting.
 func TestOnlyAStopOrAShutdownTearsDown(t *testing.T) {
+	longOnly(t)
 	eachVersion(t, func(t *testing.T, v lab.System) {
 		p := newPair(t, v)
 		execDir := "Environment=PLUTO_SUPERVISOR_EXECDIR=" + p.a.holdable()[1]
@@ -214,6 +217,7 @@ func TestOnlyAStopOrAShutdownTearsDown(t *testing.T) {
 
 // Both of these tear down on SIGTERM, and the drop-in has no directive that would make systemd send another signal.
 func TestARestartTakesOverFromWhateverRan(t *testing.T) {
+	longOnly(t)
 	onVersion(t, lab.V4, func(t *testing.T, v lab.System) {
 		p := newPair(t, v)
 		p.configure("start", p.subnets(0, "encapsulation=yes")...).b.stock()
@@ -240,6 +244,7 @@ func TestARestartTakesOverFromWhateverRan(t *testing.T) {
 }
 
 func TestASlowTeardownExtendsSystemdsTimeout(t *testing.T) {
+	longOnly(t)
 	onVersion(t, lab.V5, func(t *testing.T, v lab.System) {
 		// The long run takes longer than the two minutes that pluto gets for any one script.
 		connections := sized(4, 35)

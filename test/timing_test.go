@@ -72,6 +72,7 @@ func loseAuthReply(t *testing.T, v lab.System) (p pair, flow *lab.Flow, before l
 }
 
 func TestLostAuthReply(t *testing.T) {
+	longOnly(t)
 	onVersion(t, lab.V5, func(t *testing.T, v lab.System) {
 		p, flow, before, lift := loseAuthReply(t, v)
 		survived(t, flow)
@@ -93,6 +94,7 @@ func TestSecondCrashInMidHandover(t *testing.T) {
 }
 
 func TestPeerThatIgnoresTheNewSAsIsAskedAgain(t *testing.T) {
+	longOnly(t)
 	onVersion(t, lab.V4, func(t *testing.T, v lab.System) {
 		p, flow, before, _ := loseAuthReply(t, v)
 		// From now on only an exchange that we begin can succeed.
@@ -105,6 +107,7 @@ func TestPeerThatIgnoresTheNewSAsIsAskedAgain(t *testing.T) {
 }
 
 func TestTenCrashesInARow(t *testing.T) {
+	longOnly(t)
 	onVersion(t, lab.V4, func(t *testing.T, v lab.System) {
 		p := newPair(t, v).start()
 		flow := p.connect(cable{})
@@ -132,6 +135,7 @@ func TestTenCrashesInARow(t *testing.T) {
 }
 
 func TestBothEndsCrashAtOnce(t *testing.T) {
+	longOnly(t)
 	onVersion(t, lab.V5, func(t *testing.T, v lab.System) {
 		p := newPair(t, v)
 		p.a.supervise()
@@ -162,6 +166,8 @@ func TestBothEndsCrashAtOnce(t *testing.T) {
 
 // The wall clock is the whole guest's, so nothing runs beside this.
 func TestWallClockStepsBack(t *testing.T) {
+	longOnly(t)
+	lab.NeedGuest(t, "steps the wall clock")
 	step := func(by time.Duration) {
 		now := unix.NsecToTimeval(time.Now().Add(by).UnixNano())
 		lab.Must(t, unix.Settimeofday(&now))
@@ -184,6 +190,7 @@ func TestWallClockStepsBack(t *testing.T) {
 }
 
 func TestKernelEventsOverflow(t *testing.T) {
+	longOnly(t)
 	onVersion(t, lab.V4, func(t *testing.T, v lab.System) {
 		p := newPair(t, v).start("--probe-timeout", "1m")
 		flow := p.connect(cable{})

@@ -19,6 +19,7 @@ import (
 )
 
 func TestAPeerThatDropsPort4500KillsNobody(t *testing.T) {
+	withoutESP(t)
 	eachVersion(t, func(t *testing.T, v lab.System) {
 		besideBare(t, func(t *testing.T, r runner) {
 			p := newPair(t, v).configure("start", "encapsulation=yes")
@@ -57,6 +58,7 @@ func (g *gateway) deafResolvers(seconds int) {
 
 // In the long run the lookups together outlast the limit for any one piece of work.
 func TestAResolverThatNeverAnswersKillsNobody(t *testing.T) {
+	withoutESP(t)
 	eachVersion(t, func(t *testing.T, v lab.System) {
 		besideBare(t, func(t *testing.T, r runner) {
 			names, seconds := sized(1, 7), sized(2, 5)
@@ -85,6 +87,7 @@ func TestAResolverThatNeverAnswersKillsNobody(t *testing.T) {
 }
 
 func TestAClientThatIsSlowAtAPromptKillsNobody(t *testing.T) {
+	longOnly(t)
 	eachVersion(t, func(t *testing.T, v lab.System) {
 		besideBare(t, func(t *testing.T, r runner) {
 			p := newPair(t, v).withXauth()
@@ -115,6 +118,7 @@ func TestAClientThatIsSlowAtAPromptKillsNobody(t *testing.T) {
 
 // Unlike a lookup, this wait has no end.
 func TestAPlutoThatWaitsForEverIsReplaced(t *testing.T) {
+	withoutESP(t)
 	onVersion(t, lab.V4, func(t *testing.T, v lab.System) {
 		g := alone(t, v)
 		g.supervise("--probe-timeout", "3s")
@@ -127,6 +131,7 @@ func TestAPlutoThatWaitsForEverIsReplaced(t *testing.T) {
 }
 
 func TestOurOwnLackOfDescriptorsKillsNobody(t *testing.T) {
+	withoutESP(t)
 	eachVersion(t, func(t *testing.T, v lab.System) {
 		g := alone(t, v)
 		g.daemon = g.Start("sh", "-c", "ulimit -n 64; exec pluto-supervisor run --probe-timeout 2s")
@@ -176,6 +181,7 @@ func wantWholeCore(t *testing.T, path string) {
 // Dumps go to a program that is slow to read them, as to systemd-coredump under load. That is the whole guest's setting,
 // so nothing runs beside this.
 func TestASlowCoreDumpIsACrash(t *testing.T) {
+	longOnly(t)
 	dir := t.TempDir()
 	lab.Must(t, os.WriteFile(dir+"/collect", []byte("#!/bin/sh\ntouch "+dir+"/$1; sleep 5; cat >"+dir+"/$1\n"), 0o755))
 	lab.SetGuestSysctl(t, "kernel/core_pattern", "|"+dir+"/collect %P")

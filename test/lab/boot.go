@@ -14,6 +14,7 @@ import (
 	"os/exec"
 	"path/filepath"
 	"runtime/debug"
+	"slices"
 	"strconv"
 	"strings"
 	"syscall"
@@ -82,24 +83,45 @@ func launch(prepare func(checkout, files string) error) (int, error) {
 	if err := pack(checkout, work, prepare); err != nil {
 		return 0, err
 	}
-	out := filepath.Join(checkout, "build", "lab")
-	if Native() {
-		return runNative(image, work, out)
+	r := runner{image: image, work: work, out: filepath.Join(checkout, "build", "lab")}
+	switch {
+	case Native():
+		return r.natively()
+	case *split:
+		return r.inTwoPasses()
+	default:
+		return r.inGuest()
+	}
+}
+
+// A runner runs the tests that pack has left in work, with this process's flags and then those that its methods are given.
+type runner struct{ image, work, out string }
+
+func (r runner) inGuest(flags ...string) (int, error) {
+	if err := r.writeRunScript(flags); err != nil {
+		return 0, err
+	}
+	if err := loud(exec.Command("tar", "-cf", filepath.Join(r.work, "in.tar"), "-C", filepath.Join(r.work, "in"), ".")).Run(); err != nil {
+		return 0, err
 	}
 	fmt.Println("lab: booting the guest")
-	err = boot(image, work)
+	err := boot(r.image, r.work)
 	code := 0
 	if err == nil {
-		code, err = unpack(work, out)
+		code, err = unpack(r.work, r.out)
 	}
 	if err != nil {
-		console, _ := os.ReadFile(filepath.Join(work, "console"))
+		console, _ := os.ReadFile(filepath.Join(r.work, "console"))
 		return 0, fmt.Errorf("%w; the guest's console said:\n%s", err, console)
 	}
 	return code, nil
 }
 
-// pack writes in.tar, which the guest unpacks into /lab.
+func (r runner) writeRunScript(flags []string) error {
+	return os.WriteFile(filepath.Join(r.work, "in", "run.sh"), []byte(runScript(slices.Concat(os.Args[1:], flags))), 0o644)
+}
+
+// pack fills the directory "in" of work, which the tests see as /lab.
 func pack(checkout, work string, prepare func(checkout, files string) error) error {
 	dir := filepath.Join(work, "in")
 	files := filepath.Join(dir, "files")
@@ -121,11 +143,7 @@ func pack(checkout, work string, prepare func(checkout, files string) error) err
 			return err
 		}
 	}
-	return errors.Join(
-		os.WriteFile(filepath.Join(dir, "init.sh"), initScript, 0o644),
-		os.WriteFile(filepath.Join(dir, "run.sh"), []byte(runScript(os.Args[1:])), 0o644),
-		loud(exec.Command("tar", "-cf", filepath.Join(work, "in.tar"), "-C", dir, ".")).Run(),
-	)
+	return os.WriteFile(filepath.Join(dir, "init.sh"), initScript, 0o644)
 }
 
 func buildTags() string {

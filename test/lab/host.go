@@ -2,6 +2,7 @@ package lab
 
 import (
 	"errors"
+	"flag"
 	"fmt"
 	"io/fs"
 	"net/netip"
@@ -80,12 +81,27 @@ func (h *Host) destroy() {
 	if Native() {
 		Eventually(h.t, h.killByRoot)
 	} else {
+		h.reportCost()
 		Must(h.t, os.WriteFile(h.cgroup+"/cgroup.kill", []byte("1"), 0))
 		Eventually(h.t, func() error { return removeCgroup(h.cgroup) })
 	}
 	h.reportRaces()
 	Must(h.t, unix.Unmount(h.Path("/"), unix.MNT_DETACH))
 	Must(h.t, os.RemoveAll(h.dir))
+}
+
+var costs = flag.Bool("costs", false, "log the CPU time of each host in the guest, which unlike a scenario's duration depends little on what runs beside it")
+
+func (h *Host) reportCost() {
+	if !*costs {
+		return
+	}
+	stat, err := os.ReadFile(h.cgroup + "/cpu.stat")
+	Must(h.t, err)
+	var microseconds float64
+	_, err = fmt.Sscanf(string(stat), "usage_usec %f", &microseconds)
+	Must(h.t, err)
+	h.t.Logf("%s, host %s: %.1f s of CPU", h.t.Name(), h.Name, microseconds/1e6)
 }
 
 func removeCgroup(dir string) error {
@@ -180,15 +196,14 @@ func (h *Host) Pids(name string) []int {
 // LimitCPU gives everything on the host that many hundredths of a core.
 func (h *Host) LimitCPU(percent int) {
 	h.t.Helper()
+	NeedGuest(h.t, "limits a cgroup")
 	Must(h.t, os.WriteFile(h.cgroup+"/cpu.max", fmt.Appendf(nil, "%d 100000", percent*1000), 0))
 }
 
 // SetGuestSysctl changes a setting of the whole kernel until the test ends. That must never be the machine's own kernel.
 func SetGuestSysctl(t testing.TB, name, value string) {
 	t.Helper()
-	if Native() {
-		t.Fatalf("this scenario sets %s, so it needs the guest: run it without -native", name)
-	}
+	NeedGuest(t, "sets "+name)
 	path := "/proc/sys/" + name
 	before, err := os.ReadFile(path)
 	Must(t, err)

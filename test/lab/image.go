@@ -58,7 +58,7 @@ func installTools() error {
 	fmt.Println("lab: installing", missing)
 	// One unreachable source must not stop an install that doesn't need it.
 	const script = `apt-get -qq update; DEBIAN_FRONTEND=noninteractive apt-get -qq install -y --no-install-recommends debian-archive-keyring "$@"`
-	if err := asRoot(append([]string{"sh", "-c", script, "sh"}, missing...)...); err != nil {
+	if err := loud(asRoot(append([]string{"sh", "-c", script, "sh"}, missing...)...)).Run(); err != nil {
 		return fmt.Errorf("installing %v: %w: the lab needs Debian, and root or sudo", missing, err)
 	}
 	return nil
@@ -76,17 +76,17 @@ func ensureImage(cache string) (string, error) {
 		return "", err
 	}
 	// In a mount namespace, so that a failed build leaves nothing mounted.
-	if err := asRoot("unshare", "--mount", "sh", script, dir); err != nil {
+	if err := loud(asRoot("unshare", "--mount", "sh", script, dir)).Run(); err != nil {
 		return "", fmt.Errorf("building the guest: %w", err)
 	}
 	return dir, nil
 }
 
-func asRoot(argv ...string) error {
+func asRoot(argv ...string) *exec.Cmd {
 	if os.Geteuid() != 0 {
 		argv = append([]string{"sudo"}, argv...)
 	}
-	return loud(exec.Command(argv[0], argv[1:]...)).Run()
+	return exec.Command(argv[0], argv[1:]...)
 }
 
 func loud(cmd *exec.Cmd) *exec.Cmd {

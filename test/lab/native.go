@@ -4,11 +4,13 @@ import (
 	_ "embed"
 	"errors"
 	"flag"
+	"fmt"
 	"os"
 	"os/exec"
 	"path/filepath"
 	"strconv"
 	"syscall"
+	"testing"
 
 	"pluto-supervisor/internal/proc"
 )
@@ -21,17 +23,33 @@ var native = flag.Bool("native", false, "run the guest's programs on this machin
 // Native reports whether the tests run outside the guest. Hosts then have no cgroups.
 func Native() bool { return *native }
 
-// runNative stands in for boot and unpack.
-func runNative(image, work, out string) (int, error) {
-	if err := os.MkdirAll(out, 0o755); err != nil {
+// NeedGuest ends a native test before it does something that only the guest's kernel can do, or may have done to it.
+func NeedGuest(t testing.TB, action string) {
+	t.Helper()
+	if Native() {
+		t.Fatalf("this scenario %s, so it needs the guest: run it without -native, and don't declare it %s", action, declaration)
+	}
+}
+
+func (r runner) natively(flags ...string) (int, error) {
+	cmd, err := r.nativeCommand(flags...)
+	if err != nil {
 		return 0, err
 	}
-	err := asRoot("unshare", "--mount", "--net", "--pid", "--ipc", "--uts", "--fork", "--kill-child",
-		"sh", "-c", nativeScript, "sh", filepath.Join(image, "root"), filepath.Join(work, "in"), out)
+	fmt.Println("lab: running natively")
+	err = loud(cmd).Run()
 	if exit, ok := errors.AsType[*exec.ExitError](err); ok {
 		return exit.ExitCode(), nil
 	}
 	return 0, err
+}
+
+func (r runner) nativeCommand(flags ...string) (*exec.Cmd, error) {
+	if err := errors.Join(os.MkdirAll(r.out, 0o755), r.writeRunScript(append(flags, "-native"))); err != nil {
+		return nil, err
+	}
+	return asRoot("unshare", "--mount", "--net", "--pid", "--ipc", "--uts", "--fork", "--kill-child",
+		"sh", "-c", nativeScript, "sh", filepath.Join(r.image, "root"), filepath.Join(r.work, "in"), r.out), nil
 }
 
 // pidsByRoot is Pids without a cgroup.

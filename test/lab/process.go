@@ -107,6 +107,7 @@ func (h *Host) Shell(script string) string {
 // Boot starts systemd as the host's PID 1. From then on, the host's commands run inside that system.
 func (h *Host) Boot() {
 	h.t.Helper()
+	NeedGuest(h.t, "boots systemd")
 	h.Write("/etc/systemd/system/lab.target", "[Unit]\nRequires=basic.target\nAfter=basic.target\n")
 	h.Write("/etc/systemd/system.conf.d/lab.conf", "[Manager]\nDefaultEnvironment=\"GORACE="+raceOptions+"\"\n")
 	h.Write("/etc/machine-id", "0123456789abcdef0123456789abcdef\n")
