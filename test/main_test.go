@@ -5,6 +5,9 @@ import (
 	"flag"
 	"os"
 	"path/filepath"
+	"regexp"
+	"slices"
+	"strings"
 	"testing"
 
 	"pluto-supervisor/test/lab"
@@ -14,12 +17,32 @@ var long = flag.Bool("long", false, "run every scenario on both versions, and gi
 
 func TestMain(m *testing.M) { os.Exit(lab.Main(m, prepare)) }
 
-// buildArtifacts adds the packages and the image, which only the deployment scenarios need.
-var buildArtifacts = func(_, _ string) error { return nil }
+// An artifact takes long to build, so that is done only for a run with a scenario that needs it. It is built outside the guest.
+type artifact struct {
+	neededBy []string
+	build    func(checkout, files string) error
+}
+
+var artifacts []artifact
+
+// mayRun reports whether -run could select the scenario. It takes the patterns for subtests too, which can only err towards yes.
+func mayRun(scenario string) bool {
+	for pattern := range strings.SplitSeq(flag.Lookup("test.run").Value.String(), "/") {
+		if matched, err := regexp.MatchString(pattern, scenario); matched || err != nil {
+			return true
+		}
+	}
+	return false
+}
 
 func prepare(checkout, files string) error {
-	if err := buildArtifacts(checkout, files); err != nil {
-		return err
+	for _, a := range artifacts {
+		if !slices.ContainsFunc(a.neededBy, mayRun) {
+			continue
+		}
+		if err := a.build(checkout, files); err != nil {
+			return err
+		}
 	}
 	return os.CopyFS(filepath.Join(files, "packaging"), os.DirFS(filepath.Join(checkout, "packaging")))
 }

@@ -12,24 +12,26 @@ import (
 	"pluto-supervisor/test/lab"
 )
 
-// This runs outside the guest. It builds from a clone of the last commit, as a user would.
 func init() {
-	buildArtifacts = func(checkout, files string) error {
-		const script = `clone=$(mktemp -d); trap 'rm -rf "$clone"' EXIT
-			git clone -q "file://$1" "$clone/src"; cd "$clone/src"
-			make -s install PREFIX=/opt/ps DESTDIR="$clone/stage"
-			(cd /; "$clone/stage/opt/ps/bin/pluto-supervisor" version)
-			grep -q '^ExecStart=/opt/ps/bin/' "$clone/stage/opt/ps/share/pluto-supervisor/pluto-supervisor.conf"
-			grep -q '^ExecStart=/opt/ps/bin/' "$clone/stage/opt/ps/lib/systemd/system/pluto-supervisor-hold.service"
-			make -s dist VERSION=1.0 >/dev/null; cp dist/SHA256SUMS "$clone/sums"; cp dist/*amd64.deb "$2/old.deb"
-			sleep 1; find . -name .git -prune -o -type f -exec touch {} +
-			make -s dist VERSION=1.0 >/dev/null; (cd dist; sha256sum -c "$clone/sums")
-			make -s dist VERSION=1.1 >/dev/null; cp dist/*amd64.deb "$2/new.deb"
-			make -s image IMAGE="$2/image.tar"`
-		cmd := exec.Command("sh", "-ec", script, "sh", checkout, files)
-		cmd.Stdout, cmd.Stderr = os.Stdout, os.Stderr
-		return cmd.Run()
-	}
+	artifacts = append(artifacts, artifact{neededBy: []string{"TestDeployDebianPackage", "TestDeployPods"}, build: buildPackages})
+}
+
+// buildPackages builds the packages and the image from a clone of the last commit, as a user would.
+func buildPackages(checkout, files string) error {
+	const script = `clone=$(mktemp -d); trap 'rm -rf "$clone"' EXIT
+		git clone -q "file://$1" "$clone/src"; cd "$clone/src"
+		make -s install PREFIX=/opt/ps DESTDIR="$clone/stage"
+		(cd /; "$clone/stage/opt/ps/bin/pluto-supervisor" version)
+		grep -q '^ExecStart=/opt/ps/bin/' "$clone/stage/opt/ps/share/pluto-supervisor/pluto-supervisor.conf"
+		grep -q '^ExecStart=/opt/ps/bin/' "$clone/stage/opt/ps/lib/systemd/system/pluto-supervisor-hold.service"
+		make -s dist VERSION=1.0 >/dev/null; cp dist/SHA256SUMS "$clone/sums"; cp dist/*amd64.deb "$2/old.deb"
+		sleep 1; find . -name .git -prune -o -type f -exec touch {} +
+		make -s dist VERSION=1.0 >/dev/null; (cd dist; sha256sum -c "$clone/sums")
+		make -s dist VERSION=1.1 >/dev/null; cp dist/*amd64.deb "$2/new.deb"
+		make -s image IMAGE="$2/image.tar"`
+	cmd := exec.Command("sh", "-ec", script, "sh", checkout, files)
+	cmd.Stdout, cmd.Stderr = os.Stdout, os.Stderr
+	return cmd.Run()
 }
 
 func TestDeployDebianPackage(t *testing.T) {
