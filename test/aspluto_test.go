@@ -15,7 +15,8 @@ func (g *gateway) standInForPluto() {
 }
 
 func TestInPlaceOfPluto(t *testing.T) {
-	eitherVersion(t, func(t *testing.T, v lab.System) {
+	withoutESP(t)
+	onVersion(t, lab.V4, func(t *testing.T, v lab.System) {
 		g := alone(t, v)
 		passed := []string{"--version", "--help", "--selftest", "--perpeerlog"}
 		stock := map[string]lab.Result{}

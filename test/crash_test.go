@@ -63,6 +63,10 @@ func TestCrashCostsNoMoreThanARekey(t *testing.T) {
 			})
 			for transport, natt := range map[string]bool{"esp": false, "nat-t": true} {
 				t.Run(transport, func(t *testing.T) {
+					// Nothing runs beside this scenario, so each round costs the whole guest's time.
+					if natt != (v == lab.V4) {
+						longOnly(t)
+					}
 					p := newPair(t, v)
 					p.a.useStockUpdown()
 					p.configure("start", p.subnets(1, encapsulation(natt))...).start()
@@ -72,11 +76,14 @@ func TestCrashCostsNoMoreThanARekey(t *testing.T) {
 					if encapsulated := len(p.a.Kernel().Matching("espinudp").SAs); natt != (encapsulated == 4) {
 						t.Fatalf("%d SAs use NAT-T", encapsulated)
 					}
-					for _, fault := range []func(){
+					faults := []func(){
 						func() { p.a.strike(syscall.SIGKILL) },
-						func() { p.a.strike(syscall.SIGSEGV) },
 						func() { p.a.Run("pluto-supervisor", "restart") },
-					} {
+					}
+					if !testing.Short() {
+						faults = append(faults, func() { p.a.strike(syscall.SIGSEGV) })
+					}
+					for _, fault := range faults {
 						before := p.a.settled()
 						fault()
 						p.a.handedOver(before)
@@ -95,13 +102,12 @@ func TestCrashCostsNoMoreThanARekey(t *testing.T) {
 }
 
 // eachTransport runs a scenario on both versions, with plain ESP and with NAT-T.
-// The usual run gives each version one of the two, and not the same one in every scenario.
-func eachTransport(t *testing.T, scenario func(t *testing.T, v lab.System, natt bool)) {
+// The usual run has NAT-T on the version nattOn, and plain ESP on the other.
+func eachTransport(t *testing.T, nattOn lab.System, scenario func(t *testing.T, v lab.System, natt bool)) {
 	t.Helper()
-	swap := !tails(t)
 	eachVersion(t, func(t *testing.T, v lab.System) {
 		for transport, natt := range map[string]bool{"esp": false, "nat-t": true} {
-			if *long || natt == (v == lab.V5) != swap {
+			if *long || natt == (v == nattOn) {
 				t.Run(transport, func(t *testing.T) { scenario(t, v, natt) })
 			}
 		}
@@ -111,7 +117,7 @@ func eachTransport(t *testing.T, scenario func(t *testing.T, v lab.System, natt 
 func encapsulation(natt bool) string { return map[bool]string{true: "encapsulation=yes"}[natt] }
 
 func TestFourTunnelsWhoseReqidsShift(t *testing.T) {
-	eachTransport(t, func(t *testing.T, v lab.System, natt bool) {
+	eachTransport(t, lab.V5, func(t *testing.T, v lab.System, natt bool) {
 		p := newPair(t, v)
 		p.configure("start", p.subnets(3, encapsulation(natt))...).start()
 		p.a.await("converged")
@@ -133,7 +139,8 @@ func TestFourTunnelsWhoseReqidsShift(t *testing.T) {
 }
 
 func TestHostToHostAndDefaultRouteTunnels(t *testing.T) {
-	eachTransport(t, func(t *testing.T, v lab.System, natt bool) {
+	longOnly(t)
+	eachTransport(t, lab.V4, func(t *testing.T, v lab.System, natt bool) {
 		p := newPair(t, v).configure("start", encapsulation(natt)).start()
 		p.a.await("converged")
 		ends := map[*gateway][]string{
@@ -176,7 +183,7 @@ func plantForeign(p pair, ip string) (unchanged func(when string)) {
 }
 
 func TestForeignStateIsNeverTouched(t *testing.T) {
-	eachTransport(t, func(t *testing.T, v lab.System, natt bool) {
+	eachTransport(t, lab.V4, func(t *testing.T, v lab.System, natt bool) {
 		p := newPair(t, v)
 		unchanged := plantForeign(p, "ip -s -o")
 		foreign := p.a.Kernel()
@@ -205,6 +212,7 @@ func TestForeignStateIsNeverTouched(t *testing.T) {
 
 // Each has the addresses of the connection's trap, and differs in one other part of its key.
 func TestAnAdministratorsPoliciesBesideATrapAreNeverTouched(t *testing.T) {
+	longOnly(t)
 	eachVersion(t, func(t *testing.T, v lab.System) {
 		p := newPair(t, v)
 		// Pluto's own come in these forms too, and each must still get its guard.
@@ -241,7 +249,7 @@ func TestAnAdministratorsPoliciesBesideATrapAreNeverTouched(t *testing.T) {
 }
 
 func TestBrokenConfigStopsNoTraffic(t *testing.T) {
-	eachTransport(t, func(t *testing.T, v lab.System, natt bool) {
+	eachTransport(t, lab.V4, func(t *testing.T, v lab.System, natt bool) {
 		p := newPair(t, v)
 		p.configure("start", p.subnets(1, encapsulation(natt))...).start()
 		flows := []*lab.Flow{p.connect(cable{natt: natt}), p.flow(1)}
@@ -265,7 +273,7 @@ func TestBrokenConfigStopsNoTraffic(t *testing.T) {
 }
 
 func TestKeysStayInTheKernel(t *testing.T) {
-	eachTransport(t, func(t *testing.T, v lab.System, natt bool) {
+	eachTransport(t, lab.V5, func(t *testing.T, v lab.System, natt bool) {
 		p := newPair(t, v)
 		p.configure("start", p.subnets(1, encapsulation(natt))...).b.stock()
 		// Every way to a key that a user might open by accident.

@@ -37,7 +37,8 @@ func (g *gateway) wantRereads(n int, period time.Duration) {
 }
 
 func TestChangedSecrets(t *testing.T) {
-	eitherVersion(t, func(t *testing.T, v lab.System) {
+	longOnly(t)
+	onVersion(t, lab.V4, func(t *testing.T, v lab.System) {
 		p := newPair(t, v)
 		p.a.mountSecret()
 		p.start()
@@ -68,7 +69,8 @@ func TestChangedSecrets(t *testing.T) {
 }
 
 func TestNoPlutoStartsOnAHalfWrittenConfig(t *testing.T) {
-	eitherVersion(t, func(t *testing.T, v lab.System) {
+	withoutESP(t)
+	onVersion(t, lab.V5, func(t *testing.T, v lab.System) {
 		g := alone(t, v)
 		config := section("c", "left=192.0.2.1", "right=192.0.2.2", "authby=secret", "auto=add")
 		g.Write(configPath, config)
@@ -89,6 +91,7 @@ func TestNoPlutoStartsOnAHalfWrittenConfig(t *testing.T) {
 }
 
 func TestRemovedFilesComeBack(t *testing.T) {
+	withoutESP(t)
 	eachVersion(t, func(t *testing.T, v lab.System) {
 		g := alone(t, v)
 		g.supervise()
@@ -117,7 +120,8 @@ func TestRemovedFilesComeBack(t *testing.T) {
 }
 
 func TestWithoutInotify(t *testing.T) {
-	eitherVersion(t, func(t *testing.T, v lab.System) {
+	withoutESP(t)
+	onVersion(t, lab.V4, func(t *testing.T, v lab.System) {
 		g := alone(t, v)
 		g.mountSecret()
 		g.daemon = g.StartWithoutInotify("pluto-supervisor", "run")

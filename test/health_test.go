@@ -59,6 +59,7 @@ func TestFrozenPlutoIsReplaced(t *testing.T) {
 }
 
 func TestRoutesAnswerWhilePlutoIsFrozen(t *testing.T) {
+	withoutESP(t)
 	eachVersion(t, func(t *testing.T, v lab.System) {
 		const address = "127.0.0.1:9642"
 		g := alone(t, v)
@@ -96,6 +97,7 @@ func TestRoutesAnswerWhilePlutoIsFrozen(t *testing.T) {
 
 // The stand-in is busy and never answers. A twentieth of a core is all that it needs for that.
 func TestSpinningPlutoIsReplacedAtTheHardCap(t *testing.T) {
+	longOnly(t)
 	t.Parallel()
 	g := alone(t, lab.V5)
 	g.supervise(g.wrapPluto("if [ -e /run/spin ]; then rm /run/spin; while :; do :; done; fi")...)
@@ -119,7 +121,8 @@ func TestSpinningPlutoIsReplacedAtTheHardCap(t *testing.T) {
 }
 
 func TestSlowPlutoIsNotRestarted(t *testing.T) {
-	eitherVersion(t, func(t *testing.T, v lab.System) {
+	longOnly(t)
+	onVersion(t, lab.V5, func(t *testing.T, v lab.System) {
 		p := newPair(t, v).start("--probe-timeout", "3s")
 		flow := p.connect(cable{})
 		p.a.addWithUpdown("slow", 101, "#!/bin/sh\ncase $PLUTO_VERB in route-*) sleep 15 ;; esac\n")
@@ -184,6 +187,7 @@ func TestWedgedInitiateIsReleasedAndCured(t *testing.T) {
 
 // The initiate goes to an IKE SA that the peer no longer has. No traffic comes to spring the trap.
 func TestInitiateOutlivesADeadIKESA(t *testing.T) {
+	longOnly(t)
 	eachVersion(t, func(t *testing.T, v lab.System) {
 		p := newPair(t, v).start()
 		first := cable{subnet: 0, extra: []string{"--retransmit-timeout", "8"}}
@@ -203,7 +207,8 @@ func TestInitiateOutlivesADeadIKESA(t *testing.T) {
 }
 
 func TestAbsentPeerCausesNoRestart(t *testing.T) {
-	eitherVersion(t, func(t *testing.T, v lab.System) {
+	longOnly(t)
+	onVersion(t, lab.V5, func(t *testing.T, v lab.System) {
 		p := newPair(t, v)
 		// Short timers put several rounds of giving up and trying again into the outage.
 		p.configure("start", p.subnets(0, "dpddelay=2", "dpdaction=restart", "retransmit-timeout=4")...).start().a.await("converged")
@@ -227,8 +232,9 @@ func TestAbsentPeerCausesNoRestart(t *testing.T) {
 }
 
 func TestPoisonousConnectionIsSetAside(t *testing.T) {
+	longOnly(t)
 	const pluto = `p=$PPID; until [ "$(cat /proc/$p/comm)" = pluto ]; do p=$(cut -d' ' -f4 /proc/$p/stat); done`
-	eitherVersion(t, func(t *testing.T, v lab.System) {
+	onVersion(t, lab.V5, func(t *testing.T, v lab.System) {
 		for name, poison := range map[string]struct{ verb, signal string }{
 			"kills when routed": {"route", "KILL"}, "hangs when routed": {"route", "STOP"}, "crashes when up": {"up", "SEGV"},
 		} {
@@ -257,7 +263,8 @@ func TestPoisonousConnectionIsSetAside(t *testing.T) {
 }
 
 func TestDriftAndMetrics(t *testing.T) {
-	eitherVersion(t, func(t *testing.T, v lab.System) {
+	longOnly(t)
+	onVersion(t, lab.V5, func(t *testing.T, v lab.System) {
 		p := newPair(t, v).start()
 		p.connect(cable{})
 		p.a.crash()
@@ -291,7 +298,8 @@ func TestDriftAndMetrics(t *testing.T) {
 }
 
 func TestDoctor(t *testing.T) {
-	eitherVersion(t, func(t *testing.T, v lab.System) {
+	longOnly(t)
+	onVersion(t, lab.V4, func(t *testing.T, v lab.System) {
 		g := alone(t, v)
 		g.setup("nhelpers=0")
 		healthy := g.Run("pluto-supervisor", "doctor")

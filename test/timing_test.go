@@ -28,7 +28,7 @@ func (g *gateway) dropReplies(exchange int) (lift func()) {
 const ikeAuth, createChildSA, informational = 35, 36, 37
 
 func TestCrashDuringARekey(t *testing.T) {
-	eitherVersion(t, func(t *testing.T, v lab.System) {
+	onVersion(t, lab.V5, func(t *testing.T, v lab.System) {
 		p := newPair(t, v).start()
 		flow := p.connect(cable{})
 		// The peer rekeys. First it never gets the new SAs that we have; then it has moved to them, and the old ones are still there.
@@ -72,7 +72,8 @@ func loseAuthReply(t *testing.T, v lab.System) (p pair, flow *lab.Flow, before l
 }
 
 func TestLostAuthReply(t *testing.T) {
-	eitherVersion(t, func(t *testing.T, v lab.System) {
+	longOnly(t)
+	onVersion(t, lab.V5, func(t *testing.T, v lab.System) {
 		p, flow, before, lift := loseAuthReply(t, v)
 		survived(t, flow)
 		lift()
@@ -82,7 +83,7 @@ func TestLostAuthReply(t *testing.T) {
 }
 
 func TestSecondCrashInMidHandover(t *testing.T) {
-	eitherVersion(t, func(t *testing.T, v lab.System) {
+	onVersion(t, lab.V4, func(t *testing.T, v lab.System) {
 		p, flow, before, lift := loseAuthReply(t, v)
 		p.a.crash()
 		survived(t, flow)
@@ -93,7 +94,8 @@ func TestSecondCrashInMidHandover(t *testing.T) {
 }
 
 func TestPeerThatIgnoresTheNewSAsIsAskedAgain(t *testing.T) {
-	eitherVersion(t, func(t *testing.T, v lab.System) {
+	longOnly(t)
+	onVersion(t, lab.V4, func(t *testing.T, v lab.System) {
 		p, flow, before, _ := loseAuthReply(t, v)
 		// From now on only an exchange that we begin can succeed.
 		p.b.Run("nft", "flush chain inet fault in; add rule inet fault in udp dport 500 @th,208,16 0x2320 drop")
@@ -105,7 +107,8 @@ func TestPeerThatIgnoresTheNewSAsIsAskedAgain(t *testing.T) {
 }
 
 func TestTenCrashesInARow(t *testing.T) {
-	eitherVersion(t, func(t *testing.T, v lab.System) {
+	longOnly(t)
+	onVersion(t, lab.V4, func(t *testing.T, v lab.System) {
 		p := newPair(t, v).start()
 		flow := p.connect(cable{})
 		before := p.a.settled()
@@ -132,7 +135,8 @@ func TestTenCrashesInARow(t *testing.T) {
 }
 
 func TestBothEndsCrashAtOnce(t *testing.T) {
-	eitherVersion(t, func(t *testing.T, v lab.System) {
+	longOnly(t)
+	onVersion(t, lab.V5, func(t *testing.T, v lab.System) {
 		p := newPair(t, v)
 		p.a.supervise()
 		p.b.supervise()
@@ -162,6 +166,8 @@ func TestBothEndsCrashAtOnce(t *testing.T) {
 
 // The wall clock is the whole guest's, so nothing runs beside this.
 func TestWallClockStepsBack(t *testing.T) {
+	longOnly(t)
+	lab.NeedGuest(t, "steps the wall clock")
 	step := func(by time.Duration) {
 		now := unix.NsecToTimeval(time.Now().Add(by).UnixNano())
 		lab.Must(t, unix.Settimeofday(&now))
@@ -184,7 +190,8 @@ func TestWallClockStepsBack(t *testing.T) {
 }
 
 func TestKernelEventsOverflow(t *testing.T) {
-	eitherVersion(t, func(t *testing.T, v lab.System) {
+	longOnly(t)
+	onVersion(t, lab.V4, func(t *testing.T, v lab.System) {
 		p := newPair(t, v).start("--probe-timeout", "1m")
 		flow := p.connect(cable{})
 		before := p.a.settled()
