@@ -155,6 +155,9 @@ func (l *loop) advance(next phase) {
 	first := !l.lifecycle.everReady
 	l.step(event{phase: next})
 	l.attempt.entered <- struct{}{}
+	if first && l.lifecycle.unready == 0 {
+		l.host.systemd.Extend() // a slow host is not cut short, and a pluto that keeps ending is
+	}
 	if next != running {
 		return
 	}

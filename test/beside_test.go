@@ -43,7 +43,7 @@ func holdToBare(t *testing.T, v lab.System, s script, livePeer bool) {
 var besideVerbs = []string{"add", "delete", "route", "route", "unroute", "initiate", "initiate", "terminate", "listen", "flap"}
 
 func TestHistoriesGoAsOnBarePlutoWhileThePeerIsAbsent(t *testing.T) {
-	// needs no ESP
+	withoutESP(t)
 	eachVersion(t, func(t *testing.T, v lab.System) {
 		for seed := range uint64(sized(3, 20)) {
 			t.Run(fmt.Sprint("seed ", seed), func(t *testing.T) {

@@ -115,7 +115,7 @@ func holdToModel(t *testing.T, v lab.System, s script, livePeer bool) {
 }
 
 func TestTheModelAgreesWithPlutoWhileThePeerIsAbsent(t *testing.T) {
-	// needs no ESP
+	withoutESP(t)
 	verbs := []string{"add", "delete", "route", "route", "unroute", "initiate", "initiate", "terminate", "listen"}
 	scripts := map[string]script{
 		"shunts and groups": parseScript("unroute hole; route hole; delete hole; add hole; route hole; unroute group; delete group; add group; route group; listen"),

@@ -114,7 +114,7 @@ func (g *gateway) staysUnconverged(period time.Duration) {
 }
 
 func TestARouteWaitsClosedForItsAddress(t *testing.T) {
-	// needs no ESP
+	withoutESP(t)
 	eachVersion(t, func(t *testing.T, v lab.System) {
 		p := newPair(t, v)
 		p.a.Run("ip", "addr", "add", spareAddress, "dev", "lo")
@@ -139,7 +139,7 @@ func TestARouteWaitsClosedForItsAddress(t *testing.T) {
 }
 
 func TestAutoWaitsForALateAddress(t *testing.T) {
-	// needs no ESP
+	withoutESP(t)
 	eachVersion(t, func(t *testing.T, v lab.System) {
 		p := newPair(t, v)
 		p.a.Write(configPath, p.section("routed", p.subnets(0, "left="+spareAddress, "auto=ondemand")...)+
@@ -155,7 +155,7 @@ func TestAutoWaitsForALateAddress(t *testing.T) {
 }
 
 func TestAConnectionWaitsForTheDefaultRoute(t *testing.T) {
-	// needs no ESP
+	withoutESP(t)
 	eachVersion(t, func(t *testing.T, v lab.System) {
 		p := newPair(t, v)
 		p.configure("ondemand", p.subnets(0, "left=%defaultroute")...).a.supervise()
@@ -172,7 +172,7 @@ func TestAConnectionWaitsForTheDefaultRoute(t *testing.T) {
 }
 
 func TestARejectedConnectionIsInTheStatus(t *testing.T) {
-	// needs no ESP
+	withoutESP(t)
 	eachVersion(t, func(t *testing.T, v lab.System) {
 		p := newPair(t, v)
 		p.a.Write(configPath, p.section("bad", p.subnets(0, "esp=nonsense")...)+p.section("good", p.subnets(1, "auto=ondemand")...))
@@ -218,7 +218,7 @@ func TestNarrowedSubnetsLetTheRestGo(t *testing.T) {
 }
 
 func TestAMovedPassthroughLeavesNoHole(t *testing.T) {
-	// needs no ESP
+	withoutESP(t)
 	eachVersion(t, func(t *testing.T, v lab.System) {
 		p := newPair(t, v)
 		passOnly := func(i int) {
@@ -238,7 +238,7 @@ func TestAMovedPassthroughLeavesNoHole(t *testing.T) {
 }
 
 func TestTheLastDefinitionOutlastsACrash(t *testing.T) {
-	// needs no ESP
+	withoutESP(t)
 	eachVersion(t, func(t *testing.T, v lab.System) {
 		p := newPair(t, v)
 		p.configure("ondemand", p.subnets(0)...).a.supervise()
@@ -259,7 +259,7 @@ func TestTheLastDefinitionOutlastsACrash(t *testing.T) {
 }
 
 func TestATrapThatNoSupervisorSawGoesWithItsConnection(t *testing.T) {
-	// needs no ESP
+	withoutESP(t)
 	eachVersion(t, func(t *testing.T, v lab.System) {
 		p := newPair(t, v)
 		p.a.supervise()
@@ -309,7 +309,7 @@ func TestARoadWarriorWhoReturnedStaysOnItsBridge(t *testing.T) {
 }
 
 func TestADeleteDuringTheReplayAfterALongOutageHolds(t *testing.T) {
-	// needs no ESP
+	withoutESP(t)
 	eachVersion(t, func(t *testing.T, v lab.System) {
 		p := newPair(t, v)
 		p.a.wrapAddconn(`case "$*" in *--checkconfig*) [ ! -e /etc/ipsec.d/broken.conf ] || echo >>/run/refusals ;; esac`)
@@ -366,7 +366,7 @@ func (g *gateway) awaitAnswerOrQueue(client *lab.Process) {
 }
 
 func TestATemplatesInitiateOutlastsACrash(t *testing.T) {
-	// needs no ESP
+	withoutESP(t)
 	eachVersion(t, func(t *testing.T, v lab.System) {
 		p := newPair(t, v)
 		p.configure("add", p.subnets(0, "right=%any")...).a.supervise()

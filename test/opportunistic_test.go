@@ -63,7 +63,7 @@ func withPassShunt(t *testing.T, v lab.System, lifetime time.Duration) (a *gatew
 }
 
 func TestAPassShuntEndsOnTimeAfterACrash(t *testing.T) {
-	// needs no ESP
+	withoutESP(t)
 	eachVersion(t, func(t *testing.T, v lab.System) {
 		// Pluto itself looks for expired shunts only that often.
 		const lifetime, scan = 8 * time.Second, 20 * time.Second
@@ -82,7 +82,7 @@ func TestAPassShuntEndsOnTimeAfterACrash(t *testing.T) {
 }
 
 func TestAGroupGoesWholeAfterACrash(t *testing.T) {
-	// needs no ESP
+	withoutESP(t)
 	eachVersion(t, func(t *testing.T, v lab.System) {
 		g, _ := withPassShunt(t, v, time.Hour)
 		g.crash()

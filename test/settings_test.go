@@ -63,6 +63,7 @@ func (g *gateway) storedSettings() int {
 }
 
 func TestEverySettingOutlastsPluto(t *testing.T) {
+	withoutESP(t)
 	const toggle = "--ike-socket-errqueue-toggle"
 	for name, c := range map[string]struct{ setup, commands, want []string }{
 		"each": {
@@ -124,6 +125,7 @@ func TestEverySettingOutlastsPluto(t *testing.T) {
 }
 
 func TestRepeatedSettingsDoNotPileUp(t *testing.T) {
+	withoutESP(t)
 	eachVersion(t, func(t *testing.T, v lab.System) {
 		g := alone(t, v)
 		g.supervise()
@@ -146,6 +148,7 @@ func TestRepeatedSettingsDoNotPileUp(t *testing.T) {
 }
 
 func TestOneOffActionsAreNotReplayed(t *testing.T) {
+	withoutESP(t)
 	eachVersion(t, func(t *testing.T, v lab.System) {
 		g := alone(t, v)
 		g.supervise()
@@ -170,6 +173,7 @@ func TestOneOffActionsAreNotReplayed(t *testing.T) {
 
 // Whack's help is all that tells the two kinds of impairment apart. Pluto lists those that it keeps as settings.
 func TestEveryImpairmentThatPlutoListsOutlastsIt(t *testing.T) {
+	withoutESP(t)
 	eachVersion(t, func(t *testing.T, v lab.System) {
 		g := alone(t, v)
 		g.supervise()
@@ -194,6 +198,7 @@ func TestEveryImpairmentThatPlutoListsOutlastsIt(t *testing.T) {
 
 // Pluto doesn't list these, but says what it was when it is set again. 4.10 has none of the kind.
 func TestABlockOfMessagesOutlastsPluto(t *testing.T) {
+	withoutESP(t)
 	t.Parallel()
 	g := alone(t, lab.V5)
 	g.supervise()
@@ -204,6 +209,7 @@ func TestABlockOfMessagesOutlastsPluto(t *testing.T) {
 
 // In 5.2's request the destination can't be told from an identity of the same length.
 func TestADestinationThatCannotBeReadIsNamed(t *testing.T) {
+	withoutESP(t)
 	t.Parallel()
 	g := alone(t, lab.V5)
 	g.supervise()
@@ -214,6 +220,7 @@ func TestADestinationThatCannotBeReadIsNamed(t *testing.T) {
 }
 
 func TestSettingsOutlastAnUpgrade(t *testing.T) {
+	withoutESP(t)
 	t.Parallel()
 	g := alone(t, lab.V4)
 	g.supervise()
