@@ -22,7 +22,7 @@ SHELL := bash
 need = command -v $(1) >/dev/null || { echo "installing $(2)"; $(SUDO) apt-get -qq update || true; \
 	$(SUDO) env DEBIAN_FRONTEND=noninteractive apt-get -qq install -y --no-install-recommends $(2); }
 
-.PHONY: build install demo test guest lint unit lab test-long test-race test-deploy soak bench bench-native bench-guest plot fuzz dist image clean
+.PHONY: build install demo test guest lint unit simulate lab test-long test-race test-deploy soak bench bench-native bench-guest plot fuzz dist image clean
 
 BIN := bin
 build:
@@ -65,6 +65,11 @@ unit:
 	@$(call need,gcc,gcc libc6-dev)
 	go test -race $(UNITS)
 	cd packaging/tools && go test ./...
+
+# The histories' files go to memory, since most of their time would otherwise go to the disk.
+HISTORIES ?= 100000
+simulate:
+	TMPDIR=/dev/shm go test -count=1 -timeout 0 ./supervisor -run '^TestSimulation$$' -histories $(HISTORIES) -seed $(SEED)
 
 lab:
 	$(LAB) -timeout 75m -v -short -split -skip '^TestDemo$$' | $(QUIET)

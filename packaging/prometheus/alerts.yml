@@ -17,7 +17,7 @@ groups:
         for: 10m
         labels: {severity: warning}
         annotations:
-          summary: A connection that should be up is not.
+          summary: A connection that should be loaded, routed or up is not.
       - alert: PlutoTrafficStillBridged
         expr: pluto_supervisor_bridged_sas > 0
         for: 30m
