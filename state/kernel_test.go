@@ -68,15 +68,20 @@ func (m *model) establish(c *conn, reqid, spi uint32) {
 	m.Place(c.policy(xfrm.Out, xfrm.Template{Src: here, Dst: there, Proto: 50, Reqid: reqid, Mode: 1}))
 }
 
+// listed is the connection as pluto lists it once it is routed.
+func (c conn) listed() whack.Connection {
+	return whack.Connection{
+		Name: c.name(), Parsed: true, Routed: true,
+		Local:  whack.End{Host: here, Subnets: []whack.Subnet{{Prefix: c.selector().Src}}},
+		Remote: whack.End{Host: there, Subnets: []whack.Subnet{{Prefix: c.selector().Dst}}},
+	}
+}
+
 // survey has the keeper look at a pluto with these connections, of which those in up are established.
 func survey(k *Keeper, conns, up []conn) (Findings, error) {
 	var listing whack.Listing
 	for _, c := range conns {
-		listing.Connections = append(listing.Connections, whack.Connection{
-			Name: c.name(), Parsed: true, Routed: true,
-			Local:  whack.End{Host: here, Subnets: []whack.Subnet{{Prefix: c.selector().Src}}},
-			Remote: whack.End{Host: there, Subnets: []whack.Subnet{{Prefix: c.selector().Dst}}},
-		})
+		listing.Connections = append(listing.Connections, c.listed())
 	}
 	for _, c := range up {
 		listing.States = append(listing.States, whack.State{Name: c.name(), SAs: []xfrm.SAID{{Dst: there, SPI: c.out, Proto: 50}, {Dst: here, SPI: c.in, Proto: 50}}})

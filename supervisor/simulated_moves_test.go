@@ -32,7 +32,9 @@ type simulation struct {
 	deaths  int
 	// restarting counts the supervisors that are yet to follow a killed one.
 	restarting sync.WaitGroup
-	// fault comes after fuse more steps of pluto's or the supervisor's, if that is not zero.
+	// steps counts those of pluto and the supervisor.
+	steps int
+	// fault comes after fuse more of them, if that is not zero.
 	fuse          int
 	fault         func()
 	netlinkErrors int
@@ -57,8 +59,9 @@ func newSimulation(protocol *whack.Protocol, version libreswan.Version, dir stri
 	s.placeForeignState()
 	newest := uint32(0)
 	w.Kernel.After = func() {
+		// Pluto adds only the outbound SA, which has an even SPI in the model.
 		event := xfrm.Event{}
-		if sas := w.Kernel.SAs; len(sas) > 0 && sas[0].SPI > newest && sas[0].SPI%2 == 0 || len(sas) > 1 && sas[0].SPI+1 == sas[1].SPI && sas[0].SPI > newest {
+		if sas := w.Kernel.SAs; len(sas) > 0 && sas[0].SPI > newest && sas[0].SPI%2 == 0 {
 			newest, event = sas[0].SPI, xfrm.Event{Kind: xfrm.SAAdded, Dst: sas[0].Dst}
 		}
 		s.tellKernelEvent(event)
@@ -87,6 +90,7 @@ func (s *simulation) locked(f func()) {
 }
 
 func (s *simulation) step() {
+	s.steps++
 	if s.fuse > 0 {
 		s.fuse--
 		if s.fuse == 0 {
@@ -340,7 +344,11 @@ func (s *simulation) happen(r role, m move) {
 		w.Addresses[addr] = !w.Addresses[addr]
 		s.hostChanged()
 	case toggleRoute:
-		w.DefaultSource = map[bool]netip.Addr{true: firstAddress}[!w.DefaultSource.IsValid()]
+		if w.DefaultSource.IsValid() {
+			w.DefaultSource = netip.Addr{}
+		} else {
+			w.DefaultSource = firstAddress
+		}
 		s.hostChanged()
 	case togglePeer:
 		w.Absent[r.peerAddr()] = !w.Absent[r.peerAddr()]
@@ -363,22 +371,26 @@ func (s *simulation) happen(r role, m move) {
 	case socketFails:
 		w.Unreachable, s.lastFault = 1+m.variant%4, time.Now()
 	case crash:
-		s.fuse, s.fault = 1+m.variant, func() {
+		s.arm(m.variant, func() {
 			s.note("pluto crashes")
 			w.Daemon.Kill()
-		}
+		})
 	case hang:
-		s.fuse, s.fault = 1+m.variant, func() {
+		s.arm(m.variant, func() {
 			s.note("pluto hangs")
 			w.Daemon.Frozen = true
-		}
+		})
 	case die:
-		s.fuse, s.fault = 1+m.variant, func() { s.current.kill() }
+		s.arm(m.variant, func() { s.current.kill() })
 	default:
 		panic(m.verb)
 	}
-	// A fault that waits for no step comes at once.
-	if s.fuse > 0 && m.variant%3 == 0 && m.verb != netlinkFails && (m.verb == crash || m.verb == hang || m.verb == die) {
+}
+
+// arm has a fault come at once, or that many steps later.
+func (s *simulation) arm(steps int, fault func()) {
+	s.fuse, s.fault = steps+1, fault
+	if steps%3 == 0 {
 		s.fuse = 1
 		s.step()
 	}

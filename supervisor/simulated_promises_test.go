@@ -254,10 +254,17 @@ func (s *simulation) hasPolicy(selector xfrm.Selector) bool {
 
 // checkAtRest comes when nothing has been in the way for long. Each packet then fares as the narrowest intent for it says.
 func (s *simulation) checkAtRest() {
+	// A few surveys and probes make up the steps of a supervisor that has nothing to do. One that spins takes hundreds.
+	const mostSteps = 60
+	var before int
+	s.locked(func() { before = s.steps })
 	time.Sleep(settleTime)
 	status := s.status()
 	s.world.Lock()
 	defer s.world.Unlock()
+	if s.steps-before > mostSteps {
+		s.fail("at rest, pluto and the kernel were asked %d times within %v", s.steps-before, settleTime)
+	}
 	if unmet := s.unmetIntent(); unmet != "" || !status.Converged.OK || status.BridgedSAs > 0 {
 		s.fail("at rest, with %d SAs bridged: %s; the status says: %s", status.BridgedSAs, unmet, status.Converged.Reason)
 	}

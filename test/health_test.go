@@ -265,7 +265,7 @@ func TestPoisonousConnectionIsSetAside(t *testing.T) {
 func TestDriftAndMetrics(t *testing.T) {
 	longOnly(t)
 	onVersion(t, lab.V5, func(t *testing.T, v lab.System) {
-		p := newPair(t, v).start()
+		p := newPair(t, v).start("--no-repair")
 		p.connect(cable{})
 		p.a.crash()
 		p.a.await("converged")

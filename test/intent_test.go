@@ -175,12 +175,16 @@ func TestARejectedConnectionIsInTheStatus(t *testing.T) {
 	withoutESP(t)
 	eachVersion(t, func(t *testing.T, v lab.System) {
 		p := newPair(t, v)
-		p.a.Write(configPath, p.section("bad", p.subnets(0, "esp=nonsense")...)+p.section("good", p.subnets(1, "auto=ondemand")...))
+		p.a.Write(configPath, p.section("bad", p.subnets(0, "esp=nonsense")...)+p.section("good", p.subnets(1, "auto=ondemand", "dpdaction=restart")...))
 		p.a.supervise()
 		p.a.awaitState("good", health.Routed)
 
 		p.a.awaitStatus("the rejected connection", func(s health.Status) bool { return connection(s, "bad").Name != "" })
 		p.a.staysUnconverged(3 * time.Second)
+		// Libreswan 5 warns of dpdaction=, and the words of that are no connections.
+		if connections := p.a.status().Connections; len(connections) != 2 {
+			t.Errorf("have %v", connections)
+		}
 	})
 }
 

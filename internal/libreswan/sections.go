@@ -47,7 +47,7 @@ func (in Install) Autos(ctx context.Context, config string) (map[string]Auto, er
 }
 
 func (in Install) list(ctx context.Context, config, option string) (map[string]bool, error) {
-	out, err := in.Reaper.Run(ctx, in.Addconn, "--config", config, option)
+	out, err := in.Reaper.Output(ctx, in.Addconn, "--config", config, option)
 	names := map[string]bool{}
 	for name := range strings.FieldsSeq(out) {
 		names[name] = true

@@ -1,7 +1,9 @@
 package proc
 
 import (
+	"cmp"
 	"context"
+	"errors"
 	"fmt"
 	"io"
 	"os"
@@ -32,13 +34,33 @@ func (f *Failure) Error() string {
 
 // Run runs a helper program to its end, or kills it when ctx ends or after two minutes, and returns all that it printed.
 func (r *Reaper) Run(ctx context.Context, path string, args ...string) (string, error) {
+	return r.run(ctx, nil, path, args)
+}
+
+// Output is Run for a program whose standard output is data. Its warnings show only in a Failure.
+func (r *Reaper) Output(ctx context.Context, path string, args ...string) (string, error) {
+	warnings, err := MemoryFile()
+	if err != nil {
+		return "", err
+	}
+	defer warnings.Close()
+	text, err := r.run(ctx, warnings, path, args)
+	if failure, ok := errors.AsType[*Failure](err); ok {
+		said, _ := io.ReadAll(io.NewSectionReader(warnings, 0, outputLimit)) // the failure stands without them
+		failure.Output += string(said)
+	}
+	return text, err
+}
+
+// run sends the program's standard error to stderr, or if that is nil, along with its standard output.
+func (r *Reaper) run(ctx context.Context, stderr *os.File, path string, args []string) (string, error) {
 	// Unlike a pipe, a file needs no reader, and no grandchild can keep us waiting for its end.
 	out, err := MemoryFile()
 	if err != nil {
 		return "", err
 	}
 	defer out.Close()
-	child, err := r.Start(Spec{Path: path, Args: append([]string{path}, args...), Env: Environ(), Files: []*os.File{out, out}})
+	child, err := r.Start(Spec{Path: path, Args: append([]string{path}, args...), Env: Environ(), Files: []*os.File{out, cmp.Or(stderr, out)}})
 	if err != nil {
 		return "", err
 	}

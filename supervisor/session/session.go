@@ -121,4 +121,3 @@ func bridged(keeper *state.Keeper) map[string]bool {
 	}
 	return names
 }
-
