@@ -56,7 +56,7 @@ func (k *Keeper) Survey(list Lister, standing func(string) Standing) (Findings, 
 	s.run(states)
 	k.sighted = map[sighting]bool{}
 	for _, p := range dump.Policies {
-		if _, possible := roster.installer(p); possible {
+		if roster.concerns(p) {
 			k.sighted[sightingOf(p)] = true
 		}
 	}
@@ -88,15 +88,12 @@ func (k *Keeper) Survey(list Lister, standing func(string) Standing) (Findings, 
 
 // isUnexplained reports whether a trap or shunt may be one that pluto has installed by itself since it last listed its connections.
 func (k *Keeper) isUnexplained(p xfrm.Policy) bool {
-	if p.Dir != xfrm.Out || p.User != 0 || isTunnel(p) || k.sighted[sightingOf(p)] {
+	if !k.roster.concerns(p) || k.sighted[sightingOf(p)] {
 		return false
 	}
-	if _, recorded := k.snap.sites[p.Key]; !recorded && len(k.roster.at(p.Key)) > 0 {
-		return true
-	}
-	name, _ := k.roster.installer(p)
-	c, _ := k.roster.Get(name)
-	return c.Opportunistic
+	_, recorded := k.snap.sites[p.Key]
+	c, routed := k.roster.routedAt(p.Key)
+	return !recorded || !routed || c.Opportunistic
 }
 
 // missedPolicy reports whether a policy of pluto's that the view lacks is there after all. A long dump comes in parts, and

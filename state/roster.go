@@ -108,9 +108,19 @@ func (r *Roster) hasBareShunt(key xfrm.Key) bool {
 	return slices.ContainsFunc(r.bareShunts[key.Dst], func(shunt whack.BareShunt) bool { return shunt.Is(key) })
 }
 
+func isLiveShunt(p xfrm.Policy) bool {
+	return p.Dir == xfrm.Out && p.User == 0 && tagOf(p.Lifetime) == 0 && !isTunnel(p)
+}
+
+// concerns reports whether a policy is an outbound trap or shunt, of whatever kind, in a place where pluto may put one.
+func (r *Roster) concerns(p xfrm.Policy) bool {
+	_, possible := r.installer(p)
+	return possible || isLiveShunt(p) && len(r.at(p.Key)) > 0
+}
+
 // installer finds a connection for which pluto could install an outbound trap or shunt at any moment.
 func (r *Roster) installer(p xfrm.Policy) (name string, found bool) {
-	if r == nil || p.Dir != xfrm.Out || p.User != 0 || tagOf(p.Lifetime) != 0 || isTunnel(p) {
+	if r == nil || !isLiveShunt(p) {
 		return "", false
 	}
 	for _, c := range r.at(p.Key) {

@@ -12,6 +12,9 @@ import (
 	"pluto-supervisor/test/lab"
 )
 
+// renegotiating is what the supervisor logs before it interrupts all of a peer's tunnels.
+const renegotiating = "negotiating all IKE SAs with the peer again"
+
 // A siding holds up one gateway's IKE_AUTH request to another.
 type siding struct {
 	from, to    *gateway
@@ -82,7 +85,7 @@ func TestCrossedExchangesDontEndOneWay(t *testing.T) {
 		lift()
 		flow.Begin()
 		wantText(t, p.a.daemon.Output(), "an SA that pluto has given up")
-		wantNoText(t, p.a.daemon.Output(), "the peer ignores the new SAs")
+		wantNoText(t, p.a.daemon.Output(), renegotiating)
 	})
 }
 
@@ -115,7 +118,7 @@ func TestExchangeThatThePeerGaveUpIsReplaced(t *testing.T) {
 		t.Log(flow.Measure())
 		sealed(t, flow)
 		survived(t, sibling)
-		wantNoText(t, p.a.daemon.Output(), "the peer ignores the new SAs")
+		wantNoText(t, p.a.daemon.Output(), renegotiating)
 	})
 }
 
@@ -143,7 +146,7 @@ func TestExchangesThatBothEndsGaveUpAreReplaced(t *testing.T) {
 		liftA()
 		liftB()
 		flow := p.Flow(p.a.Client(0), p.b.Client(0), rate)
-		p.a.awaitLog(p.a.daemon, "the peer ignores the new SAs")
+		p.a.awaitLog(p.a.daemon, renegotiating)
 		sealed(t, flow)
 		flow.Begin()
 	})
@@ -174,6 +177,6 @@ func TestHarmlessCrossingCostsARekey(t *testing.T) {
 			return nil
 		})
 		survived(t, flow)
-		wantNoText(t, p.a.daemon.Output(), "the peer ignores the new SAs")
+		wantNoText(t, p.a.daemon.Output(), renegotiating)
 	})
 }

@@ -49,7 +49,9 @@ func (s *Session) Attend(ctx context.Context) {
 func (s *Session) followSecrets(ctx context.Context) {
 	secrets := s.start.Process.Secrets()
 	for secrets.AwaitChange(ctx) {
-		_ = s.config.Exclusive(ctx, func() error { return secrets.Reread(ctx) }) // a change that was not read comes round again
+		if err := s.config.Exclusive(ctx, func() error { return secrets.Reread(ctx) }); err != nil && ctx.Err() == nil {
+			s.config.Log.Warn("pluto may not have reread its secrets; trying again", "error", err)
+		}
 		if s.config.Inbox.watchingHost.Load() {
 			s.config.Inbox.survey.Send() // an address may have been held back until the secrets were whole
 		}
