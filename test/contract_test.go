@@ -69,6 +69,8 @@ func takeOnModel(w *plutotest.World, step scriptStep) whack.Reply {
 		return d.Listen()
 	case "dial":
 		d.Dial(step.name, scriptPeer)
+	case "hangup":
+		w.RestartPeer(scriptPeer)
 	case "away", "back":
 		w.Addresses[scriptLocal] = step.verb == "back"
 	}
@@ -138,7 +140,7 @@ func TestTheModelAgreesWithPlutoWhileThePeerIsAbsent(t *testing.T) {
 
 func TestTheModelAgreesWithPlutoOverTunnels(t *testing.T) {
 	eachVersion(t, func(t *testing.T, v lab.System) {
-		holdToModel(t, v, parseScript(`initiate routed; terminate routed; dial added; terminate added; initiate added; unroute added;
-			call template; delete template; terminate started; initiate started; away; listen`), true)
+		holdToModel(t, v, parseScript(`initiate routed; terminate routed; dial added; hangup added; initiate added; unroute added;
+			call template; delete template; terminate started; initiate started; delete group; away; listen`), true)
 	})
 }

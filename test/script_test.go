@@ -124,6 +124,8 @@ func (p pair) take(step scriptStep) lab.Result {
 		return p.a.tryWhack("--listen")
 	case "dial":
 		return p.b.tryWhack("--name", step.name, "--initiate")
+	case "hangup":
+		return p.b.tryWhack("--name", step.name, "--terminate")
 	case "away":
 		return p.a.Try("ip", "addr", "del", "192.0.2.1/24", "dev", "eth0")
 	case "back":

@@ -78,6 +78,11 @@ func (s State) Opening() bool {
 // IsIKE reports whether the state is an IKE SA that is established.
 func (s State) IsIKE() bool { return s.Settled() && len(s.SAs) == 0 }
 
+// IsChild reports whether the state is a Child SA, a request for one, or one that waits.
+func (s State) IsChild() bool {
+	return len(s.SAs) > 0 || s.Phase == "" || strings.Contains(s.Phase, "CHILD") || strings.Contains(s.Phase, "QUICK")
+}
+
 // IsIKEv2Child reports whether the state is an established Child SA of IKEv2.
 func (s State) IsIKEv2Child() bool { return len(s.SAs) > 0 && strings.Contains(s.Phase, "CHILD_SA") }
 

@@ -140,8 +140,8 @@ type round struct {
 	drift  map[string]state.Drift
 	// serials has those of all states.
 	serials map[int]bool
-	// dropped has the connections that pluto has forgotten along with another's IKE SA.
-	dropped map[string]bool
+	// peersWithIKE has the peers with which some connection has an established IKE SA.
+	peersWithIKE map[netip.Addr]bool
 
 	plan      Plan
 	initiates []initiate
@@ -182,11 +182,15 @@ func (p *Planner) newRound(intent Intent, facts Facts, now time.Time) *round {
 	r := &round{
 		planner: p, options: p.options, intent: intent, facts: facts, now: now, isNew: facts.Survey != p.last.Survey,
 		states: map[string][]whack.State{}, kept: map[string][]state.Kept{}, drift: map[string]state.Drift{},
-		serials: map[int]bool{}, plan: Plan{Lacks: map[string]Lack{}, Owed: map[string]bool{}},
+		serials: map[int]bool{}, peersWithIKE: map[netip.Addr]bool{}, plan: Plan{Lacks: map[string]Lack{}, Owed: map[string]bool{}},
 	}
 	for _, s := range facts.States {
 		r.states[s.Name] = append(r.states[s.Name], s)
 		r.serials[s.Serial] = true
+		if s.IsIKE() {
+			c, _ := facts.Roster.Get(s.Name)
+			r.peersWithIKE[c.Remote.Host] = true
+		}
 	}
 	for _, k := range facts.Kept {
 		r.kept[k.Name] = append(r.kept[k.Name], k)
@@ -198,9 +202,6 @@ func (p *Planner) newRound(intent Intent, facts Facts, now time.Time) *round {
 	}
 	if p.options.Quirks.Wedges {
 		r.plan.Wedged = p.wedges.look(facts.Time, facts.States)
-	}
-	if p.options.Quirks.DropsSiblings && r.isNew {
-		r.dropped = droppedSiblings(facts.Roster, p.last.States, facts.States)
 	}
 	return r
 }

@@ -46,7 +46,8 @@ func (r *rig) establish() {
 func (r *rig) run(d time.Duration) (did []string) {
 	for began := r.now; r.now.Sub(began) < d; r.now = r.now.Add(time.Second) {
 		r.facts.Survey++
-		r.facts.Time, r.facts.Roster = r.now, state.NewRoster([]whack.Connection{r.conn})
+		sibling := whack.Connection{Name: "sibling", Parsed: true, Local: whack.End{Host: first}, Remote: whack.End{Host: peer}}
+		r.facts.Time, r.facts.Roster = r.now, state.NewRoster([]whack.Connection{r.conn, sibling})
 		r.last = r.planner.Plan(Intent{Entries: []state.Entry{r.entry}}, r.facts, r.now)
 		r.facts.News = News{}
 		for _, a := range r.last.Actions {

@@ -63,6 +63,7 @@ func (r *round) planInitiates(s subject) {
 	}
 	r.beginStart(s)
 	kept := r.beginForKept(s)
+	r.notePart(s)
 	r.beginForDropped(s)
 	for key, a := range s.ladder.attempts {
 		if key.op == health.ActionInitiate && a.open {
@@ -126,8 +127,8 @@ func (r *round) isUp(name string, peer netip.Addr) bool {
 func (r *round) isBusy(name string, key step) bool {
 	return slices.ContainsFunc(r.states[name], func(s whack.State) bool {
 		justUp := len(s.SAs) > 0 && (!key.addr.IsValid() || s.SAs[0].Dst == key.addr)
-		// The listing doesn't say which instance an exchange is for, and a template with many peers nearly always has one under way.
-		return justUp || !s.Settled() && !key.addr.IsValid()
+		// The listing doesn't say which of a template's peers an exchange is with, so any of them counts.
+		return justUp || !s.Settled()
 	})
 }
 
@@ -137,13 +138,14 @@ func (r *round) continueInitiate(s subject, key step, a *attempt, kept state.Kep
 	told := a.tries > 0 && a.tried.Compare(r.facts.Time) <= 0 && (a.refusal == nil || c.Up)
 	passingPeer := c.Template() && !slices.Contains(e.Targets, key.addr)
 	switch {
-	case key.variant == forgottenVariant && !r.isForgotten(s), r.isUp(e.Name, key.addr):
+	case key.variant == forgottenVariant && (!r.isIdle(s) || r.isDropped(s)), r.isUp(e.Name, key.addr):
 		return
 	case passingPeer && !isKept && (c.Opportunistic || a.tries > 0 && !r.now.Before(a.due)):
 		return // the peer of a template may well have left for good
 	}
 	// Once pluto has been told, its own rules take it from there. But a kept tunnel hides the traffic that would make it try again.
-	a.done = told && !isKept && !passingPeer && key.variant != forgottenVariant
+	leftToPluto := !isKept && !passingPeer && key.variant != forgottenVariant && !r.isDropped(s)
+	a.done = told && leftToPluto
 	r.plan.Owed[e.Name] = true
 	if !r.isDue(a) {
 		return

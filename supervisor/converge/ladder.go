@@ -25,6 +25,7 @@ type ladder struct {
 	toStart cause
 	// justLoaded is set from our loading the connection until the next survey.
 	justLoaded bool
+	part       part
 	rereads    rereads
 	rekey      awaitedRekey
 }
@@ -77,10 +78,15 @@ func (p *Planner) keepIfInUse(name string, l *ladder, now time.Time) {
 			delete(l.attempts, key)
 		}
 	}
-	if len(l.attempts) > 0 || l.toStart != (cause{}) || l.justLoaded || l.rereads != (rereads{}) || l.rekey != (awaitedRekey{}) {
+	if l.inUse() {
 		l.round = p.rounds
 		p.ladders[name] = l
 	}
+}
+
+func (l *ladder) inUse() bool {
+	awaitsSomething := l.toStart != cause{} || l.justLoaded || l.rekey != awaitedRekey{}
+	return len(l.attempts) > 0 || awaitsSomething || l.part != 0 || l.rereads != rereads{}
 }
 
 func (p *Planner) dropUnvisited() {

@@ -1,49 +1,46 @@
 package converge
 
 import (
-	"net/netip"
+	"slices"
 	"time"
 
 	"pluto-supervisor/health"
 	"pluto-supervisor/internal/whack"
-	"pluto-supervisor/state"
 )
 
 // When an IKE SA ends, Libreswan 4 revives the connection that owned it. It forgets the other connections whose Child SAs,
 // or requests for one, were under that IKE SA. This file initiates those again.
 
 const (
-	// forgottenVariant is that of the initiate for a connection that pluto seems to have forgotten without our seeing how.
+	// forgottenVariant is that of the initiate for a connection that pluto has not revived although it should have.
 	forgottenVariant = 1
 	// orphanVariant is that of the down for a Child SA without its IKE SA.
 	orphanVariant = 2
+	// droppedAfter leaves pluto the time to replace a Child SA by itself.
+	droppedAfter = time.Second
 	// forgottenAfter is longer than pluto ever waits before it revives a connection.
 	forgottenAfter = 6 * time.Minute
 )
 
-// droppedSiblings finds the connections that have lost their Child SA, or their request for one, and that pluto won't revive.
-// 4.x lists no parent for a request, so any IKE SA with that peer counts. A request that the peer refused leaves its IKE SA standing.
-func droppedSiblings(roster *state.Roster, before, after []whack.State) map[string]bool {
-	lasting, tended := map[int]bool{}, map[string]bool{}
-	for _, s := range after {
-		lasting[s.Serial] = true
-		tended[s.Name] = tended[s.Name] || !s.IsIKE()
+// A part is what a connection was last seen to have in its peer's IKE SAs. The zero one is for a connection never seen with a state.
+type part int
+
+const (
+	// An owner has an IKE SA of its own, established or not. A guest has only what lies under another connection's.
+	owner part = iota + 1
+	guest
+)
+
+// notePart follows a connection for as long as pluto means to keep it up.
+func (r *round) notePart(s subject) {
+	switch states := r.states[s.entry.Name]; {
+	case !r.options.Quirks.DropsSiblings, !s.conn.Up && !r.planner.Owes(s.entry.Name):
+		s.ladder.part = 0
+	case slices.ContainsFunc(states, func(st whack.State) bool { return !st.IsChild() }):
+		s.ladder.part = owner
+	case len(states) > 0:
+		s.ladder.part = guest
 	}
-	lostPeers := map[netip.Addr]bool{}
-	for _, s := range before {
-		if c, _ := roster.Get(s.Name); s.IsIKE() && !lasting[s.Serial] {
-			lostPeers[c.Remote.Host], tended[s.Name] = true, true
-		}
-	}
-	dropped := map[string]bool{}
-	for _, s := range before {
-		c, loaded := roster.Get(s.Name)
-		lost := len(s.SAs) > 0 || s.AskingForChild() && lostPeers[c.Remote.Host]
-		if lost && loaded && !tended[s.Name] && !c.Template() {
-			dropped[s.Name] = true
-		}
-	}
-	return dropped
 }
 
 // planOrphan is for a Child SA that pluto goes on listing after it has deleted its IKE SA, with which the peer has deleted it too.
@@ -70,25 +67,28 @@ func (r *round) planOrphan(s subject) {
 	}
 }
 
-// isForgotten reports whether pluto means to keep a connection up, and shows no sign of trying.
-func (r *round) isForgotten(s subject) bool {
-	return r.options.Quirks.DropsSiblings && s.conn.Up && !s.conn.GivesUp && !s.conn.Template() && len(r.states[s.entry.Name]) == 0
+// isIdle reports whether pluto means to keep a connection up, and shows no sign of trying.
+// The roster may be from before our own initiate, which is what made pluto want that.
+func (r *round) isIdle(s subject) bool {
+	ours := s.ladder.opened(step{op: health.ActionInitiate})
+	toBeUp := s.conn.Up || ours != nil && ours.tries > 0
+	return r.options.Quirks.DropsSiblings && toBeUp && !s.conn.GivesUp && !s.conn.Template() && len(r.states[s.entry.Name]) == 0
+}
+
+// isDropped reports whether an idle connection is one that pluto will not revive.
+func (r *round) isDropped(s subject) bool {
+	// A request for a Child SA can come and go between two surveys.
+	unseenGuest := s.ladder.part == 0 && r.peersWithIKE[s.conn.Remote.Host]
+	return r.isIdle(s) && (s.ladder.part == guest || unseenGuest)
 }
 
 func (r *round) beginForDropped(s subject) {
-	key := initiateStep(s.conn, netip.Addr{})
-	open := s.ladder.opened(key)
-	// The roster may be from before our own initiate, which is what made pluto want the connection up.
-	if r.dropped[s.entry.Name] && (s.conn.Up || open != nil && open.done) {
-		why := cause{"pluto has dropped it along with another connection's IKE SA", true}
-		if open != nil {
-			why.repair = open.repair
-			delete(s.ladder.attempts, key)
-		}
-		s.ladder.begin(key, why, r.now)
-	}
-	if r.isForgotten(s) {
-		key.variant = forgottenVariant
-		s.ladder.begin(key, cause{"it is meant to be up, and pluto has stopped trying", true}, r.now.Add(forgottenAfter))
+	switch {
+	case r.isDropped(s):
+		why := cause{"it is meant to be up, and pluto retries only the connection that owns an IKE SA", true}
+		s.ladder.begin(step{op: health.ActionInitiate}, why, r.now.Add(droppedAfter))
+	case r.isIdle(s):
+		why := cause{"it is meant to be up, and pluto has stopped trying", true}
+		s.ladder.begin(step{op: health.ActionInitiate, variant: forgottenVariant}, why, r.now.Add(forgottenAfter))
 	}
 }

@@ -1,43 +1,43 @@
 package converge
 
 import (
-	"net/netip"
 	"testing"
+	"time"
 
 	"pluto-supervisor/internal/whack"
 	"pluto-supervisor/internal/xfrm"
 	"pluto-supervisor/state"
 )
 
-func TestOnlyWhatEndedWithAnothersIKESAIsDropped(t *testing.T) {
-	to := func(name string, host netip.Addr) (c whack.Connection) {
-		c.Name, c.Remote.Host = name, host
-		return c
+func TestOnlyWhatWasUnderAnothersIKESAIsInitiatedAtOnce(t *testing.T) {
+	ike := func(name, phase string) whack.State {
+		return whack.State{Serial: 1, Name: name, Phase: "STATE_V2_" + phase}
 	}
-	roster := state.NewRoster([]whack.Connection{to("c", peer), to("sibling", peer), to("stranger", late)})
-	ike := func(name string) whack.State {
-		return whack.State{Serial: 1, Name: name, Phase: "STATE_V2_ESTABLISHED_IKE_SA"}
-	}
-	child := func(phase string) whack.State { return whack.State{Serial: 2, Name: "c", Phase: "STATE_V2_" + phase} }
-	sent := child("NEW_CHILD_I1")
+	own, siblings := ike("c", "ESTABLISHED_IKE_SA"), ike("sibling", "ESTABLISHED_IKE_SA")
+	request := whack.State{Serial: 2, Name: "c", Phase: "STATE_V2_NEW_CHILD_I1", Retransmitting: true}
+	child := whack.State{Serial: 2, Name: "c", Parent: 1, Phase: "STATE_V2_ESTABLISHED_CHILD_SA", SAs: make([]xfrm.SAID, 2)}
 	type states = []whack.State
-	for name, c := range map[string]struct {
-		before, after states
-		want          int
+	for name, tt := range map[string]struct {
+		listings []states
+		dropped  bool
 	}{
-		"sent":                   {states{ike("sibling"), sent}, nil, 1},
-		"queued":                 {states{ike("sibling"), child("NEW_CHILD_I0")}, nil, 1},
-		"asked twice":            {states{ike("sibling"), sent, child("NEW_CHILD_I0")}, nil, 1},
-		"established":            {states{ike("sibling"), {Serial: 2, Name: "c", SAs: make([]xfrm.SAID, 2)}}, nil, 1},
-		"refused":                {states{ike("sibling"), sent}, states{ike("sibling")}, 0},
-		"rescheduled":            {states{ike("sibling"), sent}, states{{Name: "c", Parent: 3}}, 0},
-		"the owner of the SA":    {states{ike("c"), sent}, nil, 0},
-		"another peer's SA":      {states{ike("stranger"), sent}, nil, 0},
-		"the peer's own request": {states{ike("sibling"), child("NEW_CHILD_R0")}, nil, 0},
-		"never established":      {states{{Serial: 1, Name: "sibling", Phase: "STATE_V2_PARENT_I1"}, sent}, nil, 0},
+		"a request":                  {[]states{{siblings, request}, nil}, true},
+		"it outlasts the IKE SA":     {[]states{{siblings, request}, {request}, nil}, true},
+		"a Child SA":                 {[]states{{siblings, child}, nil}, true},
+		"a request that none saw":    {[]states{{siblings}}, true},
+		"it waits for a new IKE SA":  {[]states{{siblings, request}, {{Name: "c", Parent: 3}}}, false},
+		"the owner of the IKE SA":    {[]states{{own, child}, nil}, false},
+		"its own exchange has ended": {[]states{{siblings, ike("c", "PARENT_I1")}, {siblings}}, false},
+		"nothing is known":           {[]states{nil}, false},
 	} {
-		if have := droppedSiblings(roster, c.before, c.after); len(have) != c.want || c.want > 0 && !have["c"] {
-			t.Errorf("%s: have %+v", name, have)
+		r := newRig(t, "4.10")
+		r.entry.Up, r.conn.Up = state.Yes, true
+		var did []string
+		for _, r.facts.States = range tt.listings {
+			did = append(did, r.run(3*time.Second)...)
+		}
+		if (len(did) > 0) != tt.dropped {
+			t.Errorf("%s: have %q", name, did)
 		}
 	}
 }
