@@ -41,7 +41,8 @@ type simulation struct {
 	// lastFault is when something last kept the supervisor from its work.
 	lastFault time.Time
 	// eventsLost is set while the kernel's events overflow their socket.
-	eventsLost bool
+	eventsLost     bool
+	addressWasAway bool
 
 	// intents are what the operator has asked for, by the test's own account.
 	intents  map[string]*intent
@@ -341,7 +342,7 @@ func (s *simulation) happen(r role, m move) {
 		if !addr.IsValid() {
 			addr = firstAddress
 		}
-		w.Addresses[addr] = !w.Addresses[addr]
+		w.Addresses[addr], s.addressWasAway = !w.Addresses[addr], true
 		s.hostChanged()
 	case toggleRoute:
 		if w.DefaultSource.IsValid() {

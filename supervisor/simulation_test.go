@@ -33,14 +33,17 @@ func TestSimulation(t *testing.T) {
 	for parity, version := range []libreswan.Version{"4.10", "5.2"} {
 		t.Run(string(version), func(t *testing.T) {
 			t.Parallel()
-			for seed := *firstSeed; seed < *firstSeed+uint64(*histories); seed++ {
+			const mostFailures = 4
+			failures := 0
+			for seed := *firstSeed; seed < *firstSeed+uint64(*histories) && failures < mostFailures; seed++ {
 				if seed%2 != uint64(parity) {
 					continue
 				}
 				h := randomHistory(rand.New(rand.NewPCG(seed, 0)))
 				if failure := play(t, protocol, version, h); failure != "" {
 					h, failure = shrink(t, protocol, version, h, failure)
-					t.Fatalf("-seed %d -histories 1 breaks a promise. Its shortest form is\n%v\n%s", seed, h, failure)
+					failures++
+					t.Errorf("-seed %d -histories 1 breaks a promise. Its shortest form is\n%v\n%s", seed, h, failure)
 				}
 			}
 		})

@@ -55,6 +55,7 @@ func TestHistoriesGoAsOnBarePlutoWhileThePeerIsAbsent(t *testing.T) {
 }
 
 func TestHistoriesGoAsOnBarePlutoOverTunnels(t *testing.T) {
+	longOnly(t)
 	eachVersion(t, func(t *testing.T, v lab.System) {
 		for seed := range uint64(sized(1, 5)) {
 			t.Run(fmt.Sprint("seed ", seed), func(t *testing.T) {

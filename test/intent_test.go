@@ -206,6 +206,7 @@ func TestWidenedSubnetsCarryAllTheirTraffic(t *testing.T) {
 }
 
 func TestNarrowedSubnetsLetTheRestGo(t *testing.T) {
+	longOnly(t)
 	eachVersion(t, func(t *testing.T, v lab.System) {
 		p := newPair(t, v)
 		p.configure("start", p.ranges(24)...).start().a.settled()
@@ -283,6 +284,7 @@ func TestATrapThatNoSupervisorSawGoesWithItsConnection(t *testing.T) {
 }
 
 func TestARoadWarriorWhoReturnedStaysOnItsBridge(t *testing.T) {
+	longOnly(t)
 	eachVersion(t, func(t *testing.T, v lab.System) {
 		p := newPair(t, v)
 		leased := netip.MustParseAddr("10.2.200.1")

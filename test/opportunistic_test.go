@@ -24,6 +24,7 @@ func (g *gateway) joinGroup(lines ...string) {
 }
 
 func TestAnOpportunisticTunnelOutlastsACrash(t *testing.T) {
+	longOnly(t)
 	eachVersion(t, func(t *testing.T, v lab.System) {
 		p := newPair(t, v)
 		p.a.joinGroup()

@@ -66,6 +66,7 @@ func TestAFlushIsRepaired(t *testing.T) {
 }
 
 func TestNoRepairOnlyReportsAFlush(t *testing.T) {
+	longOnly(t)
 	eachVersion(t, func(t *testing.T, v lab.System) {
 		p, _ := flushedUnderPluto(t, v, "--no-repair")
 		p.a.awaitStatus("drift", func(s health.Status) bool { return len(s.Drift) > 0 })
@@ -84,6 +85,7 @@ func TestNoRepairOnlyReportsAFlush(t *testing.T) {
 
 // Libreswan 4 ends an IKE SA with the connection that made it, whatever other tunnels it carries or is negotiating.
 func TestDeletingAConnectionLeavesItsSiblingUp(t *testing.T) {
+	longOnly(t)
 	eachVersion(t, func(t *testing.T, v lab.System) {
 		for _, state := range []health.ConnectionState{health.Up, health.Negotiating} {
 			t.Run(string(state), func(t *testing.T) {

@@ -81,6 +81,10 @@ func (r *round) planReread(s subject) {
 	if r.loading() || e.Auto == "" || e.Idle() {
 		return
 	}
+	// The connections of a policy group come and go with their group, and with its file.
+	if section, _ := r.facts.Roster.Get(state.Section(e.Name)); section.Group && section.Name != e.Name {
+		return
+	}
 	away := s.loaded && !s.conn.Unoriented && r.facts.Host.lacks(s.conn.Local.Host)
 	if !away {
 		rr.awaySince = time.Time{}

@@ -151,7 +151,8 @@ func (s *Session) listenIfHarmless(ctx context.Context, a converge.Action) {
 	listing, err := s.listAll(ctx)
 	s.readAddresses(true)
 	host.SecretsErr = s.start.Process.Secrets().Check()
-	if err != nil || !host.IsNew(a.Addr) || host.CheckListen(s.facts.Roster.Connections, listing.States) != nil {
+	needless := a.Addr.IsValid() && !host.IsNew(a.Addr)
+	if err != nil || needless || host.CheckListen(s.facts.Roster.Connections, listing.States) != nil {
 		return // the next survey finds the connection waiting, and says why
 	}
 	s.announce(a)

@@ -9,6 +9,7 @@ import (
 	"sync"
 	"time"
 
+	"pluto-supervisor/health"
 	"pluto-supervisor/internal/pluto"
 	"pluto-supervisor/internal/wait"
 	"pluto-supervisor/internal/whack"
@@ -120,6 +121,9 @@ func (s *Session) loadAgain(ctx context.Context, a converge.Action, name string,
 		refusal = cmp.Or(refusal, reply.Err())
 	}
 	s.reread[name] = reading{requests[0], refusal}
+	if c, _ := s.facts.Roster.Get(name); c.Group && refusal == nil {
+		s.listenIfHarmless(ctx, converge.Action{Op: health.ActionListen, Name: name, Repair: true, Reason: "pluto reads a policy group's file only then"})
+	}
 	return nil
 }
 
