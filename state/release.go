@@ -66,6 +66,7 @@ func (k *Keeper) releaseKept(released func(name string) bool, stayClosed bool) e
 	if ids == nil {
 		return nil
 	}
+	defer k.save()
 	v, err := k.look()
 	if err != nil {
 		return err
@@ -80,7 +81,6 @@ func (k *Keeper) releaseKept(released func(name string) bool, stayClosed bool) e
 			removals.add(k.snap.kept[id].discard(group)...)
 		}
 	}
-	defer k.save()
 	return k.finish(v, removals)
 }
 

@@ -153,11 +153,13 @@ func (r *Roster) claimant(key xfrm.Key, local, peer netip.Addr, had string) stri
 	fits := func(c whack.Connection) bool {
 		return !c.Shunt && !c.Group && (!peer.IsValid() || c.Covers(key, local, peer))
 	}
-	if c, ok := r.byName[had]; ok && (fits(c) || !c.Parsed) {
+	c, stillLoaded := r.byName[had]
+	if stillLoaded && (fits(c) || !c.Parsed) {
 		return had
 	}
 	candidates := [][]whack.Connection{r.at(key)}
-	if peer.IsValid() {
+	// What an edit has taken from one connection doesn't pass to another that merely has room for it.
+	if peer.IsValid() && !stillLoaded {
 		candidates = append(candidates, r.byPeer[peer], r.byPeer[netip.Addr{}])
 	}
 	for _, list := range candidates {

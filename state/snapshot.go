@@ -156,9 +156,10 @@ type (
 		Expires  uint64      `json:"expires,omitempty"`
 	}
 	keptEntry struct {
-		Tag      tag             `json:"tag"`
-		Name     string          `json:"name,omitempty"`
-		Presumed presumedObjects `json:"presumed,omitzero"`
+		Tag       tag             `json:"tag"`
+		Name      string          `json:"name,omitempty"`
+		Presumed  presumedObjects `json:"presumed,omitzero"`
+		Discarded bool            `json:"discarded,omitempty"`
 	}
 )
 
@@ -188,7 +189,7 @@ func loadSnapshot(path, epoch string) (*snapshot, error) {
 		}
 	}
 	for _, e := range file.Kept {
-		s.kept[e.Tag] = &keptRecord{name: unescape(e.Name), presumed: e.Presumed}
+		s.kept[e.Tag] = &keptRecord{name: unescape(e.Name), presumed: e.Presumed, discarded: e.Discarded}
 	}
 	for _, id := range file.Listed {
 		s.listed[id] = true
@@ -209,7 +210,7 @@ func (s *snapshot) save(path, epoch string) error {
 		return cmp.Or(cmp.Compare(a.Name, b.Name), a.Key.Dst.Compare(b.Key.Dst), a.Key.Src.Compare(b.Key.Src))
 	})
 	for _, id := range slices.Sorted(maps.Keys(s.kept)) {
-		file.Kept = append(file.Kept, keptEntry{id, escape(s.kept[id].name), s.kept[id].presumed})
+		file.Kept = append(file.Kept, keptEntry{id, escape(s.kept[id].name), s.kept[id].presumed, s.kept[id].discarded})
 	}
 	bySPI := func(a, b xfrm.SAID) int { return cmp.Or(cmp.Compare(a.SPI, b.SPI), a.Dst.Compare(b.Dst)) }
 	file.Listed, file.Foreign = slices.SortedFunc(maps.Keys(s.listed), bySPI), slices.SortedFunc(maps.Keys(s.foreign), bySPI)

@@ -89,6 +89,7 @@ func (in *incarnation) kill() {
 	s.world.Daemon.Kill()
 	s.note("the supervisor is killed")
 	s.deaths++
+	s.noteUnseen()
 	next := filepath.Join(s.dir, fmt.Sprint(s.deaths))
 	err := os.Mkdir(next, 0o700)
 	for _, name := range []string{"ledger", "snapshot"} {

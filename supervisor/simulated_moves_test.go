@@ -41,8 +41,10 @@ type simulation struct {
 	// lastFault is when something last kept the supervisor from its work.
 	lastFault time.Time
 	// eventsLost is set while the kernel's events overflow their socket.
-	eventsLost     bool
+	eventsLost bool
+	// addressWasAway and unseen are for the stated limits.
 	addressWasAway bool
+	unseen         xfrm.Dump
 
 	// intents are what the operator has asked for, by the test's own account.
 	intents  map[string]*intent

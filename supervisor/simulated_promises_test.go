@@ -265,12 +265,7 @@ func (s *simulation) checkAtRest() {
 	if s.steps-before > mostSteps {
 		s.fail("at rest, pluto and the kernel were asked %d times within %v", s.steps-before, settleTime)
 	}
-	// Without its address, pluto doesn't list a group's subnets. A trap for one that no survey has seen is then nobody's: a stated limit.
-	if group := s.intents["group"]; s.addressWasAway && s.deaths+status.Restarts > 0 && (group == nil || !group.routed()) {
-		s.world.Kernel.Policies = slices.DeleteFunc(s.world.Kernel.Policies, func(p xfrm.Policy) bool {
-			return p.Dst.Contains(withoutIKE) && !p.Dst.IsSingleIP() && p.User == 0 && p.Lifetime.SoftUse == 0
-		})
-	}
+	s.removeUnknowable(status.Restarts)
 	if unmet := s.unmetIntent(); unmet != "" || !status.Converged.OK || status.BridgedSAs > 0 {
 		s.fail("at rest, with %d SAs bridged: %s; the status says: %s", status.BridgedSAs, unmet, status.Converged.Reason)
 	}
@@ -311,15 +306,6 @@ func (s *simulation) checkAfterShutdown(err error) {
 	s.world.Lock()
 	defer s.world.Unlock()
 	kernel := &s.world.Kernel
-	// Half of a tunnel can't be told from another program's unless its peer is known: a limit that the docs state.
-	for _, r := range cast {
-		if peer := r.peerAddr(); s.world.HalfInstalled(peer) {
-			kernel.SAs = slices.DeleteFunc(kernel.SAs, func(sa xfrm.SA) bool { return sa.Lifetime.SoftUse == 0 && (sa.Src == peer || sa.Dst == peer) })
-			kernel.Policies = slices.DeleteFunc(kernel.Policies, func(p xfrm.Policy) bool {
-				return p.Dir == xfrm.In && p.User == 0 && len(p.Templates) > 0 && p.Templates[0].Src == peer
-			})
-		}
-	}
 	if err != nil || len(kernel.Policies) != len(foreignPolicies) || len(kernel.SAs) != 1 || s.world.Daemon.Alive() {
 		s.fail("the shutdown has left something behind, and says: %v", err)
 	}

@@ -77,6 +77,7 @@ func (s *Session) converge(ctx context.Context, probation *probation) schedule {
 		plan, err := s.survey(ctx)
 		next.took = time.Since(surveyed)
 		if err != nil {
+			s.config.Board.Update(func(f *health.Facts) { f.Unsurveyed = true })
 			return err
 		}
 		othersUnderWay := s.pacer.underWay(time.Now(), s.facts.States) && len(bridged(s.config.Store.Keeper)) > 0

@@ -76,11 +76,13 @@ func (s *Session) Prepare(ctx context.Context, r whack.Request) (whack.Reply, er
 	return "", err
 }
 
-// mayHaveUnclaimed reports whether a survey could find that something inherited is a connection's. What is deleted or taken down
+// mayHaveUnclaimed reports whether a survey could find that something in the kernel is a connection's. What is deleted or taken down
 // goes at once, so all that is the connection's must be known by then.
 func (s *Session) mayHaveUnclaimed() bool {
 	unclaimed := func(k state.Kept) bool { return k.Tunnel && !k.Claimed }
-	return s.facts.Survey == 0 || s.rosterStale && slices.ContainsFunc(s.config.Store.Keeper.Kept(), unclaimed)
+	// When Libreswan 5 drops a connection along with its address, it leaves the trap in the kernel and forgets it.
+	mayHaveDropped := s.listenedSinceSurvey && s.config.Inbox.hostChanges.Load() > 0
+	return s.facts.Survey == 0 || mayHaveDropped || s.rosterStale && slices.ContainsFunc(s.config.Store.Keeper.Kept(), unclaimed)
 }
 
 // pickUpAddressOf comes before a client's add, since the client may route or initiate the connection before the next survey.
@@ -133,7 +135,8 @@ func (s *Session) Commit(ctx context.Context, r whack.Request, from gate.Caller,
 		s.resumeWishes(ctx, r.Name)
 	}
 	s.rosterStale = true
-	s.config.Inbox.tell(func(news *converge.News) { news.Listened = news.Listened || r.Ops.Has(whack.Listen) })
+	s.listenedSinceSurvey = s.listenedSinceSurvey || r.Ops.Has(whack.Listen)
+	s.config.Inbox.survey.Send()
 }
 
 func (s *Session) told(r whack.Request, from gate.Caller, reply whack.Reply) state.Told {

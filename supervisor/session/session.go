@@ -65,7 +65,9 @@ type Session struct {
 	// facts are the latest. Their roster is outdated while rosterStale is set.
 	facts       converge.Facts
 	rosterStale bool
-	settings    settings
+	// listenedSinceSurvey is set if a client has told pluto to listen.
+	listenedSinceSurvey bool
+	settings            settings
 	// replayed has pluto's answer for each connection that a client has yet to declare again.
 	replayed map[string]whack.Reply
 	// refusals has what pluto said to requests of its recovery that are not repeated.

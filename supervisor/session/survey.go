@@ -50,6 +50,7 @@ func (s *Session) survey(ctx context.Context) (converge.Plan, error) {
 	f := &s.facts
 	f.Survey++
 	f.Time, f.States, f.Found, f.News = began, listing.States, found, s.config.Inbox.takeNews()
+	f.News.Listened, s.listenedSinceSurvey = s.listenedSinceSurvey, false
 	s.lookAtHost()
 	plan := s.plan()
 	store.Ledger.Observe(found, f.Roster, returning(plan, f.Kept))

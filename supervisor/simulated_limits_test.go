@@ -1,0 +1,53 @@
+package supervisor
+
+import (
+	"slices"
+	"time"
+
+	"pluto-supervisor/internal/whack"
+	"pluto-supervisor/internal/xfrm"
+)
+
+// This file has the limits that the docs state for the promise that nothing is left behind. What pluto installs in the moment before
+// a death, and no connection explains afterwards, can't be told from another program's. The supervisor must leave it alone.
+
+// noteUnseen comes when a supervisor is killed. It may not have seen the newest tunnels and opportunistic shunts.
+func (s *simulation) noteUnseen() {
+	recent := uint64(time.Now().Add(-settleTime).Unix())
+	for _, sa := range s.world.Kernel.SAs {
+		if sa.Added >= recent {
+			s.unseen.SAs = append(s.unseen.SAs, sa)
+		}
+	}
+	for _, p := range s.world.Kernel.Policies {
+		isTunnel := len(p.Templates) > 0 && p.Templates[0].Reqid != 0
+		if p.Added >= recent && p.User == 0 && (isTunnel || p.Priority == 0) {
+			s.unseen.Policies = append(s.unseen.Policies, p)
+		}
+	}
+}
+
+// removeUnknowable takes those things out of the kernel, if they are still there without a tag.
+func (s *simulation) removeUnknowable(restarts int) {
+	kernel, listing := &s.world.Kernel, s.world.Daemon.Listing()
+	isListed := func(sa xfrm.SA) bool {
+		return slices.ContainsFunc(listing.States, func(st whack.State) bool { return slices.Contains(st.SAs, sa.SAID) })
+	}
+	kernel.SAs = slices.DeleteFunc(kernel.SAs, func(sa xfrm.SA) bool {
+		unseen := slices.ContainsFunc(s.unseen.SAs, func(other xfrm.SA) bool { return other.SAID == sa.SAID })
+		half := s.world.HalfInstalled(sa.Src) || s.world.HalfInstalled(sa.Dst)
+		return sa.Lifetime.SoftUse == 0 && !isListed(sa) && (unseen || half)
+	})
+	group := s.intents["group"]
+	// Without its address, pluto doesn't list a group's subnets.
+	groupWasHidden := s.addressWasAway && s.deaths+restarts > 0 && (group == nil || !group.routed())
+	kernel.Policies = slices.DeleteFunc(kernel.Policies, func(p xfrm.Policy) bool {
+		inUse := len(p.Templates) > 0 && slices.ContainsFunc(kernel.SAs, func(sa xfrm.SA) bool {
+			return sa.Reqid == p.Templates[0].Reqid && sa.Src == p.Templates[0].Src && sa.Dst == p.Templates[0].Dst
+		})
+		unseen := slices.ContainsFunc(s.unseen.Policies, func(other xfrm.Policy) bool { return other.Key == p.Key && other.Added == p.Added })
+		half := p.Dir == xfrm.In && len(p.Templates) > 0 && s.world.HalfInstalled(p.Templates[0].Src)
+		groupsTrap := groupWasHidden && p.Dst.Contains(withoutIKE) && !p.Dst.IsSingleIP()
+		return p.User == 0 && p.Lifetime.SoftUse == 0 && !inUse && (unseen || half || groupsTrap)
+	})
+}
