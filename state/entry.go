@@ -54,6 +54,8 @@ type Entry struct {
 	Auto  libreswan.Auto `json:"auto,omitempty"`
 	Route Wish           `json:"route,omitempty"`
 	Up    Wish           `json:"up,omitempty"`
+	// DownAt is when a client last took it down, in seconds of the wall clock.
+	DownAt uint64 `json:"down_at,omitempty"`
 	// Targets are the peers towards which clients have initiated a template.
 	Targets []netip.Addr `json:"targets,omitempty"`
 	// Pending is set from when a route or an initiate goes to pluto until its outcome is known. Pluto may have installed a policy for it.

@@ -38,8 +38,9 @@ type Standing struct {
 	Routed, Up, Fenced bool
 	// Automatic is set if its auto= has each new pluto do more than load it.
 	Automatic bool
-	// WasUp and Trapped are how it was last seen. TakenDown and Pending are as for an Entry.
+	// WasUp and Trapped are how it was last seen. TakenDown, Pending and DownAt are as for an Entry.
 	WasUp, Trapped, TakenDown, Pending bool
+	DownAt                             uint64
 }
 
 // closed reports whether the connection's traffic must not leave in the clear, whatever pluto removes.
@@ -57,6 +58,6 @@ func (l *Ledger) Standing(name string) Standing {
 	return Standing{
 		Known: true, FromConfig: e.Origin == FromConfig, Automatic: e.Auto == libreswan.AutoRoute || e.Auto == libreswan.AutoStart,
 		Routed: e.WantsRoute() && !e.Fenced, Up: e.WantsUp() && !e.Fenced, Fenced: e.Fenced,
-		WasUp: len(e.Peers) > 0 && !e.Fenced, Trapped: e.Trapped, TakenDown: e.TakenDown(), Pending: e.Pending,
+		WasUp: len(e.Peers) > 0 && !e.Fenced, Trapped: e.Trapped, TakenDown: e.TakenDown(), Pending: e.Pending, DownAt: e.DownAt,
 	}
 }

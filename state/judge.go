@@ -118,7 +118,7 @@ func (s *surveyor) verdictOn(at *site, k *kept, record *keptRecord) verdict {
 		return goes
 	case at.stale != nil && at.stale.Lifetime.HardAdd != 0:
 		return stays // it is an opportunistic shunt, which the kernel ends when pluto would have
-	case record.claimed && standing.TakenDown && !record.upSinceDown:
+	case record.claimed && standing.TakenDown && !record.upSinceDown && !k.isYoungerThan(standing.DownAt):
 		return goes
 	case !standing.Known && !record.claimed, k.presumed && !record.claimed, !loaded && s.roster.Loaded(record.name):
 		return awaitsOwner
@@ -144,6 +144,11 @@ func (s *surveyor) verdictOn(at *site, k *kept, record *keptRecord) verdict {
 		return goes
 	}
 	return awaitsOwner // the client that has declared the connection may be about to route it
+}
+
+// isYoungerThan reports whether a kept tunnel has an SA from after a time, which is zero if it is not known.
+func (k *kept) isYoungerThan(seconds uint64) bool {
+	return seconds != 0 && slices.ContainsFunc(k.outSAs, func(sa xfrm.SA) bool { return sa.Added > seconds })
 }
 
 // isShunted reports whether a client has put a passthrough or drop connection on a selector, or pluto an opportunistic shunt.

@@ -4,6 +4,7 @@ import (
 	"bytes"
 	"net/netip"
 	"slices"
+	"time"
 
 	"pluto-supervisor/internal/libreswan"
 	"pluto-supervisor/internal/whack"
@@ -144,7 +145,7 @@ func (l *Ledger) wish(t Told, failed bool) {
 		if e.Deleted {
 			continue
 		}
-		e.Pending = false
+		e.Pending = e.Pending && failed // an earlier try may have installed a policy, which the next survey finds
 		if t.Ops.Has(whack.Route) && !failed {
 			e.Route, e.Fenced, e.Strikes = Yes, false, 0
 		}
@@ -159,7 +160,7 @@ func (l *Ledger) wish(t Told, failed bool) {
 			}
 		}
 		if t.Ops.Has(whack.Down) {
-			e.Up, e.Peers, e.Targets = No, nil, nil
+			e.Up, e.Peers, e.Targets, e.DownAt = No, nil, nil, uint64(time.Now().Unix())
 		}
 		r.Put = append(r.Put, e)
 	}

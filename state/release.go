@@ -50,6 +50,7 @@ func (k *Keeper) Release(names []string, stayClosed bool) error {
 	err := k.releaseKept(released, stayClosed)
 	if err = errors.Join(err, openings.apply(k.config.Kernel)); err != nil {
 		k.snap.takeBack(forgotten)
+		k.save()
 	}
 	return err
 }

@@ -156,10 +156,11 @@ type (
 		Expires  uint64      `json:"expires,omitempty"`
 	}
 	keptEntry struct {
-		Tag       tag             `json:"tag"`
-		Name      string          `json:"name,omitempty"`
-		Presumed  presumedObjects `json:"presumed,omitzero"`
-		Discarded bool            `json:"discarded,omitempty"`
+		Tag         tag             `json:"tag"`
+		Name        string          `json:"name,omitempty"`
+		Presumed    presumedObjects `json:"presumed,omitzero"`
+		Discarded   bool            `json:"discarded,omitempty"`
+		UpSinceDown bool            `json:"up_since_down,omitempty"`
 	}
 )
 
@@ -189,7 +190,7 @@ func loadSnapshot(path, epoch string) (*snapshot, error) {
 		}
 	}
 	for _, e := range file.Kept {
-		s.kept[e.Tag] = &keptRecord{name: unescape(e.Name), presumed: e.Presumed, discarded: e.Discarded}
+		s.kept[e.Tag] = &keptRecord{name: unescape(e.Name), presumed: e.Presumed, discarded: e.Discarded, upSinceDown: e.UpSinceDown}
 	}
 	for _, id := range file.Listed {
 		s.listed[id] = true
@@ -210,7 +211,8 @@ func (s *snapshot) save(path, epoch string) error {
 		return cmp.Or(cmp.Compare(a.Name, b.Name), a.Key.Dst.Compare(b.Key.Dst), a.Key.Src.Compare(b.Key.Src))
 	})
 	for _, id := range slices.Sorted(maps.Keys(s.kept)) {
-		file.Kept = append(file.Kept, keptEntry{id, escape(s.kept[id].name), s.kept[id].presumed, s.kept[id].discarded})
+		r := s.kept[id]
+		file.Kept = append(file.Kept, keptEntry{id, escape(r.name), r.presumed, r.discarded, r.upSinceDown})
 	}
 	bySPI := func(a, b xfrm.SAID) int { return cmp.Or(cmp.Compare(a.SPI, b.SPI), a.Dst.Compare(b.Dst)) }
 	file.Listed, file.Foreign = slices.SortedFunc(maps.Keys(s.listed), bySPI), slices.SortedFunc(maps.Keys(s.foreign), bySPI)

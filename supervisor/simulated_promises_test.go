@@ -176,6 +176,9 @@ func (s *simulation) observe() {
 	s.world.Lock()
 	defer s.world.Unlock()
 	s.checkPackets()
+	if s.world.Unreachable > 0 {
+		s.lastFault = time.Now()
+	}
 	if !status.Ready.OK || !s.world.Daemon.Running() || s.current.killed || time.Since(s.lastFault) < settleTime {
 		return
 	}
