@@ -45,7 +45,10 @@ func (s *simulation) removeUnknowable(restarts int) {
 		inUse := len(p.Templates) > 0 && slices.ContainsFunc(kernel.SAs, func(sa xfrm.SA) bool {
 			return sa.Reqid == p.Templates[0].Reqid && sa.Src == p.Templates[0].Src && sa.Dst == p.Templates[0].Dst
 		})
-		unseen := slices.ContainsFunc(s.unseen.Policies, func(other xfrm.Policy) bool { return other.Key == p.Key && other.Added == p.Added })
+		unseen := slices.ContainsFunc(s.unseen.Policies, func(other xfrm.Policy) bool {
+			// The kernel counts whole seconds, so only the templates tell a tunnel's policy from the trap that took its place.
+			return other.Key == p.Key && other.Added == p.Added && slices.Equal(other.Templates, p.Templates)
+		})
 		half := p.Dir == xfrm.In && len(p.Templates) > 0 && s.world.HalfInstalled(p.Templates[0].Src)
 		groupsTrap := groupWasHidden && p.Dst.Contains(withoutIKE) && !p.Dst.IsSingleIP()
 		return p.User == 0 && p.Lifetime.SoftUse == 0 && !inUse && (unseen || half || groupsTrap)
