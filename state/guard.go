@@ -24,10 +24,10 @@ func (s *surveyor) site(at *site) {
 // occupied is for a selector that has a policy, be it pluto's or not.
 func (s *surveyor) occupied(at *site, last siteRecord, recorded bool) {
 	record, ours := s.ownerOf(at)
-	stillOurs := recorded && (at.bridge != nil || s.roster.Loaded(last.name) || last.expires != 0 || last.untagged)
+	stillOurs := recorded && (at.bridge != nil || s.roster.Loaded(last.name) || last.expires != 0 || last.mayBeLeft)
 	if !ours && stillOurs {
 		// Pluto's listing is newer than the dump, or an earlier pluto has left this policy behind.
-		record, ours = siteRecord{name: last.name, expires: last.expires, untagged: last.untagged, unaccounted: s.policiesAt(at)}, true
+		record, ours = siteRecord{name: last.name, expires: last.expires, mayBeLeft: last.mayBeLeft, unaccounted: s.policiesAt(at)}, true
 	}
 	if !ours {
 		if recorded {
@@ -38,7 +38,7 @@ func (s *surveyor) occupied(at *site, last siteRecord, recorded bool) {
 	if s.isLeftOver(at, record) {
 		s.snap.sites[at.key] = siteRecord{name: record.name, guarded: protects(*at.live)}
 		guarding := s.guardByIntent(at)
-		s.forgotten[at.key] = siteRecord{name: record.name, untagged: true} // in case the kernel refuses
+		s.forgotten[at.key] = siteRecord{name: record.name, mayBeLeft: true} // in case the kernel refuses
 		s.plan.add(append(guarding, deleteUnchangedAll(record.unaccounted)...)...)
 		return
 	}
@@ -62,7 +62,7 @@ func (s *surveyor) isLeftOver(at *site, record siteRecord) bool {
 		return false
 	case record.expires != 0:
 		return s.now.Unix() >= int64(record.expires)
-	case record.untagged:
+	case record.mayBeLeft:
 		stillCalledFor := s.roster.owns(record.name, at.key) && len(s.closedParts(at.key, record.name)) > 0
 		return isTunnel(*at.live) || !stillCalledFor
 	}

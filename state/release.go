@@ -44,6 +44,9 @@ func (k *Keeper) Release(names []string, stayClosed bool) error {
 			// If pluto keeps a trap there, the next survey guards it again.
 			forgotten[key] = record
 			delete(k.snap.sites, key)
+			if record.mayBeLeft { // then pluto has not removed it, and the next survey must still know whose it is
+				k.snap.sites[key] = siteRecord{name: record.name, mayBeLeft: true}
+			}
 			openings.add(append(deleteUnchangedAll(record.unaccounted), deletePolicy{withUser(key, guardUser)})...)
 		}
 	}
@@ -53,6 +56,19 @@ func (k *Keeper) Release(names []string, stayClosed bool) error {
 		k.save()
 	}
 	return err
+}
+
+// DoubtPolicies notes that pluto may have forgotten any of its selectors, and left a trap or shunt there.
+// The next survey finds out which.
+func (k *Keeper) DoubtPolicies() {
+	k.mu.Lock()
+	defer k.mu.Unlock()
+	for key, record := range k.snap.sites {
+		if !record.vacant && record.expires == 0 {
+			record.mayBeLeft = true
+			k.snap.sites[key] = record
+		}
+	}
 }
 
 func (k *Keeper) releaseKept(released func(name string) bool, stayClosed bool) error {

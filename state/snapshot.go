@@ -38,8 +38,9 @@ type siteRecord struct {
 	// expires is when pluto would remove an opportunistic shunt, in seconds of the wall clock. Such a record has no name.
 	expires uint64
 
-	// untagged is set if a dead pluto's policy may still be there without its tag, because the kernel refused that.
-	untagged bool
+	// mayBeLeft is set if a policy there may be one that no pluto knows of: a dead pluto's, whose tag the kernel refused,
+	// or one that the running pluto has forgotten.
+	mayBeLeft bool
 	// vacant is set if the last survey found no policy there but the guard.
 	vacant bool
 	// excused is set if there is another explanation for a missing policy or guard than that somebody has deleted the connection's.
@@ -115,7 +116,7 @@ func (s *snapshot) excuseAll() {
 // takeBack is for when the kernel may have refused to remove the guards of forgotten selectors. The next survey forgets them again.
 func (s *snapshot) takeBack(forgotten map[xfrm.Key]siteRecord) {
 	for key, record := range forgotten {
-		s.sites[key] = siteRecord{name: record.name, untagged: record.untagged || record.unaccounted != nil}
+		s.sites[key] = siteRecord{name: record.name, mayBeLeft: record.mayBeLeft || record.unaccounted != nil}
 	}
 }
 
@@ -186,7 +187,7 @@ func loadSnapshot(path, epoch string) (*snapshot, error) {
 	}
 	for _, e := range file.Sites {
 		if e.Key.Src.IsValid() && e.Key.Dst.IsValid() {
-			s.sites[e.Key] = siteRecord{name: unescape(e.Name), sas: e.SAs, guarded: e.Guarded, untagged: e.Untagged, expires: e.Expires}
+			s.sites[e.Key] = siteRecord{name: unescape(e.Name), sas: e.SAs, guarded: e.Guarded, mayBeLeft: e.Untagged, expires: e.Expires}
 		}
 	}
 	for _, e := range file.Kept {
@@ -205,7 +206,7 @@ func loadSnapshot(path, epoch string) (*snapshot, error) {
 func (s *snapshot) save(path, epoch string) error {
 	file := snapshotFile{Version: snapshotVersion, Epoch: epoch, Sites: make([]siteEntry, 0, len(s.sites)), Kept: make([]keptEntry, 0, len(s.kept))}
 	for key, r := range s.sites {
-		file.Sites = append(file.Sites, siteEntry{key, escape(r.name), r.sas, r.guarded, r.untagged, r.expires})
+		file.Sites = append(file.Sites, siteEntry{key, escape(r.name), r.sas, r.guarded, r.mayBeLeft, r.expires})
 	}
 	slices.SortFunc(file.Sites, func(a, b siteEntry) int {
 		return cmp.Or(cmp.Compare(a.Name, b.Name), a.Key.Dst.Compare(b.Key.Dst), a.Key.Src.Compare(b.Key.Src))

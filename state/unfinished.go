@@ -75,7 +75,7 @@ func (s *snapshot) keepSAs(key xfrm.Key, name string, sas []xfrm.SAID) {
 
 func (s *snapshot) noteUntagged(key xfrm.Key) {
 	if record, recorded := s.sites[key]; recorded {
-		record.untagged = true
+		record.mayBeLeft = true
 		s.sites[key] = record
 	}
 }

@@ -13,7 +13,11 @@ import (
 
 // noteUnseen comes when a supervisor is killed. It may not have seen the newest tunnels and opportunistic shunts.
 func (s *simulation) noteUnseen() {
-	recent := uint64(time.Now().Add(-settleTime).Unix())
+	lastLook := time.Now()
+	if s.world.Daemon != nil && s.world.Daemon.Frozen {
+		lastLook = s.frozenAt
+	}
+	recent := uint64(lastLook.Add(-settleTime).Unix())
 	for _, sa := range s.world.Kernel.SAs {
 		if sa.Added >= recent {
 			s.unseen.SAs = append(s.unseen.SAs, sa)

@@ -40,6 +40,8 @@ type simulation struct {
 	netlinkErrors int
 	// lastFault is when something last kept the supervisor from its work.
 	lastFault time.Time
+	// frozenAt is when a pluto last hung.
+	frozenAt time.Time
 	// eventsLost is set while the kernel's events overflow their socket.
 	eventsLost bool
 	// addressWasAway and unseen are for the stated limits.
@@ -381,7 +383,7 @@ func (s *simulation) happen(r role, m move) {
 	case hang:
 		s.arm(m.variant, func() {
 			s.note("pluto hangs")
-			w.Daemon.Frozen = true
+			w.Daemon.Frozen, s.frozenAt = true, time.Now()
 		})
 	case die:
 		s.arm(m.variant, func() { s.current.kill() })

@@ -179,7 +179,8 @@ func (s *simulation) observe() {
 	if s.world.Unreachable > 0 {
 		s.lastFault = time.Now()
 	}
-	if !status.Ready.OK || !s.world.Daemon.Running() || s.current.killed || time.Since(s.lastFault) < settleTime {
+	hindered := time.Since(s.lastFault) < settleTime || time.Since(s.world.LastUnanswered) < settleTime
+	if !status.Ready.OK || !s.world.Daemon.Running() || s.current.killed || hindered {
 		return
 	}
 	settled := true

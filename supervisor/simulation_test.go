@@ -50,6 +50,25 @@ func TestSimulation(t *testing.T) {
 	}
 }
 
+// Random histories seldom have a request follow a listen before the next survey, so a quick batch would miss this.
+func TestATrapThatPlutoForgetsGoesWithItsConnection(t *testing.T) {
+	const site, autoStart, autoRoute = 0, 0, 1
+	protocol := whacktest.Protocol(t)
+	for _, variant := range []int{autoStart, autoRoute} {
+		for _, last := range []verb{remove, replace} {
+			h := history{sections: []section{{site, variant}}, moves: []move{
+				{verb: route, role: site, pause: settleTime},
+				{verb: toggleAddr, role: site},
+				{verb: listen, role: site},
+				{verb: last, role: site},
+			}}
+			if failure := play(t, protocol, "5.2", h); failure != "" {
+				t.Errorf("%v\n%s", h, failure)
+			}
+		}
+	}
+}
+
 // play returns the first promise that a history breaks, with the supervisor's log and the kernel's state, or nothing.
 func play(t *testing.T, protocol *whack.Protocol, version libreswan.Version, h history) (failure string) {
 	dir, err := os.MkdirTemp("", "simulation")

@@ -80,9 +80,7 @@ func (s *Session) Prepare(ctx context.Context, r whack.Request) (whack.Reply, er
 // goes at once, so all that is the connection's must be known by then.
 func (s *Session) mayHaveUnclaimed() bool {
 	unclaimed := func(k state.Kept) bool { return k.Tunnel && !k.Claimed }
-	// When Libreswan 5 drops a connection along with its address, it leaves the trap in the kernel and forgets it.
-	mayHaveDropped := s.listenedSinceSurvey && s.config.Inbox.hostChanges.Load() > 0
-	return s.facts.Survey == 0 || mayHaveDropped || s.rosterStale && slices.ContainsFunc(s.config.Store.Keeper.Kept(), unclaimed)
+	return s.facts.Survey == 0 || s.rosterStale && slices.ContainsFunc(s.config.Store.Keeper.Kept(), unclaimed)
 }
 
 // pickUpAddressOf comes before a client's add, since the client may route or initiate the connection before the next survey.
@@ -136,6 +134,10 @@ func (s *Session) Commit(ctx context.Context, r whack.Request, from gate.Caller,
 	}
 	s.rosterStale = true
 	s.listenedSinceSurvey = s.listenedSinceSurvey || r.Ops.Has(whack.Listen)
+	if r.Ops.Has(whack.Listen) && s.config.Inbox.hostChanges.Load() > 0 {
+		// When Libreswan 5 drops a connection along with its address, it leaves the trap in the kernel and forgets it.
+		s.config.Store.Keeper.DoubtPolicies()
+	}
 	s.config.Inbox.survey.Send()
 }
 

@@ -63,6 +63,16 @@ func (p *process) await(ctx context.Context, point <-chan struct{}) bool {
 
 // serve runs a request on pluto's event loop.
 func (p *process) serve(ctx context.Context, request func(*Daemon)) error {
+	err := p.tryToServe(ctx, request)
+	if err != nil {
+		p.world.Lock()
+		defer p.world.Unlock()
+		p.world.LastUnanswered = time.Now()
+	}
+	return err
+}
+
+func (p *process) tryToServe(ctx context.Context, request func(*Daemon)) error {
 	if !p.await(ctx, p.answering) || ctx.Err() != nil {
 		return whack.ErrUnsent
 	}

@@ -7,6 +7,7 @@ import (
 	"net/netip"
 	"slices"
 	"sync"
+	"time"
 
 	"pluto-supervisor/internal/libreswan"
 	"pluto-supervisor/internal/xfrm"
@@ -64,6 +65,8 @@ type World struct {
 	Step func()
 	// Unreachable is how many of the next requests fail to reach pluto.
 	Unreachable int
+	// LastUnanswered is when a request last ended without an answer, for whatever reason.
+	LastUnanswered time.Time
 
 	// peerSAs are the Child SAs that the peers have, oldest first.
 	peerSAs       []peerSA
