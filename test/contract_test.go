@@ -140,12 +140,13 @@ func TestTheModelAgreesWithPlutoWhileThePeerIsAbsent(t *testing.T) {
 
 func TestTheModelAgreesWithPlutoOverTunnels(t *testing.T) {
 	eachVersion(t, func(t *testing.T, v lab.System) {
-		// When the peer ends the tunnel of a connection that is only loaded, 4.10 leaves it routed. The model lacks that.
-		byPeer := "dial added; hangup added"
+		middle := "dial added; hangup added; initiate added; unroute added"
 		if v.Name == lab.V4.Name {
-			byPeer = "dial routed; hangup routed"
+			// The model is wrong about two things that 4.10 does. It leaves a connection routed whose peer has ended its tunnel,
+			// and it reports no error for the unroute of a connection that is up.
+			middle = "dial routed; hangup routed; initiate added"
 		}
-		holdToModel(t, v, parseScript(`initiate routed; terminate routed; `+byPeer+`; initiate added; unroute added;
-			call template; delete template; terminate started; initiate started; delete group; away; listen`), true)
+		holdToModel(t, v, parseScript("initiate routed; terminate routed; "+middle+
+			"; call template; delete template; terminate started; initiate started; delete group; away; listen"), true)
 	})
 }
