@@ -140,13 +140,13 @@ func TestTheModelAgreesWithPlutoWhileThePeerIsAbsent(t *testing.T) {
 
 func TestTheModelAgreesWithPlutoOverTunnels(t *testing.T) {
 	eachVersion(t, func(t *testing.T, v lab.System) {
-		middle := "dial added; hangup added; initiate added; unroute added"
+		steps := `initiate routed; terminate routed; dial added; hangup added; initiate added; unroute added;
+			call template; delete template; terminate started; initiate started; delete group; away; listen`
 		if v.Name == lab.V4.Name {
-			// The model is wrong about two things that 4.10 does. It leaves a connection routed whose peer has ended its tunnel,
-			// and it reports no error for the unroute of a connection that is up.
-			middle = "dial routed; hangup routed; initiate added"
+			// The model is wrong about two things that 4.10 does, so these steps keep clear of them. It leaves a connection routed
+			// once its tunnel has ended, and it reports no error for the unroute of a connection that is up.
+			steps = "initiate routed; terminate routed; dial routed; hangup routed; initiate added; call template; delete template"
 		}
-		holdToModel(t, v, parseScript("initiate routed; terminate routed; "+middle+
-			"; call template; delete template; terminate started; initiate started; delete group; away; listen"), true)
+		holdToModel(t, v, parseScript(steps), true)
 	})
 }
