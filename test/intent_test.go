@@ -287,11 +287,7 @@ func TestARoadWarriorWhoReturnedStaysOnItsBridge(t *testing.T) {
 	longOnly(t)
 	eachVersion(t, func(t *testing.T, v lab.System) {
 		p := newPair(t, v)
-		leased := netip.MustParseAddr("10.2.200.1")
-		lines := []string{fmt.Sprint("leftsubnet=", p.a.Subnet(0)), "narrowing=yes"}
-		p.a.Write(configPath, p.section("c", append(lines, "right=%any", "rightaddresspool=10.2.200.1-10.2.200.1", "leftmodecfgserver=yes")...))
-		p.b.Write(configPath, p.section("c", append(lines, "rightsubnet=0.0.0.0/0", "rightmodecfgclient=yes", "auto=start")...))
-		p.b.Shell(fmt.Sprintf("ip addr add %v/32 dev lo", leased))
+		leased := p.configureAddressPool()
 		p.a.supervise()
 		p.b.stock()
 		p.a.awaitState("c", health.Up)

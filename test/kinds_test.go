@@ -295,15 +295,21 @@ func TestResponderOnlyTemplate(t *testing.T) {
 }
 
 // The lease dies with pluto, and only the road warrior can ask for another: it stays on its bridge until it does.
+// configureAddressPool makes b a road warrior, and returns the one address that a has to lease.
+func (p pair) configureAddressPool() netip.Addr {
+	leased := netip.MustParseAddr("10.2.200.1")
+	lines := []string{fmt.Sprint("leftsubnet=", p.a.Subnet(0)), "narrowing=yes"}
+	p.a.Write(configPath, p.section("c", append(lines, "right=%any", "rightaddresspool=10.2.200.1-10.2.200.1", "leftmodecfgserver=yes")...))
+	p.b.Write(configPath, p.section("c", append(lines, "rightsubnet=0.0.0.0/0", "rightmodecfgclient=yes", "auto=start")...))
+	p.b.Shell(fmt.Sprintf("ip addr add %v/32 dev lo", leased))
+	return leased
+}
+
 func TestRoadWarriorWithAnAddressPool(t *testing.T) {
 	longOnly(t)
 	onVersion(t, lab.V4, func(t *testing.T, v lab.System) {
 		p := newPair(t, v)
-		leased := netip.MustParseAddr("10.2.200.1")
-		lines := []string{fmt.Sprint("leftsubnet=", p.a.Subnet(0)), "narrowing=yes"}
-		p.a.Write(configPath, p.section("c", append(lines, "right=%any", "rightaddresspool=10.2.200.1-10.2.200.1", "leftmodecfgserver=yes")...))
-		p.b.Write(configPath, p.section("c", append(lines, "rightsubnet=0.0.0.0/0", "rightmodecfgclient=yes", "auto=start")...))
-		p.b.Shell(fmt.Sprintf("ip addr add %v/32 dev lo", leased))
+		leased := p.configureAddressPool()
 		p.a.supervise()
 		p.b.stock()
 		flow := p.Flow(p.a.Client(0), p.b.At(leased), rate).Begin()
