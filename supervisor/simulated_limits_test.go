@@ -17,6 +17,10 @@ func (s *simulation) noteUnseen() {
 	if s.world.Daemon != nil && s.world.Daemon.Frozen {
 		lastLook = s.frozenAt
 	}
+	// A survey that fails sees nothing.
+	if time.Since(s.world.LastUnanswered) < settleTime {
+		lastLook = s.world.LastListed
+	}
 	recent := uint64(lastLook.Add(-settleTime).Unix())
 	for _, sa := range s.world.Kernel.SAs {
 		if sa.Added >= recent {

@@ -233,6 +233,7 @@ func (s *simulation) declare(r role, m move) {
 	} else {
 		s.request(plutotest.Add(r.name, d, true), "--config", "/etc/other.conf")
 	}
+	s.noteNoTrapLeft(r)
 	if r.kind == plutotest.Group { // whose file pluto reads when it listens
 		s.listen()
 	}
@@ -270,12 +271,18 @@ func (s *simulation) ask(r role, v verb) {
 		s.locked(func() { s.forgive(r.name) })
 		if s.whack("--unroute", r.name) {
 			after.route = refused
+			s.noteNoTrapLeft(r)
 			if s.world.Version.Quirks().UnrouteTakesDown {
 				after.up, after.mayBeUp = refused, false
 			}
 		}
 	}
 	s.locked(func() { s.intents[r.name] = &after })
+}
+
+// noteNoTrapLeft comes after a request that removes a trap which pluto had put by itself.
+func (s *simulation) noteNoTrapLeft(r role) {
+	s.locked(func() { delete(s.world.LeftRouted, r.name) })
 }
 
 // restart is an operator's, perhaps after an edit: a section gets another definition, or leaves the config.

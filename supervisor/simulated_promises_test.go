@@ -245,7 +245,7 @@ func (s *simulation) unmetIntent() string {
 			return fmt.Sprintf("%q is not up", r.name)
 		case up && !in.mayBeUp && !in.meantUp():
 			return fmt.Sprintf("%q is up, and nobody has asked for that", r.name)
-		case in.route == refused && c.Routed && !up:
+		case in.route == refused && c.Routed && !up && !s.world.LeftRouted[r.name]:
 			return fmt.Sprintf("%q was unrouted and is routed", r.name)
 		}
 	}
@@ -279,7 +279,7 @@ func (s *simulation) checkAtRest() {
 		anybody := false
 		for _, in := range s.intents {
 			covers := in.definition.Selector().Contains(packet)
-			anybody = anybody || covers && (in.routed() || in.meantUp() || in.mayBeUp)
+			anybody = anybody || covers && (in.routed() || in.meantUp() || in.mayBeUp || s.world.LeftRouted[in.role.name])
 			if covers && (owner == nil || in.definition.RemoteSubnet.Bits() > owner.definition.RemoteSubnet.Bits()) {
 				owner = in
 			}

@@ -4,6 +4,7 @@ import (
 	"fmt"
 	"regexp"
 	"slices"
+	"strings"
 	"testing"
 
 	"github.com/google/go-cmp/cmp"
@@ -27,8 +28,7 @@ func holdToBare(t *testing.T, v lab.System, s script, livePeer bool) {
 		if i == len(s) {
 			break
 		}
-		// Libreswan 5 forgets the route of a connection that is negotiating. The supervisor doesn't, and so does better.
-		if s[i].verb == "route" && slices.Contains(bare.a.describe(), s[i].name+" up") {
+		if bare.a.mishandles(s[i]) {
 			continue
 		}
 		if want, have := bare.take(s[i]), supervised.take(s[i]); want.Code != have.Code {
@@ -38,6 +38,18 @@ func holdToBare(t *testing.T, v lab.System, s script, livePeer bool) {
 	if repairs := supervised.a.repairs(); len(repairs) > 0 {
 		t.Errorf("a healthy pluto was repaired, with %q:\n%s", repairs, regexp.MustCompile(`.*repairing.*`).FindAllString(supervised.a.daemon.Output(), -1))
 	}
+}
+
+// mishandles reports whether bare pluto would get a step wrong. The supervisor does better with those, so they are not compared.
+func (g *gateway) mishandles(step scriptStep) bool {
+	switch step.verb {
+	case "route": // Libreswan 5 forgets it for a connection that is negotiating
+		return slices.Contains(g.describe(), step.name+" up")
+	case "unroute": // Libreswan 4.10 crashes over a connection that has a tunnel
+		hasTunnel := func(line string) bool { return strings.HasPrefix(line, step.name+" routed tunnelled") }
+		return g.System.Name == lab.V4.Name && slices.ContainsFunc(g.describe(), hasTunnel)
+	}
+	return false
 }
 
 var besideVerbs = []string{"add", "delete", "route", "route", "unroute", "initiate", "initiate", "terminate", "listen", "flap"}

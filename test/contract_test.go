@@ -23,8 +23,8 @@ import (
 
 // A prediction is what the model says of a step.
 type prediction struct {
-	refused bool
-	after   []string
+	refused, crashed bool
+	after            []string
 }
 
 // predict runs a script on the model. The first prediction is for pluto's start.
@@ -39,7 +39,10 @@ func predict(t *testing.T, v lab.System, s script, livePeer bool) (predictions [
 			w.Unlock()
 			time.Sleep(time.Second)
 			w.Lock()
-			predictions = append(predictions, prediction{reply.Err() != nil, append(describeListing(daemon.Listing()), describeModelPolicies(w)...)})
+			predictions = append(predictions, prediction{
+				refused: reply.Err() != nil, crashed: !daemon.Alive(),
+				after: append(describeListing(daemon.Listing()), describeModelPolicies(w)...),
+			})
 			w.Unlock()
 		}
 	})
@@ -107,6 +110,10 @@ func holdToModel(t *testing.T, v lab.System, s script, livePeer bool) {
 				t.Fatalf("after %v: the model says that the last is refused: %v; pluto says %+v", done, want.refused, r)
 			}
 		}
+		if want.crashed {
+			p.a.daemon.Wait()
+			return
+		}
 		lab.Eventually(t, func() error {
 			if diff := cmp.Diff(want.after, p.a.describe()); diff != "" {
 				return fmt.Errorf("the model (-) and pluto (+) differ after %v:\n%s", done, diff)
@@ -140,13 +147,15 @@ func TestTheModelAgreesWithPlutoWhileThePeerIsAbsent(t *testing.T) {
 
 func TestTheModelAgreesWithPlutoOverTunnels(t *testing.T) {
 	eachVersion(t, func(t *testing.T, v lab.System) {
-		steps := `initiate routed; terminate routed; dial added; hangup added; initiate added; unroute added;
+		steps := `initiate routed; terminate routed; dial added; hangup added; unroute added; initiate added; terminate added;
 			call template; delete template; terminate started; initiate started; delete group; away; listen`
-		if v.Name == lab.V4.Name {
-			// The model is wrong about two things that 4.10 does, so these steps keep clear of them. It leaves a connection routed
-			// once its tunnel has ended, and it reports no error for the unroute of a connection that is up.
-			steps = "initiate routed; terminate routed; dial routed; hangup routed; initiate added; call template; delete template"
-		}
 		holdToModel(t, v, parseScript(steps), true)
+	})
+}
+
+func TestTheModelAgreesWithPlutoOnTheUnrouteOfATunnel(t *testing.T) {
+	longOnly(t)
+	eachVersion(t, func(t *testing.T, v lab.System) {
+		holdToModel(t, v, parseScript("initiate added; unroute added"), true)
 	})
 }

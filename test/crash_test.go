@@ -316,3 +316,18 @@ func holdsKey(content, key string) bool {
 	}
 	return slices.ContainsFunc(forms, func(form string) bool { return strings.Contains(content, form) })
 }
+
+// Libreswan 4.10 crashes when it is told to unroute a connection that has a tunnel.
+func TestAnUnrouteThatCrashesPlutoCostsNoTraffic(t *testing.T) {
+	longOnly(t)
+	onVersions(t, []lab.System{lab.V4}, func(t *testing.T, v lab.System) {
+		p := newPair(t, v).start()
+		flow := p.connect(cable{})
+		before := p.a.settled()
+		flow.Begin()
+		t.Log(p.a.tryWhack("--name", cable{}.name(), "--unroute"))
+		p.a.awaitStatus("a restart", func(s health.Status) bool { return s.Restarts > 0 })
+		p.a.handedOver(before)
+		survived(t, flow)
+	})
+}

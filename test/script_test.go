@@ -85,22 +85,21 @@ func scriptSection(name string, d plutotest.Definition, more ...string) string {
 	return section(name, append(lines, more...)...)
 }
 
-// otherConfig has the same sections with auto=add, for a client's addconn.
+// otherConfig is a copy of the config, for a client's addconn.
 const otherConfig = "/etc/other.conf"
 
 // scripted makes a pair of gateways for a script. With a live peer, b runs pluto and answers for the plain tunnels and the template.
 func scripted(p pair, livePeer bool) pair {
-	var ours, other, theirs strings.Builder
+	var ours, theirs strings.Builder
 	for _, name := range slices.Sorted(maps.Keys(scriptConfig)) {
 		d := scriptConfig[name]
 		ours.WriteString(scriptSection(name, d))
-		other.WriteString(scriptSection(name, d, "auto=add"))
 		if d.Peer == scriptPeer && d.Kind == plutotest.Tunnel || d.Kind == plutotest.Template {
 			theirs.WriteString(scriptSection(name, d, "auto=add", fmt.Sprint("right=", scriptPeer)))
 		}
 	}
 	p.a.Write(configPath, ours.String())
-	p.a.Write(otherConfig, other.String())
+	p.a.Write(otherConfig, ours.String())
 	p.a.Write("/etc/ipsec.d/policies/group", scriptConfig["group"].RemoteSubnet.String()+"\n")
 	if livePeer {
 		p.b.Write(configPath, theirs.String())
@@ -151,7 +150,7 @@ func describeListing(listing whack.Listing) (lines []string) {
 			name string
 			set  bool
 		}{
-			{"unoriented", c.Unoriented}, {"routed", c.Routed}, {"up", c.Up}, {"shunt", c.Shunt}, {"template", c.Template() && !c.Unoriented},
+			{"unoriented", c.Unoriented}, {"routed", c.Routed}, {"tunnelled", c.Tunnelled}, {"up", c.Up}, {"shunt", c.Shunt}, {"template", c.Template() && !c.Unoriented},
 			{"leases", c.Leases && !c.Unoriented}, {"opportunistic", c.Opportunistic}, {"group", c.Group}, {"established", established[c.Name]},
 		} {
 			if flag.set {

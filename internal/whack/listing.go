@@ -37,6 +37,8 @@ type Connection struct {
 	Unoriented bool
 	// Routed is set if pluto has a policy in the kernel for it, and Up if pluto tries to keep it established.
 	Routed, Up bool
+	// Tunnelled is set if that policy is a tunnel's, and not a trap or a shunt.
+	Tunnelled bool
 	// Shunt is set for a passthrough or drop connection.
 	Shunt bool
 	// Mark and IfID are those of its outbound policies, and Labelled is set if they have a security label.

@@ -30,6 +30,12 @@ var connectionLines = map[string]Connection{
 	`000 "in-1": 192.0.2.1/32:UDP/6081===192.0.2.1...192.0.2.2===192.0.2.2/32:UDP/0-65535; prospective erouted; eroute owner: #0`: {
 		Name: "in-1", Parsed: true, Routed: true, Local: end("192.0.2.1", subnet("192.0.2.1/32", 17, 6081)), Remote: end("192.0.2.2", subnet("192.0.2.2/32", 17, 0)),
 	},
+	`000 "up4": 192.0.2.1...192.0.2.2; erouted; eroute owner: #2`: {
+		Name: "up4", Parsed: true, Routed: true, Tunnelled: true, Local: end("192.0.2.1"), Remote: end("192.0.2.2"),
+	},
+	`"up5": 192.0.2.1...192.0.2.2; routed-tunnel; my_ip=unset; their_ip=unset;`: {
+		Name: "up5", Parsed: true, Routed: true, Tunnelled: true, Local: end("192.0.2.1"), Remote: end("192.0.2.2"),
+	},
 	`"v6": fd00:1::/64/TCP/22===[2001:db8::1]:4501[@a]...2001:db8::2===fd00:2::/64/TCP; unrouted-bare-negotiation; my_ip=unset;`: {
 		Name: "v6", Parsed: true, Local: end("2001:db8::1", subnet("fd00:1::/64", 6, 22)), Remote: end("2001:db8::2", subnet("fd00:2::/64", 6, 0)),
 	},

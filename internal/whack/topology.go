@@ -48,6 +48,7 @@ func (c *Connection) parseTopology(text string) {
 	topology, routing, _ := strings.Cut(text, "; ")
 	c.Unoriented = strings.HasPrefix(routing, "unoriented")
 	c.Routed = !strings.HasPrefix(routing, "unrouted;") && !strings.HasPrefix(routing, "unrouted-bare") && !c.Unoriented
+	c.Tunnelled = strings.HasPrefix(routing, "erouted;") || strings.HasPrefix(routing, "routed-tunnel;")
 	left, right, _ := strings.Cut(topology, "...")
 	leftSubnets, left, found := strings.Cut(left, "===")
 	if !found {

@@ -76,8 +76,6 @@ type Action struct {
 	Addr netip.Addr
 	// Requests are the recorded ones of a load. Without them, the connection is to be read from the config again.
 	Requests [][]byte
-	// Unchanged is for whoever carries out such a reading to set, if pluto was not given the result.
-	Unchanged bool
 	// Traffic is what an opportunistic connection is initiated for.
 	Traffic xfrm.Selector
 	// Child is the Child SA to demote.

@@ -141,3 +141,15 @@ func TestATemplateIsInitiatedTowardsItsTargetsAndItsLastPeers(t *testing.T) {
 		t.Error("the target is no longer owed")
 	}
 }
+
+func TestAStartUnroutesATrapAndNeverATunnel(t *testing.T) {
+	for tunnelled, want := range map[bool]int{false: 1, true: 0} {
+		planner := New(Options{Quirks: libreswan.Version("4.10").Quirks()})
+		unrouted := state.Entry{Name: "c", Origin: state.FromConfig, Auto: libreswan.AutoRoute, Route: state.No}
+		roster := state.NewRoster([]whack.Connection{{Name: "c", Parsed: true, Routed: true, Tunnelled: tunnelled}})
+		plan := planner.Plan(Intent{Entries: []state.Entry{unrouted}}, Facts{Roster: roster}, time.Now())
+		if len(plan.Actions) != want {
+			t.Errorf("with a tunnel: %v; want %d unroutes, have %+v", tunnelled, want, plan.Actions)
+		}
+	}
+}

@@ -23,11 +23,9 @@ type ladder struct {
 
 	// toStart is set while the connection is to be initiated as soon as pluto can do that.
 	toStart cause
-	// justLoaded is set from our loading the connection until the next survey.
-	justLoaded bool
-	part       part
-	rereads    rereads
-	rekey      awaitedRekey
+	part    part
+	rereads rereads
+	rekey   awaitedRekey
 }
 
 // A cause is why an action is needed. The zero one is for no need.
@@ -85,7 +83,7 @@ func (p *Planner) keepIfInUse(name string, l *ladder, now time.Time) {
 }
 
 func (l *ladder) inUse() bool {
-	awaitsSomething := l.toStart != cause{} || l.justLoaded || l.rekey != awaitedRekey{}
+	awaitsSomething := l.toStart != cause{} || l.rekey != awaitedRekey{}
 	return len(l.attempts) > 0 || awaitsSomething || l.part != 0 || l.rereads != rereads{}
 }
 
@@ -171,7 +169,6 @@ func (p *Planner) Took(action Action, now time.Time, failure error) {
 	a.done = a.once && failure == nil
 	switch action.Op {
 	case health.ActionLoad:
-		l.justLoaded = failure == nil && !action.Unchanged
 		l.rereads.note(action, now)
 	case health.ActionDown, health.ActionUnroute:
 		l.restartAfter(action)

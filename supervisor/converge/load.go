@@ -116,20 +116,22 @@ func (r *round) planReread(s subject) {
 	}
 }
 
-// planUndoing takes back what auto= has done to a connection that was just loaded, where a client has asked for the opposite.
+// planUndoing takes back what auto= has done at pluto's start, where a client has asked for the opposite.
+// A connection that is loaded later needs none of this: addconn ignores the auto= of a connection that it is given by name.
 func (r *round) planUndoing(s subject) {
 	e, c := s.entry, s.conn
-	if !r.loading() && !s.ladder.justLoaded {
+	if !r.loading() {
 		return
 	}
-	s.ladder.justLoaded = false
 	if c.Up && (e.Fenced || e.TakenDown()) {
 		r.takeOnce(s, health.ActionDown, Action{})
 	}
 	// Libreswan 5 would route it as soon as its address comes.
 	routedLater := c.Unoriented && (e.Auto == libreswan.AutoRoute || e.Auto == libreswan.AutoStart)
-	if (c.Routed || routedLater) && (e.Fenced || e.Route == state.No) {
-		r.takeOnce(s, health.ActionUnroute, Action{restarts: e.WantsUp() && !r.loading()})
+	// A tunnel that a peer has just brought up counts as routed too. An unroute would end it on 5.x, and crash 4.10.
+	trapped := c.Routed && !c.Tunnelled
+	if (trapped || routedLater) && (e.Fenced || e.Route == state.No) {
+		r.takeOnce(s, health.ActionUnroute, Action{})
 	}
 }
 

@@ -65,7 +65,6 @@ func (s *Session) rereadConfig(ctx context.Context, actions []converge.Action) {
 	// An edit takes effect when the operator says so, and not because an address has changed.
 	if s.start.Process.ConfigChanged() {
 		for _, a := range actions {
-			a.Unchanged = true
 			s.planner.Took(a, time.Now(), s.reread[a.Name].refusal)
 		}
 		return
@@ -84,10 +83,8 @@ func (s *Session) rereadConfig(ctx context.Context, actions []converge.Action) {
 		if len(names) == 0 {
 			refusal = errNoDefinition
 		}
-		a.Unchanged = true
 		for _, name := range names {
 			if s.hasChanged(a, name, definitions[name][0]) {
-				a.Unchanged = false
 				refusal = cmp.Or(refusal, s.loadAgain(ctx, a, name, definitions[name]))
 			}
 			refusal = cmp.Or(refusal, s.reread[name].refusal)

@@ -15,8 +15,8 @@ import (
 // ShuntLifetime is how long pluto lets traffic pass to an opportunistic peer that doesn't answer.
 const ShuntLifetime = 30 * time.Second
 
-// Reply codes that the supervisor takes for any failure.
-const codeRouteFailed, codeUnoriented = 25, 22
+// codeUnoriented is a reply code that the supervisor takes for any failure.
+const codeUnoriented = 22
 
 // A Daemon is the model of one pluto. The caller has its world's lock.
 type Daemon struct {
@@ -198,11 +198,18 @@ var unknownName = whack.Line(whack.CodeUnknownName, "no connection of that name"
 // Delete removes a connection with its tunnels and its trap.
 func (d *Daemon) Delete(name string) whack.Reply {
 	for _, c := range d.reach(name) {
-		c.route = false
-		d.takeDown(c)
+		d.release(c)
 		delete(d.conns, c.name)
 	}
 	return ""
+}
+
+// release ends a connection's tunnels, and leaves no trap.
+func (d *Daemon) release(c *conn) {
+	c.route = false
+	d.takeDown(c)
+	c.route = false // Libreswan 4 has routed it again, if it had a tunnel
+	d.settle(c)
 }
 
 // Route installs a connection's trap or shunt.
@@ -223,14 +230,15 @@ func (d *Daemon) Route(name string) whack.Reply {
 	return ""
 }
 
-// Unroute removes that again.
+// Unroute removes that again. Libreswan 4.10 crashes over a connection that has a tunnel.
 func (d *Daemon) Unroute(name string) whack.Reply {
 	if d.conns[name] == nil {
 		return unknownName
 	}
 	for _, c := range d.reach(name) {
 		if !d.five && c.tunnelAt(c.Selector()) != nil {
-			return whack.Line(codeRouteFailed, "cannot unroute: route busy")
+			d.Kill()
+			return ""
 		}
 		c.route = false
 		if d.five {
@@ -292,8 +300,11 @@ func (d *Daemon) Listen() whack.Reply {
 		case !has && c.oriented:
 			// Libreswan 5 forgets the trap, and leaves it in the kernel. Both versions go on listing the connection as to be up.
 			up := c.up
-			c.route = c.route && (d.five && !c.member || c.isGroup())
-			d.takeDown(c)
+			if d.five && !c.member || c.isGroup() {
+				d.takeDown(c)
+			} else {
+				d.release(c)
+			}
 			c.oriented, c.trapped, c.up = false, false, up
 		}
 	}

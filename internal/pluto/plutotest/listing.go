@@ -21,7 +21,8 @@ func (d *Daemon) Listing() whack.Listing {
 		listing.Connections = append(listing.Connections, listed)
 		for _, t := range c.tunnels {
 			if c.Kind != Tunnel {
-				listed.Instance, listed.Routed, listed.Remote = true, true, end(t.peer, t.selector.Dst)
+				listed.Instance, listed.Routed, listed.Tunnelled = true, true, true
+				listed.Remote = end(t.peer, t.selector.Dst)
 				listing.Connections = append(listing.Connections, listed)
 			}
 		}
@@ -34,9 +35,10 @@ func end(host netip.Addr, subnet netip.Prefix) whack.End {
 }
 
 func (c *conn) listed() whack.Connection {
+	tunnelled := c.Kind == Tunnel && len(c.tunnels) > 0
 	listed := whack.Connection{
 		Name: c.name, Local: end(c.Local, c.LocalSubnet), Remote: end(c.Peer, c.RemoteSubnet), Parsed: c.Local.IsValid(), Unoriented: !c.oriented,
-		Routed: c.trapped || c.Kind == Tunnel && len(c.tunnels) > 0, Up: c.up,
+		Routed: c.trapped || tunnelled, Tunnelled: tunnelled, Up: c.up,
 		Shunt: c.Kind == Passthrough, Leases: c.Kind == Pool, Opportunistic: c.Kind == Group, Group: c.isGroup(),
 	}
 	if c.Kind == Pool || c.isGroup() {

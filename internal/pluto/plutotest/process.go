@@ -114,9 +114,8 @@ func (p *process) carryOut(d *Daemon, r whack.Request) whack.Reply {
 		if err := json.Unmarshal(whacktest.LastText(r.Bytes), &definition); err != nil {
 			return whack.Line(whack.CodeClientProblem, err.Error())
 		}
-		reply := d.Add(r.Name, definition, r.Ops.Has(whack.Replace))
-		d.applyAuto(r.Name, definition.Auto)
-		return reply
+		// Addconn acts on auto= only when it loads the whole config.
+		return d.Add(r.Name, definition, r.Ops.Has(whack.Replace))
 	case whack.Delete:
 		return d.Delete(r.Name)
 	case whack.Route:
@@ -181,6 +180,7 @@ func (p *process) Whack(ctx context.Context, args ...string) (string, error) {
 
 func (p *process) List(ctx context.Context, op whack.Op) (listing whack.Listing, err error) {
 	err = p.serve(ctx, func(d *Daemon) {
+		p.world.LastListed = time.Now()
 		if op == whack.Status {
 			listing = d.Listing()
 		} else {

@@ -165,8 +165,12 @@ func (d *Daemon) deleteChild(old child) {
 }
 
 // end removes a tunnel, and tells its peer. The trap of a connection that is routed takes the place of its policy.
+// Libreswan 4 counts a connection as routed from then on, whether or not anybody has asked for that.
 func (d *Daemon) end(c *conn, t *tunnel) {
 	c.tunnels = slices.DeleteFunc(c.tunnels, func(other *tunnel) bool { return other == t })
+	if !d.five && c.Kind == Tunnel {
+		c.route, d.world.LeftRouted[c.name] = true, true
+	}
 	d.settle(c)
 	if !c.trapped || t.selector != c.Selector() {
 		d.remove(t.selector, xfrm.Out)

@@ -65,8 +65,10 @@ type World struct {
 	Step func()
 	// Unreachable is how many of the next requests fail to reach pluto.
 	Unreachable int
-	// LastUnanswered is when a request last ended without an answer, for whatever reason.
-	LastUnanswered time.Time
+	// LastUnanswered is when a request last ended without an answer, for whatever reason. LastListed is when pluto last made a listing.
+	LastUnanswered, LastListed time.Time
+	// LeftRouted has the connections that some pluto has routed by itself, at the end of a tunnel. Only the caller takes any out.
+	LeftRouted map[string]bool
 
 	// peerSAs are the Child SAs that the peers have, oldest first.
 	peerSAs       []peerSA
@@ -86,7 +88,10 @@ type peerSA struct {
 
 // NewWorld makes a host with these addresses, and nothing else.
 func NewWorld(version libreswan.Version, addresses ...netip.Addr) *World {
-	w := &World{Version: version, Addresses: map[netip.Addr]bool{}, Config: map[string]Definition{}, Absent: map[netip.Addr]bool{}, lastSPI: 100, halfInstalled: map[netip.Addr]bool{}}
+	w := &World{
+		Version: version, Addresses: map[netip.Addr]bool{}, Config: map[string]Definition{}, Absent: map[netip.Addr]bool{},
+		LeftRouted: map[string]bool{}, lastSPI: 100, halfInstalled: map[netip.Addr]bool{},
+	}
 	for _, addr := range addresses {
 		w.Addresses[addr] = true
 	}
