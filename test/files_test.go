@@ -41,8 +41,10 @@ func TestChangedSecrets(t *testing.T) {
 	onVersion(t, lab.V4, func(t *testing.T, v lab.System) {
 		p := newPair(t, v)
 		p.a.mountSecret()
+		// Under emulation, making the link and renaming it can lie so far apart that each counts as a change.
+		p.a.Shell("ln -s ..new /etc/secret/..next")
 		p.start()
-		p.a.Run("sh", "-ec", swapSecret, "sh", "..new")
+		p.a.Shell("mv -T /etc/secret/..next /etc/secret/..data")
 		p.a.awaitLog(p.a.daemon, secretsChanged)
 		p.connect(cable{}).Pause(true)
 

@@ -287,7 +287,7 @@ func TestDriftAndMetrics(t *testing.T) {
 		}
 		if v == lab.V5 {
 			p.a.Write("/run/metrics", metrics)
-			p.a.Shell("promtool check metrics </run/metrics; cd " + lab.Files + "/packaging/prometheus; promtool test rules alerts_test.yml")
+			p.a.Shell("promtool check metrics </run/metrics")
 		}
 
 		// A flush is no fence: the next pluto brings it back.
@@ -295,6 +295,13 @@ func TestDriftAndMetrics(t *testing.T) {
 		p.a.await("converged")
 		p.flow(0)
 	})
+}
+
+func TestAlertRules(t *testing.T) {
+	withoutESP(t)
+	t.Parallel()
+	// Only this system has promtool.
+	alone(t, lab.V5).Shell("cd " + lab.Files + "/packaging/prometheus; promtool test rules alerts_test.yml")
 }
 
 func TestDoctor(t *testing.T) {

@@ -32,7 +32,7 @@ tests:
         exp_alerts:
           - exp_labels: {severity: warning}
             exp_annotations:
-              summary: A connection that should be up is not.
+              summary: A connection that should be loaded, routed or up is not.
   - input_series:
       - {series: 'pluto_supervisor_bridged_sas', values: '2 0 2x40'}
     alert_rule_test:
