@@ -165,7 +165,11 @@ func (f *Facts) converged() Verdict {
 	}
 	for _, c := range f.Connections {
 		if c.Wanted && c.State != Up || c.State == Bridged || c.State == Stuck {
-			return no(fmt.Sprintf("connection %q is %s", c.Name, c.State))
+			reason := fmt.Sprintf("connection %q is %s", c.Name, c.State)
+			if c.Detail != "" {
+				reason += ": " + c.Detail
+			}
+			return no(reason)
 		}
 	}
 	if f.Unmet != "" {

@@ -50,7 +50,8 @@ type Entry struct {
 	Anonymous bool     `json:"anonymous,omitempty"`
 	Aliases   []string `json:"aliases,omitempty"`
 
-	// Auto is what the config asks for, if the connection is the config's. Route and Up are what clients have asked for since.
+	// Auto is what the config asks for, if the connection is the config's. A client's add ends that, as it does in pluto,
+	// until an operator's restart. Route and Up are what clients have asked for since.
 	Auto  libreswan.Auto `json:"auto,omitempty"`
 	Route Wish           `json:"route,omitempty"`
 	Up    Wish           `json:"up,omitempty"`

@@ -120,7 +120,10 @@ func (s *surveyor) vacated(at *site, record siteRecord) {
 		s.found.RosterInDoubt = true
 	}
 	listed := slices.ContainsFunc(record.sas, func(id xfrm.SAID) bool { return s.listed[id] && !s.condemned[id.SPI] })
-	if drifted := (routed || listed) && (deletedByOther || record.excused || c.Shunt); !drifted {
+	// The roster has been read again since the trap went, so it was not pluto that removed it.
+	// A template's is left out: only a restart would bring that back, which is too much for a mere inference.
+	trapIsMissed := record.vacant && routed && !c.Tunnelled && !c.Instance && !c.Template()
+	if drifted := (routed || listed) && (deletedByOther || record.excused || c.Shunt || trapIsMissed); !drifted {
 		s.plan.add(s.guardByIntent(at)...)
 		return
 	}

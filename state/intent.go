@@ -19,6 +19,9 @@ func (e Entry) WantsUp() bool {
 // TakenDown reports whether a client has taken the connection down, and no peer has brought it up since.
 func (e Entry) TakenDown() bool { return e.Up == No && len(e.Peers) == 0 }
 
+// AddedByClient reports whether a client's add has taken the connection out of the reach of the config's auto=.
+func (e Entry) AddedByClient() bool { return e.Origin != FromConfig && e.Auto == "" }
+
 // Overrides reports whether the entry's definition may differ from the one that pluto finds under its name in that config file.
 func (e Entry) Overrides(config string) bool {
 	fromOtherFile := e.Elsewhere || e.Anonymous || e.Config != "" && e.Config != config

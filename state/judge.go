@@ -135,8 +135,9 @@ func (s *surveyor) verdictOn(at *site, k *kept, record *keptRecord) verdict {
 	switch {
 	case c.Unoriented:
 		return stays
-	case k.tunnel && (!record.claimed || c.Opportunistic && c.Routed):
+	case k.tunnel && (!record.claimed || c.Opportunistic && (c.Routed || at.bridge == nil)):
 		// Its connection has another peer now, or is a group whose trap would find out that the peer no longer answers.
+		// A group that is not routed can't be initiated at all, so only a bridge is worth keeping for it.
 		return awaitsOwner
 	case k.tunnel, standing.closed(), standing.Trapped:
 		return stays

@@ -20,7 +20,8 @@ func (l *Ledger) Enrol(roster *Roster, autos map[string]libreswan.Auto) {
 			e = Entry{Name: c.Name, Origin: FromConfig, Serial: l.serial + uint64(i) + 1}
 			// Pluto makes the connections of a policy group itself, out of one definition. 5.x does so for subnets= too.
 			if parent, ok := l.entries[Section(c.Name)]; ok {
-				e.Origin, e.Route, e.Up, e.Deleted = parent.Origin, parent.Route, parent.Up, parent.Deleted
+				e.Origin, e.Auto, e.Deleted = parent.Origin, parent.Auto, parent.Deleted
+				e.Route, e.Up = parent.Route, parent.Up
 			}
 		}
 		auto, shadows := e.autoIn(autos), e.Shadows || e.Origin == FromWhack && autos[e.Name] != ""
@@ -55,7 +56,7 @@ func (l *Ledger) EnrolMissing(roster *Roster, autos map[string]libreswan.Auto) {
 }
 
 func (e Entry) autoIn(autos map[string]libreswan.Auto) libreswan.Auto {
-	if e.Origin != FromConfig || e.Deleted {
+	if e.Deleted || e.AddedByClient() {
 		return ""
 	}
 	return autos[Section(e.Name)]

@@ -193,7 +193,7 @@ func (l *Ledger) Redefine(name, config string, recording Recording) {
 		e = Entry{Name: name, Serial: l.serial + 1}
 	}
 	if !e.Deleted {
-		e.Origin, e.Auto, e.Config, e.Recording = FromAddconn, "", config, recording
+		e.Origin, e.Config, e.Recording = FromAddconn, config, recording
 		l.commit(record{Put: []Entry{e}})
 	}
 }

@@ -71,6 +71,7 @@ type verb string
 const (
 	declare      verb = "whack declares"
 	replace      verb = "addconn reads from another file"
+	addAgain     verb = "addconn reads from the config"
 	route        verb = "route"
 	unroute      verb = "unroute"
 	initiate     verb = "initiate"
@@ -88,6 +89,7 @@ const (
 	send         verb = "a packet meets the trap of"
 	rekey        verb = "rekey"
 	flush        verb = "flush"
+	deleteTrap   verb = "another process deletes the trap of"
 	netlinkFails verb = "netlink fails"
 	socketFails  verb = "the socket fails"
 	crash        verb = "crash"
@@ -97,8 +99,9 @@ const (
 
 // verbs has each as often as it should come.
 var verbs = []verb{
-	declare, declare, replace, route, route, unroute, initiate, initiate, takeDown, takeDown, remove, listen, edit, edit, restart, breakConfig,
-	toggleAddr, toggleAddr, toggleRoute, togglePeer, restartPeer, dial, dial, dial, send, rekey, flush, netlinkFails, socketFails, crash, crash, crash, hang, die, die,
+	declare, declare, replace, addAgain, route, route, unroute, initiate, initiate, takeDown, takeDown, remove, listen, edit, edit, restart, breakConfig,
+	toggleAddr, toggleAddr, toggleRoute, togglePeer, restartPeer, dial, dial, dial, send, rekey, flush, deleteTrap,
+	netlinkFails, socketFails, crash, crash, crash, hang, die, die,
 }
 
 var pauses = []time.Duration{0, 0, 10 * time.Millisecond, 45 * time.Millisecond, 200 * time.Millisecond, 4 * time.Second, 4 * time.Second, 4 * time.Second, 25 * time.Second}

@@ -6,6 +6,7 @@ import (
 	"net/netip"
 	"os"
 	"path/filepath"
+	"slices"
 	"strings"
 	"sync"
 	"time"
@@ -192,6 +193,10 @@ func (s *simulation) play(m move) {
 	switch m.verb {
 	case declare, replace:
 		s.declare(r, m)
+	case addAgain:
+		s.addAgain(r)
+	case deleteTrap:
+		s.deleteTrap(r)
 	case route, unroute, initiate, takeDown, remove:
 		s.ask(r, m.verb)
 	case listen:
@@ -237,6 +242,22 @@ func (s *simulation) declare(r role, m move) {
 	if r.kind == plutotest.Group { // whose file pluto reads when it listens
 		s.listen()
 	}
+}
+
+// addAgain is "ipsec add" for a section of the config, if it has fixed addresses.
+func (s *simulation) addAgain(r role) {
+	var d plutotest.Definition
+	s.locked(func() { d = s.world.Config[r.name] })
+	if !d.Local.IsValid() || r.kind == plutotest.Group {
+		return
+	}
+	s.locked(func() {
+		before := s.intents[r.name]
+		mayBeUp := before != nil && (before.mayBeUp || before.meantUp())
+		s.change(r.name, &intent{role: r, definition: d, fromConfig: true, addedAgain: true, mayBeUp: mayBeUp})
+	})
+	s.request(plutotest.Add(r.name, d, true), "--config", plutotest.ConfigPath)
+	s.noteNoTrapLeft(r)
 }
 
 // ask is a client's request for a connection. What ends an intent counts from when it is sent, and what begins one from its answer.
@@ -340,6 +361,25 @@ func (s *simulation) flush(variant int) {
 		}
 		s.placeForeignState()
 		s.eventsLost = false
+	})
+	time.Sleep(settleTime)
+}
+
+// deleteTrap is another process's delete of a tunnel's trap, which leaves its guard.
+func (s *simulation) deleteTrap(r role) {
+	s.awaitCalm()
+	s.locked(func() {
+		in := s.intents[r.name]
+		if in == nil || r.kind != plutotest.Tunnel || !in.routed() {
+			return
+		}
+		key := xfrm.Key{Selector: in.definition.Selector(), Dir: xfrm.Out}
+		isItsTrap := func(p xfrm.Policy) bool { return p.Key == key && len(p.Templates) > 0 && p.Templates[0].Reqid == 0 }
+		if slices.ContainsFunc(s.world.Kernel.Policies, isItsTrap) {
+			s.lastFault = time.Now()
+			s.forgiveAllLocked()
+			_ = s.world.Kernel.DeletePolicy(key) // it is there
+		}
 	})
 	time.Sleep(settleTime)
 }

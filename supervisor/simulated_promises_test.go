@@ -33,17 +33,19 @@ type intent struct {
 	role       role
 	definition plutotest.Definition
 	fromConfig bool
+	// addedAgain is set from a client's add of the config's own definition until the next restart. Its auto= doesn't count meanwhile.
+	addedAgain bool
 	route, up  wish
 	// mayBeUp is set if anybody has done anything that brings it up, since it was declared or taken down.
 	mayBeUp bool
 }
 
 func (in *intent) routed() bool {
-	return in.route == wished || in.route == 0 && in.definition.Auto == libreswan.AutoRoute
+	return in.route == wished || in.route == 0 && !in.addedAgain && in.definition.Auto == libreswan.AutoRoute
 }
 
 func (in *intent) meantUp() bool {
-	return in.up == wished || in.up == 0 && in.definition.Auto == libreswan.AutoStart
+	return in.up == wished || in.up == 0 && !in.addedAgain && in.definition.Auto == libreswan.AutoStart
 }
 
 // closes reports whether the intent keeps a packet from leaving in the clear.
@@ -245,6 +247,8 @@ func (s *simulation) unmetIntent() string {
 			return fmt.Sprintf("%q is not up", r.name)
 		case up && !in.mayBeUp && !in.meantUp():
 			return fmt.Sprintf("%q is up, and nobody has asked for that", r.name)
+		case in.addedAgain && in.route == 0 && c.Routed && !in.mayBeUp && !s.world.LeftRouted[r.name]:
+			return fmt.Sprintf("%q was only added and is routed", r.name)
 		case in.route == refused && c.Routed && !up && !s.world.LeftRouted[r.name]:
 			return fmt.Sprintf("%q was unrouted and is routed", r.name)
 		}
@@ -253,7 +257,9 @@ func (s *simulation) unmetIntent() string {
 }
 
 func (s *simulation) hasPolicy(selector xfrm.Selector) bool {
-	return slices.ContainsFunc(s.world.Kernel.Policies, func(p xfrm.Policy) bool { return p.Selector == selector && p.Dir == xfrm.Out })
+	return slices.ContainsFunc(s.world.Kernel.Policies, func(p xfrm.Policy) bool {
+		return p.Selector == selector && p.Dir == xfrm.Out && !p.Block
+	})
 }
 
 // checkAtRest comes when nothing has been in the way for long. Each packet then fares as the narrowest intent for it says.
@@ -328,6 +334,7 @@ func (s *simulation) takeConfig() {
 		default:
 			after := *before
 			after.definition, after.mayBeUp = definition, before.mayBeUp || before.meantUp()
+			after.addedAgain = false
 			s.edit(r.name, &after)
 		}
 	}

@@ -263,6 +263,38 @@ func TestTheLastDefinitionOutlastsACrash(t *testing.T) {
 	})
 }
 
+func TestAnAddEndsAutoUntilARestart(t *testing.T) {
+	withoutESP(t)
+	eachVersion(t, func(t *testing.T, v lab.System) {
+		p := newPair(t, v)
+		p.configure("ondemand", p.subnets(0)...).a.supervise()
+		p.a.Run(addconnPath, "--config", "/etc/ipsec.conf", "c")
+		p.a.awaitState("c", health.Loaded)
+		p.a.crash()
+		p.a.await("converged")
+		wantEmpty(t, p.a.Kernel().Matching(p.b.Subnet(0).String()))
+
+		p.a.Run("pluto-supervisor", "restart")
+		p.a.awaitTrap("c", p.b.Subnet(0))
+		p.a.crash()
+		p.a.awaitTrap("c", p.b.Subnet(0))
+	})
+}
+
+func TestASectionThatIsRemovedJustAfterItsAddGoesWithARestart(t *testing.T) {
+	withoutESP(t)
+	eachVersion(t, func(t *testing.T, v lab.System) {
+		p := newPair(t, v)
+		p.configure("add", p.subnets(0)...).a.supervise()
+		p.a.Run(addconnPath, "--config", configPath, "c")
+		p.a.Write(configPath, "")
+		// Meanwhile the supervisor compares the ledger with the file.
+		lab.Throughout(t, 2*time.Second, func() error { return p.a.probe("ready") })
+		p.a.Run("pluto-supervisor", "restart")
+		p.a.wantConnections(0)
+	})
+}
+
 func TestATrapThatNoSupervisorSawGoesWithItsConnection(t *testing.T) {
 	withoutESP(t)
 	eachVersion(t, func(t *testing.T, v lab.System) {

@@ -65,6 +65,21 @@ func TestAFlushIsRepaired(t *testing.T) {
 	})
 }
 
+func TestADeletedTrapIsRepaired(t *testing.T) {
+	withoutESP(t)
+	eachVersion(t, func(t *testing.T, v lab.System) {
+		p := newPair(t, v)
+		p.configure("ondemand", p.subnets(0)...).a.supervise()
+		p.a.await("converged")
+		p.a.Run("ip", "xfrm", "policy", "delete", "src", p.a.Subnet(0).String(), "dst", p.b.Subnet(0).String(), "dir", "out")
+		p.a.awaitTrap("c", p.b.Subnet(0))
+		p.a.await("converged")
+		if len(p.a.repairs()) == 0 {
+			t.Error("no repair was counted")
+		}
+	})
+}
+
 func TestNoRepairOnlyReportsAFlush(t *testing.T) {
 	longOnly(t)
 	eachVersion(t, func(t *testing.T, v lab.System) {

@@ -4,13 +4,18 @@ import (
 	"cmp"
 	"context"
 	"errors"
+	"fmt"
 	"maps"
+	"path/filepath"
 	"slices"
 	"sync"
 	"time"
 
 	"pluto-supervisor/health"
+	"pluto-supervisor/internal/gate"
+	"pluto-supervisor/internal/libreswan"
 	"pluto-supervisor/internal/pluto"
+	"pluto-supervisor/internal/proc"
 	"pluto-supervisor/internal/wait"
 	"pluto-supervisor/internal/whack"
 	"pluto-supervisor/state"
@@ -122,6 +127,14 @@ func (s *Session) loadAgain(ctx context.Context, a converge.Action, name string,
 		s.listenIfHarmless(ctx, converge.Action{Op: health.ActionListen, Name: name, Repair: true, Reason: "pluto reads a policy group's file only then"})
 	}
 	return nil
+}
+
+// seesConfigOf reports whether the file that an addconn has read is the one that we would read again for its connection.
+// If that file lacks the connection later on, it has been edited.
+func (s *Session) seesConfigOf(addconn gate.Caller) bool {
+	named := libreswan.Args(addconn.Args).Value(libreswan.OptConfig, "")
+	theirs, ours := cmp.Or(named, libreswan.DefaultConfig), cmp.Or(named, s.start.Setup.Config)
+	return addconn.Pid != 0 && filepath.IsAbs(theirs) && proc.SameFile(fmt.Sprintf("/proc/%d/root%s", addconn.Pid, theirs), ours)
 }
 
 // keepLedgerTidy gathers the names of a second's requests, so that a config file is read once for all of them.

@@ -39,7 +39,7 @@ func treatmentOf(e state.Entry, build *pluto.Build, setup pluto.Setup) pluto.Tre
 	switch {
 	case e.Deleted, overridden:
 		return pluto.Withhold
-	case e.Route == state.No, e.TakenDown():
+	case e.Route == state.No, e.TakenDown(), e.AddedByClient():
 		return pluto.OnlyLoad
 	}
 	return pluto.AsConfigured

@@ -47,11 +47,27 @@ func RefreshLedger(ctx context.Context, config Config, build *pluto.Build, setup
 	}
 	r.encodeSettingsAgain(ctx)
 	if r.reload {
-		ledger.Revise(func(e *state.Entry) bool {
-			e.Trapped = e.Trapped && e.Origin == state.FromWhack
-			return !e.Deleted
-		})
+		r.yieldToConfig(setup)
 	}
+}
+
+// yieldToConfig ends what lasts only until an operator's restart: clients' deletes, and the hold that their adds put on auto=.
+func (r refresh) yieldToConfig(setup pluto.Setup) {
+	ledger := r.config.Store.Ledger
+	addedFromConfig := map[string]bool{}
+	for _, e := range ledger.Entries() {
+		// A connection that pluto has made of another's definition has no requests, and goes by its section.
+		if e.Origin == state.FromAddconn && len(e.Requests) > 0 && !e.Overrides(setup.Config) {
+			addedFromConfig[state.Section(e.Name)] = true
+		}
+	}
+	ledger.Revise(func(e *state.Entry) bool {
+		e.Trapped = e.Trapped && e.Origin == state.FromWhack
+		if section := state.Section(e.Name); e.Origin == state.FromAddconn && addedFromConfig[section] {
+			e.Auto = setup.Autos[section]
+		}
+		return !e.Deleted
+	})
 }
 
 // encodeAgain has the installed whack repeat a client's command, if that is known.

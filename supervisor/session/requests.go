@@ -125,7 +125,8 @@ func (s *Session) Commit(ctx context.Context, r whack.Request, from gate.Caller,
 		delete(s.replayed, r.Name)
 		delete(s.refusals, r.Name)
 	}
-	if r.Ops.Has(whack.Replace | whack.Delete) {
+	addedFromOurFile := r.Ops.Has(whack.Replace) && reply.Added() && s.seesConfigOf(from)
+	if r.Ops.Has(whack.Replace|whack.Delete) && !addedFromOurFile {
 		s.config.Inbox.untidy.add(r.Name)
 	}
 	Enact(s.config, told)
