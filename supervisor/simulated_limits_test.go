@@ -11,7 +11,8 @@ import (
 // This file has the limits that the docs state for the promise that nothing is left behind. What pluto installs in the moment before
 // a death, and no connection explains afterwards, can't be told from another program's. The supervisor must leave it alone.
 
-// noteUnseen comes when a supervisor is killed. It may not have seen the newest tunnels and opportunistic shunts.
+// noteUnseen comes when a supervisor is killed. It may not have seen the newest tunnels and opportunistic shunts,
+// or the traps that Libreswan 4 has left in the place of tunnels.
 func (s *simulation) noteUnseen() {
 	lastLook := time.Now()
 	if s.world.Daemon != nil && s.world.Daemon.Frozen {
@@ -29,10 +30,21 @@ func (s *simulation) noteUnseen() {
 	}
 	for _, p := range s.world.Kernel.Policies {
 		isTunnel := len(p.Templates) > 0 && p.Templates[0].Reqid != 0
-		if p.Added >= recent && p.User == 0 && (isTunnel || p.Priority == 0) {
+		if p.Added >= recent && p.User == 0 && (isTunnel || p.Priority == 0 || s.isLeftTrap(p)) {
 			s.unseen.Policies = append(s.unseen.Policies, p)
 		}
 	}
+}
+
+// isLeftTrap reports whether a policy is at the selector of a connection that pluto has routed unasked.
+func (s *simulation) isLeftTrap(p xfrm.Policy) bool {
+	for _, r := range cast {
+		in := s.intents[r.name]
+		if s.world.LeftRouted[r.name] && (in == nil || !in.routed()) && slices.Contains(r.subnets, p.Dst.String()) {
+			return true
+		}
+	}
+	return false
 }
 
 // removeUnknowable takes those things out of the kernel, if they are still there without a tag.
