@@ -20,7 +20,7 @@ func (r *round) planDefinition(s subject) (settled bool) {
 	e := s.entry
 	if e.Deleted {
 		if s.loaded && r.loading() {
-			r.takeOnce(s, health.ActionDelete, Action{})
+			r.takeOnce(s, health.ActionDelete)
 		}
 		return false
 	}
@@ -40,7 +40,7 @@ func (r *round) planDefinition(s subject) (settled bool) {
 	untried := a.tries == 0
 	// Unlike addconn's, whack's add doesn't replace a connection of the same name.
 	if untried && s.loaded && e.Origin == state.FromWhack {
-		r.takeOnce(s, health.ActionDelete, Action{})
+		r.takeOnce(s, health.ActionDelete)
 	}
 	r.take(s, key, a, Action{Requests: e.Requests})
 	if !present {
@@ -50,11 +50,11 @@ func (r *round) planDefinition(s subject) (settled bool) {
 }
 
 // takeOnce plans an action of a recovery that is not repeated, whatever comes of it.
-func (r *round) takeOnce(s subject, op health.Action, action Action) {
+func (r *round) takeOnce(s subject, op health.Action) {
 	key := step{op: op}
 	a := s.ladder.begin(key, recovery, r.now)
 	a.done = a.tries > 0
-	r.take(s, key, a, action)
+	r.take(s, key, a, Action{})
 }
 
 // rereads is the record of reading a connection from the config again.
@@ -124,14 +124,14 @@ func (r *round) planUndoing(s subject) {
 		return
 	}
 	if c.Up && (e.Fenced || e.TakenDown()) {
-		r.takeOnce(s, health.ActionDown, Action{})
+		r.takeOnce(s, health.ActionDown)
 	}
 	// Libreswan 5 would route it as soon as its address comes.
 	routedLater := c.Unoriented && (e.Auto == libreswan.AutoRoute || e.Auto == libreswan.AutoStart)
 	// A tunnel that a peer has just brought up counts as routed too. An unroute would end it on 5.x, and crash 4.10.
 	trapped := c.Routed && !c.Tunnelled
 	if (trapped || routedLater) && (e.Fenced || e.Route == state.No) {
-		r.takeOnce(s, health.ActionUnroute, Action{})
+		r.takeOnce(s, health.ActionUnroute)
 	}
 }
 
