@@ -260,9 +260,11 @@ func TestRestartTakesTheConfigForTheTruth(t *testing.T) {
 		p.a.Run(addconnPath, "removed-by-hand", "changed")
 		p.a.whack("--name", "removed-by-hand", "--initiate")
 		p.a.whack("--name", "deleted", "--delete")
-		// As from a controller whose files we can't see.
+		// One controller removes its file after the add. Another shares our ipsec.conf, but has an included file of its own.
+		p.a.Write("/run/scratch.conf", p.section("from-scratch-file", p.subnets(6)...))
+		p.a.Shell(addconnPath + " --config /run/scratch.conf from-scratch-file; rm /run/scratch.conf")
 		p.a.Write("/run/theirs.conf", p.section("theirs", p.subnets(5)...))
-		p.a.Shell(addconnPath + " --config /run/theirs.conf theirs; rm /run/theirs.conf")
+		p.a.Run("unshare", "--mount", "sh", "-ec", fmt.Sprintf("mount --bind /run/theirs.conf %s; %s theirs", configPath, addconnPath))
 		lab.Eventually(t, func() error {
 			if !strings.Contains(p.a.Read("/run/pluto/state/ledger"), `"elsewhere":true`) {
 				return fmt.Errorf("the ledger has not been compared with the files")
@@ -274,7 +276,8 @@ func TestRestartTakesTheConfigForTheTruth(t *testing.T) {
 		p.a.Run("pluto-supervisor", "restart")
 		wantEmpty(t, p.a.Kernel())
 		loaded := p.a.loaded()
-		if len(loaded) != 3 || loaded["deleted"] == "" || loaded["theirs"] == "" || !strings.Contains(loaded["changed"], p.a.Subnet(4).String()) {
+		kept := loaded["deleted"] != "" && loaded["theirs"] != "" && loaded["from-scratch-file"] != ""
+		if len(loaded) != 4 || !kept || !strings.Contains(loaded["changed"], p.a.Subnet(4).String()) {
 			t.Errorf("have %v", loaded)
 		}
 		p.a.await("converged")

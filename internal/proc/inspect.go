@@ -100,6 +100,12 @@ func SameFile(a, b string) bool {
 	return errA == nil && errB == nil && os.SameFile(infoA, infoB)
 }
 
+// SeesOurFiles reports whether every absolute path leads a process to the file that it leads us to.
+func SeesOurFiles(pid int) bool {
+	dir := "/proc/" + strconv.Itoa(pid)
+	return SameFile(dir+"/ns/mnt", "/proc/self/ns/mnt") && SameFile(dir+"/root", "/")
+}
+
 // BootID differs from one boot to the next.
 func BootID() (string, error) {
 	id, err := os.ReadFile("/proc/sys/kernel/random/boot_id")

@@ -4,7 +4,6 @@ import (
 	"cmp"
 	"context"
 	"errors"
-	"fmt"
 	"maps"
 	"path/filepath"
 	"slices"
@@ -129,12 +128,13 @@ func (s *Session) loadAgain(ctx context.Context, a converge.Action, name string,
 	return nil
 }
 
-// seesConfigOf reports whether the file that an addconn has read is the one that we would read again for its connection.
-// If that file lacks the connection later on, it has been edited.
+// seesConfigOf reports whether the files that an addconn has read are those that we would read again for its connection.
+// If they lack the connection later on, they have been edited.
+// It is not enough that the config file is the same, since a container can share that and have includes of its own.
 func (s *Session) seesConfigOf(addconn gate.Caller) bool {
 	named := libreswan.Args(addconn.Args).Value(libreswan.OptConfig, "")
 	theirs, ours := cmp.Or(named, libreswan.DefaultConfig), cmp.Or(named, s.start.Setup.Config)
-	return addconn.Pid != 0 && filepath.IsAbs(theirs) && proc.SameFile(fmt.Sprintf("/proc/%d/root%s", addconn.Pid, theirs), ours)
+	return proc.SeesOurFiles(addconn.Pid) && filepath.IsAbs(theirs) && proc.SameFile(theirs, ours)
 }
 
 // keepLedgerTidy gathers the names of a second's requests, so that a config file is read once for all of them.
