@@ -321,6 +321,10 @@ func (k *Keeper) tryBridge(last bool) (fenced []string, err error) {
 	k.outdated++
 	k.roster, k.drift, k.sighted = nil, nil, nil
 	clear(k.condemned)
+	// Nobody can declare a connection while there is no pluto, so the claim timeout begins again with the next.
+	for _, record := range k.snap.kept {
+		record.waiting = time.Time{}
+	}
 	k.news.Lock()
 	k.news.logged = logged{hints: map[uint32]whack.Established{}}
 	k.news.Unlock()

@@ -223,6 +223,30 @@ func TestKeptSAsExpireAfterTheirBridge(t *testing.T) {
 	})
 }
 
+func TestTheClaimTimeoutBeginsAgainWithEachPluto(t *testing.T) {
+	synctest.Test(t, func(t *testing.T) {
+		m, k, c := crashed(t, "", nil)
+		carriesAfter := func(pause time.Duration) bool {
+			time.Sleep(pause)
+			withoutConnections := func(bool) (*Roster, []whack.State, error) { return NewRoster(nil), nil, nil }
+			_, err := k.Survey(withoutConnections, func(string) Standing { return Standing{} })
+			must(t, err)
+			return m.Send(c.selector()) == c.out
+		}
+		if !carriesAfter(0) || !carriesAfter(50*time.Second) {
+			t.Fatal("the tunnel has gone before the first pluto's timeout")
+		}
+		_, err := k.Bridge()
+		must(t, err)
+		if !carriesAfter(10*time.Minute) || !carriesAfter(50*time.Second) {
+			t.Fatal("the tunnel has gone before its client had the time to declare it to the second pluto")
+		}
+		if carriesAfter(10 * time.Second) {
+			t.Error("the tunnel outlasts the timeout")
+		}
+	})
+}
+
 func TestOnlyAPolicyThatIsReallyGoneFences(t *testing.T) {
 	m, c := &model{}, conn{priority: 100}
 	m.establish(&c, 16389, 100)

@@ -64,7 +64,7 @@ type keptRecord struct {
 	claimed, wanted bool
 	// wider says, for each of its selectors, where its connection's policy for that traffic will be.
 	wider map[xfrm.Key]xfrm.Key
-	// waiting is since when a ready pluto has had no connection for it.
+	// waiting is since when the present pluto has been ready and had no connection for it.
 	waiting time.Time
 	// discarded is set once it is to go.
 	discarded bool
