@@ -413,3 +413,36 @@ func TestATemplatesInitiateOutlastsACrash(t *testing.T) {
 		p.a.staysUnconverged(time.Second)
 	})
 }
+
+// A bare pluto has initiated an auto=start connection before any peer could, and so revives it whoever made its last tunnel.
+func TestAStartedConnectionIsRevivedThoughItsPeerCameFirstAfterACrash(t *testing.T) {
+	longOnly(t)
+	eachVersion(t, func(t *testing.T, v lab.System) {
+		p := newPair(t, v)
+		// Our own requests are lost at first. That makes us the responder, who leaves the peer two seconds after a crash.
+		const initiatorsRequest = "@th,216,8 0x08"
+		lift := p.b.dropIKE(initiatorsRequest)
+		p.configure("start", p.subnets(0)...).start()
+		p.b.whack("--name", "c", "--initiate")
+		p.a.awaitState("c", health.Up)
+
+		p.a.crash()
+		p.a.daemon.Signal(syscall.SIGSTOP)
+		lift()
+		p.b.whack("--crash", p.a.Addr.String())
+		p.a.awaitKernel("the peer's new SAs", func(k lab.Kernel) bool { return len(k.SAs) >= 4 })
+		p.a.daemon.Signal(syscall.SIGCONT)
+		p.a.awaitStatus("the handover", func(s health.Status) bool { return s.Converged.OK && s.BridgedSAs == 0 })
+		wantNoText(t, p.a.whack("--status"), "+UP")
+
+		before := len(p.a.daemon.Output())
+		p.b.whack("--name", "c", "--terminate")
+		lab.Eventually(t, func() error {
+			if !strings.Contains(p.a.daemon.Output()[before:], "initiator established Child SA") {
+				return errors.New("the connection has not been revived")
+			}
+			return nil
+		})
+		p.a.await("converged")
+	})
+}

@@ -96,6 +96,27 @@ func TestAConnectionIsRoutedAndStartedWhenItsAddressComes(t *testing.T) {
 	r.want("while pluto retries by itself", r.run(time.Hour))
 }
 
+func TestAConnectionThatItsPeerBroughtUpFirstIsInitiatedWhenThatTunnelEnds(t *testing.T) {
+	for name, tt := range map[string]struct {
+		up   state.Wish
+		want []string
+	}{
+		"meant to be up": {state.Yes, []string{"initiate after 0s"}},
+		"only loaded":    {"", nil},
+	} {
+		r := newRig(t, "5.2")
+		r.planner, r.facts.Survey = New(Options{Quirks: r.planner.options.Quirks}), 0 // a recovery needs no leave to repair
+		r.entry.Up, r.entry.Peers = tt.up, []netip.Addr{peer}
+		r.establish()
+		r.want(name+", with the peer's tunnel", r.run(time.Hour))
+		if r.planner.Owes("c") {
+			t.Errorf("%s: a connection that is up is owed", name)
+		}
+		r.facts.States, r.facts.Found.Connections = nil, nil
+		r.want(name+", without it", r.run(time.Hour), tt.want...)
+	}
+}
+
 func TestOnlyLibreswan4IsRemindedOfAConnectionThatItHasForgotten(t *testing.T) {
 	for name, tt := range map[string]struct {
 		version libreswan.Version

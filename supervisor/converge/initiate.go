@@ -58,10 +58,11 @@ func (r *round) planInitiates(s subject) {
 	down := e.TakenDown() && !slices.ContainsFunc(r.kept[e.Name], func(k state.Kept) bool { return k.Claimed && k.Bridged })
 	// A peer can ask for a lease only as the initiator.
 	if c.Shunt || c.Leases || c.Group || down {
-		s.ladder.toStart = cause{}
+		s.ladder.toStart, s.ladder.toTell = cause{}, cause{}
 		return
 	}
 	r.beginStart(s)
+	r.beginUntilTold(s)
 	kept := r.beginForKept(s)
 	r.notePart(s)
 	r.beginForDropped(s)
@@ -80,6 +81,7 @@ func (r *round) beginStart(s subject) {
 	if why == (cause{}) || c.Opportunistic {
 		return
 	}
+	s.ladder.toTell = why
 	var peers []netip.Addr
 	if !why.repair {
 		peers = e.Peers
@@ -94,6 +96,18 @@ func (r *round) beginStart(s subject) {
 	}
 	for _, peer := range peers {
 		s.ladder.begin(initiateStep(c, peer), why, r.now.Add(state.Stagger(e.Role, c.Local.Host, peer)))
+	}
+}
+
+// beginUntilTold is for a connection that its peer has brought up before we came to initiate it. Pluto revives only what it
+// was told to initiate, so that is still to be done when the tunnel ends. Until then the initiate lapses in each round.
+func (r *round) beginUntilTold(s subject) {
+	l := s.ladder
+	if !s.entry.WantsUp() || s.conn.Up || s.conn.Template() || r.intent.Unread {
+		l.toTell = cause{}
+	}
+	if l.toTell != (cause{}) {
+		l.begin(step{op: health.ActionInitiate}, l.toTell, r.now)
 	}
 }
 

@@ -23,6 +23,8 @@ type ladder struct {
 
 	// toStart is set while the connection is to be initiated as soon as pluto can do that.
 	toStart cause
+	// toTell is set from then until pluto knows that the connection is meant to be up.
+	toTell  cause
 	part    part
 	rereads rereads
 	rekey   awaitedRekey
@@ -83,7 +85,7 @@ func (p *Planner) keepIfInUse(name string, l *ladder, now time.Time) {
 }
 
 func (l *ladder) inUse() bool {
-	awaitsSomething := l.toStart != cause{} || l.rekey != awaitedRekey{}
+	awaitsSomething := l.toStart != cause{} || l.toTell != cause{} || l.rekey != awaitedRekey{}
 	return len(l.attempts) > 0 || awaitsSomething || l.part != 0 || l.rereads != rereads{}
 }
 
@@ -170,6 +172,10 @@ func (p *Planner) Took(action Action, now time.Time, failure error) {
 	switch action.Op {
 	case health.ActionLoad:
 		l.rereads.note(action, now)
+	case health.ActionInitiate:
+		if failure == nil {
+			l.toTell = cause{}
+		}
 	case health.ActionDown, health.ActionUnroute:
 		l.restartAfter(action)
 	case health.ActionRekey:
