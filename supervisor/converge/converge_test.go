@@ -138,6 +138,10 @@ func TestAChildSAWithoutItsIKESAIsNegotiatedAgain(t *testing.T) {
 	r.entry.Up, r.conn.Up = state.Yes, true
 	r.establish()
 	r.want("orphaned", r.run(time.Second), "down after 0s")
+	// The session plans again from the same facts when other connections' initiates have had to wait.
+	if again := r.planner.Plan(Intent{Entries: []state.Entry{r.entry}}, r.facts, r.now); len(again.Actions) > 0 {
+		t.Errorf("from facts that are older than the down: %+v", again.Actions)
+	}
 	r.conn.Up, r.facts.States, r.facts.Found = false, nil, state.Findings{}
 	r.want("taken down", r.run(time.Second), "initiate after 0s")
 }

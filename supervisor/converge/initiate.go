@@ -76,6 +76,10 @@ func (r *round) planInitiates(s subject) {
 
 // beginStart opens the initiates of a connection that has become workable.
 func (r *round) beginStart(s subject) {
+	// Facts that have served before may still show a tunnel that we have taken down since, and the initiate would lapse over that.
+	if !r.isNew {
+		return
+	}
 	e, c, why := s.entry, s.conn, s.ladder.toStart
 	s.ladder.toStart = cause{}
 	if why == (cause{}) || c.Opportunistic {
