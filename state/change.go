@@ -13,7 +13,7 @@ import (
 
 // Kernel is the part of xfrm.Kernel that the Keeper uses.
 type Kernel interface {
-	TakeTurn() (done func())
+	TakeTurn() (done func(), taken bool)
 	Dump() (xfrm.Dump, error)
 	Put(p xfrm.Policy) error
 	DeletePolicy(key xfrm.Key) error

@@ -28,7 +28,9 @@ type Hold struct {
 
 	mu      sync.Mutex
 	sockets map[xfrm.Port]*xfrm.EncapSocket
-	sent    time.Time
+	// deniedSince is since when another process has had the kernel's turn at each round of Watch.
+	deniedSince time.Time
+	sent        time.Time
 }
 
 // Adopt takes on a socket from an earlier process.
@@ -111,10 +113,26 @@ func (h *Hold) Ports() []uint16 {
 	return slices.Compact(ports)
 }
 
+// mayLimit keeps the hold's limits from wiping out the tags of a supervisor that is still bridging, which can take long on a busy host.
+// Any user's process can sit on the turn, though, and that must not leave the SAs without a limit for ever.
+func (h *Hold) mayLimit(hasTurn bool) bool {
+	const longestBridging = 10 * time.Minute
+	h.mu.Lock()
+	defer h.mu.Unlock()
+	if hasTurn {
+		h.deniedSince = time.Time{}
+	} else if h.deniedSince.IsZero() {
+		h.deniedSince = time.Now()
+	}
+	return hasTurn || time.Since(h.deniedSince) >= longestBridging
+}
+
 // Watch is one round of the hold command, which has only the kernel to go by. It serves every guarded or kept tunnel,
 // and if abandoned says after the dump that no IKE daemon is there, gives their SAs a time limit. It returns how many got one.
 func (h *Hold) Watch(kernel Kernel, keepFor time.Duration, abandoned func() bool) (int, error) {
-	defer kernel.TakeTurn()()
+	done, taken := kernel.TakeTurn()
+	defer done()
+	mayLimit := h.mayLimit(taken)
 	dump, err := kernel.Dump()
 	if err != nil {
 		return 0, err
@@ -128,7 +146,7 @@ func (h *Hold) Watch(kernel Kernel, keepFor time.Duration, abandoned func() bool
 		if s.guard != nil || stock && t.looksLikePlutos() {
 			sas = appendEncapsulated(sas, t.outSAs...)
 		}
-		if s.guard != nil && alone {
+		if s.guard != nil && alone && mayLimit {
 			p.add(clock{time.Now(), keepFor}.limitAll(t)...)
 		}
 	}

@@ -308,7 +308,8 @@ var errUnread = errors.New("the kernel can't be read")
 func (k *Keeper) tryBridge(last bool) (fenced []string, err error) {
 	k.mu.Lock()
 	defer k.mu.Unlock()
-	defer k.config.Kernel.TakeTurn()()
+	done, _ := k.config.Kernel.TakeTurn() // the next pluto can't wait longer than that
+	defer done()
 	b, err := k.bridger()
 	switch {
 	case err == nil:

@@ -247,6 +247,31 @@ func TestTheClaimTimeoutBeginsAgainWithEachPluto(t *testing.T) {
 	})
 }
 
+// occupiedKernel is one whose turn another process has.
+type occupiedKernel struct{ *model }
+
+func (occupiedKernel) TakeTurn() (done func(), taken bool) { return func() {}, false }
+
+func TestTheHoldLimitsNothingWhileASupervisorMayBeBridging(t *testing.T) {
+	synctest.Test(t, func(t *testing.T) {
+		m, c, hold := &model{}, conn{priority: 100}, &Hold{}
+		m.establish(&c, 16389, 100)
+		_, err := survey(newKeeper(m, ""), []conn{c}, []conn{c})
+		must(t, err)
+		for _, round := range []struct {
+			pause time.Duration
+			want  int
+		}{{0, 0}, {9 * time.Minute, 0}, {time.Minute, 2}} {
+			time.Sleep(round.pause)
+			limited, err := hold.Watch(occupiedKernel{m}, time.Hour, func() bool { return true })
+			must(t, err)
+			if limited != round.want {
+				t.Errorf("after another %v, %d SAs were limited; want %d", round.pause, limited, round.want)
+			}
+		}
+	})
+}
+
 func TestOnlyAPolicyThatIsReallyGoneFences(t *testing.T) {
 	m, c := &model{}, conn{priority: 100}
 	m.establish(&c, 16389, 100)

@@ -129,7 +129,7 @@ func (n netlink) call(f func() error) error {
 	return f()
 }
 
-func (netlink) TakeTurn() func() { return func() {} }
+func (netlink) TakeTurn() (func(), bool) { return func() {}, true }
 
 func (n netlink) Dump() (dump xfrm.Dump, err error) {
 	w := n.in.sim.world

@@ -30,7 +30,7 @@ type tableKernel struct {
 	saAt     map[xfrm.SAID]int
 }
 
-func (*tableKernel) TakeTurn() func() { return func() {} }
+func (*tableKernel) TakeTurn() (func(), bool) { return func() {}, true }
 
 func (k *tableKernel) Dump() (xfrm.Dump, error) {
 	return xfrm.Dump{SAs: slices.Clone(k.SAs), Policies: slices.Clone(k.Policies)}, nil

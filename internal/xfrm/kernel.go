@@ -58,18 +58,18 @@ func Open() (*Kernel, error) {
 
 // TakeTurn keeps our other processes in this network namespace from changing SAs' limits until done is called: an update
 // replaces all of them, and would undo one that came after its dump. The lock is an abstract socket's name, since those
-// processes share no file. Anybody could take that, so the wait has an end.
-func (*Kernel) TakeTurn() (done func()) {
+// processes share no file. Anybody could take that, so the wait has an end, and taken says how it went.
+func (*Kernel) TakeTurn() (done func(), taken bool) {
 	for deadline := time.Now().Add(5 * time.Second); time.Now().Before(deadline); time.Sleep(2 * time.Millisecond) {
 		lock, err := net.ListenPacket("unixgram", "@pluto-supervisor/limits")
 		if err == nil {
-			return func() { lock.Close() }
+			return func() { lock.Close() }, true
 		}
 		if !errors.Is(err, unix.EADDRINUSE) {
-			break
+			return func() {}, true // nobody has a lock that can't be made
 		}
 	}
-	return func() {}
+	return func() {}, false
 }
 
 // Answers counts the messages that the kernel has answered with. It never waits.

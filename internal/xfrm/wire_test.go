@@ -154,7 +154,8 @@ func TestTurnsExcludeEachOther(t *testing.T) {
 	var all sync.WaitGroup
 	for range 8 {
 		all.Go(func() {
-			defer k.TakeTurn()()
+			done, _ := k.TakeTurn()
+			defer done()
 			if inside.Add(1) > 1 {
 				t.Error("two have the turn")
 			}

@@ -40,7 +40,7 @@ func (k *Kernel) change(f func()) error {
 }
 
 // TakeTurn has nobody to wait for.
-func (*Kernel) TakeTurn() (done func()) { return func() {} }
+func (*Kernel) TakeTurn() (done func(), taken bool) { return func() {}, true }
 
 // Dump returns a copy.
 func (k *Kernel) Dump() (xfrm.Dump, error) {
