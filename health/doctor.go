@@ -92,16 +92,25 @@ func (d *Doctor) libreswan(ctx context.Context) (release libreswan.Release, setu
 		return release, setup
 	}
 	scratch, err := os.MkdirTemp("", "doctor")
-	if err == nil {
-		defer os.RemoveAll(scratch)
-		_, err = whack.Calibrate(ctx, install, scratch+"/tape")
-	}
-	d.note("calibration", "whack's requests can be recorded and replayed", Warn, err,
-		"install whack, addconn and pluto from one package; until then connections declared at run time don't outlive pluto")
-	if !d.note("config", "Libreswan accepts it", Fail, install.CheckConfig(ctx, d.PlutoArgs), "correct the file") {
+	if err != nil {
+		d.note("libreswan", "", Warn, fmt.Errorf("its programs can't be tried: %w", err), "set TMPDIR to a directory that can be written")
 		return release, setup
 	}
-	if setup, err = install.ReadSetup(ctx, d.PlutoArgs); err == nil && release.Version.Quirks().Wedges {
+	defer os.RemoveAll(scratch)
+	d.calibration(ctx, install, scratch+"/tape")
+	checkup := install.Check(ctx, d.PlutoArgs)
+	if !d.note("config", "Libreswan accepts it", Fail, checkup.Refusal, "correct the file") {
+		return release, setup
+	}
+	setup = checkup.Setup
+	if checkup.Shortfall != nil {
+		d.note("config", "", Warn, checkup.Shortfall, "install addconn and pluto from one package")
+	}
+	// Without a database the selftest fails, and a start would make one first.
+	if setup.HasNSS() {
+		d.note("pluto", "it passes its selftest with these arguments", Fail, install.Selftest(ctx, d.PlutoArgs, scratch+"/selftest"), "mend what pluto names")
+	}
+	if release.Version.Quirks().Wedges {
 		if !setup.NoHelpers {
 			err = errors.New("in Libreswan 4.6 to 4.15 an initiate that crosses the peer's can lose its timer and never end; the supervisor then restarts pluto")
 		}
@@ -109,6 +118,21 @@ func (d *Doctor) libreswan(ctx context.Context) (release libreswan.Release, setu
 			`set nhelpers=0 in "config setup", which prevents it by doing the crypto on pluto's main thread, or upgrade to Libreswan 5`)
 	}
 	return release, setup
+}
+
+// BasicTier says what a pluto gets whose requests we can't read.
+const BasicTier = "this pluto gets the basic tier: connections declared at run time don't outlive it, and nothing is repaired while it runs"
+
+func (d *Doctor) calibration(ctx context.Context, install libreswan.Install, socket string) {
+	_, err := whack.Calibrate(ctx, install, socket)
+	if err == nil {
+		d.note("calibration", "whack's requests can be recorded and replayed", OK, nil, "")
+		return
+	}
+	d.note("calibration", "", Warn, fmt.Errorf("%s: %w", BasicTier, err), "for the full tier, install whack, addconn and pluto from one package of Libreswan 4.6 or later")
+	if _, err := whack.LearnRelay(ctx, install, socket); err != nil {
+		d.note("whack", "", Fail, err, "install whack and pluto from one package")
+	}
 }
 
 func (d *Doctor) capabilities(release libreswan.Release, setup libreswan.Setup) {

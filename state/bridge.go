@@ -341,7 +341,7 @@ func (b *bridger) closures(s *site, t tunnel, mark tag, expires uint64) []change
 	}
 	var changes []change
 	for _, found := range policies {
-		p := *found
+		p := withoutReqid(*found)
 		p.Lifetime = mark.lifetime()
 		if isTunnel(p) {
 			p.Block, p.Templates = true, nil

@@ -151,7 +151,7 @@ func (k *Keeper) takeNews() logged {
 }
 
 func (k *Keeper) look() (*view, error) {
-	dump, err := k.config.Kernel.Dump()
+	dump, err := readKernel(k.config.Kernel)
 	return newView(dump, k.snap), err
 }
 

@@ -29,7 +29,7 @@ func sightingOf(p xfrm.Policy) sighting { return sighting{policyStamp{p.Key, p.A
 func (k *Keeper) Survey(list Lister, standing func(string) Standing) (Findings, error) {
 	k.mu.Lock()
 	earlierHints, outdated, losses := k.takeNews().hints, k.outdated, k.losses()
-	dump, err := k.config.Kernel.Dump()
+	dump, err := readKernel(k.config.Kernel)
 	unexplained := slices.ContainsFunc(dump.Policies, k.isUnexplained)
 	k.mu.Unlock()
 	if err != nil {

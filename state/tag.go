@@ -77,10 +77,5 @@ func guardFor(key xfrm.Key) xfrm.Policy {
 // protects reports whether a policy keeps its traffic from leaving in the clear.
 func protects(p xfrm.Policy) bool { return p.Block || len(p.Templates) > 0 }
 
-// isTunnel tells a policy that uses SAs from a trap or a shunt, whose templates have no reqid.
-func isTunnel(p xfrm.Policy) bool {
-	return !p.Block && len(p.Templates) > 0 && p.Templates[0].Reqid != 0
-}
-
 // inSeries reports whether pluto could have dealt this reqid: it counts in fours from 16388, ESP at +1 and IPComp at +2.
 func inSeries(reqid uint32) bool { return reqid >= 16388 && reqid%4 != 3 }

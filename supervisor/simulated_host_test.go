@@ -52,7 +52,7 @@ func (s *simulation) startSupervisor(dir string) {
 		Kernel: netlink{in}, Dir: dir, Epoch: "epoch", KeepFor: 8 * time.Hour, ClaimTimeout: simulatedClaimTimeout, OtherIKE: func() bool { return false },
 	})
 	in.supervisor = newSupervisor(config, host{
-		installation: s.world.Install(s.protocol, func() bool { return in.killed }), store: state.Store{Ledger: ledger, Keeper: keeper},
+		installation: s.world.Install(func() bool { return in.killed }), store: state.Store{Ledger: ledger, Keeper: keeper},
 		runDirectory: in, systemd: &health.Systemd{}, kernelAnswers: func() uint64 { return 0 }, addresses: in.addresses,
 	}, health.NewBoard("simulated"), newOrders(), gate.Descriptors)
 	s.world.Lock()

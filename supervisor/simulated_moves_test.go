@@ -23,11 +23,11 @@ import (
 
 // A simulation is one history in progress. The world's lock covers all its fields but the log.
 type simulation struct {
-	world    *plutotest.World
-	protocol *whack.Protocol
-	dir      string
-	log      journal
-	failure  string
+	world   *plutotest.World
+	build   *whacktest.Build
+	dir     string
+	log     journal
+	failure string
 
 	current *incarnation
 	deaths  int
@@ -54,9 +54,9 @@ type simulation struct {
 	promises promises
 }
 
-func newSimulation(protocol *whack.Protocol, version libreswan.Version, dir string, h history) *simulation {
+func newSimulation(version libreswan.Version, dir string, h history) *simulation {
 	w := plutotest.NewWorld(version, firstAddress, secondAddress)
-	s := &simulation{world: w, protocol: protocol, dir: dir, intents: map[string]*intent{}, lastFault: time.Now()}
+	s := &simulation{world: w, build: whacktest.Version(version), dir: dir, intents: map[string]*intent{}, lastFault: time.Now()}
 	w.Traffic, w.Absent[withoutIKE], w.Step = h.traffic, true, s.step
 	for _, section := range h.sections {
 		w.Config[cast[section.role].name] = cast[section.role].definition(section.variant)
@@ -124,7 +124,7 @@ func (s *simulation) run(moves []move) {
 	s.checkAtRest()
 	s.note("shutdown")
 	s.forgiveAll()
-	s.request(whacktest.Encode("--shutdown"))
+	s.request(s.build.Whack("--shutdown"))
 	in := s.awaitSupervisor()
 	<-in.stopped
 	s.checkAfterShutdown(in.err)
@@ -174,7 +174,7 @@ func (s *simulation) untilAnswered(what string, try func(*supervisor) error) {
 
 // request sends bytes through the gate, and reports whether pluto has taken them.
 func (s *simulation) request(data []byte, args ...string) (taken bool) {
-	r, _ := s.protocol.Parse(data) // the model refuses what it can't read
+	r, _ := s.build.Protocol.Parse(data) // the model refuses what it can't read
 	s.untilAnswered(r.String(), func(to *supervisor) error {
 		c := &client{args: append([]string{"client"}, args...)}
 		err := to.gate.Answer(c, r)
@@ -184,8 +184,8 @@ func (s *simulation) request(data []byte, args ...string) (taken bool) {
 	return taken
 }
 
-func (s *simulation) whack(option, name string, more ...string) (taken bool) {
-	return s.request(whacktest.Encode(append([]string{option, "--name", name}, more...)...))
+func (s *simulation) whack(options, name string) (taken bool) {
+	return s.request(s.build.Whack("--name " + name + " " + options))
 }
 
 func (s *simulation) play(m move) {
@@ -194,7 +194,7 @@ func (s *simulation) play(m move) {
 	case declare, replace:
 		s.declare(r, m)
 	case addAgain:
-		s.addAgain(r)
+		s.addAgain(r, m.variant)
 	case deleteTrap:
 		s.deleteTrap(r)
 	case route, unroute, initiate, takeDown, remove:
@@ -214,7 +214,7 @@ func (s *simulation) play(m move) {
 
 func (s *simulation) listen() {
 	s.locked(s.forgiveListen)
-	s.request(whacktest.Encode("--listen"))
+	s.request(s.build.Whack("--listen"))
 }
 
 // declare gives a connection a definition from outside the config.
@@ -234,9 +234,9 @@ func (s *simulation) declare(r role, m move) {
 		s.change(r.name, &intent{role: r, definition: d, mayBeUp: before != nil && (before.mayBeUp || before.meantUp())})
 	})
 	if byWhack {
-		s.request(plutotest.Add(r.name, d, false))
+		s.request(plutotest.Defining(s.build.Add(r.name), d))
 	} else {
-		s.request(plutotest.Add(r.name, d, true), "--config", "/etc/other.conf")
+		s.request(plutotest.Defining(s.build.Addconn(r.name, libreswan.AutoAdd)[0], d), "--config", "/etc/other.conf")
 	}
 	s.noteNoTrapLeft(r)
 	if r.kind == plutotest.Group { // whose file pluto reads when it listens
@@ -244,8 +244,8 @@ func (s *simulation) declare(r role, m move) {
 	}
 }
 
-// addAgain is "ipsec add" for a section of the config, if it has fixed addresses.
-func (s *simulation) addAgain(r role) {
+// addAgain is "ipsec add", "ipsec ondemand" or "ipsec start" for a section of the config, if it has fixed addresses.
+func (s *simulation) addAgain(r role, variant int) {
 	var d plutotest.Definition
 	s.locked(func() { d = s.world.Config[r.name] })
 	if !d.Local.IsValid() || r.kind == plutotest.Group {
@@ -256,8 +256,21 @@ func (s *simulation) addAgain(r role) {
 		mayBeUp := before != nil && (before.mayBeUp || before.meantUp())
 		s.change(r.name, &intent{role: r, definition: d, fromConfig: true, addedAgain: true, mayBeUp: mayBeUp})
 	})
-	s.request(plutotest.Add(r.name, d, true), "--config", plutotest.ConfigPath)
+	auto := libreswan.AutoAdd
+	if r.kind == plutotest.Tunnel && s.world.Version.AtLeast(5, 4) { // earlier, these are an add and a request of their own
+		auto = []libreswan.Auto{libreswan.AutoAdd, libreswan.AutoRoute, libreswan.AutoStart}[variant%3]
+	}
+	s.request(plutotest.Defining(s.build.Addconn(r.name, auto)[0], d), "--config", plutotest.ConfigPath)
 	s.noteNoTrapLeft(r)
+	s.locked(func() {
+		switch after := s.intents[r.name]; auto {
+		case libreswan.AutoRoute:
+			after.route = wished
+		case libreswan.AutoStart:
+			after.up, after.mayBeUp = wished, true
+		case libreswan.AutoAdd:
+		}
+	})
 }
 
 // ask is a client's request for a connection. What ends an intent counts from when it is sent, and what begins one from its answer.
@@ -279,10 +292,10 @@ func (s *simulation) ask(r role, v verb) {
 			after.route = wished
 		}
 	case v == initiate && r.kind == plutotest.Tunnel:
-		s.whack("--initiate", r.name, "--asynchronous")
+		s.whack("--initiate --asynchronous", r.name)
 		after.up, after.mayBeUp = wished, true
 	case v == initiate && r.kind == plutotest.Template:
-		s.whack("--initiate", r.name, "--asynchronous", "--remote-host", r.peer)
+		s.request(s.build.Protocol.Request(whack.Initiate, r.name, r.peer).Bytes)
 		after.up, after.mayBeUp = wished, true
 	case v == takeDown:
 		after.up, after.mayBeUp = refused, false

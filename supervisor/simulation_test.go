@@ -11,7 +11,6 @@ import (
 	"testing/synctest"
 
 	"pluto-supervisor/internal/libreswan"
-	"pluto-supervisor/internal/whack"
 	"pluto-supervisor/internal/whack/whacktest"
 )
 
@@ -19,29 +18,25 @@ import (
 // A history follows from its seed alone. The order in which goroutines run does not, so a failure may need several runs to come back.
 
 var (
-	histories = flag.Int("histories", 200, "how many histories the simulation runs, half of them on each version")
+	histories = flag.Int("histories", 200, "how many histories the simulation runs, which the recorded builds take in turn")
 	firstSeed = flag.Uint64("seed", 1, "the seed of the first history; the others count on from it")
 )
 
-func TestMain(m *testing.M) {
-	whacktest.Main()
-	os.Exit(m.Run())
-}
-
 func TestSimulation(t *testing.T) {
-	protocol := whacktest.Protocol(t)
-	for parity, version := range []libreswan.Version{"4.10", "5.2"} {
+	builds := whacktest.Builds()
+	for turn, build := range builds {
+		version := build.Version
 		t.Run(string(version), func(t *testing.T) {
 			t.Parallel()
 			const mostFailures = 4
 			failures := 0
 			for seed := *firstSeed; seed < *firstSeed+uint64(*histories) && failures < mostFailures; seed++ {
-				if seed%2 != uint64(parity) {
+				if seed%uint64(len(builds)) != uint64(turn) {
 					continue
 				}
 				h := randomHistory(rand.New(rand.NewPCG(seed, 0)))
-				if failure := play(t, protocol, version, h); failure != "" {
-					h, failure = shrink(t, protocol, version, h, failure)
+				if failure := play(t, version, h); failure != "" {
+					h, failure = shrink(t, version, h, failure)
 					failures++
 					t.Errorf("-seed %d -histories 1 breaks a promise. Its shortest form is\n%v\n%s", seed, h, failure)
 				}
@@ -53,7 +48,6 @@ func TestSimulation(t *testing.T) {
 // Random histories seldom have a request follow a listen before the next survey, so a quick batch would miss this.
 func TestATrapThatPlutoForgetsGoesWithItsConnection(t *testing.T) {
 	const site, autoStart, autoRoute = 0, 0, 1
-	protocol := whacktest.Protocol(t)
 	for _, variant := range []int{autoStart, autoRoute} {
 		for _, last := range []verb{remove, replace} {
 			h := history{sections: []section{{site, variant}}, moves: []move{
@@ -62,7 +56,7 @@ func TestATrapThatPlutoForgetsGoesWithItsConnection(t *testing.T) {
 				{verb: listen, role: site},
 				{verb: last, role: site},
 			}}
-			if failure := play(t, protocol, "5.2", h); failure != "" {
+			if failure := play(t, "5.2", h); failure != "" {
 				t.Errorf("%v\n%s", h, failure)
 			}
 		}
@@ -70,14 +64,14 @@ func TestATrapThatPlutoForgetsGoesWithItsConnection(t *testing.T) {
 }
 
 // play returns the first promise that a history breaks, with the supervisor's log and the kernel's state, or nothing.
-func play(t *testing.T, protocol *whack.Protocol, version libreswan.Version, h history) (failure string) {
+func play(t *testing.T, version libreswan.Version, h history) (failure string) {
 	dir, err := os.MkdirTemp("", "simulation")
 	if err != nil {
 		t.Fatal(err)
 	}
 	defer os.RemoveAll(dir)
 	synctest.Test(t, func(*testing.T) {
-		s := newSimulation(protocol, version, dir, h)
+		s := newSimulation(version, dir, h)
 		s.run(h.moves)
 		failure = s.failure
 	})
@@ -85,11 +79,11 @@ func play(t *testing.T, protocol *whack.Protocol, version libreswan.Version, h h
 }
 
 // shrink leaves out each move and each section without which the history still fails.
-func shrink(t *testing.T, protocol *whack.Protocol, version libreswan.Version, h history, failure string) (history, string) {
+func shrink(t *testing.T, version libreswan.Version, h history, failure string) (history, string) {
 	try := func(shorter history) {
 		const runs = 5
 		for range runs {
-			if again := play(t, protocol, version, shorter); again != "" {
+			if again := play(t, version, shorter); again != "" {
 				h, failure = shorter, again
 				return
 			}

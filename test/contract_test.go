@@ -86,7 +86,7 @@ func describeModelPolicies(w *plutotest.World) (lines []string) {
 		case p.Dir != xfrm.Out:
 		case len(p.Templates) == 0:
 			lines = append(lines, fmt.Sprint(p.Dst, " pass"))
-		case p.Templates[0].Reqid == 0:
+		case p.Templates[0].Dst.IsUnspecified():
 			lines = append(lines, fmt.Sprint(p.Dst, " closed"))
 		default:
 			lines = append(lines, fmt.Sprint(p.Dst, " tunnel"))

@@ -19,10 +19,7 @@ import (
 	"pluto-supervisor/internal/whack/whacktest"
 )
 
-func TestMain(m *testing.M) {
-	whacktest.Main()
-	os.Exit(m.Run())
-}
+var build = whacktest.Version("5.4")
 
 // A rig is a gate, its owner, and stand-in plutos. These speak 5.4's packet socket; the lab covers the stream.
 type rig struct {
@@ -92,7 +89,7 @@ func newRigWith(t *testing.T, descriptors int) *rig {
 	t.Helper()
 	r := &rig{t: t, path: socketPath(t)}
 	r.Gate = New(Config{Owner: r, Log: hclog.NewNullLogger(), RequestTimeout: 50 * time.Millisecond, QueueTimeout: time.Hour, Descriptors: descriptors})
-	_, err := r.Listen(r.path, whacktest.Protocol(t), nil)
+	_, err := r.Listen(r.path, build.Protocol, nil)
 	must(t, err)
 	t.Cleanup(r.Close)
 	return r
@@ -106,7 +103,7 @@ func (r *rig) open(handle func(conn net.Conn, request whack.Request) bool) (dead
 }
 
 func (r *rig) startPluto(handle func(conn net.Conn, request whack.Request) bool) (client *whack.Client, dead <-chan struct{}) {
-	client = &whack.Client{Protocol: whacktest.Protocol(r.t), Socket: socketPath(r.t)}
+	client = &whack.Client{Protocol: build.Protocol, Socket: socketPath(r.t)}
 	listener, err := net.Listen("unixpacket", client.Socket)
 	must(r.t, err)
 	r.t.Cleanup(func() { listener.Close() })
@@ -143,7 +140,7 @@ func (r *rig) send(command string) net.Conn {
 	must(r.t, err)
 	r.t.Cleanup(func() { conn.Close() })
 	must(r.t, conn.SetDeadline(time.Now().Add(time.Minute)))
-	_, err = conn.Write(whacktest.Encode(strings.Fields(command)...))
+	_, err = conn.Write(build.Whack(command))
 	must(r.t, err)
 	return conn
 }
@@ -204,8 +201,8 @@ func TestQueuedRequestsKeepTheirOrder(t *testing.T) {
 	names := strings.Fields("a b c d e f g h")
 	var conns []net.Conn
 	for _, name := range names {
-		conns = append(conns, r.queue("--route --name "+name))
-		r.queue("--route --name hung-up").Close()
+		conns = append(conns, r.queue("--name "+name+" --route"))
+		r.queue("--name hung-up --route").Close()
 		r.Queue()
 	}
 	r.open(func(conn net.Conn, request whack.Request) bool { return say(conn, "002 "+request.Name+"\n") })
@@ -220,7 +217,7 @@ func TestInterruptedRequests(t *testing.T) {
 	t.Run("one that is safe is repeated", func(t *testing.T) {
 		r := newRig(t)
 		dead := r.open(die)
-		conn := r.send("--psk --name c")
+		conn := r.send("--name c --psk --encrypt --host 198.18.0.1 --to --host 198.18.0.2")
 		<-dead
 		r.open(func(conn net.Conn, _ whack.Request) bool { return say(conn, "002 all of it\n") })
 		wantAnswer(t, conn, "002 all of it\n")
@@ -228,7 +225,7 @@ func TestInterruptedRequests(t *testing.T) {
 	})
 	t.Run("but not on pluto after pluto", func(t *testing.T) {
 		r := newRig(t)
-		conn := r.send("--psk --name c")
+		conn := r.send("--name c --psk --encrypt --host 198.18.0.1 --to --host 198.18.0.2")
 		<-r.open(die)
 		<-r.open(die)
 		wantReset(t, conn)
@@ -246,7 +243,7 @@ func TestRefusingGate(t *testing.T) {
 	waiting := r.queue("--status")
 	r.Refuse(errors.New("no pluto"))
 	wantReset(t, waiting)
-	wantAnswer(t, r.send("--delete --name c"), "")
+	wantAnswer(t, r.send("--name c --delete"), "")
 }
 
 func TestOnlyAsynchronousClientsAreReleased(t *testing.T) {
@@ -257,9 +254,9 @@ func TestOnlyAsynchronousClientsAreReleased(t *testing.T) {
 		held <- conn
 		return true
 	})
-	interactive := r.send("--initiate --name typed")
+	interactive := r.send("--name typed --initiate")
 	prompting := <-held
-	wantAnswer(t, r.send("--initiate --asynchronous --name wedged"), "011 Enter passphrase:\n")
+	wantAnswer(t, r.send("--name wedged --initiate --asynchronous"), "011 Enter passphrase:\n")
 	eventually(t, func() bool { return len(r.Unanswered()) == 1 })
 	(<-held).Close()
 	eventually(t, func() bool { return len(r.Unanswered()) == 0 })
@@ -286,7 +283,7 @@ func TestAPromptReachesItsClientThoughNoProbeIsAnswered(t *testing.T) {
 			return say(conn, "002 "+string(typed[:n])+"\n")
 		})
 		r.Open(session{r, client})
-		conn := r.send("--initiate --name c")
+		conn := r.send("--name c --initiate")
 		_, err := io.ReadFull(conn, make([]byte, len(question)))
 		must(t, err)
 		if !client.Prompting() {

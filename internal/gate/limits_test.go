@@ -26,13 +26,13 @@ func TestWaitingClientsLockNobodyOut(t *testing.T) {
 	r := newRigWith(t, 16)
 	r.open(r.holding)
 	for range cap(r.places.waiting) {
-		_, err := r.send("--initiate --name c").Read(make([]byte, 100))
+		_, err := r.send("--name c --initiate").Read(make([]byte, 100))
 		must(t, err)
 	}
 	for range 2 * cap(r.places.connected) {
-		wantReset(t, r.send("--initiate --name c"))
-		wantAnswer(t, r.send("--initiate --asynchronous --name c"), "002 initiating\n")
-		wantAnswer(t, r.send("--delete --name c"), "002 done\n")
+		wantReset(t, r.send("--name c --initiate"))
+		wantAnswer(t, r.send("--name c --initiate --asynchronous"), "002 initiating\n")
+		wantAnswer(t, r.send("--name c --delete"), "002 done\n")
 	}
 }
 
@@ -53,9 +53,9 @@ func TestAFailedConnectToALivingPluto(t *testing.T) {
 	r.Open(session{r, client})
 	hidden := client.Socket + ".hidden"
 	must(t, os.Rename(client.Socket, hidden))
-	wantReset(t, r.send("--delete --name lost"))
+	wantReset(t, r.send("--name lost --delete"))
 
-	repeated := r.queue("--delete --name repeated")
+	repeated := r.queue("--name repeated --delete")
 	must(t, os.Rename(hidden, client.Socket))
 	wantAnswer(t, repeated, "002 done\n")
 	r.wantCommitted("repeated")
@@ -64,17 +64,17 @@ func TestAFailedConnectToALivingPluto(t *testing.T) {
 	must(t, err)
 	defer unpin()
 	must(t, os.Remove(client.Socket))
-	wantAnswer(t, r.send("--delete --name pinned"), "002 done\n")
+	wantAnswer(t, r.send("--name pinned --delete"), "002 done\n")
 }
 
 func TestARequestIsNeverSentToAnotherBuild(t *testing.T) {
 	r := newRig(t)
-	queued := r.queue("--psk --name c")
+	queued := r.queue("--name c --psk --encrypt --host 198.18.0.1 --to --host 198.18.0.2")
 	client, _ := r.startPluto(func(conn net.Conn, _ whack.Request) bool {
 		t.Error("the uncalibrated pluto got the old build's bytes")
 		return say(conn, "")
 	})
-	r.Open(session{r, &whack.Client{Protocol: whack.Uncalibrated, Socket: client.Socket}})
+	r.Open(session{r, &whack.Client{Protocol: whack.Relay("unix"), Socket: client.Socket}})
 	wantReset(t, queued)
 	r.wantCommitted()
 }

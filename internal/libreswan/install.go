@@ -7,7 +7,6 @@ import (
 	"os"
 	"path/filepath"
 	"regexp"
-	"strconv"
 	"strings"
 
 	"pluto-supervisor/internal/proc"
@@ -69,12 +68,16 @@ func (in Install) Release(ctx context.Context) (Release, error) {
 	return release, nil
 }
 
-// before5 reports whether this is Libreswan 4 or older. A version that can't be read counts as new.
-func (v Version) before5() bool {
-	text, _, _ := strings.Cut(string(v), ".")
-	major, err := strconv.Atoi(text)
-	return err == nil && major < 5
+// AtLeast compares a version's first two numbers. One that can't be read counts as new.
+func (v Version) AtLeast(major, minor int) bool {
+	var hasMajor, hasMinor int
+	if _, err := fmt.Sscanf(string(v), "%d.%d", &hasMajor, &hasMinor); err != nil {
+		return true
+	}
+	return hasMajor > major || hasMajor == major && hasMinor >= minor
 }
+
+func (v Version) before5() bool { return !v.AtLeast(5, 0) }
 
 // ExitBusy is pluto's exit code for a run directory that is taken.
 const ExitBusy = 10

@@ -1,7 +1,6 @@
 package libreswan
 
 import (
-	"cmp"
 	"context"
 	"errors"
 	"fmt"
@@ -11,74 +10,26 @@ import (
 	"strings"
 
 	"pluto-supervisor/internal/proc"
-	"pluto-supervisor/internal/rundir"
 )
 
-// Setup is what pluto's arguments and the config's "config setup" section come to.
-type Setup struct {
-	Config, Secrets, NSSDir, LogFile string
-	// DumpsCore is set if the user has named a directory for core files.
-	DumpsCore  bool
-	NFLog      bool
-	NoHelpers  bool
-	NoAuditLog bool
+func (s Setup) nssPath() string { return strings.TrimPrefix(s.NSSDir, "sql:") }
 
-	acquireSeconds string
-}
-
-// CheckConfig has Libreswan check the config. The error carries Libreswan's own message.
-func (in Install) CheckConfig(ctx context.Context, args Args) error {
-	_, err := in.Reaper.Run(ctx, in.Addconn, "--config", args.Value(OptConfig, DefaultConfig), "--checkconfig")
-	return err
-}
-
-// ReadSetup works out the settings that pluto will run with.
-func (in Install) ReadSetup(ctx context.Context, args Args) (Setup, error) {
-	out, err := in.Reaper.Run(ctx, in.Addconn, "--config", args.Value(OptConfig, DefaultConfig), "--configsetup")
-	return ParseSetup(args, out), err
-}
-
-// ParseSetup combines pluto's arguments with what `addconn --configsetup` printed, which may be nothing.
-func ParseSetup(args Args, printed string) Setup {
-	section := map[string]string{}
-	for line := range strings.Lines(printed) {
-		if key, value, ok := strings.Cut(strings.TrimPrefix(strings.TrimSpace(line), "export "), "="); ok {
-			section[strings.ReplaceAll(key, "-", "_")] = strings.Trim(value, "'")
+// HasNSS reports whether there is any trace of the NSS database.
+func (s Setup) HasNSS() bool {
+	for _, name := range []string{"cert9.db", "key4.db"} {
+		if _, err := os.Lstat(filepath.Join(s.nssPath(), name)); !errors.Is(err, fs.ErrNotExist) {
+			return true
 		}
 	}
-	if len(section) > 0 {
-		section["nhelpers"] = cmp.Or(section["nhelpers"], "0") // addconn leaves out a zero, and the default is -1
-	}
-	// Pluto reads the section when it meets --config, so the later of the two wins.
-	configAt, _ := args.find(OptConfig)
-	setting := func(o Option, key string) string {
-		at, value := args.find(o)
-		if configAt > at {
-			return cmp.Or(section[key], value)
-		}
-		return value
-	}
-	return Setup{
-		Config:         args.Value(OptConfig, DefaultConfig),
-		Secrets:        cmp.Or(setting(optSecrets, "secretsfile"), section["secretsfile"], "/etc/ipsec.secrets"),
-		NSSDir:         cmp.Or(setting(optNSSDir, "nssdir"), section["nssdir"], "/var/lib/ipsec/nss"),
-		LogFile:        setting(optLogFile, "logfile"),
-		DumpsCore:      args.Has(optCoreDir) || cmp.Or(setting(optDumpDir, "dumpdir"), rundir.Default) != rundir.Default,
-		NFLog:          cmp.Or(section["nflog_all"], "0") != "0",
-		NoHelpers:      setting(Option{"nhelpers", 2}, "nhelpers") == "0",
-		NoAuditLog:     section["audit_log"] == "no",
-		acquireSeconds: section["xfrmlifetime"],
-	}
+	return false
 }
 
 // EnsureNSS creates the NSS database if there is no trace of one. One that exists is never touched: it may hold the only copy of a key.
 func (in Install) EnsureNSS(ctx context.Context, setup Setup) error {
-	dir := strings.TrimPrefix(setup.NSSDir, "sql:")
-	for _, name := range []string{"cert9.db", "key4.db"} {
-		if _, err := os.Lstat(filepath.Join(dir, name)); !errors.Is(err, fs.ErrNotExist) {
-			return nil
-		}
+	if setup.HasNSS() {
+		return nil
 	}
+	dir := setup.nssPath()
 	err := os.MkdirAll(dir, 0o700)
 	if err == nil {
 		err = in.ipsec(ctx, setup, "checknss", "--nssdir", dir)

@@ -1,7 +1,5 @@
 package libreswan
 
-import "fmt"
-
 // Quirks are the ways in which builds of Libreswan behave differently. Nothing outside this package asks for a version.
 type Quirks struct {
 	// Flushes is set if pluto flushes all SAs and policies when it starts and stops, as 5.x does.
@@ -29,7 +27,5 @@ func (v Version) Quirks() Quirks {
 	if !v.before5() {
 		return Quirks{Flushes: true, BlocksOnAddconn: true, UnrouteTakesDown: true, IgnoresRouteInFlight: true, RekeyOption: "--rekey-child"}
 	}
-	var minor int
-	_, err := fmt.Sscanf(string(v), "4.%d", &minor)
-	return Quirks{RefusesLeftoverLink: true, DropsSiblings: true, Wedges: err == nil && minor >= 6, RekeyOption: "--rekey-ipsec"}
+	return Quirks{RefusesLeftoverLink: true, DropsSiblings: true, Wedges: v.AtLeast(4, 6), RekeyOption: "--rekey-ipsec"}
 }

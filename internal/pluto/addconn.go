@@ -2,6 +2,7 @@ package pluto
 
 import (
 	"context"
+	"slices"
 	"strings"
 	"time"
 
@@ -26,10 +27,9 @@ func (p *process) awaitAddconn(ctx context.Context, progress func()) error {
 	const patience = 30 * time.Second
 	var cpu uint64
 	var awaited proc.Awaited
-	question := []whack.Request{p.client.Protocol.Request(whack.ProcessStatus, "", "")}
 	for began, active := time.Now(), time.Now(); time.Since(active) < patience; {
-		asked, loading := time.Now(), false
-		err := p.pluto.DoAll(ctx, question, func(_ int, reply whack.Reply) { loading = strings.Contains(string(reply), "addconn") })
+		asked := time.Now()
+		loading, err := p.addconnRuns(ctx)
 		if err != nil || !loading {
 			return err
 		}
@@ -50,6 +50,19 @@ func (p *process) awaitAddconn(ctx context.Context, progress func()) error {
 	}
 	p.config.Log.Warn("pluto's addconn has stalled; going on without it")
 	return nil
+}
+
+// addconnRuns asks pluto, which has acted on its addconn's end by the time that it stops listing it.
+// An old pluto can't be asked, so we look at its children: one that still has pluto's name is about to become addconn.
+func (p *process) addconnRuns(ctx context.Context) (runs bool, err error) {
+	protocol := p.client.Protocol
+	if protocol.Lacks(whack.ProcessStatus) {
+		children, err := proc.Children(p.child.Pid)
+		return slices.ContainsFunc(children, func(child proc.Stat) bool { return child.Name == "addconn" || child.Name == "pluto" }), err
+	}
+	question := []whack.Request{protocol.Request(whack.ProcessStatus, "", "")}
+	err = p.pluto.DoAll(ctx, question, func(_ int, reply whack.Reply) { runs = strings.Contains(string(reply), "addconn") })
+	return runs, err
 }
 
 // loadingWork gives the CPU time of pluto and its addconn, and what addconn waits for.

@@ -1,6 +1,7 @@
 package pluto
 
 import (
+	"cmp"
 	"context"
 	"errors"
 	"fmt"
@@ -82,11 +83,11 @@ func (in *installation) installed(ctx context.Context) (*Build, error) {
 	b.release, versionErr = install.Release(ctx)
 	b.Version, b.Quirks = b.release.Version, b.release.Version.Quirks()
 	b.Protocol, b.calibrationErr = whack.Calibrate(ctx, install, in.config.Dir.Recorder())
+	if b.calibrationErr != nil {
+		b.Protocol, b.whackErr = whack.LearnRelay(ctx, install, in.config.Dir.Recorder())
+	}
 	if ctx.Err() != nil {
 		return nil, context.Cause(ctx)
-	}
-	if b.calibrationErr != nil {
-		b.Protocol = whack.Uncalibrated
 	}
 	if versionErr == nil {
 		in.measured = b
@@ -105,12 +106,16 @@ func (in *installation) Successor(ctx context.Context, running *Build) *Build {
 	return fresh
 }
 
-func (in *installation) Check(ctx context.Context, selftest bool) error {
+func (in *installation) Check(ctx context.Context, hasPlutoToLose bool) error {
 	c := in.config
-	if err := c.Install.CheckConfig(ctx, c.Args); err != nil || !selftest {
+	if err := c.Install.Check(ctx, c.Args).Refusal; err != nil || !hasPlutoToLose {
 		return err
 	}
-	return c.Install.Selftest(ctx, c.Args, c.Dir.Private()+"/selftest")
+	build, err := in.installed(ctx)
+	if err != nil {
+		return err
+	}
+	return cmp.Or(c.Install.Selftest(ctx, c.Args, c.Dir.Private()+"/selftest"), build.whackErr)
 }
 
 func (in *installation) Leave(ctx context.Context) error {

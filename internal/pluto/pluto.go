@@ -16,12 +16,13 @@ import (
 type Build struct {
 	Version libreswan.Version
 	Quirks  libreswan.Quirks
-	// Protocol is whack.Uncalibrated if calibration has failed.
+	// Protocol is a whack.Relay if calibration has failed.
 	Protocol *whack.Protocol
 
-	release        libreswan.Release
-	stamp          string
-	calibrationErr error
+	release libreswan.Release
+	stamp   string
+	// calibrationErr is why the protocol is a relay, and whackErr is set if even that is of no use.
+	calibrationErr, whackErr error
 }
 
 // Doubts say how much of the preflight must be done again. After a crash with nothing changed, it forks nothing.
@@ -54,8 +55,8 @@ type Installation interface {
 	// Leave undoes what Prepare has done to the host.
 	Leave(ctx context.Context) error
 
-	// Check fails if Libreswan would refuse the config, or with selftest, if pluto could not start.
-	Check(ctx context.Context, selftest bool) error
+	// Check fails if a start would be refused. If there is a working pluto to lose, it also fails if the next one would not run.
+	Check(ctx context.Context, hasPlutoToLose bool) error
 	// Successor is the installed build, if that has replaced the running one, and otherwise nil.
 	Successor(ctx context.Context, running *Build) *Build
 	// AwaitUpgrade returns true once the programs are no longer the running build's.

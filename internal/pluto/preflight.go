@@ -1,6 +1,7 @@
 package pluto
 
 import (
+	"cmp"
 	"context"
 	"errors"
 	"fmt"
@@ -32,9 +33,9 @@ func (in *installation) Prepare(ctx context.Context, build *Build, doubts Doubts
 	in.preserve = in.choosePreserve(build)
 	err := build.calibrationErr
 	if err != nil {
-		err = fmt.Errorf("the gate is a plain relay, so connections declared at run time won't outlive pluto: calibration failed: %w", err)
+		err = fmt.Errorf("%s: calibration failed: %w", health.BasicTier, err)
 	}
-	in.config.Problem(health.ProblemCalibration, err)
+	in.config.Problem(health.ProblemCalibration, errors.Join(err, build.whackErr))
 
 	in.awaitWhole(ctx, &in.configTree)
 	in.configStamp = in.configTree.Stamp()
@@ -53,26 +54,19 @@ func (in *installation) Prepare(ctx context.Context, build *Build, doubts Doubts
 
 // readConfig has Libreswan check the config, and prepares the host as that asks.
 func (in *installation) readConfig(ctx context.Context, build *Build) error {
-	install, args := in.config.Install, in.config.Args
-	if err := install.CheckConfig(ctx, args); err != nil {
+	install := in.config.Install
+	checkup := install.Check(ctx, in.config.Args)
+	// Programs that were ended with the context have not said whether the config is fit.
+	if err := cmp.Or(checkup.Refusal, context.Cause(ctx)); err != nil {
 		return err
 	}
-	setup, err := install.ReadSetup(ctx, args)
-	if err != nil {
-		return err
-	}
-	in.setup = setup
-	missing, capabilitiesErr := libreswan.MissingCapabilities(build.release, setup)
+	in.setup, in.autos = checkup.Setup, checkup.Autos
+	missing, capabilitiesErr := libreswan.MissingCapabilities(build.release, in.setup)
 	for _, c := range missing {
 		capabilitiesErr = errors.Join(capabilitiesErr, fmt.Errorf("%v: add that capability", c))
 	}
 	in.config.Problem(health.ProblemCapabilities, capabilitiesErr)
-
-	in.autos, err = install.Autos(ctx, setup.Config)
-	if err != nil {
-		err = fmt.Errorf("what auto= asks for is not looked after, because addconn can't list the config's connections: %w", err)
-	}
-	in.config.Problem(health.ProblemPreflight, errors.Join(err, install.PrepareKernel(ctx, setup, build.Version)))
+	in.config.Problem(health.ProblemPreflight, errors.Join(checkup.Shortfall, install.PrepareKernel(ctx, in.setup, build.Version)))
 	return nil
 }
 

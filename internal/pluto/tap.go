@@ -72,7 +72,7 @@ func (p *process) treat(r whack.Request, treatment Treatment) []byte {
 		return nil
 	case treatment == OnlyLoad:
 		return protocol.OnlyLoading(r)
-	case treatment == HoldStart && protocol.Starts(r):
+	case treatment == HoldStart && r.Ops.Has(whack.Initiate):
 		p.held.add(r)
 		return protocol.OnlyLoading(r)
 	}

@@ -4,11 +4,9 @@ import (
 	"bytes"
 	"context"
 	"crypto/sha256"
-	"encoding/binary"
 	"errors"
 	"fmt"
 	"maps"
-	"os"
 	"slices"
 	"strings"
 
@@ -43,8 +41,8 @@ var commands = map[Op]string{
 // Calibrate learns the protocol of the installed Libreswan, by having its whack and addconn talk to a recorder at socket.
 func Calibrate(ctx context.Context, install libreswan.Install, socket string) (*Protocol, error) {
 	var errs []error
-	for _, network := range []string{"unix", "unixpacket"} { // 5.4 changed to the second
-		p, err := calibrate(ctx, Recorder{Install: install, Socket: socket, Network: network})
+	for _, network := range socketTypes {
+		p, err := Learn(ctx, Recorder{Install: install, Socket: socket, Network: network})
 		if err == nil {
 			return p, nil
 		}
@@ -58,16 +56,17 @@ type samples struct {
 	ops                                        map[Op][]byte
 	longerName, synchronous, host, longerHost  []byte
 	fromAddconn, debugOn, debugOff, connStatus []byte
-	addAgain, impair                           []byte
+	addAgain, fromAddconnAgain, impair         []byte
 }
 
-func calibrate(ctx context.Context, recorder Recorder) (*Protocol, error) {
+// Learn works the protocol out from what those clients send.
+func Learn(ctx context.Context, clients Clients) (*Protocol, error) {
 	var failure error
 	try := func(command string) ([]byte, error) {
 		if failure != nil {
 			return nil, failure
 		}
-		return one(recorder.Whack(ctx, strings.Fields(command)))
+		return one(clients.Whack(ctx, strings.Fields(command)))
 	}
 	record := func(command string) (data []byte) {
 		data, failure = try(command)
@@ -87,48 +86,26 @@ func calibrate(ctx context.Context, recorder Recorder) (*Protocol, error) {
 	if failure != nil {
 		return nil, failure
 	}
-	var err error
-	if s.fromAddconn, err = recorder.Section(ctx, sampleName, sampleConfig); err != nil {
-		return nil, err
+	for _, sample := range []*[]byte{&s.fromAddconn, &s.fromAddconnAgain} {
+		if *sample, failure = one(clients.Config(ctx, sampleConfig, "--", sampleName)); failure != nil {
+			return nil, failure
+		}
 	}
 	p, err := s.protocol()
 	if err != nil {
 		return nil, err
 	}
-	p.learnAuto(ctx, recorder)
-	p.learnKeys(ctx, recorder)
-	p.learnOptions(ctx, recorder, s)
+	p.auto = p.learnAuto(ctx, clients)
+	p.learnKeys(ctx, clients)
+	p.learnOptions(ctx, clients, s)
 	// Those samples may fail one by one, so the end of the context would pass for a build that lacks their options.
 	if err := ctx.Err(); err != nil {
 		return nil, err
 	}
 	// 4.x's magic number stays the same while its layout changes, so the program itself names the build.
-	program, err := os.ReadFile(recorder.Install.Whack)
-	p.network, p.Build = recorder.Network, fmt.Sprintf("%.12x", sha256.Sum256(append(program, p.magic...)))
+	program, err := clients.Program()
+	p.network, p.Build = clients.SocketType(), fmt.Sprintf("%.12x", sha256.Sum256(append(program, p.magic...)))
 	return p, err
-}
-
-// learnAuto finds the auto= setting in addconn's adds: the one small number that tells them apart.
-// If there is none, pluto starts those connections as it would without us.
-func (p *Protocol) learnAuto(ctx context.Context, recorder Recorder) {
-	settings, config := []string{"add", "start", "up"}, ""
-	for i, setting := range settings {
-		config += strings.Replace(sampleConfig, sampleName, fmt.Sprint(sampleName, i), 1) + "\tauto=" + setting + "\n"
-	}
-	adds, _ := recorder.config(ctx, config, "--autoall") // the count tells
-	if len(adds) < len(settings) || slices.ContainsFunc(adds, func(data []byte) bool { return len(data) < p.strings }) {
-		return
-	}
-	var found []int
-	for at := magicSize; at+4 <= p.strings; at += 4 {
-		number := func(i int) uint32 { return binary.LittleEndian.Uint32(adds[i][at:]) }
-		if number(0) != number(1) && number(0) != number(2) && max(number(0), number(1), number(2)) <= 0xff {
-			found = append(found, at)
-		}
-	}
-	if len(found) == 1 {
-		p.auto, p.starts = mark{found[0], adds[0][found[0]]}, []byte{adds[1][found[0]], adds[2][found[0]]}
-	}
 }
 
 func one(requests [][]byte, err error) ([]byte, error) {
@@ -145,12 +122,12 @@ func (s samples) protocol() (*Protocol, error) {
 	route, probe := s.ops[Route], s.ops[BriefStatus]
 	p := &Protocol{
 		strings: bytes.Index(route, []byte(sampleName)),
-		marks:   map[Op][]mark{}, templates: maps.Clone(s.ops), withHost: s.host,
+		marks:   map[Op][]mark{}, templates: maps.Clone(s.ops), withHost: s.host, auto: noAuto{},
 	}
 	if s.connStatus != nil {
 		p.templates[ConnectionStatus] = s.connStatus
 	}
-	all := slices.AppendSeq([][]byte{s.longerName, s.synchronous, s.host, s.longerHost, s.fromAddconn, s.debugOn, s.debugOff, s.addAgain, s.impair}, maps.Values(p.templates))
+	all := slices.AppendSeq([][]byte{s.longerName, s.synchronous, s.host, s.longerHost, s.fromAddconn, s.debugOn, s.debugOff, s.addAgain, s.fromAddconnAgain, s.impair}, maps.Values(p.templates))
 	for _, data := range all {
 		if p.strings < magicSize || len(data) < p.strings {
 			return nil, errors.New("requests have no fixed part before the connection's name")
@@ -204,7 +181,7 @@ func (s samples) protocol() (*Protocol, error) {
 		if word := i &^ (wordSize - 1); unused(i) && slices.Contains(debugWords, word) {
 			p.marks[Debug] = append(p.marks[Debug], mark{at: i})
 		}
-		if s.ops[Add][i] != s.addAgain[i] {
+		if s.ops[Add][i] != s.addAgain[i] || s.fromAddconn[i] != s.fromAddconnAgain[i] {
 			p.pointers = append(p.pointers, i&^(wordSize-1))
 		}
 	}

@@ -17,7 +17,7 @@ func TestPipelinedRequestsKeepTheirOrder(t *testing.T) {
 		t.Fatal(err)
 	}
 	defer os.RemoveAll(dir)
-	client := &whack.Client{Protocol: whack.Uncalibrated, Socket: dir + "/ctl"}
+	client := &whack.Client{Protocol: whack.Relay("unix"), Socket: dir + "/ctl"}
 	listener, err := net.Listen("unix", client.Socket)
 	if err != nil {
 		t.Fatal(err)

@@ -11,7 +11,7 @@ import (
 	"pluto-supervisor/internal/proc"
 )
 
-// Forking talks to a pluto whose protocol is Uncalibrated. Clients' bytes are relayed as they are, and each request of our own forks whack.
+// Forking talks to a pluto whose protocol is a Relay. Clients' bytes are relayed as they are, and each request of our own forks whack.
 type Forking struct {
 	// Relay has the socket.
 	Relay *Client
@@ -25,6 +25,9 @@ func (f Forking) Begin(ctx context.Context, r Request, sink io.Writer) (Exchange
 // Submit implements Pluto.
 func (f Forking) Submit(ctx context.Context, r Request) (Reply, error) {
 	args := strings.Fields(commands[r.Ops])
+	if f.Relay.Protocol.Lacks(r.Ops) {
+		args = strings.Fields(commands[Status]) // which has all that the shorter listings have
+	}
 	if at := slices.Index(args, sampleName); at >= 0 {
 		args[at] = r.Name
 	}

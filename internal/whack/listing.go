@@ -221,6 +221,7 @@ func (l *Listing) addState(line string) {
 	s := State{Serial: serial, Name: m[2], Retransmitting: strings.Contains(m[3], "RETRANSMIT")}
 	s.Phase, _, _ = strings.Cut(m[3], ";")
 	s.Phase, _, _ = strings.Cut(s.Phase, " (")
+	s.Phase = cmp.Or(phasesByDescription[s.Phase], s.Phase)
 	if parent := parentPattern.FindStringSubmatch(m[3]); parent != nil {
 		s.Parent, _ = strconv.Atoi(parent[1])
 	}

@@ -20,6 +20,7 @@ const (
 )
 
 // numberOptions are those whose value is in the fixed part of a request. Each sample sets every byte that a value can have.
+// Of two for one option, the first that whack takes counts.
 // They are in the order in which pluto carries them out, which is after the destinations of the redirect.
 var numberOptions = []struct {
 	command string
@@ -28,6 +29,8 @@ var numberOptions = []struct {
 	// Pluto turns the redirect off instead if it has no destinations at that moment.
 	{"--global-redirect yes", Setting{Option: "global-redirect", Group: redirectGroup, Overrides: redirectModePart, Needs: destinationsPart}},
 	{"--ike-socket-bufsize 16843009", Setting{Option: "ike-socket-bufsize", Group: "ike-socket-bufsize", Overrides: OverridesAll}},
+	{"--ike-socket-bufsize 65535", Setting{Option: "ike-socket-bufsize", Group: "ike-socket-bufsize", Overrides: OverridesAll}}, // the most that 5.3 takes
+	{"--ike-socket-errqueue yes", Setting{Option: "ike-socket-errqueue", Group: "ike-socket-errqueue", Overrides: OverridesAll}},
 	{"--ike-socket-errqueue-toggle", Setting{Option: "ike-socket-errqueue-toggle", Group: "ike-socket-errqueue", Toggle: true}},
 	{"--ddos-busy", Setting{Option: "ddos-mode", Group: "ddos-mode", Overrides: OverridesAll}},
 }
@@ -68,9 +71,9 @@ func (s span) replaced(data, other []byte) []byte {
 }
 
 // learnOptions takes one sample of each option. One that whack lacks, or that can't be made out, is relayed and not kept.
-func (p *Protocol) learnOptions(ctx context.Context, recorder Recorder, s samples) {
+func (p *Protocol) learnOptions(ctx context.Context, clients Clients, s samples) {
 	record := func(command string) []byte {
-		data, err := one(recorder.Whack(ctx, strings.Fields(command)))
+		data, err := one(clients.Whack(ctx, strings.Fields(command)))
 		if err != nil || len(data) < p.strings {
 			return nil
 		}
@@ -79,12 +82,13 @@ func (p *Protocol) learnOptions(ctx context.Context, recorder Recorder, s sample
 	p.options.debugSample = s.debugOn
 	for _, option := range numberOptions {
 		sample := record(option.command)
-		if positions := p.ownBytes(sample); len(positions) > 0 {
+		known := slices.ContainsFunc(p.options.numbers, func(f numberField) bool { return f.setting.Option == option.setting.Option })
+		if positions := p.ownBytes(sample); len(positions) > 0 && !known {
 			p.options.numbers = append(p.options.numbers, numberField{option.setting, sample, positions})
 		}
 	}
 	p.options.destinations = p.learnText(record("--global-redirect-to="))
-	help, _ := recorder.Install.Reaper.Run(ctx, recorder.Install.Whack, "--ctlsocket", recorder.Socket, "--impair", "help") // the count of names tells of a failure
+	help, _ := clients.Printed(ctx, "--impair", "help") // the count of names tells of a failure
 	p.options.impairments = p.learnImpairments(s.impair, help)
 }
 

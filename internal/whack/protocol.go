@@ -110,20 +110,22 @@ type Protocol struct {
 	// Build changes whenever recorded requests may have stopped being valid.
 	Build string
 
-	network   string
+	network string
+	// relay is set if nothing below is known but lacks.
+	relay bool
+	lacks Op
+
 	magic     []byte
 	strings   int // where the strings begin, the name first
 	nuls      int // how many strings even an empty request has
 	nameSlot  int // where the name's length is, or zero
 	hostSlot  int
-	pointers  []int // words that differ from run to run: 5.x sends some of whack's own addresses
+	pointers  []int // words that differ from run to run: most builds send some of the client's own addresses
 	marks     map[Op][]mark
 	templates map[Op][]byte
 	withHost  []byte
-	// auto is where an add has its auto= setting, if it does, and starts are the values that make pluto initiate.
-	auto   mark
-	starts []byte
-	keys   keyLayout
+	auto      autoField
+	keys      keyLayout
 
 	options optionLayout
 }
@@ -133,13 +135,6 @@ type mark struct {
 	at    int
 	value byte
 }
-
-// Uncalibrated is the protocol of a build that we could not measure. It takes any bytes for one request with no operation,
-// and our own requests have no bytes in it: they are for a Forking to carry out.
-var Uncalibrated = &Protocol{Build: "uncalibrated", network: "unix"}
-
-// Calibrated reports whether we can tell what clients ask for.
-func (p *Protocol) Calibrated() bool { return p != Uncalibrated }
 
 // Network is the socket type, as package net names it.
 func (p *Protocol) Network() string { return p.network }
@@ -182,6 +177,13 @@ func (p *Protocol) Parse(data []byte) (Request, error) {
 			return r, ErrIncomplete
 		}
 		r.Name = string(name)
+	}
+	if r.Ops.Has(Replace) {
+		r.Ops |= p.auto.read(data)
+		// 5.4's addconn marks every add as asynchronous, which means nothing unless the add initiates.
+		if !r.Ops.Has(Initiate) {
+			r.Ops &^= Async
+		}
 	}
 	// 5.x's whack uses the basic magic whenever there is a --status, and pluto then ignores the rest.
 	if !bytes.HasPrefix(data, basicMagic) && len(p.optionSettings(r)) > 0 {
@@ -235,6 +237,10 @@ func (p *Protocol) Definition(r Request) []byte {
 // only returns a copy of a request's bytes with no operations but those, and no settings.
 func (p *Protocol) only(kept Op, r Request) []byte {
 	data := p.withoutOptions(r)
+	// Addconn's adds route and initiate by their auto= alone. Their marks are others': where the operation is a number, the add's own.
+	if r.Ops.Has(Replace) && r.Ops.Has(Route|Initiate) {
+		data, kept = p.auto.onlyLoading(data), kept|Route|Initiate|Async
+	}
 	for op, marks := range p.marks {
 		if r.Ops.Has(op) && !op.Has(kept) {
 			for _, m := range marks {
@@ -248,6 +254,11 @@ func (p *Protocol) only(kept Op, r Request) []byte {
 // AddAs returns a request that only loads r's connection, under another name.
 func (p *Protocol) AddAs(r Request, name string) Request {
 	return Request{Ops: Add, Name: name, Bytes: p.substitute(p.only(Add, r), r.Name, name, p.nameSlot), layout: p}
+}
+
+// Renamed returns a copy of a request's bytes with another name.
+func (p *Protocol) Renamed(r Request, name string) []byte {
+	return p.substitute(r.Bytes, r.Name, name, p.nameSlot)
 }
 
 // Mentions reports whether a request may name an address, as a number up to 5.2 and as text since. It can say so by chance.
@@ -269,21 +280,12 @@ func (p *Protocol) RemoteHost(r Request) netip.Addr {
 	return netip.Addr{}
 }
 
-// Starts reports whether a request of addconn's makes pluto initiate. 4.x's addconn asks for that separately, and 5.x's puts auto= in the add.
-func (p *Protocol) Starts(r Request) bool {
-	return r.Ops.Has(Add) && slices.Contains(p.starts, r.Bytes[p.auto.at]) || r.Ops&^Async == Initiate
-}
-
 // OnlyLoading returns what is left of a request of addconn's without what auto= adds to loading, which may be nil.
 func (p *Protocol) OnlyLoading(r Request) []byte {
 	if !r.Ops.Has(Add) {
 		return nil
 	}
-	rest := bytes.Clone(r.Bytes)
-	if p.starts != nil {
-		rest[p.auto.at] = p.auto.value
-	}
-	return rest
+	return p.auto.onlyLoading(r.Bytes)
 }
 
 // Same reports whether two requests say the same.

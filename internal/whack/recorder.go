@@ -10,29 +10,48 @@ import (
 	"pluto-supervisor/internal/libreswan"
 )
 
+// Clients are the whack and addconn of one build, as calibration asks them.
+type Clients interface {
+	// Whack returns what whack sends for args, and Printed what it prints for them.
+	Whack(ctx context.Context, args libreswan.Args) ([][]byte, error)
+	Printed(ctx context.Context, args ...string) (string, error)
+	// Config returns what addconn sends for the text of a config file.
+	Config(ctx context.Context, text string, args ...string) ([][]byte, error)
+	// SocketType is as package net names it.
+	SocketType() string
+	// Program is bytes that differ between any two builds.
+	Program() ([]byte, error)
+}
+
 // A Recorder has whack or addconn encode requests, with no pluto to hear them. Only one may use a socket at a time.
 type Recorder struct {
 	Install         libreswan.Install
 	Socket, Network string
 }
 
-// Whack returns what whack sends for args.
+// Whack implements Clients.
 func (r Recorder) Whack(ctx context.Context, args libreswan.Args) ([][]byte, error) {
 	return r.record(ctx, r.Install.Whack, args.Without(libreswan.OptCtlSocket, libreswan.OptRundir))
 }
+
+// Printed implements Clients.
+func (r Recorder) Printed(ctx context.Context, args ...string) (string, error) {
+	return r.Install.Reaper.Run(ctx, r.Install.Whack, append([]string{"--ctlsocket", r.Socket}, args...)...)
+}
+
+// SocketType implements Clients.
+func (r Recorder) SocketType() string { return r.Network }
+
+// Program implements Clients.
+func (r Recorder) Program() ([]byte, error) { return os.ReadFile(r.Install.Whack) }
 
 // Addconn returns what addconn sends for connections of a config file, even if it then fails over some.
 func (r Recorder) Addconn(ctx context.Context, config string, names ...string) ([][]byte, error) {
 	return r.record(ctx, r.Install.Addconn, append([]string{"--config", config, "--"}, names...))
 }
 
-// Section returns the one request that addconn sends for the text of a conn section.
-func (r Recorder) Section(ctx context.Context, name, text string) ([]byte, error) {
-	return one(r.config(ctx, text, "--", name))
-}
-
-// config returns what addconn sends for the text of a config file.
-func (r Recorder) config(ctx context.Context, text string, args ...string) ([][]byte, error) {
+// Config implements Clients.
+func (r Recorder) Config(ctx context.Context, text string, args ...string) ([][]byte, error) {
 	config := r.Socket + ".conf"
 	defer os.Remove(config)
 	if err := os.WriteFile(config, []byte(text), 0o600); err != nil {

@@ -115,20 +115,25 @@ func (p *Protocol) KeyID(r Request) []byte {
 }
 
 // learnKeys compares the sample key with a longer one, and with one that is added to the others of its identity.
-func (p *Protocol) learnKeys(ctx context.Context, recorder Recorder) {
+func (p *Protocol) learnKeys(ctx context.Context, clients Clients) {
 	plain := p.templates[Key]
 	beforeID, _, _ := bytes.Cut(plain[p.strings:], []byte(sampleKeyID))
 	p.keys.stringsBeforeID = bytes.Count(beforeID, []byte{0})
 
-	longer, _ := one(recorder.Whack(ctx, strings.Fields(commands[Key]+"c7"))) // the lengths tell of a failure
-	added, _ := one(recorder.Whack(ctx, strings.Fields(commands[Key]+" --addkey")))
-	keyAt := bytes.LastIndex(plain, []byte(sampleKey))
-	if keyAt < p.strings || len(longer) != len(plain)+1 || len(added) != len(plain) {
+	longer, _ := one(clients.Whack(ctx, strings.Fields(commands[Key]+"c7"))) // the lengths tell of a failure
+	added, _ := one(clients.Whack(ctx, strings.Fields(commands[Key]+" --addkey")))
+	// Up to 5.2 whack decodes the key. Since then it sends the text, and counts its NUL.
+	key, growth := sampleKey, 1
+	if text := fmt.Sprintf("0x%x\x00", sampleKey); bytes.Contains(plain, []byte(text)) {
+		key, growth = text, 2
+	}
+	keyAt := bytes.LastIndex(plain, []byte(key))
+	if keyAt < p.strings || len(longer) != len(plain)+growth || len(added) != len(plain) {
 		return
 	}
 	unlearned := p.keys
-	p.keys.bytesAfterKey = len(plain) - keyAt - len(sampleKey)
-	p.keys.lengthSlot = p.first(func(i int) bool { return int(plain[i]) == len(sampleKey) && int(longer[i]) == len(sampleKey)+1 })
+	p.keys.bytesAfterKey = len(plain) - keyAt - len(key)
+	p.keys.lengthSlot = p.first(func(i int) bool { return int(plain[i]) == len(key) && int(longer[i]) == len(key)+growth })
 	p.keys.addFlag = p.first(func(i int) bool { return plain[i] == 0 && added[i] == 1 })
 	group, _ := p.keyGroup(plain)
 	differs := func(request []byte) bool {

@@ -205,13 +205,24 @@ func parsePolicy(data []byte) (Policy, bool, error) {
 		case attrLabel:
 			p.Label = string(attr.Data)
 		case attrOffload:
-			p.offload = string(attr.Data)
+			p.offload = offloadRequest(attr.Data)
 		case attrPolicyType:
 			wanted = wanted && len(attr.Data) > 0 && attr.Data[0] == 0
 		}
 		err = errors.Join(err, attrErr)
 	}
 	return p, wanted, err
+}
+
+// offloadRequest turns a policy's offload, as the kernel reports it, into the request for the same.
+// The report of an inbound policy has a flag for its direction, which the kernel refuses in a request.
+func offloadRequest(report []byte) string {
+	const flagsAt, inboundFlag = 4, 2
+	request := slices.Clone(report)
+	if len(request) > flagsAt {
+		request[flagsAt] &^= inboundFlag
+	}
+	return string(request)
 }
 
 func parseTemplates(data []byte) ([]Template, error) {

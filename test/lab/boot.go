@@ -138,6 +138,9 @@ func pack(checkout, work string, prepare func(checkout, files string) error) err
 			return fmt.Errorf("%s: %w", strings.Join(args, " "), err)
 		}
 	}
+	if err := packTrees(files); err != nil {
+		return err
+	}
 	if prepare != nil {
 		if err := prepare(checkout, files); err != nil {
 			return err

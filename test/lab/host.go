@@ -16,21 +16,6 @@ import (
 	"golang.org/x/sys/unix"
 )
 
-// A System is a root file system that hosts can be made from.
-type System struct {
-	Name string
-	root string
-}
-
-// The systems of the guest. The first two are named for their Libreswan.
-var (
-	V4         = System{"4.10", "/lab/roots/bookworm"}
-	V5         = System{"5.2", "/"}
-	StrongSwan = System{"strongSwan", "/lab/roots/strongswan"}
-
-	Versions = []System{V4, V5}
-)
-
 // A Host is a network namespace, a writable copy of a System, and a cgroup for all that runs on it.
 type Host struct {
 	Name   string
@@ -63,11 +48,8 @@ func NewHost(t testing.TB, name string, system System) *Host {
 	if !Native() {
 		Must(t, os.MkdirAll(h.cgroup+"/main", 0o755))
 	}
-	for _, dir := range []string{h.dir + "/upper", h.dir + "/work", h.dir + "/root"} {
-		Must(t, os.MkdirAll(dir, 0o755))
-	}
-	Must(t, unix.Mount("overlay", h.Path("/"), "overlay", 0,
-		fmt.Sprintf("lowerdir=%s,upperdir=%s/upper,workdir=%[2]s/work", system.root, h.dir)))
+	_, err := mountOverlay(system.root, h.dir)
+	Must(t, err)
 	t.Cleanup(h.destroy)
 	Must(t, unix.Mount("tmpfs", h.Path("/run"), "tmpfs", 0, "mode=755"))
 	for _, dir := range []string{"/proc", "/sys", "/dev", "/usr/lib/modules", Files} {

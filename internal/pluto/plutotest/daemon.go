@@ -342,6 +342,9 @@ func (d *Daemon) settle(c *conn) {
 	policy := xfrm.Policy{Key: xfrm.Key{Selector: own, Dir: xfrm.Out}, Priority: priority(own), Lifetime: xfrm.Unlimited}
 	if c.Kind != Passthrough {
 		policy.Templates = []xfrm.Template{{Src: netip.IPv4Unspecified(), Dst: netip.IPv4Unspecified(), Proto: esp}}
+		if d.world.Version.AtLeast(5, 4) {
+			policy.Templates[0].Reqid = c.reqid - 1 // the number that those of its SAs are counted from
+		}
 	}
 	if wanted {
 		d.put(policy)

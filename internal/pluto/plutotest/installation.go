@@ -18,27 +18,25 @@ const ConfigPath = "/etc/ipsec.conf"
 
 var errBroken = errors.New("cannot load config")
 
-// Add makes the request that loads a definition: whack's, or addconn's.
-func Add(name string, definition Definition, fromAddconn bool) []byte {
-	request := whacktest.Encode("--psk", "--name", name)
-	if fromAddconn {
-		request = whacktest.FromAddconn(name)
-	}
+// Defining makes an add of whacktest's load that definition.
+func Defining(add []byte, definition Definition) []byte {
 	text, _ := json.Marshal(definition) // it has nothing that can't be encoded
-	return whacktest.WithText(request, text)
+	return whacktest.WithText(add, text)
 }
 
 type installation struct {
-	world *World
-	build *pluto.Build
+	world    *World
+	recorded *whacktest.Build
+	build    *pluto.Build
 	// gone reports whether the supervisor that has this installation has been killed.
 	gone func() bool
 }
 
-// Install gives a supervisor the world's Libreswan, which speaks whacktest's protocol. Once gone is true, it starts no pluto any more.
+// Install gives a supervisor the world's Libreswan, which speaks the protocol of its version's recording. Once gone is true, it starts no pluto any more.
 // That is asked with the world's lock.
-func (w *World) Install(protocol *whack.Protocol, gone func() bool) pluto.Installation {
-	return installation{w, &pluto.Build{Version: w.Version, Quirks: w.Version.Quirks(), Protocol: protocol}, gone}
+func (w *World) Install(gone func() bool) pluto.Installation {
+	recorded := whacktest.Version(w.Version)
+	return installation{w, recorded, &pluto.Build{Version: w.Version, Quirks: w.Version.Quirks(), Protocol: recorded.Protocol}, gone}
 }
 
 func (in installation) Measure(context.Context, pluto.Doubts) (*pluto.Build, error) {
@@ -122,7 +120,7 @@ func (in installation) ReadSections(_ context.Context, _ *pluto.Build, config st
 	defer in.world.Unlock()
 	for _, name := range names {
 		if definition, there := in.world.Config[name]; there && config == ConfigPath && !in.world.Broken {
-			requests = append(requests, Add(name, in.world.Resolve(definition), true))
+			requests = append(requests, Defining(in.recorded.Addconn(name, libreswan.AutoAdd)[0], in.world.Resolve(definition)))
 		}
 	}
 	return requests

@@ -108,14 +108,25 @@ func (p *process) Submit(ctx context.Context, r whack.Request) (reply whack.Repl
 }
 
 func (p *process) carryOut(d *Daemon, r whack.Request) whack.Reply {
+	// 4.x's addconn replaces a connection by a delete in the same request.
+	if r.Ops.Has(whack.Replace) {
+		r.Ops &^= whack.Delete
+	}
 	switch r.Ops.Main() {
 	case whack.Add:
 		var definition Definition
 		if err := json.Unmarshal(whacktest.LastText(r.Bytes), &definition); err != nil {
 			return whack.Line(whack.CodeClientProblem, err.Error())
 		}
-		// Addconn acts on auto= only when it loads the whole config.
-		return d.Add(r.Name, definition, r.Ops.Has(whack.Replace))
+		reply := d.Add(r.Name, definition, r.Ops.Has(whack.Replace))
+		// The definition's own auto= counts only when pluto loads the whole config.
+		if r.Ops.Has(whack.Route) {
+			d.Route(r.Name)
+		}
+		if r.Ops.Has(whack.Initiate) {
+			d.Initiate(r.Name, netip.Addr{})
+		}
+		return reply
 	case whack.Delete:
 		return d.Delete(r.Name)
 	case whack.Route:

@@ -1,85 +1,93 @@
-// Package whacktest is a stand-in for the clients of a Libreswan that has no package to test with.
-// Like 5.4's, its socket carries packets, the operation is a number, and a string's slot holds its length.
+// Package whacktest has what real builds of Libreswan have said, so that unit tests can use each without running it.
+// "make recordings" writes testdata/, with a directory for each version.
 package whacktest
 
 import (
 	"bytes"
 	"context"
-	"encoding/binary"
-	"net"
-	"os"
-	"path/filepath"
+	"embed"
+	"encoding/json"
+	"fmt"
 	"slices"
+	"strings"
 	"sync"
-	"syscall"
-	"testing"
 
 	"pluto-supervisor/internal/libreswan"
-	"pluto-supervisor/internal/proc"
 	"pluto-supervisor/internal/whack"
 )
 
-// The stand-in's layout.
-const (
-	atOperation, atSender, atName, atHost, atAsync, atDebug, atStrings = 8, 12, 16, 24, 32, 40, 64
-	// atValue is shared, as in a union: the operation says whose value it has.
-	atValue = 48
-)
+//go:embed testdata
+var testdata embed.FS
 
-var operations = []string{
-	"", "--status", "--briefstatus", "--showstates", "--processstatus", "--trafficstatus", "--delete", "--psk", "--route", "--unroute",
-	"--initiate", "--terminate", "--listen", "--unlisten", "--rereadsecrets", "--keyid", "--impair", "--fipsstatus", "--shutdown", "--leave-state",
-	"--ddos-busy", "--deletestate",
+// A Build is one recorded Libreswan. Its methods panic if the recording lacks what a test asks for.
+type Build struct {
+	Version libreswan.Version
+	// Protocol is by real calibration, on the tape.
+	Protocol *whack.Protocol
+	tape     *Tape
 }
 
-// valued has the options that put a value at atValue, with the operation that each is sent as.
-// The stand-in lacks the other options that set something.
-var valued = map[string]struct {
-	operation string
-	value     byte
-}{
-	"--ddos-auto":                  {"--ddos-busy", 1},
-	"--ddos-busy":                  {"--ddos-busy", 2},
-	"--ike-socket-errqueue-toggle": {"--listen", 1},
-	"--deletestate":                {"--deletestate", 1},
+func must[T any](value T, err error) T {
+	if err != nil {
+		panic(err)
+	}
+	return value
 }
 
-// Encode makes the request for whack's arguments, or nil if they name no operation.
-func Encode(args ...string) []byte {
-	request := binary.NativeEndian.AppendUint32(nil, 0x54545454)
-	request = append(request, make([]byte, atStrings-len(request))...)
-	request[atSender] = 1
-	for _, arg := range args {
-		if option, ok := valued[arg]; ok {
-			arg, request[atValue] = option.operation, option.value
+// Builds lists all that are recorded.
+var Builds = sync.OnceValue(func() (builds []*Build) {
+	for _, dir := range must(testdata.ReadDir("testdata")) {
+		b := &Build{Version: libreswan.Version(dir.Name())}
+		if err := json.Unmarshal([]byte(b.File("requests.json")), &b.tape); err != nil {
+			panic(err)
 		}
-		request[atOperation] = max(request[atOperation], byte(max(0, slices.Index(operations, arg))))
-	}
-	value := func(option string) string {
-		return libreswan.Args(args).Value(libreswan.Option{Name: option, Shortest: len(option)}, "")
-	}
-	if slices.Contains(args, "--asynchronous") {
-		request[atAsync] = 1
-	}
-	if debug := value("debug"); debug != "" {
-		request[atDebug+len(debug)%2] = 0xff
-	} else if request[atOperation] == 0 {
-		return nil
-	}
-	for i, text := range []string{value("name"), value("remote-host")} {
-		if text != "" {
-			binary.LittleEndian.PutUint16(request[[]int{atName, atHost}[i]:], uint16(len(text)+1))
-			request = append(append(request, text...), 0)
+		var err error
+		if b.Protocol, err = b.tape.calibrate(); err != nil {
+			panic(fmt.Errorf("calibrating %s: %w", b.Version, err))
 		}
+		builds = append(builds, b)
 	}
-	return request
+	return builds
+})
+
+// Version picks one of the Builds.
+func Version(version libreswan.Version) *Build {
+	return Builds()[slices.IndexFunc(Builds(), func(b *Build) bool { return b.Version == version })]
 }
 
-// FromAddconn makes addconn's add of a connection.
-func FromAddconn(name string) []byte {
-	request := Encode("--psk", "--name", name)
-	request[atSender] = 2
-	return request
+// File is one of the build's recordings.
+func (b *Build) File(name string) string {
+	return string(must(testdata.ReadFile("testdata/" + string(b.Version) + "/" + name)))
+}
+
+// Whack is the request for whack's arguments. If they begin with --name, that may be any name.
+func (b *Build) Whack(command string) []byte {
+	args, name := strings.Fields(command), ""
+	if args[0] == "--name" {
+		name, args[1] = args[1], "c"
+	}
+	request := must(b.tape.Whack(context.Background(), args))[0]
+	if name == "" || name == "c" {
+		return request
+	}
+	return b.renamed(request, name)
+}
+
+// Add is whack's request to load a connection.
+func (b *Build) Add(name string) []byte { return b.renamed(b.Whack(commands[0]), name) }
+
+// Addconn is what addconn sends for a config with one connection: its add first, and on 4.x then what auto= asks for.
+func (b *Build) Addconn(name string, auto libreswan.Auto) (requests [][]byte) {
+	for _, request := range must(b.tape.Config(context.Background(), section(auto), "--autoall")) {
+		if must(b.Protocol.Parse(request)).Name != "" {
+			requests = append(requests, b.renamed(request, name))
+		}
+	}
+	return requests
+}
+
+func (b *Build) renamed(request []byte, name string) []byte {
+	return b.Protocol.Renamed(must(b.Protocol.Parse(request)), name)
 }
 
 // WithText appends a string to a request. It must have no zero byte.
@@ -87,55 +95,6 @@ func WithText(request, text []byte) []byte { return slices.Concat(request, text,
 
 // LastText is the last string of a request.
 func LastText(request []byte) []byte {
-	texts := bytes.Split(request[atStrings:len(request)-1], []byte{0})
-	return texts[len(texts)-1]
-}
-
-// Main must begin TestMain. It doesn't return if the test binary has been called as whack or addconn.
-func Main() {
-	args := libreswan.Args(os.Args[1:])
-	var request []byte
-	switch filepath.Base(os.Args[0]) {
-	case "whack":
-		request = Encode(args...)
-	case "addconn":
-		request = FromAddconn(args[len(args)-1])
-	default:
-		return
-	}
-	conn, err := net.Dial("unixpacket", args.Value(libreswan.OptCtlSocket, ""))
-	if err != nil || request == nil {
-		syscall.Exit(whack.CodeClientProblem)
-	}
-	_, _ = conn.Write(request)
-	_, _ = conn.Read(make([]byte, 1))
-	syscall.Exit(0)
-}
-
-var calibrated = sync.OnceValues(func() (*whack.Protocol, error) {
-	dir, err := os.MkdirTemp("", "whacktest")
-	if err != nil {
-		return nil, err
-	}
-	defer os.RemoveAll(dir)
-	install := libreswan.Install{Whack: dir + "/whack", Addconn: dir + "/addconn"}
-	if install.Reaper, err = proc.NewReaper(); err != nil {
-		return nil, err
-	}
-	for _, link := range []string{install.Whack, install.Addconn} {
-		if err := os.Symlink("/proc/self/exe", link); err != nil {
-			return nil, err
-		}
-	}
-	return whack.Calibrate(context.Background(), install, dir+"/tape")
-})
-
-// Protocol is the stand-in's, by real calibration.
-func Protocol(t testing.TB) *whack.Protocol {
-	t.Helper()
-	p, err := calibrated()
-	if err != nil {
-		t.Fatal(err)
-	}
-	return p
+	request = request[:len(request)-1]
+	return request[bytes.LastIndexByte(request, 0)+1:]
 }

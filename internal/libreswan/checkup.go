@@ -1,0 +1,42 @@
+package libreswan
+
+import (
+	"context"
+	"errors"
+	"fmt"
+
+	"pluto-supervisor/internal/proc"
+)
+
+// A Checkup is what the installed programs make of the config. A start, a restart and the doctor all go by it, so they agree.
+type Checkup struct {
+	// Refusal is Libreswan's own verdict that the config is broken, with its message. Nothing else here keeps pluto from starting.
+	Refusal error
+	Setup   Setup
+	// Autos is nil if they could not be listed.
+	Autos map[string]Auto
+	// Shortfall has the questions that Libreswan failed to answer, each with what that costs.
+	Shortfall error
+}
+
+// Check has Libreswan read the config.
+func (in Install) Check(ctx context.Context, args Args) Checkup {
+	c := Checkup{Setup: ParseSetup(args, "")}
+	fallShort := func(cost string, err error) {
+		if err != nil {
+			c.Shortfall = errors.Join(c.Shortfall, fmt.Errorf("%s: %w", cost, err))
+		}
+	}
+	_, err := in.Reaper.Run(ctx, in.Addconn, "--config", c.Setup.Config, "--checkconfig")
+	// An addconn that crashes, or can't be run, has said nothing about the config.
+	if failure, ran := errors.AsType[*proc.Failure](err); ran && failure.Exit.Signal == 0 {
+		c.Refusal = err
+		return c
+	}
+	fallShort("the config is unchecked", err)
+	c.Setup, err = in.ReadSetup(ctx, args)
+	fallShort(`the secrets, the NSS database and the log are looked for in their default places, because addconn can't print "config setup"`, err)
+	c.Autos, err = in.Autos(ctx, c.Setup.Config)
+	fallShort("what auto= asks for is not looked after, because addconn can't list the config's connections", err)
+	return c
+}
