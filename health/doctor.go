@@ -97,7 +97,7 @@ func (d *Doctor) libreswan(ctx context.Context) (release libreswan.Release, setu
 		return release, setup
 	}
 	defer os.RemoveAll(scratch)
-	d.calibration(ctx, install, scratch+"/tape")
+	d.calibration(ctx, install, scratch+"/tape.ctl")
 	checkup := install.Check(ctx, d.PlutoArgs)
 	if !d.note("config", "Libreswan accepts it", Fail, checkup.Refusal, "correct the file") {
 		return release, setup
@@ -107,7 +107,7 @@ func (d *Doctor) libreswan(ctx context.Context) (release libreswan.Release, setu
 		d.note("config", "", Warn, checkup.Shortfall, "install addconn and pluto from one package")
 	}
 	// Without a database the selftest fails, and a start would make one first.
-	if setup.HasNSS() {
+	if setup.HasNSS() && !install.Openswan {
 		d.note("pluto", "it passes its selftest with these arguments", Fail, install.Selftest(ctx, d.PlutoArgs, scratch+"/selftest"), "mend what pluto names")
 	}
 	if release.Version.Quirks().Wedges {

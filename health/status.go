@@ -163,12 +163,13 @@ const (
 	ProblemResources    ProblemCode = "resources"
 	ProblemReplay       ProblemCode = "replay"
 	ProblemRunDirectory ProblemCode = "run_directory"
+	ProblemListing      ProblemCode = "listing"
 )
 
 // ProblemCodes lists them.
 var ProblemCodes = []ProblemCode{
 	ProblemCalibration, ProblemPreserve, ProblemRestore, ProblemPreflight, ProblemKernel, ProblemDamaged, ProblemUnwritable, ProblemUpgrade,
-	ProblemCapabilities, ProblemCrashLoop, ProblemAddress, ProblemResources, ProblemReplay, ProblemRunDirectory,
+	ProblemCapabilities, ProblemCrashLoop, ProblemAddress, ProblemResources, ProblemReplay, ProblemRunDirectory, ProblemListing,
 }
 
 // A Recovery is one replacement of pluto. The seconds count from its time, and are absent until they are known.

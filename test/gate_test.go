@@ -445,7 +445,7 @@ func TestOddNamesStayText(t *testing.T) {
 func (g *gateway) spoilCalibration() []string {
 	g.t.Helper()
 	flags := g.wrapPluto(":")
-	g.Write("/opt/whack", "#!/bin/sh\ncase \"$*\" in *tape.ctl*) exit 33 ;; esac\nexec "+whackPath+` "$@"`+"\n")
+	g.Write("/opt/whack", "#!/bin/sh\ncase \"$*\" in *tape.ctl*--unroute*) exit 33 ;; esac\nexec "+whackPath+` "$@"`+"\n")
 	return flags
 }
 

@@ -175,7 +175,7 @@ func describePolicies(k lab.Kernel) (lines []string) {
 		m := outboundPattern.FindStringSubmatch(policy)
 		switch {
 		case m == nil, m[3] == "4294967294" && fates[m[1]] != "":
-		case m[2] != "" || strings.Contains(policy, "reqid 0 "):
+		case m[2] != "" || strings.Contains(policy, "tmpl src 0.0.0.0 "):
 			fates[m[1]] = "closed"
 		case strings.Contains(policy, "tmpl"):
 			fates[m[1]] = "tunnel"

@@ -46,6 +46,12 @@ type plutoFlags struct {
 
 func (f plutoFlags) dir() (rundir.Dir, error) {
 	theirs := libreswan.Args(f.PlutoArgs).Value(libreswan.OptRundir, "")
+	if base := libreswan.Args(f.PlutoArgs).Value(libreswan.OptCtlBase, ""); base != "" {
+		if filepath.Base(base) != "pluto" {
+			return "", usageError{fmt.Errorf("--ctlbase is %s, but the gate is always named pluto.ctl: end the path in /pluto", base)}
+		}
+		theirs = filepath.Dir(base)
+	}
 	if f.Rundir != "" && theirs != "" && filepath.Clean(f.Rundir) != filepath.Clean(theirs) {
 		return "", usageError{fmt.Errorf("--rundir is %s for the supervisor and %s for pluto: give only one", f.Rundir, theirs)}
 	}

@@ -96,8 +96,7 @@ func (a Args) Renamed() Args {
 	return renamed
 }
 
-// ForChild returns pluto's arguments with ours behind them, where they win: it stays in front, uses
-// the private run directory, and logs to us unless it was told to log to a file.
+// ForChild is Install.PlutoArgs for Libreswan.
 func (a Args) ForChild(private string, setup Setup) Args {
 	args := append(a.Without(OptRundir), "--rundir", private, "--nofork")
 	if setup.LogFile == "" {

@@ -22,6 +22,9 @@ type Checkup struct {
 // Check has Libreswan read the config.
 func (in Install) Check(ctx context.Context, args Args) Checkup {
 	c := Checkup{Setup: ParseSetup(args, "")}
+	if in.Openswan && !args.Has(OptConfig) {
+		return c
+	}
 	fallShort := func(cost string, err error) {
 		if err != nil {
 			c.Shortfall = errors.Join(c.Shortfall, fmt.Errorf("%s: %w", cost, err))
@@ -34,6 +37,9 @@ func (in Install) Check(ctx context.Context, args Args) Checkup {
 		return c
 	}
 	fallShort("the config is unchecked", err)
+	if in.Openswan { // whose pluto has its arguments and nothing else
+		return c
+	}
 	c.Setup, err = in.ReadSetup(ctx, args)
 	fallShort(`the secrets, the NSS database and the log are looked for in their default places, because addconn can't print "config setup"`, err)
 	c.Autos, err = in.Autos(ctx, c.Setup.Config)

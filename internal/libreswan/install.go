@@ -17,6 +17,8 @@ import (
 type Install struct {
 	Pluto, Whack, Addconn string
 	Reaper                *proc.Reaper
+	// Openswan is set if they are that project's instead.
+	Openswan bool
 }
 
 // Locate finds the programs in execDir, or if that is empty, where packages put them.
@@ -30,7 +32,7 @@ func Locate(reaper *proc.Reaper, execDir string) (Install, error) {
 		for _, name := range []string{"pluto", "pluto.distrib"} {
 			path := filepath.Join(dir, name)
 			if _, err := os.Stat(path); err == nil && !proc.SameFile(path, "/proc/self/exe") {
-				return Install{path, filepath.Join(dir, "whack"), filepath.Join(dir, "addconn"), reaper}, nil
+				return Install{path, filepath.Join(dir, "whack"), filepath.Join(dir, "addconn"), reaper, isOpenswan(dir)}, nil
 			}
 		}
 	}
@@ -46,7 +48,7 @@ func (in Install) Paths() []string { return []string{in.Pluto, in.Whack, in.Addc
 // A Version is Libreswan's, such as "4.10".
 type Version string
 
-var versionPattern = regexp.MustCompile(`Libreswan v?(\S+)`)
+var versionPattern = regexp.MustCompile(`(Libreswan|Openswan) v?(\S+)`)
 
 // A Release is what the installed pluto says of itself.
 type Release struct {
@@ -63,7 +65,10 @@ func (in Install) Release(ctx context.Context) (Release, error) {
 	}
 	release := Release{Version: "unknown", Audits: strings.Contains(out, "LINUX_AUDIT")}
 	if match := versionPattern.FindStringSubmatch(out); match != nil {
-		release.Version = Version(match[1])
+		release.Version = Version(match[2])
+		if match[1] == "Openswan" {
+			release.Version += " (Openswan)"
+		}
 	}
 	return release, nil
 }

@@ -26,7 +26,7 @@ func (s Setup) HasNSS() bool {
 
 // EnsureNSS creates the NSS database if there is no trace of one. One that exists is never touched: it may hold the only copy of a key.
 func (in Install) EnsureNSS(ctx context.Context, setup Setup) error {
-	if setup.HasNSS() {
+	if setup.HasNSS() || in.Openswan {
 		return nil
 	}
 	dir := setup.nssPath()
@@ -74,6 +74,9 @@ func (in Install) StopNFLog(ctx context.Context, setup Setup) error {
 
 // Selftest shows whether the installed pluto can start. It exits before it touches the kernel, and scratch is its run directory.
 func (in Install) Selftest(ctx context.Context, args Args, scratch string) error {
+	if in.Openswan { // which has no such option
+		return nil
+	}
 	args = append(args.Without(OptRundir, optLogFile), "--rundir", scratch, "--nofork", "--stderrlog", "--logfile", "/dev/stderr", "--selftest")
 	_, err := in.Reaper.Run(ctx, in.Pluto, args...)
 	if failure, ok := errors.AsType[*proc.Failure](err); ok {

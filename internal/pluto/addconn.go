@@ -6,6 +6,7 @@ import (
 	"strings"
 	"time"
 
+	"pluto-supervisor/internal/libreswan"
 	"pluto-supervisor/internal/proc"
 	"pluto-supervisor/internal/wait"
 	"pluto-supervisor/internal/whack"
@@ -15,11 +16,25 @@ import (
 // This file waits for the addconn that pluto forks to load its config file.
 
 func (p *process) AwaitConfig(ctx context.Context, progress func()) (map[string]whack.Request, error) {
+	if p.config.Install.Openswan {
+		return nil, p.loadOpenswan(ctx, progress)
+	}
 	err := p.awaitAddconn(ctx, progress)
 	p.link.show()
 	p.held.closeTap()
 	p.pinSocket()
 	return p.held.all(), err
+}
+
+// loadOpenswan is for a pluto that forks no addconn. It gets a config only if one was named, since by itself it would load none.
+func (p *process) loadOpenswan(ctx context.Context, progress func()) error {
+	if !p.config.Args.Has(libreswan.OptConfig) {
+		return nil
+	}
+	if err := p.config.Install.LoadOpenswan(ctx, p.setup.Config, p.client.Socket, progress); err != nil {
+		p.config.Log.Warn("pluto has not taken all of its config", "error", err)
+	}
+	return ctx.Err()
 }
 
 func (p *process) awaitAddconn(ctx context.Context, progress func()) error {

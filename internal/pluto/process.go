@@ -80,7 +80,7 @@ func (p *process) spawn(listener LogListener) error {
 	defer writer.Close()
 	install := p.config.Install
 	spec := proc.Spec{
-		Path: install.Pluto, Args: append([]string{install.Pluto}, p.config.Args.ForChild(p.config.Dir.Private(), p.setup)...),
+		Path: install.Pluto, Args: append([]string{install.Pluto}, install.PlutoArgs(p.config.Args, p.config.Dir.Private(), p.setup)...),
 		Env: proc.Environ(), Files: []*os.File{writer, writer},
 	}
 	var flushes *veto.Listener
@@ -105,7 +105,8 @@ func (p *process) spawn(listener LogListener) error {
 	if !p.setup.DumpsCore {
 		p.child.ForbidCore()
 	}
-	p.log = followLog(reader, p.config.Log.Named("pluto"), func(line string) { passOn(line, listener) })
+	var roles whack.Roles
+	p.log = followLog(reader, p.config.Log.Named("pluto"), func(line string) { passOn(roles.Complete(line), listener) })
 	if err := p.config.Lock.NoteChild(p.child.Pid); err != nil {
 		p.config.Log.Debug("can't record pluto's identity", "error", err)
 	}

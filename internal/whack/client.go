@@ -165,7 +165,7 @@ func (c *Client) DoAll(ctx context.Context, requests []Request, answered func(i 
 
 // Whack implements Pluto.
 func (c *Client) Whack(ctx context.Context, args ...string) (string, error) {
-	return c.Install.Reaper.Run(ctx, c.Install.Whack, append([]string{"--ctlsocket", c.path()}, args...)...)
+	return c.Install.Reaper.Run(ctx, c.Install.Whack, append(c.Install.SocketArgs(c.path()), args...)...)
 }
 
 func (c *Client) ask(ctx context.Context, op Op) (Reply, error) {

@@ -71,7 +71,12 @@ func (f Forking) List(ctx context.Context, op Op) (Listing, error) {
 
 // Probe implements Pluto.
 func (f Forking) Probe(ctx context.Context) error {
-	return checkProbe(f.Submit(ctx, Request{Ops: BriefStatus}))
+	reply, err := f.Submit(ctx, Request{Ops: BriefStatus})
+	// Openswan counts no SAs. Every status of its has the options for debugging.
+	if err == nil && f.Relay.Protocol.Lacks(BriefStatus) && strings.Contains(string(reply), "000 debug") {
+		return nil
+	}
+	return checkProbe(reply, err)
 }
 
 // Lives implements Pluto.

@@ -23,6 +23,8 @@ type Listing struct {
 	// BareShunts are there for ShuntLifetime each. Only the reply to Status has them.
 	BareShunts    []BareShunt
 	ShuntLifetime time.Duration
+	// Unread has the lines about a connection or a state that we could not make out.
+	Unread []string
 }
 
 // A Connection is a loaded connection, or an instance of a template.
@@ -99,7 +101,7 @@ func (s State) in(phases ...string) bool {
 // Pluto doesn't escape names, so the patterns take the last quote that fits.
 var (
 	connectionPattern = regexp.MustCompile(`(?s)^("(.*)"(\[\d+\][^"]*?)?:) (\S.*)$`)
-	statePattern      = regexp.MustCompile(`(?s)^#(\d+): "(.*)"(?:\[\d+\](?: \S+?)??)?(?::\d+\S*)? ([A-Za-z].*)$`)
+	statePattern      = regexp.MustCompile(`(?s)^#(\d+): "(.*)"(?:(?:\[\d+\])+(?: \S+?)??)?(?::\d+\S*)? ([A-Za-z].*)$`)
 	pendingPattern    = regexp.MustCompile(`(?s)^#(\d+): pending .*? for "(.*)"`)
 	parentPattern     = regexp.MustCompile(`(?:IKE SA |ISAKMP SA |isakmp)#(\d+)`)
 	interfacePattern  = regexp.MustCompile(`^interface (\S+) (?:[A-Z]+ )?\[?([0-9a-f:.]+?)\]?:(?:[A-Z]+/)?\d+(?: |$)`)
@@ -108,7 +110,7 @@ var (
 	protocols         = map[string]uint8{"esp": unix.IPPROTO_ESP, "ah": unix.IPPROTO_AH, "comp": unix.IPPROTO_COMP}
 )
 
-// ParseListing reads the reply to Status or ShowStates. It skips what it doesn't know, and keeps none of the reply alive.
+// ParseListing reads the reply to Status or ShowStates. It skips what is not about connections, and keeps none of the reply alive.
 func ParseListing(reply Reply) Listing {
 	var l Listing
 	prefix := ""
@@ -121,13 +123,17 @@ func ParseListing(reply Reply) Listing {
 			l.addState(line)
 		} else if m := connectionPattern.FindStringSubmatch(line); m != nil && strings.Contains(m[4], "...") {
 			c := Connection{Name: strings.Clone(m[2]), Instance: m[3] != ""}
-			c.parseTopology(m[4])
+			if !c.parseTopology(m[4]) {
+				l.Unread = append(l.Unread, strings.Clone(line))
+			}
 			if prefix == m[1]+"  " {
 				// Libreswan 5 gives a connection one such line for each pair of its subnets.
 				l.Connections[len(l.Connections)-1].addSubnets(c)
 				continue
 			}
 			l.Connections, prefix = append(l.Connections, c), m[1]+"  "
+		} else if strings.HasPrefix(line, `"`) {
+			l.Unread = append(l.Unread, strings.Clone(line))
 		} else {
 			l.addShuntLine(line)
 		}
@@ -210,6 +216,7 @@ func (l *Listing) addState(line string) {
 	}
 	m := statePattern.FindStringSubmatch(line)
 	if m == nil {
+		l.Unread = append(l.Unread, line)
 		return
 	}
 	serial, _ := strconv.Atoi(m[1])

@@ -45,6 +45,11 @@ var connectionLines = map[string]Connection{
 	},
 	`000 "late": %any...192.0.2.2<peer.lab>[@b]; unrouted; eroute owner: #0
 000 "late":     unoriented; my_ip=unset; their_ip=unset; my_updown=ipsec _updown;`: {Name: "late", Unoriented: true, Remote: end("192.0.2.2")},
+	`"label"[1][2] 192.0.2.2: 10.1.1.1-10.1.1.9/TCP/22===192.0.2.1...192.0.2.2===fd00::1-fd00::ff; routed-tunnel; my_ip=unset;`: {
+		Name: "label", Instance: true, Parsed: true, Routed: true, Tunnelled: true,
+		Local: end("192.0.2.1", subnet("10.1.1.0/28", 6, 22)), Remote: end("192.0.2.2", subnet("fd00::/120", 0, 0)),
+	},
+	`000 "virtual": 192.0.2.1...%virtual===vhost:?; unrouted; eroute owner: #0`: {Name: "virtual", Parsed: true, Local: end("192.0.2.1")},
 	`"multi": 10.1.9.0/24===192.0.2.1...192.0.2.2===10.2.9.0/24; routed-ondemand; my_ip=unset; their_ip=unset;
 "multi": 10.1.10.0/24===192.0.2.1...192.0.2.2===10.2.9.0/24; routed-ondemand; my_ip=unset; their_ip=unset;
 "multi":   conn_prio: 24,32,0; interface: ipsec0[16384]@eth0; metric: 0; mtu: unset; sa_prio:auto; sa_tfc:none;`: {
@@ -61,8 +66,22 @@ var connectionLines = map[string]Connection{
 
 func TestConnectionsInAListing(t *testing.T) {
 	for text, want := range connectionLines {
-		if diff := cmp.Diff([]Connection{want}, ParseListing(Reply(text)).Connections, addresses); diff != "" {
+		if diff := cmp.Diff(Listing{Connections: []Connection{want}}, ParseListing(Reply(text)), addresses); diff != "" {
 			t.Errorf("%s:\n%s", text, diff)
+		}
+	}
+}
+
+func TestWhatCannotBeReadIsNotPassedOver(t *testing.T) {
+	for _, line := range []string{
+		`"c": 10.1.0.0/24+10.3.0.0/24===192.0.2.1...192.0.2.2; unrouted;`,
+		`"c": 192.0.2.1...peer.example; unrouted;`,
+		`"c": 192.0.2.1 <=> 192.0.2.2; unrouted;`,
+		`#1: c:500 established IKE SA;`,
+	} {
+		l := ParseListing(Reply(line))
+		if len(l.Unread) != 1 || l.Unread[0] != line || len(l.Connections) > 0 && l.Connections[0].Parsed {
+			t.Errorf("%s gives %+v", line, l)
 		}
 	}
 }
@@ -81,8 +100,8 @@ func TestInterfacesInAListing(t *testing.T) {
 
 const stateLines = `000 #1: "c":500 STATE_V2_PARENT_I1 (sent IKE_SA_INIT request); RETRANSMIT in 0s; idle;
 000 #1: pending CHILD SA for "c"
-000 #4: "any"[1] 192.0.2.2:500 ESTABLISHED_CHILD_SA (established Child SA); REKEY in 28s; newest; eroute owner; IKE SA #3; idle;
-000 #4: "any"[1] 192.0.2.2 esp.1f@192.0.2.2 esp.c0ffee00@192.0.2.1 tun.0@192.0.2.2 tun.0@192.0.2.1 Traffic: ESPin=0B
+000 #4: "any"[1][1] 192.0.2.2:500 ESTABLISHED_CHILD_SA (established Child SA); REKEY in 28s; newest; eroute owner; IKE SA #3; idle;
+000 #4: "any"[1][1] 192.0.2.2 esp.1f@192.0.2.2 esp.c0ffee00@192.0.2.1 tun.0@192.0.2.2 tun.0@192.0.2.1 Traffic: ESPin=0B
 `
 
 func TestStatesInAListing(t *testing.T) {

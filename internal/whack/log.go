@@ -16,7 +16,7 @@ type Established struct {
 }
 
 var establishedPattern = regexp.MustCompile(
-	`^"(.*)"(?:\[\d+\] \S+)? #\d+: (initiator|responder) (established|rekeyed) Child SA[^{]*\{\S*?=>0x([0-9a-f]+) <0x([0-9a-f]+)`)
+	`^"(.*)"(?:(?:\[\d+\])+ \S+)? #\d+: (initiator|responder) (established|rekeyed) Child SA[^{]*\{\S*?=>0x([0-9a-f]+) <0x([0-9a-f]+)`)
 
 // ParseEstablished recognises that line of the log, which only IKEv2 has.
 func ParseEstablished(line string) (Established, bool) {

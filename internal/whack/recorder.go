@@ -36,7 +36,7 @@ func (r Recorder) Whack(ctx context.Context, args libreswan.Args) ([][]byte, err
 
 // Printed implements Clients.
 func (r Recorder) Printed(ctx context.Context, args ...string) (string, error) {
-	return r.Install.Reaper.Run(ctx, r.Install.Whack, append([]string{"--ctlsocket", r.Socket}, args...)...)
+	return r.Install.Reaper.Run(ctx, r.Install.Whack, append(r.Install.SocketArgs(r.Socket), args...)...)
 }
 
 // SocketType implements Clients.
@@ -83,7 +83,7 @@ func (r Recorder) record(ctx context.Context, program string, args []string) ([]
 			conn.Close()
 		}
 	}()
-	_, err = r.Install.Reaper.Run(ctx, program, append([]string{"--ctlsocket", r.Socket}, args...)...)
+	_, err = r.Install.Reaper.Run(ctx, program, append(r.Install.SocketArgs(r.Socket), args...)...)
 	listener.Close()
 	return <-recorded, err
 }

@@ -31,6 +31,7 @@ var (
 	// A host's name is in angle brackets behind it, and then its ID in square ones; an IPv6 host with a port is in square ones itself.
 	decorationPattern = regexp.MustCompile(`([0-9a-zA-Z\]]|<[^>]*>)\[(?:\\.|[^\]\\])*\]`)
 	hostNamePattern   = regexp.MustCompile(`<[^>]*>`)
+	rangePattern      = regexp.MustCompile(`^([0-9a-f:.]+)-([0-9a-f:.]+)(/.*)?$`)
 	subnetPattern     = regexp.MustCompile(`^([0-9a-f:.]+/\d+)(?:[:/]([^/]+)(?:/(\d+)(-\d+)?)?)?$`)
 	protocolNumbers   = map[string]uint8{
 		"ICMP": unix.IPPROTO_ICMP, "TCP": unix.IPPROTO_TCP, "UDP": unix.IPPROTO_UDP, "GRE": unix.IPPROTO_GRE, "SCTP": unix.IPPROTO_SCTP,
@@ -40,7 +41,8 @@ var (
 )
 
 // parseTopology reads "SUBNETS===HOST[ID]---NEXTHOP...NEXTHOP---HOST[ID]===SUBNETS; ROUTING; ...".
-func (c *Connection) parseTopology(text string) {
+// It reports false if a part of that is in a form that we don't know.
+func (c *Connection) parseTopology(text string) (read bool) {
 	text = decorationPattern.ReplaceAllString(text, "$1")
 	if strings.Contains(text, "<") {
 		text = hostNamePattern.ReplaceAllString(text, "")
@@ -59,34 +61,64 @@ func (c *Connection) parseTopology(text string) {
 	if _, host, found := strings.Cut(right, "---"); found {
 		right = host
 	}
-	c.Local, c.Remote = parseEnd(left, leftSubnets), parseEnd(right, rightSubnets)
-	c.Parsed = c.Local.Host.IsValid() && (c.Remote.Host.IsValid() || strings.HasPrefix(right, "%"))
+	var leftRead, rightRead bool
+	c.Local, leftRead = parseEnd(left, leftSubnets)
+	c.Remote, rightRead = parseEnd(right, rightSubnets)
+	read = leftRead && rightRead
+	c.Parsed = read && c.Local.Host.IsValid()
+	return read
 }
 
-func parseEnd(host, subnets string) End {
-	var e End
+func parseEnd(host, subnets string) (e End, read bool) {
 	if withPort, err := netip.ParseAddrPort(host); err == nil {
 		e.Host = withPort.Addr()
 	} else if addr, err := netip.ParseAddr(host); err == nil && !addr.IsUnspecified() {
 		e.Host = addr
 	}
-	for text := range strings.SplitSeq(strings.Trim(subnets, "{}"), ",") {
-		m := subnetPattern.FindStringSubmatch(text)
-		if m == nil {
+	// In place of an address that it doesn't have, pluto puts a word such as %any.
+	read = e.Host.IsValid() || strings.HasPrefix(host, "%")
+	for text := range strings.SplitSeq(subnets, ",") {
+		// A pool is in braces, and a subnet that the peer is yet to name ends in a question mark.
+		rangeOfPool := strings.Contains(subnets, "{") && rangePattern.MatchString(strings.Trim(text, "{}"))
+		if text == "" || rangeOfPool || strings.HasSuffix(strings.Trim(text, "{}"), "?") {
 			continue
 		}
-		prefix, err := netip.ParsePrefix(m[1])
-		if err != nil {
-			continue
+		subnet, ok := parseSubnet(strings.Trim(text, "{}"))
+		if ok {
+			e.Subnets = append(e.Subnets, subnet)
 		}
-		subnet := Subnet{Prefix: prefix}
-		subnet.Proto, subnet.RareProto = parseProtocol(m[2])
-		if port, err := strconv.ParseUint(m[3], 10, 16); err == nil && m[4] == "" {
-			subnet.Port = uint16(port)
-		}
-		e.Subnets = append(e.Subnets, subnet)
+		read = read && ok
 	}
-	return e
+	return e, read
+}
+
+func parseSubnet(text string) (Subnet, bool) {
+	if m := rangePattern.FindStringSubmatch(text); m != nil {
+		text = smallestPrefixAround(m[1], m[2]).String() + m[3]
+	}
+	m := subnetPattern.FindStringSubmatch(text)
+	if m == nil {
+		return Subnet{}, false
+	}
+	prefix, err := netip.ParsePrefix(m[1])
+	subnet := Subnet{Prefix: prefix}
+	subnet.Proto, subnet.RareProto = parseProtocol(m[2])
+	if port, err := strconv.ParseUint(m[3], 10, 16); err == nil && m[4] == "" {
+		subnet.Port = uint16(port)
+	}
+	return subnet, err == nil
+}
+
+// smallestPrefixAround stands for a range of addresses, since a policy's selector can only be a prefix. It is invalid if they are no range.
+func smallestPrefixAround(first, last string) netip.Prefix {
+	from, _ := netip.ParseAddr(first)
+	to, _ := netip.ParseAddr(last)
+	for bits := from.BitLen(); bits >= 0; bits-- {
+		if prefix, _ := from.Prefix(bits); prefix.Contains(to) {
+			return prefix
+		}
+	}
+	return netip.Prefix{}
 }
 
 func parseProtocol(text string) (number uint8, rare bool) {

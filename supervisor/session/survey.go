@@ -3,6 +3,7 @@ package session
 import (
 	"context"
 	"errors"
+	"fmt"
 	"maps"
 	"slices"
 	"time"
@@ -90,11 +91,19 @@ func (s *Session) listAll(ctx context.Context) (whack.Listing, error) {
 	if err != nil {
 		return whack.Listing{}, err
 	}
+	s.config.Report.Problem(health.ProblemListing, unreadProblem(listing.Unread))
 	s.facts.Roster = state.RosterOf(listing)
 	s.facts.Host.NotePluto(listing.Interfaces)
 	s.config.Store.Ledger.Enrol(s.facts.Roster, s.autos())
 	s.facts.RosterSerial = s.config.Store.Ledger.Serial()
 	return listing, nil
+}
+
+func unreadProblem(lines []string) error {
+	if len(lines) == 0 {
+		return nil
+	}
+	return fmt.Errorf("%d lines of pluto's status can't be read, so their connections may not be looked after: report the first, %.300q", len(lines), lines[0])
 }
 
 // lookAtHost brings the facts about the host up to date.
