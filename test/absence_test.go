@@ -174,7 +174,7 @@ func TestSupervisorKilledAtEveryStageOfARecovery(t *testing.T) {
 		flows := []*lab.Flow{p.connect(cable{}), p.connect(cable{subnet: 1})}
 		before := p.a.settled()
 		p.a.daemon.Stop(syscall.SIGKILL)
-		for _, stage := range []string{"supervising pluto", "Starting Pluto", "added IKEv2", "pluto is ready", "sent IKE_SA_INIT", "established Child SA"} {
+		for _, stage := range []string{"supervising pluto", "Starting Pluto", `": added `, "pluto is ready", "sent IKE_SA_INIT", "established Child SA"} {
 			p.a.launch()
 			p.a.awaitLog(p.a.daemon, stage)
 			p.a.daemon.Stop(syscall.SIGKILL)
@@ -201,7 +201,7 @@ func TestNoAcknowledgedDefinitionIsLost(t *testing.T) {
 			` --name c$i --psk --encrypt --host 192.0.2.1 --to --host 198.18.$((i/250)).$((i%250+1)) >/dev/null 2>&1 && echo "c$i" || sleep 0.3; done`)
 		for range 3 {
 			g.awaitStatus("more connections", func(health.Status) bool {
-				return strings.Count(g.daemon.Output(), "added IKEv2") > len(strings.Fields(adder.Output()))/2+5
+				return strings.Count(g.daemon.Output(), `": added `) > len(strings.Fields(adder.Output()))/2+5
 			})
 			g.daemon.Stop(syscall.SIGKILL)
 			g.Write(ledger, g.Read(ledger)+`0badc0de {"put":[{"name":"cut sh`)

@@ -115,7 +115,7 @@ func TestDeclaringAReplayedConnectionAgain(t *testing.T) {
 		p.a.crash()
 		spis := p.a.settled().SPIs()
 
-		wantText(t, p.a.whack(cable{}.args(p.a, p.b)...), "added IKEv2 connection")
+		wantText(t, p.a.whack(cable{}.args(p.a, p.b)...), `": added `)
 		wantFailure(t, p.a.tryWhack(cable{}.args(p.a, p.b)...), "attempt to redefine")
 		if now := p.a.Kernel().SPIs(); len(now) == 0 || slices.ContainsFunc(now, func(spi string) bool { return !slices.Contains(spis, spi) }) {
 			t.Errorf("the same definition disturbed the tunnel: SAs %v, before %v", now, spis)
@@ -254,7 +254,7 @@ func (g *gateway) manyConnections(prefix string, n int, more ...string) {
 func (g *gateway) dialGate() (conn *net.UnixConn) {
 	g.t.Helper()
 	lab.Must(g.t, g.Do(func() (err error) {
-		conn, err = net.DialUnix("unix", nil, &net.UnixAddr{Name: g.Path(gatePath)})
+		conn, err = net.DialUnix(g.socketType(), nil, &net.UnixAddr{Name: g.Path(gatePath)})
 		return err
 	}))
 	g.t.Cleanup(func() { conn.Close() })
@@ -265,7 +265,7 @@ func (g *gateway) dialGate() (conn *net.UnixConn) {
 // record returns the bytes that whack sends for args.
 func (g *gateway) record(args ...string) []byte {
 	g.t.Helper()
-	listener, err := net.Listen("unix", g.Path("/run/tape"))
+	listener, err := net.Listen(g.socketType(), g.Path("/run/tape"))
 	lab.Must(g.t, err)
 	defer listener.Close()
 	g.Start(append([]string{whackPath, "--ctlsocket", "/run/tape"}, args...)...)

@@ -301,7 +301,7 @@ func TestAlertRules(t *testing.T) {
 	withoutESP(t)
 	t.Parallel()
 	// Only this system has promtool.
-	alone(t, lab.V5).Shell("cd " + lab.Files + "/packaging/prometheus; promtool test rules alerts_test.yml")
+	alone(t, lab.Debian5).Shell("cd " + lab.Files + "/packaging/prometheus; promtool test rules alerts_test.yml")
 }
 
 func TestDoctor(t *testing.T) {

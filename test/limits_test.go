@@ -77,7 +77,7 @@ func keyCommand(id string, seed int, more string) string {
 // publicKeys lists each key that pluto has, with its identity.
 func (g *gateway) publicKeys() (keys []string) {
 	g.t.Helper()
-	for _, match := range regexp.MustCompile(`(?s)Key (\S+).*?ID_FQDN '(\S+)'`).FindAllStringSubmatch(g.whack("--listpubkeys"), -1) {
+	for _, match := range regexp.MustCompile(`(?s)Key (\S+).*?FQDN '(\S+)'`).FindAllStringSubmatch(g.whack("--listpubkeys"), -1) {
 		keys = append(keys, match[2]+" "+match[1])
 	}
 	slices.Sort(keys)

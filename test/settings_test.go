@@ -32,10 +32,17 @@ func (g *gateway) settings() string {
 // keyArgs are whack's for a public key.
 var keyArgs = strings.TrimSpace(strings.TrimPrefix(keyCommand("@settings", 1, ""), whackPath))
 
+// whackEach sends each command as one request. Since 5.3 a request does one thing, so there each part between plus signs gets its own.
 func (g *gateway) whackEach(commands ...string) {
 	g.t.Helper()
 	for _, command := range commands {
-		g.whack(strings.Fields(command)...)
+		parts := strings.Split(command, " + ")
+		if !g.hasAtLeast(5, 3) {
+			parts = []string{strings.Join(parts, " ")}
+		}
+		for _, part := range parts {
+			g.whack(strings.Fields(part)...)
+		}
 	}
 }
 
@@ -68,19 +75,19 @@ func TestEverySettingOutlastsPluto(t *testing.T) {
 	for name, c := range map[string]struct{ setup, commands, want []string }{
 		"each": {
 			commands: []string{
-				"--ddos-busy", "--ike-socket-bufsize 1048576", toggle, "--global-redirect-to 192.0.2.7,192.0.2.8", "--global-redirect auto",
+				"--ddos-busy", "--ike-socket-bufsize 49152", toggle, "--global-redirect-to 192.0.2.7,192.0.2.8", "--global-redirect auto",
 				"--debug cpu-usage", "--impair revival", "--impair ke-payload:omit", "--impair ike-initiator-spi:7",
 			},
 			want: []string{
-				"ddos-mode=busy", "ikebuf=1048576", "msg_errqueue=no", "global-redirect=auto", "global-redirect-to=192.0.2.7,192.0.2.8",
+				"ddos-mode=busy", "ikebuf=49152", "msg_errqueue=no", "global-redirect=auto", "global-redirect-to=192.0.2.7,192.0.2.8",
 				"cpu-usage", "revival", "ke-payload", "ike-initiator-spi",
 			},
 		},
 		"together": {
 			commands: []string{
-				keyArgs + " --ddos-unlimited --global-redirect yes --global-redirect-to 192.0.2.7 --impair revival --impair bust-mi2 " + toggle,
-				"--name c --psk --encrypt --host 192.0.2.1 --to --host 192.0.2.9 --global-redirect-to 192.0.2.55 " + toggle,
-				"--debug cpu-usage --global-redirect-to 192.168.100.1 --no-impair bust-mi2 " + toggle,
+				keyArgs + " + --ddos-unlimited + --global-redirect yes --global-redirect-to 192.0.2.7 + --impair revival --impair bust-mi2 + " + toggle,
+				"--name c --psk --encrypt --host 192.0.2.1 --to --host 192.0.2.9 + --global-redirect-to 192.0.2.55 + " + toggle,
+				"--debug cpu-usage + --global-redirect-to 192.168.100.1 + --no-impair bust-mi2 + " + toggle,
 			},
 			want: []string{"ddos-mode=unlimited", "msg_errqueue=no", "global-redirect=yes", "global-redirect-to=192.168.100.1", "revival", "cpu-usage"},
 		},
@@ -131,7 +138,7 @@ func TestRepeatedSettingsDoNotPileUp(t *testing.T) {
 		g.supervise()
 		for i := range 4 {
 			g.whackEach(
-				fmt.Sprint("--ddos-busy --ike-socket-errqueue-toggle --ike-socket-bufsize ", 70000+i),
+				fmt.Sprint("--ddos-busy + --ike-socket-errqueue-toggle --ike-socket-bufsize ", 60000+i),
 				fmt.Sprint("--global-redirect yes --global-redirect-to 192.0.2.", 10+i),
 				fmt.Sprint("--impair ike-initiator-spi:", 1+i),
 			)
@@ -163,7 +170,7 @@ func TestOneOffActionsAreNotReplayed(t *testing.T) {
 
 		// Pluto logs that it has no such state each time that it is asked to act on one.
 		const missing = "#777"
-		g.whackEach("--debug cpu-usage --impair revival --impair send-keepalive:777", keyArgs+" --impair send-keepalive:777")
+		g.whackEach("--debug cpu-usage + --impair revival --impair send-keepalive:777", keyArgs+" + --impair send-keepalive:777")
 		g.awaitLog(g.daemon, missing)
 		g.storedSettings()
 		wantText(t, g.settings(), "cpu-usage", "revival")
@@ -211,7 +218,7 @@ func TestABlockOfMessagesOutlastsPluto(t *testing.T) {
 func TestADestinationThatCannotBeReadIsNamed(t *testing.T) {
 	withoutESP(t)
 	t.Parallel()
-	g := alone(t, lab.V5)
+	g := alone(t, lab.Debian5)
 	g.supervise()
 	g.whackEach("--name c --psk --encrypt --host 192.0.2.1 --to --host 192.0.2.9 --id @the-other --global-redirect-to 192.0.2.55")
 	g.crash()
@@ -219,6 +226,7 @@ func TestADestinationThatCannotBeReadIsNamed(t *testing.T) {
 	wantNoText(t, g.settings(), "the-other")
 }
 
+// On 5.3 and later these settings would be named as lost, since their whack takes no command that has several.
 func TestSettingsOutlastAnUpgrade(t *testing.T) {
 	withoutESP(t)
 	t.Parallel()
@@ -228,7 +236,7 @@ func TestSettingsOutlastAnUpgrade(t *testing.T) {
 		"--ddos-busy --ike-socket-bufsize 70000 --ike-socket-errqueue-toggle --impair revival --impair bust-mi2 --debug cpu-usage",
 		"--global-redirect-to 192.0.2.7 --global-redirect yes", "--ddos-unlimited", "--no-impair bust-mi2",
 	)
-	g.Upgrade(lab.V5)
+	g.Upgrade(lab.Debian5)
 	g.Run("pluto-supervisor", "restart")
 	now := g.settings()
 	wantText(t, now, "ddos-mode=unlimited", "ikebuf=70000", "msg_errqueue=no", "global-redirect=yes", "global-redirect-to=192.0.2.7", "revival", "cpu-usage")

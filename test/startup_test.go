@@ -111,7 +111,7 @@ func TestPreflightAndPlutosArguments(t *testing.T) {
 				Message string `json:"@message"`
 			}
 			lab.Must(t, json.Unmarshal([]byte(line), &entry))
-			heardPluto = heardPluto || entry.Module == "pluto" && entry.Message == `"mine": added IKEv2 connection`
+			heardPluto = heardPluto || entry.Module == "pluto" && strings.HasPrefix(entry.Message, `"mine": added `)
 		}
 		if !heardPluto {
 			t.Error("pluto's log did not reach ours")

@@ -122,7 +122,7 @@ func TestAPlutoThatWaitsForEverIsReplaced(t *testing.T) {
 	onVersion(t, lab.V4, func(t *testing.T, v lab.System) {
 		g := alone(t, v)
 		g.supervise("--probe-timeout", "3s")
-		silent, err := net.Dial("unix", g.api().Dir.PlutoSocket())
+		silent, err := net.Dial(g.socketType(), g.api().Dir.PlutoSocket())
 		lab.Must(t, err)
 		defer silent.Close()
 		r := lastRecovery(t, g.awaitStatus("a restart", func(s health.Status) bool { return s.Restarts == 1 }))

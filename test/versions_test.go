@@ -14,11 +14,23 @@ import (
 
 // These scenarios are about what differs between builds of Libreswan. LAB_LIBRESWAN adds builds to them.
 
+func (g *gateway) hasAtLeast(major, minor int) bool {
+	return libreswan.Version(g.System.Name).AtLeast(major, minor)
+}
+
+// socketType is that of pluto's control socket, and so of the gate.
+func (g *gateway) socketType() string {
+	if g.hasAtLeast(5, 4) {
+		return "unixpacket"
+	}
+	return "unix"
+}
+
 // ipsec runs one of that command's verbs for connections, in the version's spelling.
 func (g *gateway) ipsec(verb string, args ...string) {
 	g.t.Helper()
 	command := []string{"ipsec", verb}
-	if !libreswan.Version(g.System.Name).AtLeast(5, 0) {
+	if !g.hasAtLeast(5, 0) {
 		command = []string{"ipsec", "auto", "--" + verb}
 	}
 	g.Run(append(command, args...)...)

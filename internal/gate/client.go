@@ -148,6 +148,21 @@ func (c *socketClient) succeed() {
 func (c *socketClient) fail(why error) {
 	c.Hurry()
 	_, _ = io.WriteString(c.conn, string(whack.Line(whack.CodeClientProblem, "pluto-supervisor: "+why.Error())))
+	if c.conn.LocalAddr().Network() == "unixpacket" {
+		c.awaitReading()
+	}
+}
+
+// awaitReading gives the client a moment to read what we have sent. On a packet socket, a reset overtakes whatever is unread.
+func (c *socketClient) awaitReading() {
+	const patience, pause = 250 * time.Millisecond, time.Millisecond
+	for began := time.Now(); time.Since(began) < patience; time.Sleep(pause) {
+		unread := 0
+		_ = c.raw.Control(func(fd uintptr) { unread, _ = unix.IoctlGetInt(int(fd), unix.SIOCOUTQ) }) // a closed socket has nothing
+		if unread == 0 {
+			return
+		}
+	}
 }
 
 func (c *socketClient) HungUp() (gone bool) {

@@ -18,6 +18,9 @@ type Quirks struct {
 	DropsSiblings bool
 	// Wedges is set if an exchange can lose its timer and block its IKE SA for good, as in 4.6 to 4.15.
 	Wedges bool
+	// ResolvesHost is set if pluto, and not addconn, works out what left=%defaultroute stands for, as from 5.3 on.
+	// An add is then the same whatever the host's addresses are.
+	ResolvesHost bool
 	// RekeyOption is whack's option for rekeying a Child SA.
 	RekeyOption string
 }
@@ -25,7 +28,10 @@ type Quirks struct {
 // Quirks gives those of a version. One that can't be read counts as new.
 func (v Version) Quirks() Quirks {
 	if !v.before5() {
-		return Quirks{Flushes: true, BlocksOnAddconn: true, UnrouteTakesDown: true, IgnoresRouteInFlight: true, RekeyOption: "--rekey-child"}
+		return Quirks{
+			Flushes: true, BlocksOnAddconn: true, UnrouteTakesDown: true, IgnoresRouteInFlight: true,
+			ResolvesHost: v.AtLeast(5, 3), RekeyOption: "--rekey-child",
+		}
 	}
 	return Quirks{RefusesLeftoverLink: true, DropsSiblings: true, Wedges: v.AtLeast(4, 6), RekeyOption: "--rekey-ipsec"}
 }

@@ -133,6 +133,10 @@ func (p *Protocol) learnText(sample []byte) *textField {
 	}
 	// 4.x sends a NUL for a string that is not set. 5.x sends nothing, and has the length of one that is, with its NUL, in a slot.
 	none, hasSlot := bytes.CutSuffix(added.of(sample), []byte{0})
+	// Since 5.3 the text is empty, and so is one more NUL in front of those that end every request.
+	for len(none) == 0 && added.start > p.strings && sample[added.start-1] == 0 {
+		added.start--
+	}
 	f := &textField{
 		sample: sample, none: none, span: span{added.start, added.start + len(none)},
 		stringsBefore: bytes.Count(sample[p.strings:added.start], []byte{0}),

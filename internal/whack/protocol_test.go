@@ -95,7 +95,8 @@ func TestOurRequestsAreWhacksOwn(t *testing.T) {
 func TestEachSettingGetsARequestOfItsOwn(t *testing.T) {
 	eachBuild(t, func(t *testing.T, b *whacktest.Build) {
 		for command, option := range map[string]string{
-			"--ddos-auto": "ddos-mode", "--debug base": whack.OptionDebug, "--global-redirect yes": "global-redirect", "--global-redirect-to=": "global-redirect-to",
+			"--ddos-auto": "ddos-mode", "--debug base": whack.OptionDebug, "--global-redirect yes": "global-redirect",
+			"--global-redirect-to=": "global-redirect-to", "--global-redirect-to 192.0.2.7": "global-redirect-to",
 			"--ike-socket-bufsize 65535": "ike-socket-bufsize", "--ike-socket-errqueue-toggle": "ike-socket-errqueue-toggle",
 		} {
 			r := parse(t, b, b.Whack(command))

@@ -1,6 +1,7 @@
 package session
 
 import (
+	"bytes"
 	"cmp"
 	"context"
 	"errors"
@@ -99,10 +100,14 @@ func (s *Session) rereadConfig(ctx context.Context, actions []converge.Action) {
 
 // hasChanged reports whether pluto should get an add that addconn has just read.
 func (s *Session) hasChanged(a converge.Action, name string, add []byte) bool {
+	c, loaded := s.facts.Roster.Get(a.Name)
+	// Only pluto can tell what comes of such an add, and a connection that has no address has nothing to lose by it.
+	if s.start.Build.Quirks.ResolvesHost && c.Unoriented && bytes.Contains(add, []byte("\x00%defaultroute\x00")) {
+		return true
+	}
 	if last, sent := s.reread[name]; sent && s.protocol.Same(last.add, add) {
 		return false
 	}
-	c, loaded := s.facts.Roster.Get(a.Name)
 	return !loaded || s.facts.Host.Moves(c, whack.Request{Bytes: add})
 }
 

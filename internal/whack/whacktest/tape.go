@@ -32,7 +32,7 @@ var commands = []string{
 	"--name c --psk --encrypt --host 198.18.0.1 --to --host 198.18.0.2",
 	"--name c --delete", "--name c --route", "--name c --unroute", "--name c --terminate",
 	"--name c --initiate", "--name c --initiate --asynchronous", "--name c --initiate --asynchronous --remote-host 2001:db8::1",
-	"--debug base", "--ddos-auto", "--deletestate 1", "--fipsstatus",
+	"--debug base", "--ddos-auto", "--global-redirect-to 192.0.2.7", "--deletestate 1", "--fipsstatus",
 }
 
 // section is a config with the one connection "c".
