@@ -131,6 +131,8 @@ type history struct {
 	sections []section
 	moves    []move
 	traffic  bool
+	// requestTime is how long pluto takes over each request.
+	requestTime time.Duration
 }
 
 // randomHistory keeps to a few roles, so that its moves often meet on one connection.

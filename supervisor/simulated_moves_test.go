@@ -58,6 +58,7 @@ func newSimulation(protocol *whack.Protocol, version libreswan.Version, dir stri
 	w := plutotest.NewWorld(version, firstAddress, secondAddress)
 	s := &simulation{world: w, protocol: protocol, dir: dir, intents: map[string]*intent{}, lastFault: time.Now()}
 	w.Traffic, w.Absent[withoutIKE], w.Step = h.traffic, true, s.step
+	w.RequestTime = h.requestTime
 	for _, section := range h.sections {
 		w.Config[cast[section.role].name] = cast[section.role].definition(section.variant)
 	}

@@ -9,6 +9,7 @@ import (
 	"strings"
 	"testing"
 	"testing/synctest"
+	"time"
 
 	"pluto-supervisor/internal/libreswan"
 	"pluto-supervisor/internal/whack"
@@ -69,6 +70,21 @@ func TestATrapThatPlutoForgetsGoesWithItsConnection(t *testing.T) {
 	}
 }
 
+// A slow pluto gets the initiates of one plan in several turns, and clients go in between.
+func TestADownBetweenTwoTurnsOfInitiatesStands(t *testing.T) {
+	const site, inner, second, autoStart = 0, 1, 2, 0
+	protocol := whacktest.Protocol(t)
+	for pause := time.Duration(0); pause < 5*time.Second; pause += 200 * time.Millisecond {
+		h := history{
+			sections: []section{{site, autoStart}, {inner, autoStart}, {second, autoStart}}, traffic: true, requestTime: 300 * time.Millisecond,
+			moves: []move{{verb: crash, pause: pause}, {verb: takeDown, role: second}},
+		}
+		if failure := play(t, protocol, "5.2", h); failure != "" {
+			t.Fatalf("%v\n%s", h, failure)
+		}
+	}
+}
+
 // play returns the first promise that a history breaks, with the supervisor's log and the kernel's state, or nothing.
 func play(t *testing.T, protocol *whack.Protocol, version libreswan.Version, h history) (failure string) {
 	dir, err := os.MkdirTemp("", "simulation")
@@ -96,10 +112,10 @@ func shrink(t *testing.T, protocol *whack.Protocol, version libreswan.Version, h
 		}
 	}
 	for i := len(h.moves) - 1; i >= 0; i-- {
-		try(history{h.sections, slices.Delete(slices.Clone(h.moves), i, i+1), h.traffic})
+		try(history{h.sections, slices.Delete(slices.Clone(h.moves), i, i+1), h.traffic, h.requestTime})
 	}
 	for i := len(h.sections) - 1; i >= 0; i-- {
-		try(history{slices.Delete(slices.Clone(h.sections), i, i+1), h.moves, h.traffic})
+		try(history{slices.Delete(slices.Clone(h.sections), i, i+1), h.moves, h.traffic, h.requestTime})
 	}
 	return h, failure
 }

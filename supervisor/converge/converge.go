@@ -142,7 +142,7 @@ type round struct {
 	peersWithIKE map[netip.Addr]bool
 
 	plan      Plan
-	initiates []initiate
+	initiates []*initiate
 }
 
 // A subject is one connection in a round.

@@ -176,7 +176,7 @@ func (r *round) continueInitiate(s subject, key step, a *attempt, kept state.Kep
 	if c.Opportunistic {
 		action.Traffic = kept.Selector
 	}
-	r.initiates = append(r.initiates, initiate{action, e.Strikes})
+	r.initiates = append(r.initiates, &initiate{action, e.Strikes})
 }
 
 func (r *round) postpone(a *attempt) {
@@ -187,9 +187,10 @@ func (r *round) postpone(a *attempt) {
 // orderInitiates puts one peer's connections back to back, since INITIAL_CONTACT costs the siblings.
 // Those that may be what kills pluto go last, and one by one, so that the blame falls on the right one.
 func (r *round) orderInitiates() {
-	slices.SortFunc(r.initiates, func(a, b initiate) int {
+	slices.SortFunc(r.initiates, func(a, b *initiate) int {
 		return cmp.Or(cmp.Compare(a.strikes, b.strikes), a.action.Addr.Compare(b.action.Addr), cmp.Compare(a.action.Name, b.action.Name))
 	})
+	r.plan.Actions = slices.Grow(r.plan.Actions, len(r.initiates))
 	othersInDoubt := len(r.planner.Suspects(r.facts.Time)) > 0
 	for _, i := range r.initiates {
 		if i.strikes > 0 && othersInDoubt {

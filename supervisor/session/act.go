@@ -14,22 +14,24 @@ import (
 // longestTurn is how long we keep clients waiting with actions that can wait themselves.
 const longestTurn = 250 * time.Millisecond
 
-// carryOut takes the plan's actions for one turn at the gate. With holdInitiates, it leaves those for later.
-// It reports whether the same facts would serve for more initiates, and when to survey again at the latest.
-func (s *Session) carryOut(ctx context.Context, plan converge.Plan, holdInitiates bool) (more bool, due time.Time) {
-	if len(plan.Actions) == 0 {
-		return false, plan.Next
+// carryOut takes actions for one turn at the gate. With holdInitiates, it leaves those to the next survey.
+// It returns the initiates for which the turn was too short, if the facts that they were planned by still serve.
+func (s *Session) carryOut(ctx context.Context, actions []converge.Action, holdInitiates bool) (left []converge.Action) {
+	if len(actions) == 0 {
+		return nil
 	}
 	began, onBridge := time.Now(), bridged(s.config.Store.Keeper)
 	var rereads []converge.Action
-	for _, a := range plan.Actions {
+	for _, a := range actions {
 		switch {
 		case ctx.Err() != nil:
 		case a.Op == health.ActionLoad && a.Requests == nil:
 			rereads = append(rereads, a)
 		case a.Op == health.ActionInitiate && holdInitiates:
 		case time.Since(began) > longestTurn && a.Op != health.ActionRenegotiate:
-			more = more || a.Op == health.ActionInitiate
+			if a.Op == health.ActionInitiate {
+				left = append(left, a)
+			}
 		case a.Op == health.ActionInitiate:
 			holdInitiates = !s.initiate(ctx, a, onBridge[a.Name])
 		default:
@@ -39,8 +41,10 @@ func (s *Session) carryOut(ctx context.Context, plan converge.Plan, holdInitiate
 		}
 	}
 	s.rereadConfig(ctx, rereads)
-	// Only another survey shows what has come of the actions, and what is left.
-	return more, time.Now()
+	if holdInitiates {
+		return nil
+	}
+	return left
 }
 
 var announcements = map[health.Action]string{

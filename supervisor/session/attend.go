@@ -69,8 +69,9 @@ type schedule struct {
 // converge surveys once, and carries out the plan.
 func (s *Session) converge(ctx context.Context, probation *probation) schedule {
 	s.config.Inbox.survey.Clear()
-	next, more := schedule{latest: surveyLatest}, false
+	next := schedule{latest: surveyLatest}
 	var surveyed time.Time
+	var initiates []converge.Action
 	_ = s.config.Exclusive(ctx, func() error { // a survey that fails is tried again after the longest wait
 		surveyed = time.Now()
 		s.start.Process.AfterLoad() // in case the request that BeforeLoad was for has failed
@@ -81,7 +82,10 @@ func (s *Session) converge(ctx context.Context, probation *probation) schedule {
 			return err
 		}
 		othersUnderWay := s.pacer.underWay(time.Now(), s.facts.States) && len(bridged(s.config.Store.Keeper)) > 0
-		more, next.due = s.carryOut(ctx, plan, othersUnderWay)
+		initiates, next.due = s.carryOut(ctx, plan.Actions, othersUnderWay), plan.Next
+		if len(plan.Actions) > 0 {
+			next.due = time.Now() // only another survey shows what has come of them, and what is left
+		}
 		s.publish(plan)
 		if probation.review(s) && s.isAtRest() {
 			next.latest = SurveyRestful
@@ -91,16 +95,23 @@ func (s *Session) converge(ctx context.Context, probation *probation) schedule {
 		return nil
 	})
 	// With many tunnels a survey takes longer than an exchange, so one serves for several turns of initiates. Clients go in between.
-	for more && time.Since(surveyed) < 10*next.took {
-		more = false
-		_ = s.config.Exclusive(ctx, func() error {
-			plan := s.plan()
-			plan.Actions = slices.DeleteFunc(plan.Actions, func(a converge.Action) bool { return a.Op != health.ActionInitiate })
-			more, _ = s.carryOut(ctx, plan, false)
-			return nil
-		})
+	for len(initiates) > 0 && time.Since(surveyed) < 10*next.took {
+		initiates = s.initiateMore(ctx, initiates)
 	}
 	return next
+}
+
+// initiateMore takes another turn for the initiates that the last one has left, and returns those that are left again.
+// Planning for a thousand tunnels takes as long as an exchange, so it is done again only if a client has changed the intent.
+func (s *Session) initiateMore(ctx context.Context, initiates []converge.Action) (left []converge.Action) {
+	_ = s.config.Exclusive(ctx, func() error { // it fails only when the session ends
+		if s.toldSincePlan {
+			initiates = slices.DeleteFunc(s.plan().Actions, func(a converge.Action) bool { return a.Op != health.ActionInitiate })
+		}
+		left = s.carryOut(ctx, initiates, false)
+		return nil
+	})
+	return left
 }
 
 func (s *Session) isAtRest() bool {

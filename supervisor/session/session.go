@@ -67,7 +67,9 @@ type Session struct {
 	rosterStale bool
 	// listenedSinceSurvey is set if a client has told pluto to listen.
 	listenedSinceSurvey bool
-	settings            settings
+	// toldSincePlan is set if a client has changed the intent since the last plan.
+	toldSincePlan bool
+	settings      settings
 	// replayed has pluto's answer for each connection that a client has yet to declare again.
 	replayed map[string]whack.Reply
 	// refusals has what pluto said to requests of its recovery that are not repeated.
@@ -109,6 +111,7 @@ func (s *Session) autos() map[string]libreswan.Auto {
 func (s *Session) plan() converge.Plan {
 	ledger := s.config.Store.Ledger
 	intent := converge.Intent{Entries: ledger.Entries(), Deaf: ledger.Globals().Deaf, Unread: !s.protocol.Calibrated()}
+	s.toldSincePlan = false
 	s.facts.Kept = s.config.Store.Keeper.Kept()
 	return s.planner.Plan(intent, s.facts, time.Now())
 }

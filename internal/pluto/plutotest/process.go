@@ -14,6 +14,7 @@ import (
 	"pluto-supervisor/health"
 	"pluto-supervisor/internal/pluto"
 	"pluto-supervisor/internal/proc"
+	"pluto-supervisor/internal/wait"
 	"pluto-supervisor/internal/whack"
 	"pluto-supervisor/internal/whack/whacktest"
 	"pluto-supervisor/internal/xfrm"
@@ -77,6 +78,9 @@ func (p *process) tryToServe(ctx context.Context, request func(*Daemon)) error {
 		return whack.ErrUnsent
 	}
 	w := p.world
+	if w.RequestTime > 0 && !wait.Sleep(ctx, w.RequestTime) {
+		return whack.ErrUnsent
+	}
 	w.Lock()
 	sent := p.daemon.Alive() && w.Unreachable == 0
 	w.Unreachable = max(0, w.Unreachable-1)

@@ -63,6 +63,8 @@ type World struct {
 	Daemon *Daemon
 	// Step, if set, runs before each change that pluto makes to the kernel, and before each request to it.
 	Step func()
+	// RequestTime is how long pluto takes over each request. It is set before the first.
+	RequestTime time.Duration
 	// Unreachable is how many of the next requests fail to reach pluto.
 	Unreachable int
 	// LastUnanswered is when a request last ended without an answer, for whatever reason. LastListed is when pluto last made a listing.
