@@ -22,7 +22,7 @@ SHELL := bash
 need = command -v $(1) >/dev/null || { echo "installing $(2)"; $(SUDO) apt-get -qq update || true; \
 	$(SUDO) env DEBIAN_FRONTEND=noninteractive apt-get -qq install -y --no-install-recommends $(2); }
 
-.PHONY: build install demo test guest lint unit simulate lab test-long test-race test-deploy soak bench bench-native bench-guest plot fuzz dist image clean
+.PHONY: build install demo test guest lint unit simulate lab test-long test-race test-deploy recordings soak bench bench-native bench-guest plot fuzz dist image clean
 
 BIN := bin
 build:
@@ -91,6 +91,12 @@ test-deploy:
 
 FAULTS ?= 500
 SEED   ?= 1
+# Writes the test data of each build anew: Debian's two, and those that LAB_LIBRESWAN names.
+recordings:
+	rm -rf build/lab/recordings
+	$(LAB) -v -run '^TestRecordWhatEachBuildSays$$' | $(QUIET)
+	cp -r build/lab/recordings/. internal/whack/whacktest/testdata/
+
 soak:
 	$(LAB) -timeout 6h -v -long -run '^TestSoak$$' -patience 5m -faults $(FAULTS) -seed $(SEED) | $(QUIET)
 

@@ -67,13 +67,12 @@ func TestATrapThatPlutoForgetsGoesWithItsConnection(t *testing.T) {
 // A slow pluto gets the initiates of one plan in several turns, and clients go in between.
 func TestADownBetweenTwoTurnsOfInitiatesStands(t *testing.T) {
 	const site, inner, second, autoStart = 0, 1, 2, 0
-	protocol := whacktest.Protocol(t)
 	for pause := time.Duration(0); pause < 5*time.Second; pause += 200 * time.Millisecond {
 		h := history{
 			sections: []section{{site, autoStart}, {inner, autoStart}, {second, autoStart}}, traffic: true, requestTime: 300 * time.Millisecond,
 			moves: []move{{verb: crash, pause: pause}, {verb: takeDown, role: second}},
 		}
-		if failure := play(t, protocol, "5.2", h); failure != "" {
+		if failure := play(t, "5.2", h); failure != "" {
 			t.Fatalf("%v\n%s", h, failure)
 		}
 	}

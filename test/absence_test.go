@@ -312,7 +312,7 @@ func TestUpgradeUnderTraffic(t *testing.T) {
 	p.a.whack("--name", "obsolete", "--delete")
 	p.a.handedOver(before)
 	survived(t, flows...)
-	if status := p.a.status(); status.Pluto.Version != "5.2" || len(status.Problems) > 0 || len(p.a.Kernel().Matching("espinudp").SAs) < 2 {
+	if status := p.a.status(); status.Pluto.Version != lab.V5.Name || len(status.Problems) > 0 || len(p.a.Kernel().Matching("espinudp").SAs) < 2 {
 		t.Errorf("have %+v", status)
 	}
 }

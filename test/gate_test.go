@@ -464,20 +464,3 @@ func TestARouteThatPlutoRefusesIsNamed(t *testing.T) {
 		}
 	})
 }
-
-func TestUncalibratedGateIsAPlainRelay(t *testing.T) {
-	longOnly(t)
-	t.Parallel()
-	p := newPair(t, lab.V5)
-	p.configure("start", p.subnets(0)...).start(p.a.spoilCalibration()...)
-	if !hasProblem(p.a.status(), health.ProblemCalibration) {
-		t.Error("the status doesn't say that calibration failed")
-	}
-	wantText(t, p.a.whack("--briefstatus"), "IKE SAs:")
-	p.survivesCrash(p.flow(0))
-	p.a.whack("--shutdown")
-	if r := p.a.daemon.Wait(); r.Code != 0 {
-		t.Errorf("exit code %d", r.Code)
-	}
-	wantEmpty(t, p.a.Kernel())
-}

@@ -9,6 +9,7 @@ import (
 	"time"
 
 	"pluto-supervisor/health"
+	"pluto-supervisor/internal/libreswan"
 	"pluto-supervisor/test/lab"
 )
 
@@ -23,7 +24,10 @@ type cable struct {
 func (c cable) name() string { return fmt.Sprint("submariner-cable-0-", c.subnet) }
 
 func forceNATT(v lab.System) string {
-	return map[lab.System]string{lab.V4: "--forceencaps", lab.V5: "--encapsulation=yes"}[v]
+	if libreswan.Version(v.Name).AtLeast(5, 0) {
+		return "--encapsulation=yes"
+	}
+	return "--forceencaps"
 }
 
 func (c cable) args(g, peer *gateway) []string {

@@ -197,3 +197,52 @@ func TestTheBasicTierOwnsPlutoAndBringsItsConfigBack(t *testing.T) {
 		wantEmpty(t, g.Kernel())
 	})
 }
+
+func TestTheBasicTierKeepsTheTraffic(t *testing.T) {
+	longOnly(t)
+	onBasicTier(t, func(t *testing.T, p pair, flags []string) {
+		p.configure("start", p.subnets(0)...)
+		if p.b.isOpenswan() {
+			p.b.supervise(flags...) // a bare one would need Openswan's scripts to load it
+		} else {
+			p.b.stock()
+		}
+		p.a.supervise(flags...)
+		flow := p.flow(0)
+		before := p.a.settled()
+		flow.Begin()
+		p.a.crash()
+		p.a.awaitRest()
+		p.a.awaitState("c", health.Up)
+		survived(t, flow)
+		if kept := slices.DeleteFunc(p.a.Kernel().SPIs(), func(spi string) bool { return !slices.Contains(before.SPIs(), spi) }); len(kept) > 0 {
+			t.Errorf("the old SAs %v are still there", kept)
+		}
+		p.a.whack("--shutdown")
+		p.a.daemon.Wait()
+		wantEmpty(t, p.a.Kernel())
+	})
+}
+
+// Each tree is upgraded to Debian's 5.2 or from it, whichever is the way up.
+func TestAnUpgradeToOrFromATreeKeepsTheTraffic(t *testing.T) {
+	longOnly(t)
+	onVersions(t, slices.DeleteFunc(fullTier(), func(v lab.System) bool { return v == lab.Debian5 }), func(t *testing.T, v lab.System) {
+		from, to := v, lab.Debian5
+		if libreswan.Version(v.Name).AtLeast(5, 2) {
+			from, to = to, from
+		}
+		p := newPair(t, from)
+		p.configure("start", p.subnets(1)...).start()
+		flows := []*lab.Flow{p.connect(cable{natt: true, extra: []string{"--esn"}}), p.flow(1)}
+		before := p.a.settled()
+		p.a.Upgrade(to)
+		p.a.Run("pluto-supervisor", "restart")
+		p.a.handedOver(before)
+		survived(t, flows...)
+		wantText(t, p.a.whack("--status"), cable{}.name())
+		if status := p.a.status(); status.Pluto.Version != to.Name || len(status.Problems) > 0 {
+			t.Errorf("have %+v", status)
+		}
+	})
+}

@@ -165,3 +165,17 @@ func TestTurnsExcludeEachOther(t *testing.T) {
 	}
 	all.Wait()
 }
+
+// The kernel takes no flag but the one for packet offload in a request, and reports an inbound policy with another beside it.
+func TestAnOffloadedInboundPolicyCanBePutAgain(t *testing.T) {
+	const packet, inbound = 4, 2
+	offload := func(flags byte) string { return string([]byte{7, 0, 0, 0, flags, 0, 0, 0}) }
+	subnet := netip.MustParsePrefix("10.1.0.0/24")
+	report, err := Policy{Key: Key{Selector: Selector{Src: subnet, Dst: subnet}, Dir: In}, offload: offload(packet | inbound)}.marshal()
+	if err != nil {
+		t.Fatal(err)
+	}
+	if p, _, err := parsePolicy(report); err != nil || p.offload != offload(packet) {
+		t.Errorf("have %q, %v", p.offload, err)
+	}
+}
