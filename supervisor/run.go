@@ -101,7 +101,8 @@ func (r *realHost) run(orders *orders, shares descriptorShares) error {
 		Problem: r.problem, Vetoed: r.board.Metrics.Vetoed, Kernel: r.kernel, SAsFlushed: r.sasFlushed, Pause: store.Keeper.Pause, HeldPorts: hold.Ports,
 	})
 	s := newSupervisor(config, host{
-		installation: installation, store: store, runDirectory: directory, systemd: r.systemd, kernelAnswers: r.kernel.Answers, addresses: xfrm.Addresses,
+		installation: installation, store: store, runDirectory: directory, systemd: r.systemd, kernelAnswers: r.kernel.Answers,
+		addresses: xfrm.Addresses, defaultSource: xfrm.DefaultSource,
 	}, r.board, orders, shares.gate)
 	directory.gate = s.gate
 	if err := directory.openAPI(); err != nil {

@@ -28,7 +28,8 @@ type host struct {
 	// kernelAnswers counts the kernel's answers, which shows that long work is getting on.
 	kernelAnswers func() uint64
 	// addresses maps the host's addresses to their devices.
-	addresses func() (map[netip.Addr]string, error)
+	addresses     func() (map[netip.Addr]string, error)
+	defaultSource func(ipv6 bool) netip.Addr
 }
 
 // A runDirectory is where the supervisor has its lock and its sockets.
@@ -63,6 +64,7 @@ func newSupervisor(config Config, host host, board *health.Board, orders *orders
 		},
 		Repair: config.Repair, WatchSecrets: config.WatchSecrets, RequestTimeout: config.RequestTimeout,
 	}
+	shared.DefaultSource = host.defaultSource
 	if config.WatchAddresses {
 		shared.Addresses = host.addresses
 	}

@@ -22,10 +22,10 @@ type impairmentList struct {
 	settings map[uint32]Setting
 }
 
-// valuePattern fits whack's description of an impairment's numeric argument if that is a value to keep. In 4.10 to 5.4 every
+// valuePattern fits whack's description of an impairment's numeric argument if that is a value to keep. In 4.6 to 5.4 every
 // action takes a number too, which names the SA, connection, message or event to act on. One that is described in
 // a new way is taken for an action, since it is worse to repeat an action than to lose an impairment.
-var valuePattern = regexp.MustCompile(`<unsigned>|^notification$|^transform `)
+var valuePattern = regexp.MustCompile(`<unsigned>|^notification$|^transform |^value to set `)
 
 // parseImpairments reads "whack --impair help", which lists them by their numbers, from 1. It also returns how many there are.
 func parseImpairments(help string) (settings map[uint32]Setting, count uint32) {

@@ -100,15 +100,24 @@ func (s *Session) rereadConfig(ctx context.Context, actions []converge.Action) {
 
 // hasChanged reports whether pluto should get an add that addconn has just read.
 func (s *Session) hasChanged(a converge.Action, name string, add []byte) bool {
-	c, loaded := s.facts.Roster.Get(a.Name)
-	// Only pluto can tell what comes of such an add, and a connection that has no address has nothing to lose by it.
-	if s.start.Build.Quirks.ResolvesHost && c.Unoriented && bytes.Contains(add, []byte("\x00%defaultroute\x00")) {
-		return true
-	}
+	add = s.resolved(a.Name, add)
 	if last, sent := s.reread[name]; sent && s.protocol.Same(last.add, add) {
 		return false
 	}
+	c, loaded := s.facts.Roster.Get(a.Name)
 	return !loaded || s.facts.Host.Moves(c, whack.Request{Bytes: add})
+}
+
+// resolved puts the default route's address in place of %defaultroute, where addconn has left that to pluto.
+// The result is only for comparing, and no longer a request.
+func (s *Session) resolved(name string, add []byte) []byte {
+	const placeholder = "%defaultroute"
+	if !s.start.Build.Quirks.ResolvesHost || !bytes.Contains(add, []byte(placeholder)) {
+		return add
+	}
+	c, _ := s.facts.Roster.Get(name)
+	source := s.config.DefaultSource(c.Local.Host.Is6() || c.Remote.Host.Is6())
+	return bytes.ReplaceAll(add, []byte(placeholder), []byte(source.String()))
 }
 
 // loadAgain notes what pluto says to a definition. It fails if pluto can't be reached.
@@ -126,7 +135,7 @@ func (s *Session) loadAgain(ctx context.Context, a converge.Action, name string,
 		}
 		refusal = cmp.Or(refusal, reply.Err())
 	}
-	s.reread[name] = reading{requests[0], refusal}
+	s.reread[name] = reading{s.resolved(name, requests[0]), refusal}
 	if c, _ := s.facts.Roster.Get(name); c.Group && refusal == nil {
 		s.listenIfHarmless(ctx, converge.Action{Op: health.ActionListen, Name: name, Repair: true, Reason: "pluto reads a policy group's file only then"})
 	}

@@ -35,6 +35,8 @@ type Config struct {
 	Progress func()
 	// Addresses reads the host's addresses, with their devices. It is nil if we are not to act on them.
 	Addresses func() (map[netip.Addr]string, error)
+	// DefaultSource is the address that the host's default route sends from, if it has one.
+	DefaultSource func(ipv6 bool) netip.Addr
 
 	Repair, WatchSecrets bool
 	// RequestTimeout limits a run of whack.
