@@ -9,6 +9,7 @@ import (
 	"testing"
 	"time"
 
+	"pluto-supervisor/health"
 	"pluto-supervisor/test/lab"
 )
 
@@ -66,6 +67,23 @@ func cross(slow, quick *gateway) (deliver func()) {
 func (g *gateway) awaitGivingUp() {
 	g.t.Helper()
 	g.awaitLog(g.daemon, map[lab.System]string{lab.V4: "IKE SA was superseded", lab.V5: "dropping negotiation"}[g.System])
+}
+
+// Pluto gives up its exchange for the peer's IKE SA, although that has brought no Child SA for the connection.
+func TestAConnectionWhoseExchangeIsSupersededAsksForItsChildSA(t *testing.T) {
+	withoutESP(t)
+	eachVersion(t, func(t *testing.T, v lab.System) {
+		p := newPair(t, v)
+		p.a.Write(configPath, p.section("c", p.subnets(0)...))
+		p.b.Write(configPath, p.section("other", p.subnets(1)...))
+		p.start()
+		newSiding(p.a, p.b)
+		p.a.whack("--name", "c", "--initiate", "--asynchronous")
+		p.a.awaitState("c", health.Negotiating)
+		p.b.whack("--name", "other", "--initiate", "--asynchronous")
+		p.a.awaitGivingUp()
+		p.a.awaitLog(p.a.daemon, "sent CREATE_CHILD_SA request")
+	})
 }
 
 // Pluto gives up its exchange when the peer's has ended, and the peer completes it all the same.

@@ -24,10 +24,12 @@ type ladder struct {
 	// toStart is set while the connection is to be initiated as soon as pluto can do that.
 	toStart cause
 	// toTell is set from then until pluto knows that the connection is meant to be up.
-	toTell  cause
-	part    part
-	rereads rereads
-	rekey   awaitedRekey
+	toTell cause
+	part   part
+	// ownExchange is the serial number of the IKE SA that it was last seen negotiating, while that may matter.
+	ownExchange int
+	rereads     rereads
+	rekey       awaitedRekey
 }
 
 // A cause is why an action is needed. The zero one is for no need.

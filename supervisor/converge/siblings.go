@@ -9,7 +9,8 @@ import (
 )
 
 // When an IKE SA ends, Libreswan 4 revives the connection that owned it. It forgets the other connections whose Child SAs,
-// or requests for one, were under that IKE SA. This file initiates those again.
+// or requests for one, were under that IKE SA. And when it drops its own exchange because the peer's has brought an IKE SA,
+// it forgets the Child SA that it was to ask for. This file initiates those again.
 
 const (
 	// forgottenVariant is that of the initiate for a connection that pluto has not revived although it should have.
@@ -33,14 +34,26 @@ const (
 
 // notePart follows a connection for as long as pluto means to keep it up.
 func (r *round) notePart(s subject) {
-	switch states := r.states[s.entry.Name]; {
+	l, states := s.ladder, r.states[s.entry.Name]
+	exchange := slices.IndexFunc(states, func(st whack.State) bool { return !st.IsChild() && !st.Settled() })
+	superseded := l.ownExchange != 0 && !r.serials[l.ownExchange] && len(states) > 0 && onlyIKESAs(states)
+	switch {
 	case !r.options.Quirks.DropsSiblings, !s.conn.Up && !r.planner.Owes(s.entry.Name):
-		s.ladder.part = 0
+		l.part, l.ownExchange = 0, 0
+	case exchange >= 0:
+		l.part, l.ownExchange = owner, states[exchange].Serial
+	case superseded: // the IKE SA has its name, but is the peer's doing
+		l.part = guest
 	case slices.ContainsFunc(states, func(st whack.State) bool { return !st.IsChild() }):
-		s.ladder.part = owner
+		l.part, l.ownExchange = owner, 0
 	case len(states) > 0:
-		s.ladder.part = guest
+		l.part, l.ownExchange = guest, 0
 	}
+}
+
+// onlyIKESAs reports whether there is neither a Child SA among the states nor any exchange that could bring one.
+func onlyIKESAs(states []whack.State) bool {
+	return !slices.ContainsFunc(states, func(st whack.State) bool { return !st.IsIKE() })
 }
 
 // planOrphan is for a Child SA that pluto goes on listing after it has deleted its IKE SA, with which the peer has deleted it too.
@@ -72,7 +85,7 @@ func (r *round) planOrphan(s subject) {
 func (r *round) isIdle(s subject) bool {
 	ours := s.ladder.opened(step{op: health.ActionInitiate})
 	toBeUp := s.conn.Up || ours != nil && ours.tries > 0
-	return r.options.Quirks.DropsSiblings && toBeUp && !s.conn.GivesUp && !s.conn.Template() && len(r.states[s.entry.Name]) == 0
+	return r.options.Quirks.DropsSiblings && toBeUp && !s.conn.GivesUp && !s.conn.Template() && onlyIKESAs(r.states[s.entry.Name])
 }
 
 // isDropped reports whether an idle connection is one that pluto will not revive.
