@@ -210,6 +210,9 @@ func (g *gateway) awaitLog(p *lab.Process, text string) {
 // pluto is the pid of the one pluto process. A child that it has just forked has the same name, and comes later.
 func (g *gateway) pluto() (pid int) {
 	g.t.Helper()
+	if g.isOpenswan() { // whose helpers are processes of that name too
+		return g.status().Pluto.Pid
+	}
 	lab.Eventually(g.t, func() error {
 		pids := g.Pids("pluto")
 		if len(pids) != 1 {
