@@ -19,10 +19,18 @@ func (s Store) Enact(t Told) error {
 	unrouted := t.Ops.Has(whack.Unroute) && t.Reply.Err() == nil
 	if (t.Ops.Has(whack.Delete|whack.Down) || unrouted) && !t.Ops.Has(whack.Add) {
 		var opened, stillRouted []string
-		for _, e := range s.Ledger.Reach(t.Name) {
+		reached := s.Ledger.Reach(t.Name)
+		// An unroute leaves tunnels alone. To release a section is to release all that was made of it, so it counts as up if any of that is.
+		up := map[string]bool{}
+		for _, e := range reached {
+			if len(e.Peers) > 0 {
+				up[e.Name], up[Section(e.Name)] = true, true
+			}
+		}
+		for _, e := range reached {
 			if e.WantsRoute() && !t.Ops.Has(whack.Delete) && !unrouted {
 				stillRouted = append(stillRouted, e.Name)
-			} else if t.Ops.Has(whack.Delete|whack.Down) || len(e.Peers) == 0 {
+			} else if t.Ops.Has(whack.Delete|whack.Down) || !up[e.Name] {
 				opened = append(opened, e.Name)
 			}
 		}

@@ -29,7 +29,7 @@ func (s *simulation) noteUnseen() {
 		}
 	}
 	for _, p := range s.world.Kernel.Policies {
-		isTunnel := len(p.Templates) > 0 && p.Templates[0].Reqid != 0
+		isTunnel := len(p.Templates) > 0 && !p.Templates[0].Dst.IsUnspecified()
 		if p.Added >= recent && p.User == 0 && (isTunnel || p.Priority == 0 || s.isLeftTrap(p)) {
 			s.unseen.Policies = append(s.unseen.Policies, p)
 		}

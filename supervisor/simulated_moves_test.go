@@ -388,7 +388,9 @@ func (s *simulation) deleteTrap(r role) {
 			return
 		}
 		key := xfrm.Key{Selector: in.definition.Selector(), Dir: xfrm.Out}
-		isItsTrap := func(p xfrm.Policy) bool { return p.Key == key && len(p.Templates) > 0 && p.Templates[0].Reqid == 0 }
+		isItsTrap := func(p xfrm.Policy) bool {
+			return p.Key == key && len(p.Templates) > 0 && p.Templates[0].Dst.IsUnspecified()
+		}
 		if slices.ContainsFunc(s.world.Kernel.Policies, isItsTrap) {
 			s.lastFault = time.Now()
 			s.forgiveAllLocked()

@@ -64,6 +64,20 @@ func TestATrapThatPlutoForgetsGoesWithItsConnection(t *testing.T) {
 	}
 }
 
+// Only if the tunnel has come in the very second of the down does nothing else show that it is the newer of the two.
+func TestUnroutingAGroupLeavesItsTunnelsTheirBridges(t *testing.T) {
+	const group = 7
+	h := history{sections: []section{{role: group}}, moves: []move{
+		{verb: takeDown, role: group, pause: 200 * time.Millisecond},
+		{verb: dial, role: group, pause: settleTime},
+		{verb: unroute, role: group, pause: settleTime},
+		{verb: crash, pause: settleTime},
+	}}
+	if failure := play(t, "4.10", h); failure != "" {
+		t.Errorf("%v\n%s", h, failure)
+	}
+}
+
 // A slow pluto gets the initiates of one plan in several turns, and clients go in between.
 func TestADownBetweenTwoTurnsOfInitiatesStands(t *testing.T) {
 	const site, inner, second, autoStart = 0, 1, 2, 0
