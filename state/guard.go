@@ -90,7 +90,8 @@ func (s *surveyor) ownerOf(at *site) (record siteRecord, ours bool) {
 	for _, c := range s.roster.at(at.key) {
 		standing := s.standing(c.Name)
 		if (standing.Routed || standing.Pending) && couldInstall(c, *at.live) {
-			return siteRecord{name: c.Name, unaccounted: s.policiesAt(at)}, true
+			// That explains the policy only for as long as the connection has this selector, so any doubt about it stands.
+			return siteRecord{name: c.Name, unaccounted: s.policiesAt(at), mayBeLeft: s.snap.sites[at.key].mayBeLeft}, true
 		}
 	}
 	return record, false

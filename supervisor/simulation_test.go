@@ -64,6 +64,21 @@ func TestATrapThatPlutoForgetsGoesWithItsConnection(t *testing.T) {
 	}
 }
 
+// The intent explains such a trap for a while, which must not make us forget that pluto doesn't know of it.
+func TestATrapThatPlutoForgetsGoesWithItsSubnet(t *testing.T) {
+	const inner, autoRoute, otherSubnet = 1, 1, 5
+	for _, build := range whacktest.Builds() {
+		h := history{sections: []section{{inner, autoRoute}}, moves: []move{
+			{verb: toggleAddr, role: inner, pause: 200 * time.Millisecond},
+			{verb: listen, role: inner, pause: settleTime},
+			{verb: replace, role: inner, variant: otherSubnet, pause: settleTime},
+		}}
+		if failure := play(t, build.Version, h); failure != "" {
+			t.Errorf("on %s: %v\n%s", build.Version, h, failure)
+		}
+	}
+}
+
 // Only if the tunnel has come in the very second of the down does nothing else show that it is the newer of the two.
 func TestUnroutingAGroupLeavesItsTunnelsTheirBridges(t *testing.T) {
 	const group = 7
