@@ -29,9 +29,10 @@ type KeeperConfig struct {
 type Keeper struct {
 	config KeeperConfig
 
-	mu     sync.Mutex
-	snap   *snapshot
-	roster *Roster
+	mu   sync.Mutex
+	snap *snapshot
+	// roster is that of the last survey. The latest may be newer, and is there even if the kernel could never be read.
+	roster, latest *Roster
 	// packets has the SAs' counters at the last look.
 	packets map[xfrm.SAID]uint64
 	// condemned has the SPIs of connections that a client took down, while pluto still says goodbye on them.
@@ -96,6 +97,13 @@ func NewKeeper(config KeeperConfig) (*Keeper, error) {
 }
 
 func (k *Keeper) path() string { return filepath.Join(k.config.Dir, "snapshot") }
+
+// NoteRoster passes on pluto's connections. They explain the traps and shunts that pluto installs after the last survey.
+func (k *Keeper) NoteRoster(roster *Roster) {
+	k.mu.Lock()
+	defer k.mu.Unlock()
+	k.latest = roster
+}
 
 // NoteEstablished passes on what pluto has logged.
 func (k *Keeper) NoteEstablished(e whack.Established) {
@@ -259,7 +267,7 @@ func (k *Keeper) bridger() (*bridger, error) {
 	b.logged = loggedSAs(v, hints)
 	b.owner = func(s *site, t tunnel) string {
 		if s.live != nil && !k.sighted[sightingOf(*s.live)] {
-			if name, found := k.roster.installer(*s.live); found {
+			if name, found := k.latest.installer(*s.live); found {
 				return name
 			}
 		}
@@ -320,7 +328,7 @@ func (k *Keeper) tryBridge(last bool) (fenced []string, err error) {
 		return nil, errUnread
 	}
 	k.outdated++
-	k.roster, k.drift, k.sighted = nil, nil, nil
+	k.roster, k.latest, k.drift, k.sighted = nil, nil, nil, nil
 	clear(k.condemned)
 	// Nobody can declare a connection while there is no pluto, so the claim timeout begins again with the next.
 	for _, record := range k.snap.kept {

@@ -42,7 +42,7 @@ func (k *Keeper) Survey(list Lister, standing func(string) Standing) (Findings, 
 
 	k.mu.Lock()
 	defer k.mu.Unlock()
-	k.roster = roster
+	k.roster, k.latest = roster, roster
 	hints := k.takeNews().hints
 	s := surveyor{
 		view: newView(dump, k.snap), snap: k.snap, roster: roster, hints: hints, condemned: k.condemned,
@@ -88,11 +88,11 @@ func (k *Keeper) Survey(list Lister, standing func(string) Standing) (Findings, 
 
 // isUnexplained reports whether a trap or shunt may be one that pluto has installed by itself since it last listed its connections.
 func (k *Keeper) isUnexplained(p xfrm.Policy) bool {
-	if !k.roster.concerns(p) || k.sighted[sightingOf(p)] {
+	if !k.latest.concerns(p) || k.sighted[sightingOf(p)] {
 		return false
 	}
 	_, recorded := k.snap.sites[p.Key]
-	c, routed := k.roster.routedAt(p.Key)
+	c, routed := k.latest.routedAt(p.Key)
 	return !recorded || !routed || c.Opportunistic
 }
 

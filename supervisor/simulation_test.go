@@ -93,6 +93,20 @@ func TestUnroutingAGroupLeavesItsTunnelsTheirBridges(t *testing.T) {
 	}
 }
 
+// The kernel has refused each survey until pluto installs the shunt.
+func TestAShuntFromBeforeTheFirstSurveyIsPlutos(t *testing.T) {
+	const group, fourErrors, toItsPeer = 7, 10, 0
+	h := history{sections: []section{{role: group}}, moves: []move{
+		{verb: togglePeer, role: group},
+		{verb: netlinkFails, variant: fourErrors, pause: 200 * time.Millisecond},
+		{verb: send, role: group, variant: toItsPeer, pause: time.Second},
+		{verb: crash, pause: settleTime},
+	}}
+	if failure := play(t, "5.2", h); failure != "" {
+		t.Errorf("%v\n%s", h, failure)
+	}
+}
+
 // A slow pluto gets the initiates of one plan in several turns, and clients go in between.
 func TestADownBetweenTwoTurnsOfInitiatesStands(t *testing.T) {
 	const site, inner, second, autoStart = 0, 1, 2, 0

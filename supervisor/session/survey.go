@@ -93,6 +93,7 @@ func (s *Session) listAll(ctx context.Context) (whack.Listing, error) {
 	}
 	s.config.Report.Problem(health.ProblemListing, unreadProblem(listing.Unread))
 	s.facts.Roster = state.RosterOf(listing)
+	s.config.Store.Keeper.NoteRoster(s.facts.Roster)
 	s.facts.Host.NotePluto(listing.Interfaces)
 	s.config.Store.Ledger.Enrol(s.facts.Roster, s.autos())
 	s.facts.RosterSerial = s.config.Store.Ledger.Serial()
