@@ -164,12 +164,13 @@ const (
 	ProblemReplay       ProblemCode = "replay"
 	ProblemRunDirectory ProblemCode = "run_directory"
 	ProblemListing      ProblemCode = "listing"
+	ProblemConfig       ProblemCode = "config_pending"
 )
 
 // ProblemCodes lists them.
 var ProblemCodes = []ProblemCode{
 	ProblemCalibration, ProblemPreserve, ProblemRestore, ProblemPreflight, ProblemKernel, ProblemDamaged, ProblemUnwritable, ProblemUpgrade,
-	ProblemCapabilities, ProblemCrashLoop, ProblemAddress, ProblemResources, ProblemReplay, ProblemRunDirectory, ProblemListing,
+	ProblemCapabilities, ProblemCrashLoop, ProblemAddress, ProblemResources, ProblemReplay, ProblemRunDirectory, ProblemListing, ProblemConfig,
 }
 
 // A Recovery is one replacement of pluto. The seconds count from its time, and are absent until they are known.

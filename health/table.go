@@ -3,11 +3,9 @@ package health
 import (
 	"fmt"
 	"io"
-	"strconv"
 	"strings"
 	"text/tabwriter"
 	"time"
-	"unicode"
 )
 
 // WriteTable prints the status for a person.
@@ -15,10 +13,7 @@ func (s Status) WriteTable(out io.Writer) error {
 	w := tabwriter.NewWriter(out, 0, 0, 2, ' ', 0)
 	row := func(cells ...string) {
 		for i, cell := range cells {
-			// A name must not move the cursor, or pass for another row.
-			if strings.ContainsFunc(cell, func(r rune) bool { return !unicode.IsPrint(r) }) {
-				cells[i] = strconv.Quote(cell)
-			}
+			cells[i] = printable(cell)
 		}
 		fmt.Fprintln(w, strings.TrimRight(strings.Join(cells, "\t"), "\t"))
 	}

@@ -4,6 +4,7 @@ import (
 	"maps"
 	"net/netip"
 	"slices"
+	"time"
 
 	"pluto-supervisor/internal/xfrm"
 )
@@ -192,6 +193,7 @@ func (b *bridger) site(s *site) []xfrm.SAID {
 	if t.whole {
 		// Only the supervisor that saw the request to take it down would know which SAs that was for.
 		kept.upSinceDown = b.roster != nil && !b.condemned[t.outSAs[0].SPI]
+		kept.ends = time.Time{}
 	}
 	return orphans
 }

@@ -110,4 +110,6 @@ type Globals struct {
 	Deaf bool `json:"deaf,omitempty"`
 	// Reload is set from an operator's restart until the config has been read again.
 	Reload bool `json:"reload,omitempty"`
+	// Applying is set while a reload is under way. A pluto that starts meanwhile treats the edited sections as after an operator's restart.
+	Applying bool `json:"applying,omitempty"`
 }

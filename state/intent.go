@@ -28,6 +28,12 @@ func (e Entry) Overrides(config string) bool {
 	return e.Origin == FromWhack || e.Origin == FromAddconn && fromOtherFile
 }
 
+// FollowsConfig reports whether the entry is to change with its section of that config file. One that addconn has read
+// in another PID namespace does, unless the file lacks the section.
+func (e Entry) FollowsConfig(config string) bool {
+	return e.Origin == FromConfig || e.Origin == FromAddconn && !e.Elsewhere && (e.Config == "" || e.Config == config)
+}
+
 // Replayable reports whether a pluto of that build is to be given the entry's own definition.
 func (e Entry) Replayable(build string) bool {
 	return len(e.Requests) > 0 && e.Build == build && !e.SetAside()

@@ -39,6 +39,14 @@ type record struct {
 	Unset   []uint64       `json:"unset,omitempty"`
 	Set     []Setting      `json:"set,omitempty"`
 	Globals *storedGlobals `json:"globals,omitempty"`
+
+	Sections []storedSection `json:"sections,omitempty"`
+}
+
+type storedSection struct {
+	Name     string `json:"name"`
+	Settings string `json:"settings,omitempty"`
+	Gone     bool   `json:"gone,omitempty"`
 }
 
 type storedGlobals struct {
@@ -67,12 +75,12 @@ func withFormat1Settings(records []record) []record {
 type journal struct {
 	path, epoch string
 	file        *os.File
-	weight      int // of what the file holds, in entries and settings
+	weight      int // of what the file holds, in entries, settings and sections
 	// size is the file's, and wholeSize what that was when it was last written whole.
 	size, wholeSize int64
 }
 
-// bloated reports whether the file is mostly what later lines have replaced, given how many entries and settings are in force.
+// bloated reports whether the file is mostly what later lines have replaced, given how many of those are in force.
 // Bytes count too, since one entry can be far larger than the rest, as that of a template with thousands of peers is.
 func (j *journal) bloated(inForce int) bool {
 	const slack, slackBytes = 64, 256 << 10
@@ -150,7 +158,7 @@ func (j *journal) append(r record) error {
 	if err == nil {
 		_, err = j.file.Write(line)
 	}
-	j.weight += max(1, len(r.Put)+len(r.Set))
+	j.weight += max(1, len(r.Put)+len(r.Set)+len(r.Sections))
 	j.size += int64(len(line))
 	if err != nil {
 		j.close() // it may end in half a line, so only a rewrite will do now
@@ -218,6 +226,9 @@ func (r record) mapText(f func(string) string) record {
 	for _, e := range r.Put {
 		e.Name, e.Config, e.Args, e.Aliases = f(e.Name), f(e.Config), each(e.Args), each(e.Aliases)
 		mapped.Put = append(mapped.Put, e)
+	}
+	for _, s := range r.Sections {
+		mapped.Sections = append(mapped.Sections, storedSection{f(s.Name), f(s.Settings), s.Gone})
 	}
 	if r.Globals != nil {
 		mapped.Globals = &storedGlobals{r.Globals.Globals, settings(r.Globals.Settings)}

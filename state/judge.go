@@ -24,6 +24,12 @@ const (
 )
 
 func (s *surveyor) judge(k *kept, record *keptRecord) {
+	if changes := s.narrow(k, record); changes != nil {
+		// The next survey judges the parts.
+		record.wanted, s.found.Narrowed = true, true
+		s.plan.add(changes...)
+		return
+	}
 	s.claim(k, record)
 	record.wider = map[xfrm.Key]xfrm.Key{}
 	best := goes
@@ -113,6 +119,13 @@ func (s *surveyor) claim(k *kept, record *keptRecord) {
 func (s *surveyor) verdictOn(at *site, k *kept, record *keptRecord) verdict {
 	standing := s.standing(record.name)
 	c, loaded := s.roster.Get(record.name)
+	// With subnets=, the parts of one old tunnel may be several connections'.
+	if loaded && !c.Spans(at.key) {
+		siblings := s.roster.ofSection(record.name)
+		if i := slices.IndexFunc(siblings, func(c whack.Connection) bool { return c.Spans(at.key) }); i >= 0 {
+			c = siblings[i]
+		}
+	}
 	switch {
 	case record.discarded, at.bridge != nil && s.isShunted(at):
 		return goes

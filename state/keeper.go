@@ -44,6 +44,8 @@ type Keeper struct {
 	outdated int
 	// sighted has the traps and shunts that the last survey has looked into, be they pluto's or not.
 	sighted map[sighting]bool
+	// handingOver is set while bridges stand whose SAs have yet to get their tags, and may be missing for a moment.
+	handingOver bool
 	// lossesSeen is how often events had been lost before the last survey's dump.
 	lossesSeen int
 
@@ -81,8 +83,10 @@ type Kept struct {
 	Wanted bool
 	// Draining is set once only its inbound side is left.
 	Draining bool
-	SAs      int
-	Usage    []Usage
+	// Urgent is set if it has used up half of a time that is too short to wait for its turn in.
+	Urgent bool
+	SAs    int
+	Usage  []Usage
 }
 
 // NewKeeper loads the snapshot. An error says that it was of no use; the keeper works all the same.
@@ -198,7 +202,9 @@ func (k *Keeper) summarise(v *view) error {
 		if group := v.kept[id]; group == nil {
 			delete(k.snap.kept, id)
 		} else {
-			k.kept, unmanaged = append(k.kept, group.summary(record)), appendEncapsulated(unmanaged, group.outSAs...)
+			summary := group.summary(record)
+			summary.Urgent = !record.ends.IsZero() && time.Until(record.ends) < k.config.ClaimTimeout/2
+			k.kept, unmanaged = append(k.kept, summary), appendEncapsulated(unmanaged, group.outSAs...)
 		}
 	}
 	for _, record := range k.snap.sites {
@@ -360,7 +366,7 @@ func (k *Keeper) Busy() bool {
 func (k *Keeper) Tend() (retry []Peering, changed bool, err error) {
 	k.mu.Lock()
 	defer k.mu.Unlock()
-	if len(k.snap.kept) == 0 {
+	if len(k.snap.kept) == 0 || k.handingOver {
 		return nil, false, nil
 	}
 	news, unfinishedErr := k.takeNews(), k.finishBridging()

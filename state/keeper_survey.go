@@ -119,7 +119,7 @@ func (k *Keeper) confirmDrift(found *Findings) {
 		suspected[d] = true
 		return !k.drift[d]
 	})
-	k.drift, found.Unsure = suspected, len(suspected) > len(found.Drift)
+	k.drift, found.Unsure = suspected, found.Narrowed || len(suspected) > len(found.Drift)
 }
 
 // forgetHints drops those of the hints, which are older than the view, whose SAs have gone.

@@ -10,6 +10,8 @@ import (
 	"reflect"
 	"slices"
 	"sync"
+
+	"pluto-supervisor/internal/libreswan"
 )
 
 // A Ledger is what pluto has been told. A change is in its file before the method returns; if the file
@@ -21,6 +23,7 @@ type Ledger struct {
 	members  map[string]map[string]bool // names by group
 	globals  Globals
 	settings settings
+	sections map[string]libreswan.Settings
 	serial   uint64
 	lastAdd  lastAdd
 	err      error
@@ -28,13 +31,19 @@ type Ledger struct {
 
 // OpenLedger loads the ledger of this epoch from dir. An error reports damage; the ledger works all the same.
 func OpenLedger(dir, epoch string) (*Ledger, error) {
-	l := &Ledger{journal: journal{path: ledgerPath(dir), epoch: epoch}, entries: map[string]Entry{}, members: map[string]map[string]bool{}, settings: newSettings()}
+	l := &Ledger{journal: journal{path: ledgerPath(dir), epoch: epoch}}
+	l.empty()
 	records, err := l.journal.read()
 	for _, r := range records {
 		l.absorb(r)
 	}
 	l.compact()
 	return l, err
+}
+
+func (l *Ledger) empty() {
+	l.entries, l.members, l.sections = map[string]Entry{}, map[string]map[string]bool{}, map[string]libreswan.Settings{}
+	l.globals, l.settings = Globals{}, newSettings()
 }
 
 func ledgerPath(dir string) string { return filepath.Join(dir, "ledger") }
@@ -67,6 +76,13 @@ func (l *Ledger) absorb(r record) {
 	for _, s := range r.Set {
 		l.settings.put(s)
 	}
+	for _, s := range r.Sections {
+		if s.Gone {
+			delete(l.sections, s.Name)
+		} else {
+			l.sections[s.Name] = libreswan.Settings(s.Settings)
+		}
+	}
 	if r.Globals != nil {
 		l.globals = r.Globals.Globals
 	}
@@ -87,11 +103,11 @@ func (l *Ledger) commit(r record) {
 		dropped[name] = true
 	}
 	r.Put = slices.DeleteFunc(r.Put, func(e Entry) bool { return !dropped[e.Name] && reflect.DeepEqual(e, l.entries[e.Name]) })
-	if len(r.Put)+len(r.Drop)+len(r.Set)+len(r.Unset) == 0 && r.Globals == nil {
+	if len(r.Put)+len(r.Drop)+len(r.Set)+len(r.Unset)+len(r.Sections) == 0 && r.Globals == nil {
 		return
 	}
 	l.absorb(r)
-	if l.journal.file == nil || l.journal.append(r) != nil || l.journal.bloated(len(l.entries)+len(l.settings.group)) {
+	if l.journal.file == nil || l.journal.append(r) != nil || l.journal.bloated(len(l.entries)+len(l.settings.group)+len(l.sections)) {
 		l.compact()
 	}
 }
@@ -103,6 +119,9 @@ func (l *Ledger) compact() {
 	}
 	for _, e := range l.sorted() {
 		records = append(records, record{Put: []Entry{e}})
+	}
+	for name, settings := range l.sections {
+		records = append(records, record{Sections: []storedSection{{Name: name, Settings: string(settings)}}})
 	}
 	l.err = l.journal.rewrite(records)
 }
@@ -216,8 +235,8 @@ func (l *Ledger) Clear() error {
 	l.mu.Lock()
 	defer l.mu.Unlock()
 	l.journal.close()
-	l.entries, l.members, l.globals, l.err = map[string]Entry{}, map[string]map[string]bool{}, Globals{}, nil
-	l.settings = newSettings()
+	l.empty()
+	l.err = nil
 	return RemoveLedger(filepath.Dir(l.journal.path))
 }
 

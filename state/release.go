@@ -24,7 +24,10 @@ func (k *Keeper) Release(names []string, stayClosed bool) error {
 		named[name] = true
 	}
 	// The ledger may not have the connections yet that pluto makes of a section.
-	released := func(name string) bool { return named[name] || named[Section(name)] }
+	return k.release(func(name string) bool { return named[name] || named[Section(name)] }, stayClosed)
+}
+
+func (k *Keeper) release(released func(name string) bool, stayClosed bool) error {
 	k.outdated++
 	for _, hint := range k.takeNews().hints {
 		if released(hint.Name) {

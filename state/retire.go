@@ -60,6 +60,10 @@ func (r *retirer) tunnel(k *kept, record *keptRecord) {
 		r.plan.add(record.discard(k)...)
 		return
 	}
+	if outdated := !record.ends.IsZero() && !r.now.Before(record.ends); outdated && len(k.outSAs)+len(k.inSAs) > 0 {
+		r.plan.add(k.dismantle()...)
+		return
+	}
 	p := &record.progress
 	if p.received.IsZero() || slices.ContainsFunc(k.inSAs, r.moved) {
 		p.received = r.now
@@ -102,6 +106,7 @@ func (r *retirer) tunnel(k *kept, record *keptRecord) {
 			}
 		}
 		remaining++
+		r.keepAhead(k, s)
 		r.repin(k, *s.bridge)
 	}
 	if remaining == 0 {
@@ -121,6 +126,17 @@ func (r *retirer) proven(name string, t tunnel, p *progress) bool {
 	}
 	return r.initiated(name, newest) || slices.ContainsFunc(t.inSAs, func(sa xfrm.SA) bool { return sa.Packets > 0 }) ||
 		min(r.now.Sub(p.since), r.now.Sub(p.received)) > quietAfter
+}
+
+// keepAhead is for a bridge that its connection's new trap or tunnel outranks, as after its subnets were narrowed.
+func (r *retirer) keepAhead(k *kept, s *site) {
+	if s.live == nil || len(s.live.Templates) == 0 || s.live.Priority == 0 || s.live.Priority >= s.bridge.Priority {
+		return
+	}
+	for _, bridge := range append(inboundAt(s, k.inBridges), s.bridge) {
+		bridge.Priority, bridge.Lifetime.HardAdd = s.live.Priority-1, r.bridgeSeconds(k.outSAs[0])
+		r.plan.add(put{*bridge})
+	}
 }
 
 // repin follows the peer, if it shows that it uses another generation than the one that the bridge is pinned to.

@@ -16,6 +16,7 @@ type Roster struct {
 
 	byName     map[string]whack.Connection
 	aliases    map[string]bool
+	bySection  map[string][]whack.Connection
 	bySelector map[xfrm.Selector][]whack.Connection
 	byPeer     map[netip.Addr][]whack.Connection // templates are under the invalid address
 
@@ -26,7 +27,7 @@ type Roster struct {
 // NewRoster indexes a listing's connections.
 func NewRoster(connections []whack.Connection) *Roster {
 	r := &Roster{
-		byName: map[string]whack.Connection{}, aliases: map[string]bool{},
+		byName: map[string]whack.Connection{}, aliases: map[string]bool{}, bySection: map[string][]whack.Connection{},
 		bySelector: map[xfrm.Selector][]whack.Connection{}, byPeer: map[netip.Addr][]whack.Connection{},
 	}
 	for _, c := range connections {
@@ -40,6 +41,9 @@ func NewRoster(connections []whack.Connection) *Roster {
 			continue
 		}
 		r.Connections, r.byName[c.Name] = append(r.Connections, c), c
+		if section := Section(c.Name); section != c.Name {
+			r.bySection[section] = append(r.bySection[section], c)
+		}
 		r.byPeer[c.Remote.Host] = append(r.byPeer[c.Remote.Host], c)
 		for _, alias := range c.Aliases {
 			r.aliases[alias] = true
@@ -79,6 +83,22 @@ func (r *Roster) Get(name string) (c whack.Connection, ok bool) {
 func (r *Roster) Loaded(name string) bool {
 	_, ok := r.Get(name)
 	return ok || r != nil && r.aliases[name]
+}
+
+// MadeOf lists the connections that pluto has made of a section.
+func (r *Roster) MadeOf(section string) []whack.Connection {
+	if r == nil {
+		return nil
+	}
+	if c, loaded := r.byName[section]; loaded {
+		return append([]whack.Connection{c}, r.bySection[section]...)
+	}
+	return r.bySection[section]
+}
+
+// ofSection lists those of a connection's section, but for a policy group itself, which has no traffic.
+func (r *Roster) ofSection(name string) []whack.Connection {
+	return slices.DeleteFunc(slices.Clone(r.MadeOf(Section(name))), func(c whack.Connection) bool { return c.Group })
 }
 
 // at lists the connections whose own policy has exactly that key.

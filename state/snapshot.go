@@ -66,6 +66,8 @@ type keptRecord struct {
 	wider map[xfrm.Key]xfrm.Key
 	// waiting is since when the present pluto has been ready and had no connection for it.
 	waiting time.Time
+	// ends is when its SAs go whatever else happens, or zero.
+	ends time.Time
 	// discarded is set once it is to go.
 	discarded bool
 	progress  progress
@@ -162,6 +164,7 @@ type (
 		Presumed    presumedObjects `json:"presumed,omitzero"`
 		Discarded   bool            `json:"discarded,omitempty"`
 		UpSinceDown bool            `json:"up_since_down,omitempty"`
+		Ends        time.Time       `json:"ends,omitzero"`
 	}
 )
 
@@ -191,7 +194,7 @@ func loadSnapshot(path, epoch string) (*snapshot, error) {
 		}
 	}
 	for _, e := range file.Kept {
-		s.kept[e.Tag] = &keptRecord{name: unescape(e.Name), presumed: e.Presumed, discarded: e.Discarded, upSinceDown: e.UpSinceDown}
+		s.kept[e.Tag] = &keptRecord{name: unescape(e.Name), presumed: e.Presumed, discarded: e.Discarded, upSinceDown: e.UpSinceDown, ends: e.Ends}
 	}
 	for _, id := range file.Listed {
 		s.listed[id] = true
@@ -213,7 +216,7 @@ func (s *snapshot) save(path, epoch string) error {
 	})
 	for _, id := range slices.Sorted(maps.Keys(s.kept)) {
 		r := s.kept[id]
-		file.Kept = append(file.Kept, keptEntry{id, escape(r.name), r.presumed, r.discarded, r.upSinceDown})
+		file.Kept = append(file.Kept, keptEntry{id, escape(r.name), r.presumed, r.discarded, r.upSinceDown, r.ends})
 	}
 	bySPI := func(a, b xfrm.SAID) int { return cmp.Or(cmp.Compare(a.SPI, b.SPI), a.Dst.Compare(b.Dst)) }
 	file.Listed, file.Foreign = slices.SortedFunc(maps.Keys(s.listed), bySPI), slices.SortedFunc(maps.Keys(s.foreign), bySPI)

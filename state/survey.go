@@ -23,6 +23,8 @@ type Observation struct {
 	// Peers has one entry for each established peer; a template can have many.
 	Peers []Peering
 	Role  Role
+	// BehindNAT is set if one of those peers is at a port that a NAT has dealt it, and so can't be called.
+	BehindNAT bool
 	// Policy is set if the kernel has an outbound policy for it.
 	Policy bool
 	Usage  []Usage
@@ -52,6 +54,8 @@ type Findings struct {
 	Removed map[string]bool
 	// RosterInDoubt is set if a policy has gone that the roster says is there. Pluto may have unrouted its connection by itself.
 	RosterInDoubt bool
+	// Narrowed is set if a bridge has been cut down to its connection's subnets. Another survey must judge what is left.
+	Narrowed bool
 	// Unsure is set if there is a sign of more drift, which another survey must confirm.
 	Unsure bool
 	// Fenced names the connections whose policies another process has just deleted.
@@ -167,6 +171,10 @@ func (s *surveyor) state(st whack.State) {
 		role = ""
 	}
 	o.Role = role
+	const natTPort = 4500
+	if c, _ := s.roster.Get(st.Name); out.DstPort != 0 && role != Initiator && (c.Template() || out.DstPort != natTPort) {
+		o.BehindNAT = true
+	}
 	if !slices.Contains(o.Peers, Peering{st.Name, out.Src, out.Dst}) {
 		o.Peers = append(o.Peers, Peering{st.Name, out.Src, out.Dst})
 	}

@@ -80,7 +80,7 @@ func (a *attempt) run(ctx context.Context) {
 	a.shared.Board.Update(func(f *health.Facts) { f.Pluto.Pid = a.process.Pid() })
 	a.session = session.New(a.shared, session.Start{
 		Build: a.build, Setup: setup, Process: a.process, AfterFailure: a.doubts.AfterFailure, LastRestart: a.lastRestart,
-		Restart: func(reason string) { a.end(&verdict{health.CauseStuck, reason, nil}) },
+		Restart: func(cause health.Cause, reason string) { a.end(&verdict{cause, reason, nil}) },
 	})
 	var probing, attending sync.WaitGroup
 	sessionCtx, cancel := context.WithCancel(ctx)

@@ -45,6 +45,8 @@ type Config struct {
 	RequestTimeout, QueueTimeout time.Duration
 	ClaimTimeout, KeepFor        time.Duration
 	WatchSecrets, WatchAddresses bool
+	// WatchConfig reloads the config when its files have changed.
+	WatchConfig bool
 	// Repair allows what is done to a running pluto outside a recovery.
 	Repair bool
 

@@ -74,6 +74,8 @@ func (l *loop) run(ctx context.Context) exit {
 			l.start(ctx, false)
 		case done := <-l.orders.restarts:
 			l.restart(ctx, done)
+		case done := <-l.orders.readies:
+			l.awaitReady(ctx, done)
 		case request := <-l.orders.shutdowns:
 			return exit{keepTunnels: request.Ops.Has(whack.LeaveState), shutdown: request}
 		case sig := <-l.orders.signals:
@@ -249,6 +251,18 @@ func (l *loop) bridge() time.Duration {
 	l.shared.Inbox.Tend.Send()
 	l.shared.Report.Publish()
 	return l.shared.Store.Keeper.UntilDistinct()
+}
+
+// awaitReady answers once there is a pluto that is ready, or none can start.
+func (l *loop) awaitReady(ctx context.Context, done chan error) {
+	if l.lifecycle.phase == running && !l.attempt.superseded {
+		done <- nil
+		return
+	}
+	l.waiters = append(l.waiters, done)
+	if l.attempt == nil {
+		l.start(ctx, false)
+	}
 }
 
 // restart is an operator's. It makes the config the truth again, and gives what was fenced or set aside another chance.

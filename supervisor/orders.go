@@ -18,9 +18,10 @@ type orders struct {
 	// shared is set before the gate or the API listens.
 	shared session.Config
 
-	signals   chan os.Signal
-	restarts  chan chan error
-	shutdowns chan whack.Request
+	signals chan os.Signal
+	// restarts ask for a new pluto. readies take the one that there is, and only cut a back-off short.
+	restarts, readies chan chan error
+	shutdowns         chan whack.Request
 
 	stopping atomic.Bool
 	// stopped is closed once all is cleaned up. farewell is then pluto's answer to its shutdown.
@@ -29,7 +30,10 @@ type orders struct {
 }
 
 func newOrders() *orders {
-	return &orders{signals: make(chan os.Signal, 8), restarts: make(chan chan error), shutdowns: make(chan whack.Request), stopped: make(chan struct{})}
+	return &orders{
+		signals: make(chan os.Signal, 8), restarts: make(chan chan error), readies: make(chan chan error),
+		shutdowns: make(chan whack.Request), stopped: make(chan struct{}),
+	}
 }
 
 // restart is an operator's. It refuses if the next pluto could not start, and otherwise returns when that is ready.
@@ -38,9 +42,14 @@ func (o *orders) restart(ctx context.Context) error {
 	if err := o.shared.Installation.Check(ctx, hasPlutoToLose); err != nil {
 		return fmt.Errorf("not restarting, because the next pluto could not start: %w", err)
 	}
+	return o.await(ctx, o.restarts)
+}
+
+// await gives the loop an order, and returns when pluto is ready, or why it can't start.
+func (o *orders) await(ctx context.Context, kind chan<- chan error) error {
 	done := make(chan error, 1)
 	select {
-	case o.restarts <- done:
+	case kind <- done:
 	case <-o.stopped:
 		return errStopping
 	}

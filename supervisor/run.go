@@ -92,9 +92,6 @@ func (r *realHost) run(orders *orders, shares descriptorShares) error {
 	defer watcher.Close()
 	directory := &directory{
 		dir: config.Dir, lock: r.lock, log: config.Log, systemd: r.systemd, watcher: watcher, store: store, problem: r.problem, inheritedGate: inheritedGate,
-		serve: func(listener net.Listener) func() {
-			return health.Serve(listener, health.Handler(r.board, orders.restart), shares.http, config.Log)
-		},
 	}
 	installation := pluto.New(pluto.Config{
 		Log: config.Log, Install: config.Install, Args: config.PlutoArgs, Dir: config.Dir, Lock: r.lock, Watcher: watcher, Preserve: config.Preserve,
@@ -104,6 +101,8 @@ func (r *realHost) run(orders *orders, shares descriptorShares) error {
 		installation: installation, store: store, runDirectory: directory, systemd: r.systemd, kernelAnswers: r.kernel.Answers,
 		addresses: xfrm.Addresses, defaultSource: xfrm.DefaultSource,
 	}, r.board, orders, shares.gate)
+	routes := health.WithReload(health.Handler(r.board, orders.restart), s.reloader.reload)
+	directory.serve = func(listener net.Listener) func() { return health.Serve(listener, routes, shares.http, config.Log) }
 	directory.gate = s.gate
 	if err := directory.openAPI(); err != nil {
 		return err

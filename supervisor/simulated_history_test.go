@@ -80,6 +80,9 @@ const (
 	listen       verb = "listen"
 	edit         verb = "edit and restart"
 	restart      verb = "restart"
+	reload       verb = "edit and reload"
+	reloadAmid   verb = "edit and reload, with a fault or a second client, for"
+	reloadFaulty verb = "reload a section that pluto rejects for"
 	breakConfig  verb = "crash with a broken config, and mend it for a delete of"
 	toggleAddr   verb = "toggle the address of"
 	toggleRoute  verb = "toggle the default route"
@@ -101,6 +104,7 @@ const (
 var verbs = []verb{
 	declare, declare, replace, addAgain, route, route, unroute, initiate, initiate, takeDown, takeDown, remove, listen, edit, edit, restart, breakConfig,
 	toggleAddr, toggleAddr, toggleRoute, togglePeer, restartPeer, dial, dial, dial, send, rekey, flush, deleteTrap,
+	reload, reload, reloadAmid, reloadAmid, reloadFaulty,
 	netlinkFails, socketFails, crash, crash, crash, hang, die, die,
 }
 
@@ -113,10 +117,12 @@ type move struct {
 	// variant picks a definition, or says how many steps later a fault comes.
 	variant int
 	pause   time.Duration
+	// mishap picks what happens in the midst of a reload, and at which step.
+	mishap int
 }
 
 func (m move) String() string {
-	return fmt.Sprintf("%s %s (%d), then %v", m.verb, cast[m.role].name, m.variant, m.pause)
+	return fmt.Sprintf("%s %s (%d, %d), then %v", m.verb, cast[m.role].name, m.variant, m.mishap, m.pause)
 }
 
 // A section is a role in the first config.
@@ -146,7 +152,10 @@ func randomHistory(random *rand.Rand) history {
 		}
 	}
 	for range 4 + random.IntN(12) {
-		h.moves = append(h.moves, move{verbs[random.IntN(len(verbs))], roles[random.IntN(len(roles))], random.IntN(variants), pauses[random.IntN(len(pauses))]})
+		h.moves = append(h.moves, move{
+			verb: verbs[random.IntN(len(verbs))], role: roles[random.IntN(len(roles))], variant: random.IntN(variants),
+			pause: pauses[random.IntN(len(pauses))], mishap: random.IntN(len(mishaps) * stepsOfAReload),
+		})
 	}
 	return h
 }

@@ -162,6 +162,19 @@ func (n netlink) SetLifetime(id xfrm.SAID, lifetime xfrm.Lifetime) error {
 	return n.call(func() error { return n.in.sim.world.Kernel.SetLifetime(id, lifetime) })
 }
 
+func (n netlink) Spare(lifetimes map[xfrm.SAID]xfrm.Lifetime, f func()) error {
+	s := n.in.sim
+	err := n.call(func() error {
+		s.world.Kernel.Spared = lifetimes
+		return nil
+	})
+	if err == nil {
+		f()
+		s.locked(func() { s.world.Kernel.Spared = nil })
+	}
+	return err
+}
+
 // A client is a whack or an addconn that waits for its answer.
 type client struct {
 	strings.Builder

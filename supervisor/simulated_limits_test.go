@@ -6,10 +6,11 @@ import (
 
 	"pluto-supervisor/internal/whack"
 	"pluto-supervisor/internal/xfrm"
+	"pluto-supervisor/internal/xfrm/xfrmtest"
 )
 
-// This file has the limits that the docs state for the promise that nothing is left behind. What pluto installs in the moment before
-// a death, and no connection explains afterwards, can't be told from another program's. The supervisor must leave it alone.
+// This file has the limits that the docs state for the promises. What pluto installs in the moment before a death,
+// and no connection explains afterwards, can't be told from another program's. The supervisor must leave it alone.
 
 // noteUnseen comes when a supervisor is killed. It may not have seen the newest tunnels and opportunistic shunts,
 // or the traps that Libreswan 4 has left in the place of tunnels.
@@ -21,6 +22,12 @@ func (s *simulation) noteUnseen() {
 	// A survey that fails sees nothing.
 	if time.Since(s.world.LastUnanswered) < settleTime {
 		lastLook = s.world.LastListed
+	}
+	// While pluto lets go of a tunnel's SAs, only the supervisor keeps them.
+	if s.world.Kernel.Spared != nil {
+		for name := range s.editedAt {
+			s.change(name, s.intents[name])
+		}
 	}
 	recent := uint64(lastLook.Add(-settleTime).Unix())
 	for _, sa := range s.world.Kernel.SAs {
@@ -73,4 +80,21 @@ func (s *simulation) removeUnknowable(restarts int) {
 		groupsTrap := groupWasHidden && p.Dst.Contains(withoutIKE) && !p.Dst.IsSingleIP()
 		return p.User == 0 && p.Lifetime.SoftUse == 0 && !inUse && (unseen || half || groupsTrap)
 	})
+}
+
+// hasOutrankedBridge reports whether a packet's bridge is still where its tunnel was before it was narrowed. The new policy outranks
+// that until the supervisor has seen it. Any other bridge is within a step of its policy.
+func (s *simulation) hasOutrankedBridge(packet xfrm.Selector) bool {
+	const bridgeUser = 0x70730001
+	kernel := &s.world.Kernel
+	for dir, way := range map[xfrm.Dir]xfrm.Selector{xfrm.Out: packet, xfrm.In: xfrmtest.Reverse(packet)} {
+		first := kernel.Lookup(dir, way)
+		outranked := func(p xfrm.Policy) bool {
+			return p.User == bridgeUser && p.Dir == dir && p.Overlaps(way) && p.Priority > first.Priority+1
+		}
+		if first != nil && first.User == 0 && !first.Block && slices.ContainsFunc(kernel.Policies, outranked) {
+			return true
+		}
+	}
+	return false
 }

@@ -52,11 +52,14 @@ type simulation struct {
 	// intents are what the operator has asked for, by the test's own account.
 	intents  map[string]*intent
 	promises promises
+	// editedAt is when each section was last edited.
+	editedAt map[string]time.Time
 }
 
 func newSimulation(version libreswan.Version, dir string, h history) *simulation {
 	w := plutotest.NewWorld(version, firstAddress, secondAddress)
 	s := &simulation{world: w, build: whacktest.Version(version), dir: dir, intents: map[string]*intent{}, lastFault: time.Now()}
+	s.editedAt = map[string]time.Time{}
 	w.Traffic, w.Absent[withoutIKE], w.Step = h.traffic, true, s.step
 	w.RequestTime = h.requestTime
 	for _, section := range h.sections {
@@ -204,6 +207,10 @@ func (s *simulation) play(m move) {
 		s.listen()
 	case edit, restart:
 		s.restart(r, m)
+	case reload, reloadAmid:
+		s.reload(r, m)
+	case reloadFaulty:
+		s.reloadFaulty(r, m)
 	case breakConfig:
 		s.crashOverBrokenConfig(r, m)
 	case flush:
@@ -328,11 +335,7 @@ func (s *simulation) restart(r role, m move) {
 	}
 	s.locked(func() {
 		if m.verb == edit {
-			s.world.Edits++
-			s.world.Config[r.name] = r.definition(m.variant)
-			if m.variant%6 == 5 {
-				delete(s.world.Config, r.name)
-			}
+			s.editSection(r, m.variant)
 		}
 		s.takeConfig()
 		s.lastFault = time.Now()

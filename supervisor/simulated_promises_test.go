@@ -8,6 +8,7 @@ import (
 	"strings"
 	"time"
 
+	"pluto-supervisor/health"
 	"pluto-supervisor/internal/libreswan"
 	"pluto-supervisor/internal/pluto/plutotest"
 	"pluto-supervisor/internal/whack"
@@ -143,10 +144,13 @@ func (s *simulation) checkPackets() {
 		if p.carriedBy != "" && s.isContested(packet, p.carriedBy) {
 			p.carriedBy = ""
 		}
+		if name := p.carriedBy; name != "" && s.isOutdated(name) {
+			s.change(name, s.intents[name])
+		}
 		switch {
 		case p.sealedBy != "" && fate == inTheClear:
 			s.fail("a packet to %v leaves in the clear, which %q had protected", packet.Dst, p.sealedBy)
-		case p.carriedBy != "" && (fate == dropped || fate == inTheClear):
+		case p.carriedBy != "" && (fate == inTheClear || fate == dropped && !s.hasOutrankedBridge(packet)):
 			s.fail("a packet to %v no longer gets through the tunnel of %q", packet.Dst, p.carriedBy)
 		}
 	}
@@ -279,6 +283,9 @@ func (s *simulation) checkAtRest() {
 	if unmet := s.unmetIntent(); unmet != "" || !status.Converged.OK || status.BridgedSAs > 0 {
 		s.fail("at rest, with %d SAs bridged: %s; the status says: %s", status.BridgedSAs, unmet, status.Converged.Reason)
 	}
+	if slices.ContainsFunc(status.Problems, func(p health.Problem) bool { return p.Code == health.ProblemConfig }) {
+		s.fail("at rest, the status has %v", status.Problems)
+	}
 	for _, packet := range packets {
 		packet.Proto = 17
 		var owner *intent
@@ -324,19 +331,23 @@ func (s *simulation) checkAfterShutdown(err error) {
 // takeConfig makes the config the intent for its connections, as a start and an operator's restart do. Clients' wishes last.
 func (s *simulation) takeConfig() {
 	for _, r := range cast {
-		definition, inConfig := s.world.Config[r.name]
-		switch before := s.intents[r.name]; {
-		case before != nil && !before.fromConfig:
-		case !inConfig:
-			s.change(r.name, nil)
-		case before == nil:
-			s.change(r.name, &intent{role: r, definition: definition, fromConfig: true})
-		default:
-			after := *before
-			after.definition, after.mayBeUp = definition, before.mayBeUp || before.meantUp()
-			after.addedAgain = false
-			s.edit(r.name, &after)
-		}
+		s.takeSection(r)
+	}
+}
+
+func (s *simulation) takeSection(r role) {
+	definition, inConfig := s.world.Config[r.name]
+	switch before := s.intents[r.name]; {
+	case before != nil && !before.fromConfig:
+	case !inConfig:
+		s.change(r.name, nil)
+	case before == nil:
+		s.change(r.name, &intent{role: r, definition: definition, fromConfig: true})
+	default:
+		after := *before
+		after.definition, after.mayBeUp = definition, before.mayBeUp || before.meantUp()
+		after.addedAgain = false
+		s.edit(r.name, &after)
 	}
 }
 
@@ -358,19 +369,19 @@ func (s *simulation) change(name string, after *intent) {
 	}
 }
 
-// edit is for a section's new definition. A tunnel goes on if that has room for all of its traffic.
+// edit is for a section's new definition. A tunnel goes on for the traffic that both definitions have.
 func (s *simulation) edit(name string, after *intent) {
-	before := s.intents[name]
-	if after.definition.Selector().Contains(before.definition.Selector()) {
-		for i, packet := range packets {
-			if p := &s.promises[i]; p.sealedBy == name && p.carriedBy != name && !after.closes(packet) {
-				p.sealedBy = ""
-			}
+	for i, packet := range packets {
+		p := &s.promises[i]
+		if p.carriedBy == name && !after.definition.Selector().Contains(packet) {
+			p.carriedBy = ""
 		}
-		s.intents[name] = after
-		return
+		if p.sealedBy == name && p.carriedBy != name && !after.closes(packet) {
+			p.sealedBy = ""
+		}
+		p.since = time.Now()
 	}
-	s.change(name, after)
+	s.intents[name] = after
 }
 
 func (s *simulation) allowUp(name string) {

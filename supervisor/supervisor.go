@@ -49,6 +49,8 @@ type supervisor struct {
 	shared session.Config
 	gate   *gate.Gate
 	orders *orders
+
+	reloader *reloader
 }
 
 func newSupervisor(config Config, host host, board *health.Board, orders *orders, gateDescriptors int) *supervisor {
@@ -69,7 +71,7 @@ func newSupervisor(config Config, host host, board *health.Board, orders *orders
 		shared.Addresses = host.addresses
 	}
 	orders.shared = shared
-	return &supervisor{config: config, host: host, shared: shared, gate: g, orders: orders}
+	return &supervisor{config: config, host: host, shared: shared, gate: g, orders: orders, reloader: newReloader(shared, orders)}
 }
 
 // run supervises pluto until a signal or a client ends it. The chores run beside the loop, and have ended before the stop.
@@ -82,7 +84,8 @@ func (s *supervisor) run(ctx context.Context, chores ...func(context.Context)) e
 	}
 	var working sync.WaitGroup
 	choresCtx, stopChores := context.WithCancel(ctx)
-	for _, chore := range append(chores, s.tend) {
+	followConfig := func(ctx context.Context) { s.reloader.follow(ctx, s.config.WatchConfig) }
+	for _, chore := range append(chores, s.tend, followConfig) {
 		working.Go(func() { chore(choresCtx) })
 	}
 	time.Sleep(delay)

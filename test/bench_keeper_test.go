@@ -1,6 +1,7 @@
 package test
 
 import (
+	"errors"
 	"fmt"
 	"net/netip"
 	"runtime"
@@ -29,6 +30,8 @@ type tableKernel struct {
 	policyAt map[xfrm.Key]int
 	saAt     map[xfrm.SAID]int
 }
+
+func (*tableKernel) Spare(map[xfrm.SAID]xfrm.Lifetime, func()) error { return errors.ErrUnsupported }
 
 func (*tableKernel) TakeTurn() (func(), bool) { return func() {}, true }
 

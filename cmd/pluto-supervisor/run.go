@@ -32,6 +32,7 @@ type runCommand struct {
 	ClaimTimeout   duration `default:"2m" help:"How long, from ready, inherited SAs wait for someone to declare their connection."`
 	keepFlag
 	WatchSecrets   bool `default:"true" negatable:"" help:"Have pluto reread its secrets when they change."`
+	WatchConfig    bool `help:"Reload the config when its files have changed and settled."`
 	WatchAddresses bool `default:"true" negatable:"" help:"Have pluto listen again when an address comes that a connection is waiting for."`
 	Repair         bool `default:"true" negatable:"" help:"Repair a running pluto whose connections are not as they were asked to be. Without this, only a recovery acts."`
 	logFlags
@@ -133,7 +134,8 @@ func (c *runCommand) supervise(started func()) error {
 		ProbeInterval: time.Duration(c.ProbeInterval), ProbeTimeout: time.Duration(c.ProbeTimeout),
 		RequestTimeout: time.Duration(c.RequestTimeout), QueueTimeout: time.Duration(c.QueueTimeout),
 		ClaimTimeout: time.Duration(c.ClaimTimeout), KeepFor: time.Duration(c.KeepFor),
-		WatchSecrets: c.WatchSecrets, WatchAddresses: c.WatchAddresses, Repair: c.Repair, Inherited: inherited, Started: started,
+		WatchSecrets: c.WatchSecrets, WatchConfig: c.WatchConfig, WatchAddresses: c.WatchAddresses,
+		Repair: c.Repair, Inherited: inherited, Started: started,
 	}
 	// This goroutine is tied to the main thread, which would have to be woken for each turn of the loop.
 	ended := make(chan error)

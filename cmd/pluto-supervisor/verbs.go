@@ -19,6 +19,7 @@ type cli struct {
 	Run     runCommand     `cmd:"" help:"Own pluto, until a signal or whack --shutdown."`
 	Status  statusCommand  `cmd:"" help:"Show pluto, every connection, and the last recoveries."`
 	Probe   probeCommand   `cmd:"" help:"Exit 0 if the supervisor is live, ready or converged, and otherwise say why not."`
+	Reload  reloadCommand  `cmd:"" help:"Apply an edited config and reread the secrets, without touching the tunnels that did not change."`
 	Restart restartCommand `cmd:"" help:"Restart pluto under traffic, and return when it is ready again."`
 	Hold    holdCommand    `cmd:"" help:"Outlive the pod: keep NAT-T flowing, and expire abandoned SAs."`
 	Cleanup cleanupCommand `cmd:"" help:"Remove the kernel state that a stopped pluto left."`
@@ -75,6 +76,32 @@ func (c *probeCommand) Run() error {
 		return fmt.Errorf("not %s: %w", c.Probe, err)
 	}
 	return nil
+}
+
+type reloadCommand struct {
+	dirFlag
+	DryRun bool `help:"Only print what would change, with the settings that differ."`
+	JSON   bool `help:"Print JSON."`
+}
+
+func (c *reloadCommand) Run() error {
+	client, err := c.client()
+	if err != nil {
+		return err
+	}
+	result, err := client.Reload(context.Background(), c.DryRun)
+	if err != nil {
+		return err
+	}
+	if c.JSON {
+		err = result.WriteJSON(os.Stdout)
+	} else if !result.RefusedWhole() {
+		err = result.WriteText(os.Stdout)
+	}
+	for _, refusal := range result.Refused {
+		err = errors.Join(err, errors.New(refusal.Message))
+	}
+	return err
 }
 
 type restartCommand struct{ dirFlag }

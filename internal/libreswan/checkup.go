@@ -12,7 +12,9 @@ import (
 type Checkup struct {
 	// Refusal is Libreswan's own verdict that the config is broken, with its message. Nothing else here keeps pluto from starting.
 	Refusal error
-	Setup   Setup
+	// Warnings is what it says of a config that it accepts.
+	Warnings string
+	Setup    Setup
 	// Autos is nil if they could not be listed.
 	Autos map[string]Auto
 	// Shortfall has the questions that Libreswan failed to answer, each with what that costs.
@@ -22,27 +24,41 @@ type Checkup struct {
 // Check has Libreswan read the config.
 func (in Install) Check(ctx context.Context, args Args) Checkup {
 	c := Checkup{Setup: ParseSetup(args, "")}
-	if in.Openswan && !args.Has(OptConfig) {
-		return c
-	}
 	fallShort := func(cost string, err error) {
 		if err != nil {
 			c.Shortfall = errors.Join(c.Shortfall, fmt.Errorf("%s: %w", cost, err))
 		}
 	}
-	_, err := in.Reaper.Run(ctx, in.Addconn, "--config", c.Setup.Config, "--checkconfig")
-	// An addconn that crashes, or can't be run, has said nothing about the config.
-	if failure, ran := errors.AsType[*proc.Failure](err); ran && failure.Exit.Signal == 0 {
-		c.Refusal = err
+	verdict := in.Judge(ctx, args)
+	c.Refusal, c.Warnings = verdict.Refusal, verdict.Warnings
+	fallShort("the config is unchecked", verdict.Failure)
+	if c.Refusal != nil || in.Openswan { // whose pluto has its arguments and nothing else
 		return c
 	}
-	fallShort("the config is unchecked", err)
-	if in.Openswan { // whose pluto has its arguments and nothing else
-		return c
-	}
+	var err error
 	c.Setup, err = in.ReadSetup(ctx, args)
 	fallShort(`the secrets, the NSS database and the log are looked for in their default places, because addconn can't print "config setup"`, err)
 	c.Autos, err = in.Autos(ctx, c.Setup.Config)
 	fallShort("what auto= asks for is not looked after, because addconn can't list the config's connections", err)
 	return c
+}
+
+// A Verdict is the first part of a Checkup.
+type Verdict struct {
+	Refusal  error
+	Warnings string
+	// Failure is set if addconn has crashed or could not be run, and so has said nothing about the config.
+	Failure error
+}
+
+// Judge asks Libreswan only whether it accepts the config.
+func (in Install) Judge(ctx context.Context, args Args) Verdict {
+	if in.Openswan && !args.Has(OptConfig) {
+		return Verdict{}
+	}
+	said, err := in.Reaper.Run(ctx, in.Addconn, "--config", args.Value(OptConfig, DefaultConfig), "--checkconfig")
+	if failure, ran := errors.AsType[*proc.Failure](err); ran && failure.Exit.Signal == 0 {
+		return Verdict{Refusal: err}
+	}
+	return Verdict{Warnings: said, Failure: err}
 }

@@ -50,12 +50,13 @@ type installation struct {
 	mu       sync.Mutex
 	measured *Build
 
+	files configFiles
+
 	// These are for the steps of a start. They last from one to the next, which spares a recovery the work.
-	setup       libreswan.Setup
-	autos       map[string]libreswan.Auto
-	preserve    Preserve
-	configTree  libreswan.Tree
-	configStamp string
+	setup    libreswan.Setup
+	autos    map[string]libreswan.Auto
+	preserve Preserve
+	warnings string
 	// checkedStamp is that of the config and the programs when Libreswan last accepted them.
 	checkedStamp string
 	// inputs are the files whose change could end a refusal to start.
@@ -66,7 +67,7 @@ type installation struct {
 // New returns the Libreswan that is installed on this host.
 func New(config Config) Installation {
 	in := &installation{config: config, vetoCheck: sync.OnceValue(veto.Check), setup: libreswan.ParseSetup(config.Args, "")}
-	in.configTree.Root = in.setup.Config
+	in.files.tree.Root = in.setup.Config
 	return in
 }
 
@@ -108,7 +109,7 @@ func (in *installation) Successor(ctx context.Context, running *Build) *Build {
 
 func (in *installation) Check(ctx context.Context, hasPlutoToLose bool) error {
 	c := in.config
-	if err := c.Install.Check(ctx, c.Args).Refusal; err != nil || !hasPlutoToLose {
+	if err := c.Install.Judge(ctx, c.Args).Refusal; err != nil || !hasPlutoToLose {
 		return err
 	}
 	build, err := in.installed(ctx)
@@ -143,11 +144,11 @@ func (in *installation) recorder(build *Build) whack.Recorder {
 	return whack.Recorder{Install: in.config.Install, Socket: in.config.Dir.Recorder(), Network: build.Protocol.Network()}
 }
 
-func (in *installation) ReadSections(ctx context.Context, build *Build, config string, names []string) [][]byte {
+func (in *installation) ReadSections(ctx context.Context, build *Build, config string, names []string) (requests [][]byte, said string) {
 	in.mu.Lock()
 	defer in.mu.Unlock()
-	recorded, _ := in.recorder(build).Addconn(ctx, config, names...) // what it can't read is missing from the result
-	return recorded
+	requests, said, _ = in.recorder(build).Addconn(ctx, config, names...) // what it can't read is missing from the result
+	return requests, said
 }
 
 func (in *installation) Encode(ctx context.Context, build *Build, args libreswan.Args) (whack.Request, error) {

@@ -38,7 +38,19 @@ type Setup struct {
 	Config string
 	// Autos has the sections of that file which pluto loads by itself.
 	Autos    map[string]libreswan.Auto
+	Text     *libreswan.Text
 	Preserve Preserve
+}
+
+// A Review is a config that Libreswan accepts, and that has been whole while it was read.
+type Review struct {
+	Config string
+	Text   *libreswan.Text
+	// Autos is as for a Setup. It is nil if they could not be listed.
+	Autos map[string]libreswan.Auto
+	// Warnings is what addconn says of the files. Emptied has those with nothing in them that had something, or were not there, when the config was last accepted.
+	Warnings string
+	Emptied  []string
 }
 
 // An Installation is Libreswan's programs and files. Measure, Prepare and Start are the steps of a start, and
@@ -62,10 +74,20 @@ type Installation interface {
 	// AwaitUpgrade returns true once the programs are no longer the running build's.
 	AwaitUpgrade(ctx context.Context, running *Build) bool
 
+	// Text is what the files of pluto's config say now. It runs no program.
+	Text() *libreswan.Text
+	// AwaitEdit returns the stamp of those files once it differs from known, and they are whole.
+	AwaitEdit(ctx context.Context, known string) (stamp string, ok bool)
+	// Review fails, with Libreswan's words, if that refuses the config or has a complaint that it lacked when the config was last accepted.
+	Review(ctx context.Context) (Review, error)
+	// Accept notes that pluto has all of a config, as each start does too. Accepted is the stamp of the last such config.
+	Accept(Review)
+	Accepted() string
+
 	// Sections names the connections of a config file. It fails if the file is broken or half written, and with ErrNoConfig if it is missing.
 	Sections(ctx context.Context, config string) (map[string]bool, error)
-	// ReadSections returns what addconn would send for sections of a config file, as far as it can read them.
-	ReadSections(ctx context.Context, build *Build, config string, names []string) [][]byte
+	// ReadSections returns what addconn would send for sections of a config file, as far as it can read them, and what it says.
+	ReadSections(ctx context.Context, build *Build, config string, names []string) (requests [][]byte, said string)
 	// Encode returns what whack would send for a command, which may be in the spelling of another version.
 	Encode(ctx context.Context, build *Build, args libreswan.Args) (whack.Request, error)
 }
@@ -121,8 +143,6 @@ type Process interface {
 	// BeforeLoad and AfterLoad go around the loading of connections that addconn has defined.
 	BeforeLoad()
 	AfterLoad()
-	// ConfigChanged reports whether the config's files differ from those that pluto has started with.
-	ConfigChanged() bool
 	Secrets() Secrets
 
 	// Shutdown sends that request, and returns pluto's answer once pluto has ended. It fails at once if pluto did not get the request.

@@ -37,19 +37,20 @@ func (in *installation) Prepare(ctx context.Context, build *Build, doubts Doubts
 	}
 	in.config.Problem(health.ProblemCalibration, errors.Join(err, build.whackErr))
 
-	in.awaitWhole(ctx, &in.configTree)
-	in.configStamp = in.configTree.Stamp()
+	in.awaitWholeForStart(ctx, &in.files.tree)
+	text := in.Text()
 	err = nil
-	if stamp := in.configStamp + build.stamp; stamp != in.checkedStamp || doubts.AfterFailure || doubts.Reload {
+	if stamp := text.Stamp + build.stamp; stamp != in.checkedStamp || doubts.AfterFailure || doubts.Reload {
 		err = in.readConfig(ctx, build)
 		if err == nil {
 			in.checkedStamp = stamp
 		}
 	}
 	if err == nil {
+		in.Accept(Review{Text: text, Warnings: in.warnings})
 		err = in.config.Install.EnsureNSS(ctx, in.setup)
 	}
-	return Setup{Config: in.setup.Config, Autos: in.autos, Preserve: in.preserve}, err
+	return Setup{Config: in.setup.Config, Autos: in.autos, Text: text, Preserve: in.preserve}, err
 }
 
 // readConfig has Libreswan check the config, and prepares the host as that asks.
@@ -60,7 +61,7 @@ func (in *installation) readConfig(ctx context.Context, build *Build) error {
 	if err := cmp.Or(checkup.Refusal, context.Cause(ctx)); err != nil {
 		return err
 	}
-	in.setup, in.autos = checkup.Setup, checkup.Autos
+	in.setup, in.autos, in.warnings = checkup.Setup, checkup.Autos, checkup.Warnings
 	missing, capabilitiesErr := libreswan.MissingCapabilities(build.release, in.setup)
 	for _, c := range missing {
 		capabilitiesErr = errors.Join(capabilitiesErr, fmt.Errorf("%v: add that capability", c))

@@ -16,10 +16,9 @@ import (
 
 // A process is a real pluto.
 type process struct {
-	config      Config
-	setup       libreswan.Setup
-	preserve    Preserve
-	configStamp string
+	config   Config
+	setup    libreswan.Setup
+	preserve Preserve
 
 	child  *proc.Child
 	log    *plutoLog
@@ -37,14 +36,14 @@ type process struct {
 }
 
 func (in *installation) Start(ctx context.Context, build *Build, launch Launch) (Process, error) {
-	p := &process{config: in.config, setup: in.setup, preserve: in.preserve, configStamp: in.configStamp, settled: make(chan struct{})}
+	p := &process{config: in.config, setup: in.setup, preserve: in.preserve, settled: make(chan struct{})}
 	p.client = &whack.Client{Protocol: build.Protocol, Install: in.config.Install, Socket: socketPath(in.config.Dir, build, launch)}
 	p.pluto = p.client
 	if !build.Protocol.Calibrated() {
 		p.pluto = whack.Forking{Relay: p.client}
 	}
 	secrets := &libreswan.Tree{Root: in.setup.Secrets}
-	in.awaitWhole(ctx, secrets)
+	in.awaitWholeForStart(ctx, secrets)
 	p.secrets = newSecretFiles(in.config, secrets, p.pluto, build.Protocol)
 	p.link = findLeftoverLink(build.Quirks, in.config.Problem)
 	p.link.hide()
@@ -133,10 +132,6 @@ func (p *process) BeforeLoad()           { p.link.hide() }
 func (p *process) AfterLoad()            { p.link.show() }
 func (p *process) Kill()                 { p.child.Kill() }
 func (p *process) Done() <-chan struct{} { return p.child.Done() }
-
-func (p *process) ConfigChanged() bool {
-	return (&libreswan.Tree{Root: p.setup.Config}).Stamp() != p.configStamp
-}
 
 func (p *process) Look() (health.Sign, error) {
 	activity, err := proc.Observe(p.child.Pid)

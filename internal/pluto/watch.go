@@ -11,34 +11,48 @@ import (
 // This file waits for changes to Libreswan's config and programs.
 
 func (in *installation) AwaitUpgrade(ctx context.Context, running *Build) bool {
-	return in.awaitChange(ctx, in.config.Install, running.stamp)
+	_, changed := in.awaitChange(ctx, in.config.Install, running.stamp)
+	return changed
+}
+
+func (in *installation) AwaitEdit(ctx context.Context, known string) (stamp string, ok bool) {
+	return in.awaitChange(ctx, &in.files.tree, known)
 }
 
 func (in *installation) Mended(ctx context.Context) <-chan struct{} {
 	mended, files, stamp := make(chan struct{}), in.inputs, in.inputsStamp
 	go func() {
-		if in.awaitChange(ctx, files, stamp) {
+		if _, changed := in.awaitChange(ctx, files, stamp); changed {
 			close(mended)
 		}
 	}()
 	return mended
 }
 
-func (in *installation) awaitChange(ctx context.Context, files watch.Files, stamp string) bool {
+func (in *installation) awaitChange(ctx context.Context, files watch.Files, known string) (stamp string, changed bool) {
 	follower := in.config.Watcher.Follow(files)
 	defer follower.Close()
-	_, changed := follower.Await(ctx, stamp)
-	return changed
+	return follower.Await(ctx, known)
 }
 
-// awaitWhole keeps a pluto from starting on files that are only half written. A process may keep one open for good, so the wait has an end.
-func (in *installation) awaitWhole(ctx context.Context, files watch.Files) {
+// awaitWholeForStart keeps a pluto from starting on files that are only half written.
+func (in *installation) awaitWholeForStart(ctx context.Context, files watch.Files) {
+	if !awaitWhole(ctx, files) && ctx.Err() == nil {
+		in.config.Log.Warn("a process keeps pluto's config or secrets open for writing; starting pluto on them as they are")
+	}
+}
+
+// awaitWhole reports whether no process has the files open for writing. One may keep a file open for good, so the wait has an end.
+func awaitWhole(ctx context.Context, files watch.Files) bool {
 	const patience = 10 * time.Second
-	files.Stamp() // which finds the includes
-	for began := time.Now(); watch.BeingWritten(files) && wait.Sleep(ctx, 20*time.Millisecond); files.Stamp() {
-		if time.Since(began) > patience {
-			in.config.Log.Warn("a process keeps pluto's config or secrets open for writing; starting pluto on them as they are")
-			return
+	for began := time.Now(); time.Since(began) < patience; {
+		files.Stamp() // which finds the includes
+		if !watch.BeingWritten(files) {
+			return true
+		}
+		if !wait.Sleep(ctx, 20*time.Millisecond) {
+			break
 		}
 	}
+	return false
 }

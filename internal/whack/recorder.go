@@ -45,9 +45,9 @@ func (r Recorder) SocketType() string { return r.Network }
 // Program implements Clients.
 func (r Recorder) Program() ([]byte, error) { return os.ReadFile(r.Install.Whack) }
 
-// Addconn returns what addconn sends for connections of a config file, even if it then fails over some.
-func (r Recorder) Addconn(ctx context.Context, config string, names ...string) ([][]byte, error) {
-	return r.record(ctx, r.Install.Addconn, append([]string{"--config", config, "--"}, names...))
+// Addconn returns what addconn sends for connections of a config file, and what it prints, even if it then fails over some.
+func (r Recorder) Addconn(ctx context.Context, config string, names ...string) (requests [][]byte, said string, err error) {
+	return r.run(ctx, r.Install.Addconn, append([]string{"--config", config, "--"}, names...))
 }
 
 // Config implements Clients.
@@ -61,10 +61,15 @@ func (r Recorder) Config(ctx context.Context, text string, args ...string) ([][]
 }
 
 func (r Recorder) record(ctx context.Context, program string, args []string) ([][]byte, error) {
+	requests, _, err := r.run(ctx, program, args)
+	return requests, err
+}
+
+func (r Recorder) run(ctx context.Context, program string, args []string) (requests [][]byte, said string, err error) {
 	_ = os.Remove(r.Socket)
 	listener, err := net.Listen(r.Network, r.Socket)
 	if err != nil {
-		return nil, err
+		return nil, "", err
 	}
 	recorded := make(chan [][]byte)
 	go func() {
@@ -83,7 +88,7 @@ func (r Recorder) record(ctx context.Context, program string, args []string) ([]
 			conn.Close()
 		}
 	}()
-	_, err = r.Install.Reaper.Run(ctx, program, append(r.Install.SocketArgs(r.Socket), args...)...)
+	said, err = r.Install.Reaper.Run(ctx, program, append(r.Install.SocketArgs(r.Socket), args...)...)
 	listener.Close()
-	return <-recorded, err
+	return <-recorded, said, err
 }

@@ -74,5 +74,19 @@ func (r Reply) Err() error {
 	return nil
 }
 
+// Failure is for a request that has had no effect: the line that reports a failure, or else pluto's last.
+func (r Reply) Failure() string {
+	if err := r.Err(); err != nil {
+		return err.Error()
+	}
+	last := "pluto gives no reason; see its log"
+	for _, text := range r.Lines() {
+		if text != "" {
+			last = text
+		}
+	}
+	return last
+}
+
 // Added reports whether pluto says that it has loaded a connection.
 func (r Reply) Added() bool { return strings.Contains(string(r), `": added `) }

@@ -31,6 +31,7 @@ const (
 	attrComp       = 3
 	attrEncap      = 4
 	attrTemplates  = 5
+	attrSA         = 6
 	attrPolicy     = 7
 	attrLabel      = 8
 	attrReplay     = 10

@@ -3,7 +3,8 @@
 // Invariants:
 //   - It does no I/O, reads no clock and starts no goroutine.
 //   - Each plan is made from the whole intent and the latest facts, so a missed event costs time and nothing else.
-//   - A recovery is the plan for a pluto that has nothing yet. Any other action is a repair, and has a reason.
+//   - A recovery is the plan for a pluto that has nothing yet, or for a connection that a reload has replaced.
+//     Any other action is a repair, and has a reason.
 //   - While pluto is retrying by itself, or has given up as its config tells it to, it is left alone.
 package converge
 
@@ -63,6 +64,8 @@ type News struct {
 	Ignored []state.Peering
 	// Listened is set if a client has told pluto to listen, which may have made it drop connections.
 	Listened bool
+	// Reloaded has the sections whose connections a reload has left only loaded, as a new pluto has them.
+	Reloaded map[string]bool
 }
 
 // An Action is one thing to do to pluto. Whoever carries it out tells the planner with Took.
@@ -150,14 +153,20 @@ type subject struct {
 	entry  state.Entry
 	conn   whack.Connection
 	loaded bool
-	ladder *ladder
+	// reloaded is set in the first round after a reload has left the connection only loaded.
+	reloaded bool
+	ladder   *ladder
 }
 
 // Plan may be called any number of times. An action that is not carried out is planned again.
 func (p *Planner) Plan(intent Intent, facts Facts, now time.Time) Plan {
 	r := p.newRound(intent, facts, now)
 	for _, e := range intent.Entries {
-		s := subject{entry: e, ladder: p.ladderOf(e)}
+		s := subject{entry: e, reloaded: r.isNew && facts.News.Reloaded[state.Section(e.Name)]}
+		if s.reloaded {
+			delete(p.ladders, e.Name)
+		}
+		s.ladder = p.ladderOf(e)
 		s.conn, s.loaded = facts.Roster.Get(e.Name)
 		// The roster can't show what a client has declared since it was read.
 		if e.Serial <= facts.RosterSerial {

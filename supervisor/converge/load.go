@@ -141,10 +141,15 @@ func (r *round) planRoute(s subject) {
 	unlisted := c.Group || c.Template() && !c.Opportunistic
 	key := step{op: health.ActionRoute}
 	a := s.ladder.opened(key)
-	waitingGroup := c.Group && (c.Unoriented || a != nil)
+	// This is what pluto's addconn does at a start, and nobody looks at what comes of it.
+	if s.reloaded && unlisted && !c.Group && e.WantsRoute() && e.Route != state.Yes {
+		r.takeOnce(s, health.ActionRoute)
+		return
+	}
+	waitingGroup := c.Group && (c.Unoriented || a != nil || s.reloaded)
 	asked := e.Route == state.Yes || e.WantsRoute() && (!unlisted || waitingGroup)
 	// A trap that pluto had put by itself is brought back by a recovery, and is pluto's own affair from then on.
-	inherited := e.Trapped && (r.loading() || a != nil)
+	inherited := e.Trapped && (r.loading() || s.reloaded || a != nil)
 	// The roster may be older than a tunnel, whose policy routes the connection too.
 	routed := c.Routed || !c.Template() && r.isUp(e.Name, c.Remote.Host)
 	if !asked && !inherited || routed {
@@ -152,7 +157,7 @@ func (r *round) planRoute(s subject) {
 	}
 	switch {
 	case a != nil:
-	case r.loading():
+	case r.loading() || s.reloaded:
 		a = s.ladder.begin(key, recovery, r.now)
 	case r.intent.Unread:
 		return

@@ -20,7 +20,7 @@ func (s *Session) carryOut(ctx context.Context, actions []converge.Action, holdI
 	if len(actions) == 0 {
 		return nil
 	}
-	began, onBridge := time.Now(), bridged(s.config.Store.Keeper)
+	began, onBridge := time.Now(), patient(s.config.Store.Keeper)
 	var rereads []converge.Action
 	for _, a := range actions {
 		switch {
@@ -84,7 +84,7 @@ func (s *Session) take(ctx context.Context, a converge.Action) {
 	case health.ActionDemote:
 		err = s.config.Store.Keeper.Demote(a.Child)
 	case health.ActionRestart:
-		s.start.Restart(a.Reason)
+		s.start.Restart(health.CauseStuck, a.Reason)
 	default:
 		if a.Op == health.ActionLoad {
 			s.start.Process.BeforeLoad()
@@ -150,18 +150,20 @@ func opportunisticInitiate(a converge.Action) []string {
 }
 
 // listenIfHarmless looks once more. What was known is enough to hold back, but not to go ahead.
-func (s *Session) listenIfHarmless(ctx context.Context, a converge.Action) {
+func (s *Session) listenIfHarmless(ctx context.Context, a converge.Action) (listened bool) {
 	host := &s.facts.Host
 	listing, err := s.listAll(ctx)
 	s.readAddresses(true)
 	host.SecretsErr = s.start.Process.Secrets().Check()
 	needless := a.Addr.IsValid() && !host.IsNew(a.Addr)
 	if err != nil || needless || host.CheckListen(s.facts.Roster.Connections, listing.States) != nil {
-		return // the next survey finds the connection waiting, and says why
+		return false // the next survey finds the connection waiting, and says why
 	}
 	s.announce(a)
 	s.rosterStale = true
-	if _, err := s.submit(ctx, whack.Listen, ""); err == nil {
-		host.NoteListen()
+	if _, err := s.submit(ctx, whack.Listen, ""); err != nil {
+		return false
 	}
+	host.NoteListen()
+	return true
 }

@@ -36,6 +36,7 @@ func (s *Session) Attend(ctx context.Context) {
 		helpers.Go(func() { s.followSecrets(ctx) })
 	}
 	helpers.Go(func() { s.keepLedgerTidy(ctx) })
+	helpers.Go(func() { s.serveReloads(ctx) })
 	helpers.Go(func() {
 		if s.config.Installation.AwaitUpgrade(ctx, s.start.Build) {
 			s.config.Report.Problem(health.ProblemUpgrade, errUpgraded)
@@ -81,7 +82,7 @@ func (s *Session) converge(ctx context.Context, probation *probation) schedule {
 			s.config.Board.Update(func(f *health.Facts) { f.Unsurveyed = true })
 			return err
 		}
-		othersUnderWay := s.pacer.underWay(time.Now(), s.facts.States) && len(bridged(s.config.Store.Keeper)) > 0
+		othersUnderWay := s.pacer.underWay(time.Now(), s.facts.States) && len(patient(s.config.Store.Keeper)) > 0
 		initiates, next.due = s.carryOut(ctx, plan.Actions, othersUnderWay), plan.Next
 		if len(plan.Actions) > 0 {
 			next.due = time.Now() // only another survey shows what has come of them, and what is left

@@ -44,8 +44,8 @@ func (s *Session) reconcileWithConfig() {
 			gone = append(gone, e.Name)
 		}
 	}
-	// After a crash, a controller may have edited the file and be about to say so. What is kept then waits to be claimed.
-	s.config.Report.KernelError(s.config.Store.Forget(gone, ledger.Globals().Reload))
+	// Unless an operator has asked, what is kept waits to be claimed.
+	s.config.Report.KernelError(s.config.Store.Forget(gone, s.editIsOrdered()))
 	ledger.EnrolMissing(roster, s.autos())
 	s.facts.RosterSerial = ledger.Serial()
 }
@@ -64,22 +64,21 @@ func (s *Session) rereadConfig(ctx context.Context, actions []converge.Action) {
 		return
 	}
 	sections := map[string]bool{}
+	var unedited []converge.Action
 	for _, a := range actions {
-		sections[state.Section(a.Name)] = true
-	}
-	// An edit takes effect when the operator says so, and not because an address has changed.
-	if s.start.Process.ConfigChanged() {
-		for _, a := range actions {
+		// An edit takes effect when the operator says so, and not because an address has changed.
+		if s.isEdited(state.Section(a.Name)) {
 			s.planner.Took(a, time.Now(), s.reread[a.Name].refusal)
+			continue
 		}
-		return
+		sections[state.Section(a.Name)], unedited = true, append(unedited, a)
 	}
-	definitions := readDefinitions(ctx, s.config.Installation, s.start.Build, s.start.Setup.Config, sections)
+	definitions, _ := readDefinitions(ctx, s.config.Installation, s.start.Build, s.start.Setup.Config, sections)
 	bySection := map[string][]string{}
 	for _, name := range slices.Sorted(maps.Keys(definitions)) {
 		bySection[state.Section(name)] = append(bySection[state.Section(name)], name)
 	}
-	for _, a := range actions {
+	for _, a := range unedited {
 		names := bySection[state.Section(a.Name)]
 		if slices.Contains(names, a.Name) {
 			names = []string{a.Name}
@@ -193,6 +192,13 @@ func (s *Session) tidyLedger(ctx context.Context, names map[string]bool) {
 			e.Elsewhere = e.Elsewhere || elsewhere[e.Name] == e.Serial
 			return !e.Deleted || !obsolete[e.Name]
 		})
+		var gone []string
+		for name := range obsolete {
+			if len(ledger.Reach(state.Section(name))) == 0 {
+				gone = append(gone, state.Section(name))
+			}
+		}
+		ledger.NoteSections(nil, gone)
 	}
 }
 

@@ -16,6 +16,8 @@ import (
 type Inbox struct {
 	// Tend asks whoever retires what was kept to look at the kernel.
 	Tend wait.Nudge
+	// Reloads is the one way in on which the caller waits: for a session whose pluto is ready.
+	Reloads chan ReloadOrder
 
 	survey wait.Nudge
 	// saAdded has the peers of new SAs, as far as it has room.
@@ -32,7 +34,7 @@ type Inbox struct {
 
 // NewInbox makes an empty one.
 func NewInbox() *Inbox {
-	return &Inbox{Tend: wait.NewNudge(), survey: wait.NewNudge(), saAdded: make(chan netip.Addr, 16)}
+	return &Inbox{Tend: wait.NewNudge(), Reloads: make(chan ReloadOrder), survey: wait.NewNudge(), saAdded: make(chan netip.Addr, 16)}
 }
 
 // reset comes before each pluto's start.

@@ -53,12 +53,12 @@ func (s *Session) load(ctx context.Context) error {
 	if err := s.pluto.Probe(ctx); err != nil {
 		return err
 	}
-	if globals.Reload {
+	if s.editIsOrdered() {
 		// An operator who has edited the config must find what it no longer covers gone when the restart returns.
 		if s.config.Store.Keeper.Busy() {
 			_, _ = s.survey(ctx) // the next one makes up for it
 		}
-		ledger.UpdateGlobals(func(g *state.Globals) { g.Reload = false })
+		ledger.UpdateGlobals(func(g *state.Globals) { g.Reload, g.Applying = false, false })
 	}
 	s.config.Board.Update(func(f *health.Facts) { f.Deaf = globals.Deaf })
 	return nil
@@ -162,7 +162,7 @@ func (s *Session) listLoaded(ctx context.Context, actions []converge.Action) err
 
 // loadWishes routes what is meant to be routed, and undoes what the config has done against clients' wishes.
 func (s *Session) loadWishes(ctx context.Context) error {
-	s.reconcileWithConfig()
+	s.takeConfig()
 	actions := s.plan().Actions
 	// What is taken down must not come up first, so only routes can wait.
 	if len(actions) > 0 && !slices.ContainsFunc(actions, func(a converge.Action) bool { return a.Op != health.ActionRoute }) {

@@ -12,12 +12,18 @@ import (
 	"pluto-supervisor/state"
 )
 
-// A refresh makes the ledger fit for the pluto that is about to start.
+// A refresh makes the ledger fit for the pluto that is about to start, or for an edit that the running one gets.
 type refresh struct {
 	config Config
 	build  *pluto.Build
-	// reload is set after an operator's restart.
-	reload bool
+	setup  pluto.Setup
+	// The config file is the truth for the edited sections, and after an operator's restart for all.
+	edited  map[string]bool
+	restart bool
+}
+
+func (r refresh) yields(e state.Entry) bool {
+	return r.restart || r.edited[state.Section(e.Name)]
 }
 
 // RefreshLedger comes before each start. After an operator's restart the config file is the truth for what came from it,
@@ -27,12 +33,16 @@ func RefreshLedger(ctx context.Context, config Config, build *pluto.Build, setup
 	if !protocol.Calibrated() {
 		return
 	}
-	r := refresh{config, build, ledger.Globals().Reload}
+	r := refresh{config: config, build: build, setup: setup, restart: ledger.Globals().Reload}
+	if ledger.Globals().Applying {
+		edit, _ := compare(ledger, configAtStart(setup), nil)
+		r.edited = edit.Sections()
+	}
 	byFile := map[string][]state.Entry{}
 	for _, e := range ledger.Entries() {
 		switch outdated := e.Build != protocol.Build; {
 		case len(e.Requests) == 0:
-		case e.Origin == state.FromAddconn && !e.Elsewhere && (outdated || r.reload):
+		case e.Origin == state.FromAddconn && !e.Elsewhere && (outdated || r.yields(e)):
 			file := cmp.Or(e.Config, setup.Config)
 			byFile[file] = append(byFile[file], e)
 		case outdated:
@@ -46,25 +56,45 @@ func RefreshLedger(ctx context.Context, config Config, build *pluto.Build, setup
 		r.readAgain(ctx, file, entries)
 	}
 	r.encodeSettingsAgain(ctx)
-	if r.reload {
-		r.yieldToConfig(setup)
+	if r.restart || len(r.edited) > 0 {
+		r.yieldToConfig()
 	}
 }
 
-// yieldToConfig ends what lasts only until an operator's restart: clients' deletes, and the hold that their adds put on auto=.
-func (r refresh) yieldToConfig(setup pluto.Setup) {
+// takeDefinitions is RefreshLedger for the edited sections of a reload, which addconn has read already.
+func (r refresh) takeDefinitions(definitions map[string][][]byte) {
+	var addedByClients []state.Entry
+	defined := map[string]bool{}
+	for name := range definitions {
+		defined[state.Section(name)] = true
+	}
+	for _, e := range r.config.Store.Ledger.Entries() {
+		if r.yields(e) && e.Origin == state.FromAddconn && len(e.Requests) > 0 {
+			addedByClients = append(addedByClients, e)
+		}
+	}
+	r.redefine(r.setup.Config, addedByClients, defined, definitions)
+	r.yieldToConfig()
+}
+
+// yieldToConfig ends what lasts only until the config is the truth again: clients' deletes, the hold that their adds put on auto=,
+// fences and strikes.
+func (r refresh) yieldToConfig() {
 	ledger := r.config.Store.Ledger
 	addedFromConfig := map[string]bool{}
 	for _, e := range ledger.Entries() {
 		// A connection that pluto has made of another's definition has no requests, and goes by its section.
-		if e.Origin == state.FromAddconn && len(e.Requests) > 0 && !e.Overrides(setup.Config) {
+		if e.Origin == state.FromAddconn && len(e.Requests) > 0 && !e.Overrides(r.setup.Config) {
 			addedFromConfig[state.Section(e.Name)] = true
 		}
 	}
 	ledger.Revise(func(e *state.Entry) bool {
-		e.Trapped = e.Trapped && e.Origin == state.FromWhack
+		if !r.yields(*e) {
+			return true
+		}
+		e.Trapped, e.Fenced, e.Strikes = e.Trapped && e.Origin == state.FromWhack, false, 0
 		if section := state.Section(e.Name); e.Origin == state.FromAddconn && addedFromConfig[section] {
-			e.Auto = setup.Autos[section]
+			e.Auto = r.setup.Autos[section]
 		}
 		return !e.Deleted
 	})
@@ -83,10 +113,8 @@ func (r refresh) encodeAgain(ctx context.Context, args libreswan.Args) (whack.Re
 	return request, err == nil
 }
 
-// readAgain has addconn read connections by name. What it can't read keeps its old definition.
-// After a restart, those that the file no longer has are gone.
+// readAgain has addconn read connections by name.
 func (r refresh) readAgain(ctx context.Context, file string, entries []state.Entry) {
-	ledger := r.config.Store.Ledger
 	sections, err := r.config.Installation.Sections(ctx, file)
 	if err != nil {
 		r.config.Log.Warn("can't read a config file again; its connections stay as they were", "file", file, "error", err)
@@ -98,42 +126,57 @@ func (r refresh) readAgain(ctx context.Context, file string, entries []state.Ent
 			wanted[section] = true
 		}
 	}
-	fresh := readDefinitions(ctx, r.config.Installation, r.build, file, wanted)
-	if ctx.Err() != nil {
-		return
+	if fresh, _ := readDefinitions(ctx, r.config.Installation, r.build, file, wanted); ctx.Err() == nil {
+		r.redefine(file, entries, sections, fresh)
 	}
-	read := map[string]bool{}
+}
+
+// redefine gives entries that clients have added from a file what addconn has now read there. What it could not read keeps its old
+// definition. Where the file is the truth, those whose section it no longer has are gone.
+func (r refresh) redefine(file string, entries []state.Entry, sections map[string]bool, fresh map[string][][]byte) {
+	ledger := r.config.Store.Ledger
+	read, named := map[string]bool{}, map[string]string{}
 	for name := range fresh {
 		read[state.Section(name)] = true
 	}
-	// 4.x's addconn makes several connections of subnets=, and 5.x's one, so the names can change.
 	var gone []string
 	for _, e := range entries {
 		section := state.Section(e.Name)
-		if !sections[section] && r.reload {
+		named[section] = e.Config
+		removed := !sections[section] && r.yields(e)
+		switch {
+		case removed && file == r.setup.Config && r.setup.Autos != nil:
+			// It goes as the config's own do, once it is known whether another section has its traffic.
+			ledger.Update([]string{e.Name}, func(e *state.Entry) { e.Origin, e.Recording = state.FromConfig, state.Recording{} })
+		case removed:
 			gone = append(gone, e.Name)
-		} else if read[section] && fresh[e.Name] == nil {
+		case read[section] && fresh[e.Name] == nil:
+			// 4.x's addconn makes several connections of subnets=, and 5.x's one, so the names can change.
 			ledger.Update([]string{e.Name}, func(e *state.Entry) { e.Recording = state.Recording{} })
 		}
 	}
 	for _, name := range slices.Sorted(maps.Keys(fresh)) {
-		ledger.Redefine(name, entries[0].Config, state.Recording{Requests: fresh[name], Build: r.build.Protocol.Build})
+		if config, added := named[state.Section(name)]; added {
+			ledger.Redefine(name, config, state.Recording{Requests: fresh[name], Build: r.build.Protocol.Build})
+		}
 	}
 	r.config.Report.KernelError(r.config.Store.Forget(gone, true))
 }
 
-// readDefinitions returns the requests for each connection that addconn makes of these sections: its add, and then its keys.
-func readDefinitions(ctx context.Context, from pluto.Installation, build *pluto.Build, file string, sections map[string]bool) map[string][][]byte {
+// readDefinitions returns the requests for each connection that addconn makes of these sections, its add and then its keys, and what addconn says.
+func readDefinitions(ctx context.Context, from pluto.Installation, build *pluto.Build, file string, sections map[string]bool) (map[string][][]byte, string) {
 	definitions := map[string][][]byte{}
 	if len(sections) == 0 {
-		return definitions
+		return definitions, ""
 	}
+	requests, said := from.ReadSections(ctx, build, file, slices.Sorted(maps.Keys(sections)))
 	name := ""
-	for _, data := range from.ReadSections(ctx, build, file, slices.Sorted(maps.Keys(sections))) {
+	for _, data := range requests {
 		if r, err := build.Protocol.Parse(data); err == nil && r.Ops.Has(whack.Add) {
-			name = r.Name
+			// From 5.4 on the add has its section's auto=, and pluto would act on that.
+			name, data = r.Name, build.Protocol.Definition(r)
 		}
 		definitions[name] = append(definitions[name], data)
 	}
-	return definitions
+	return definitions, said
 }

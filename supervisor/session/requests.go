@@ -98,7 +98,6 @@ func (s *Session) pickUpAddressOf(ctx context.Context, add whack.Request) {
 
 // tryDefinition loads a connection under another name for a moment. If pluto rejects it, it returns that reply, with the true name.
 func (s *Session) tryDefinition(ctx context.Context, add whack.Request) (rejection whack.Reply, err error) {
-	const trialName = "pluto-supervisor.trial"
 	reply, err := s.pluto.Submit(ctx, s.protocol.AddAs(add, trialName))
 	if err != nil {
 		return "", err
@@ -130,6 +129,9 @@ func (s *Session) Commit(ctx context.Context, r whack.Request, from gate.Caller,
 		s.config.Inbox.untidy.add(r.Name)
 	}
 	Enact(s.config, told)
+	if r.Ops.Has(whack.Replace) && reply.Err() == nil {
+		s.noteClientsAdd(r.Name)
+	}
 	if told.Supersedes {
 		s.resumeWishes(ctx, r.Name)
 	}

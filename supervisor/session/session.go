@@ -3,6 +3,7 @@
 // Invariants:
 //   - Until Load has returned, the session has pluto to itself. From then on all that it knows belongs to whoever has the gate's turn.
 //   - It does nothing unasked but for the planner's actions, and a reread of secrets that have changed.
+//   - A reload has pluto to itself for one turn.
 package session
 
 import (
@@ -50,8 +51,8 @@ type Start struct {
 	Process pluto.Process
 	// AfterFailure is set if the last pluto never became ready.
 	AfterFailure bool
-	// Restart ends this pluto, for a reason that no request can cure. LastRestart is when a session last did so.
-	Restart     func(reason string)
+	// Restart ends this pluto, for a reason that no request can cure. LastRestart is when a session last did so as a repair.
+	Restart     func(cause health.Cause, reason string)
 	LastRestart time.Time
 }
 
@@ -124,6 +125,17 @@ func bridged(keeper *state.Keeper) map[string]bool {
 	for _, k := range keeper.Kept() {
 		if k.Bridged {
 			names[k.Name] = true
+		}
+	}
+	return names
+}
+
+// patient has those of them that lose nothing by waiting for their turn.
+func patient(keeper *state.Keeper) map[string]bool {
+	names := bridged(keeper)
+	for _, k := range keeper.Kept() {
+		if k.Urgent {
+			delete(names, k.Name)
 		}
 	}
 	return names

@@ -15,13 +15,15 @@ import (
 // ShuntLifetime is how long pluto lets traffic pass to an opportunistic peer that doesn't answer.
 const ShuntLifetime = 30 * time.Second
 
-// codeUnoriented is a reply code that the supervisor takes for any failure.
-const codeUnoriented = 22
+// These are reply codes that the supervisor takes for any failure.
+const codeUnoriented, codeFatal = 22, 36
 
 // A Daemon is the model of one pluto. The caller has its world's lock.
 type Daemon struct {
 	// Frozen stops it until it is killed.
 	Frozen bool
+	// Silent keeps it from telling its peers of the SAs that it deletes.
+	Silent bool
 
 	world *World
 	// five is set for Libreswan 5, which keeps what is asked of a connection while that has no address.
@@ -184,6 +186,9 @@ func (d *Daemon) Add(name string, definition Definition, replace bool) whack.Rep
 		return whack.Line(whack.CodeDuplicateName, "attempt to redefine connection")
 	}
 	d.Delete(name)
+	if definition.Faulty {
+		return whack.Line(codeFatal, `"`+name+`": failed to add connection: ESP encryption algorithm 'nonsense' is not recognized`)
+	}
 	d.conns[name] = &conn{Definition: definition, name: name, oriented: d.interfaces[definition.Local] != "", reqid: d.nextReqid()}
 	return whack.Line(whack.CodeLog, `"`+name+`": added IKEv2 connection`)
 }

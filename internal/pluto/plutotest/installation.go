@@ -4,6 +4,7 @@ import (
 	"context"
 	"encoding/json"
 	"errors"
+	"fmt"
 	"time"
 
 	"pluto-supervisor/internal/libreswan"
@@ -30,13 +31,15 @@ type installation struct {
 	build    *pluto.Build
 	// gone reports whether the supervisor that has this installation has been killed.
 	gone func() bool
+	// accepted is the stamp of the config that pluto last had all of. The world's lock covers it.
+	accepted *string
 }
 
 // Install gives a supervisor the world's Libreswan, which speaks the protocol of its version's recording. Once gone is true, it starts no pluto any more.
 // That is asked with the world's lock.
 func (w *World) Install(gone func() bool) pluto.Installation {
 	recorded := whacktest.Version(w.Version)
-	return installation{w, recorded, &pluto.Build{Version: w.Version, Quirks: w.Version.Quirks(), Protocol: recorded.Protocol}, gone}
+	return installation{w, recorded, &pluto.Build{Version: w.Version, Quirks: w.Version.Quirks(), Protocol: recorded.Protocol}, gone, new(string)}
 }
 
 func (in installation) Measure(context.Context, pluto.Doubts) (*pluto.Build, error) {
@@ -44,14 +47,62 @@ func (in installation) Measure(context.Context, pluto.Doubts) (*pluto.Build, err
 }
 
 func (in installation) Prepare(ctx context.Context, _ *pluto.Build, _ pluto.Doubts) (pluto.Setup, error) {
-	err := in.Check(ctx, false)
+	review, err := in.Review(ctx)
+	if err == nil {
+		in.Accept(review)
+	}
+	return pluto.Setup{Config: ConfigPath, Autos: review.Autos, Text: review.Text, Preserve: pluto.PreserveVeto}, err
+}
+
+func (in installation) Review(ctx context.Context) (pluto.Review, error) {
+	if err := in.Check(ctx, false); err != nil {
+		return pluto.Review{}, err
+	}
+	review := pluto.Review{Config: ConfigPath, Text: in.Text(), Autos: map[string]libreswan.Auto{}}
 	in.world.Lock()
 	defer in.world.Unlock()
-	setup := pluto.Setup{Config: ConfigPath, Autos: map[string]libreswan.Auto{}, Preserve: pluto.PreserveVeto}
 	for name, definition := range in.world.Config {
-		setup.Autos[name] = definition.Auto
+		review.Autos[name] = definition.Auto
 	}
-	return setup, err
+	return review, nil
+}
+
+func (in installation) stamp() string {
+	in.world.Lock()
+	defer in.world.Unlock()
+	return fmt.Sprint(in.world.Edits, in.world.Broken)
+}
+
+func (in installation) Text() *libreswan.Text {
+	text := &libreswan.Text{Stamp: in.stamp(), Sections: map[string]libreswan.Settings{}}
+	in.world.Lock()
+	defer in.world.Unlock()
+	text.Setup = libreswan.Settings(in.world.Setup)
+	for name, definition := range in.world.Config {
+		text.Sections[name] = libreswan.Settings(fmt.Sprintf("definition=%v\n", definition))
+	}
+	return text
+}
+
+func (in installation) AwaitEdit(ctx context.Context, known string) (stamp string, ok bool) {
+	for wait.Sleep(ctx, time.Second/2) {
+		if stamp := in.stamp(); stamp != known {
+			return stamp, true
+		}
+	}
+	return "", false
+}
+
+func (in installation) Accept(review pluto.Review) {
+	in.world.Lock()
+	defer in.world.Unlock()
+	*in.accepted = review.Text.Stamp
+}
+
+func (in installation) Accepted() string {
+	in.world.Lock()
+	defer in.world.Unlock()
+	return *in.accepted
 }
 
 func (in installation) Start(_ context.Context, _ *pluto.Build, launch pluto.Launch) (pluto.Process, error) {
@@ -115,7 +166,7 @@ func (in installation) Sections(ctx context.Context, config string) (map[string]
 	return sections, err
 }
 
-func (in installation) ReadSections(_ context.Context, _ *pluto.Build, config string, names []string) (requests [][]byte) {
+func (in installation) ReadSections(_ context.Context, _ *pluto.Build, config string, names []string) (requests [][]byte, said string) {
 	in.world.Lock()
 	defer in.world.Unlock()
 	for _, name := range names {
@@ -123,5 +174,5 @@ func (in installation) ReadSections(_ context.Context, _ *pluto.Build, config st
 			requests = append(requests, Defining(in.recorded.Addconn(name, libreswan.AutoAdd)[0], in.world.Resolve(definition)))
 		}
 	}
-	return requests
+	return requests, ""
 }

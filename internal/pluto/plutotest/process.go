@@ -32,7 +32,6 @@ type process struct {
 	answering, loaded chan struct{}
 
 	// The world's lock covers the rest.
-	edits int
 	held  []string
 	heard time.Time
 	exit  proc.Exit
@@ -41,7 +40,7 @@ type process struct {
 func startProcess(w *World, protocol *whack.Protocol, launch pluto.Launch) *process {
 	p := &process{
 		world: w, daemon: w.NewDaemon(launch.Log), protocol: protocol, answering: make(chan struct{}), loaded: make(chan struct{}),
-		edits: w.Edits, exit: proc.Exit{Signal: unix.SIGKILL},
+		exit: proc.Exit{Signal: unix.SIGKILL},
 	}
 	p.daemon.later(startTime, func() { close(p.answering) })
 	p.daemon.later(2*startTime, func() {
@@ -143,6 +142,8 @@ func (p *process) carryOut(d *Daemon, r whack.Request) whack.Reply {
 		return d.Down(r.Name)
 	case whack.Listen:
 		return d.Listen()
+	case whack.RereadSecrets:
+		return ""
 	default:
 		return whack.Line(whack.CodeClientProblem, "the model doesn't know "+r.String())
 	}
@@ -181,6 +182,8 @@ func (p *process) Whack(ctx context.Context, args ...string) (string, error) {
 	host := func(option string) netip.Prefix { return netip.PrefixFrom(netip.MustParseAddr(value(option)), 32) }
 	return "", p.serve(ctx, func(d *Daemon) {
 		switch {
+		case slices.Contains(args, "send-no-delete"):
+			d.Silent = args[0] == "--impair"
 		case slices.Contains(args, "--crash"):
 			d.replaceTunnels(host("--crash").Addr(), true)
 		case slices.Contains(args, "--oppohere"):
@@ -247,12 +250,6 @@ func (p *process) AwaitConfig(ctx context.Context, _ func()) (map[string]whack.R
 		held[name] = p.protocol.Request(whack.Initiate, name, "")
 	}
 	return held, nil
-}
-
-func (p *process) ConfigChanged() bool {
-	p.world.Lock()
-	defer p.world.Unlock()
-	return p.edits != p.world.Edits
 }
 
 func (p *process) Shutdown(ctx context.Context, _ whack.Request) (whack.Reply, error) {

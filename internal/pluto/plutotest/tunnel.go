@@ -158,8 +158,8 @@ func (d *Daemon) dropOlder(c *conn, t *tunnel, newer child) {
 func (d *Daemon) deleteChild(old child) {
 	for _, id := range []xfrm.SAID{old.out, old.in} {
 		if d.step() {
-			d.world.peerSAs = slices.DeleteFunc(d.world.peerSAs, func(sa peerSA) bool { return sa.out == old.out.SPI })
-			_ = d.world.Kernel.DeleteSA(id) // the kernel refuses pluto nothing
+			d.world.peerSAs = slices.DeleteFunc(d.world.peerSAs, func(sa peerSA) bool { return sa.out == old.out.SPI && !d.Silent })
+			_ = d.world.Kernel.DeleteForPluto(id) // the kernel refuses pluto nothing
 		}
 	}
 }

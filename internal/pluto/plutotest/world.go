@@ -37,6 +37,8 @@ type Definition struct {
 	LocalSubnet, RemoteSubnet netip.Prefix
 	// Auto counts only in the config.
 	Auto libreswan.Auto
+	// Faulty makes pluto reject it.
+	Faulty bool
 }
 
 // Selector is the connection's outbound traffic.
@@ -52,8 +54,9 @@ type World struct {
 	// Addresses are the host's. DefaultSource is the one that its default route uses, if it has such a route.
 	Addresses     map[netip.Addr]bool
 	DefaultSource netip.Addr
-	// Config is pluto's config file. While Broken is set, Libreswan refuses it. Edits counts its changes.
+	// Config and Setup are pluto's config file. While Broken is set, Libreswan refuses it. Edits counts its changes.
 	Config map[string]Definition
+	Setup  string
 	Broken bool
 	Edits  int
 	// Absent has the peers that answer no IKE. With Traffic, all peers keep sending.

@@ -21,6 +21,8 @@ type Kernel struct {
 	// Skip is a policy that the next dump misses. Overtake runs once, just after the next dump.
 	Skip     xfrm.Key
 	Overtake func()
+	// Spared has the SAs that outlast pluto's delete, and their lifetimes from then on.
+	Spared map[xfrm.SAID]xfrm.Lifetime
 }
 
 // ErrRefused is for Before to return.
@@ -88,6 +90,22 @@ func (k *Kernel) AddSA(sa xfrm.SA) error {
 // DeleteSA succeeds if there is no such SA.
 func (k *Kernel) DeleteSA(id xfrm.SAID) error {
 	return k.change(func() { k.SAs = slices.DeleteFunc(k.SAs, func(sa xfrm.SA) bool { return sa.SAID == id }) })
+}
+
+// DeleteForPluto is DeleteSA, unless the SA is spared. The real kernel lacks such an SA for a moment, which the model leaves out.
+func (k *Kernel) DeleteForPluto(id xfrm.SAID) error {
+	if lifetime, spared := k.Spared[id]; spared {
+		return k.SetLifetime(id, lifetime)
+	}
+	return k.DeleteSA(id)
+}
+
+// Spare sets Spared while f runs.
+func (k *Kernel) Spare(lifetimes map[xfrm.SAID]xfrm.Lifetime, f func()) error {
+	k.Spared = lifetimes
+	f()
+	k.Spared = nil
+	return nil
 }
 
 // SetLifetime changes an SA's limits.

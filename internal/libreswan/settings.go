@@ -1,0 +1,47 @@
+package libreswan
+
+import (
+	"maps"
+	"slices"
+	"strings"
+)
+
+// Settings are a section's lines of KEY=VALUE, sorted by key, without comments, and with those of also= and %default among them.
+// The ledger stores them.
+type Settings string
+
+// A Difference is a setting that an edit has changed. An empty value is for one that is not set.
+type Difference struct{ Key, Old, New string }
+
+func (s Settings) values() map[string]string {
+	values := map[string]string{}
+	for line := range strings.Lines(string(s)) {
+		key, value, _ := strings.Cut(strings.TrimSuffix(line, "\n"), "=")
+		if earlier, repeated := values[key]; repeated {
+			value = earlier + ", " + value
+		}
+		values[key] = value
+	}
+	return values
+}
+
+// Differences lists what an edit has changed, by key.
+func (s Settings) Differences(edited Settings) (differences []Difference) {
+	before, after := s.values(), edited.values()
+	keys := slices.AppendSeq(slices.Collect(maps.Keys(before)), maps.Keys(after))
+	slices.Sort(keys)
+	for _, key := range slices.Compact(keys) {
+		if before[key] != after[key] {
+			differences = append(differences, Difference{key, before[key], after[key]})
+		}
+	}
+	return differences
+}
+
+// HasOwnRoutes reports whether the connection's traffic depends on routes or addresses that the updown script makes,
+// and removes again when the connection ends.
+func (s Settings) HasOwnRoutes() bool {
+	values := s.values()
+	return slices.ContainsFunc([]string{"leftsourceip", "rightsourceip", "ipsec-interface", "vti-interface", "leftmodecfgclient", "rightmodecfgclient"},
+		func(key string) bool { return values[key] != "" && values[key] != "no" })
+}

@@ -1,0 +1,83 @@
+package xfrm
+
+import (
+	"errors"
+	"fmt"
+	"io"
+	"slices"
+	"time"
+
+	"github.com/mdlayher/netlink"
+	"golang.org/x/sys/unix"
+)
+
+// Spare runs f, and meanwhile puts each of these SAs back, with that lifetime, as soon as another process deletes it.
+//
+// Nothing can keep pluto from deleting the SAs of a connection that it lets go of. But the kernel's broadcast of a deletion has all
+// of the SA, with its sequence numbers as they were when it stopped taking packets. Only the packets of the moment in between are lost.
+func (k *Kernel) Spare(lifetimes map[SAID]Lifetime, f func()) error {
+	witness, err := dial(groupSAs)
+	if err != nil {
+		return err
+	}
+	defer witness.Close()
+	_ = witness.SetReadBuffer(8 << 20) // an overflow is reported below
+	revived := make(chan error)
+	go func() { revived <- k.reviveDeleted(witness, lifetimes) }()
+	f()
+	// The kernel broadcasts a deletion before it acknowledges it, so all that f has caused comes before the answer to this.
+	_, err = witness.Send(netlink.Message{Header: netlink.Header{Type: netlink.Noop, Flags: netlink.Request | netlink.Acknowledge}})
+	// The answer is lost if the socket is full.
+	return errors.Join(err, witness.SetReadDeadline(time.Now().Add(10*time.Second)), <-revived)
+}
+
+// reviveDeleted returns when the witness gets an acknowledgement.
+func (k *Kernel) reviveDeleted(witness *netlink.Conn, lifetimes map[SAID]Lifetime) (failures error) {
+	for {
+		messages, err := witness.Receive()
+		if errors.Is(err, unix.ENOBUFS) {
+			failures = errors.Join(failures, fmt.Errorf("missed the deletion of some SAs: %w", err))
+			continue
+		}
+		if err != nil {
+			return errors.Join(failures, err)
+		}
+		for _, message := range messages {
+			if message.Header.Type == netlink.Error {
+				return failures
+			}
+			if message.Header.Type == msgDelSA {
+				failures = errors.Join(failures, k.revive(message.Data, lifetimes))
+			}
+			clear(message.Data)
+		}
+	}
+}
+
+// revive takes the broadcast of a deletion, which has the SA's own structure as an attribute.
+func (k *Kernel) revive(broadcast []byte, lifetimes map[SAID]Lifetime) error {
+	_, attrs, err := split[wireSAID](broadcast)
+	defer wipe([]savedSA{{attrs: attrs}})
+	at := slices.IndexFunc(attrs, func(a netlink.Attribute) bool { return a.Type == attrSA })
+	if at < 0 {
+		return errors.Join(err, io.ErrUnexpectedEOF)
+	}
+	head, _, headErr := decode[wireSA](attrs[at].Data)
+	whole, joinErr := join(head, slices.Concat(attrs[:at], attrs[at+1:]))
+	sa, _, err := parseSaved(whole)
+	clear(whole)
+	defer wipe([]savedSA{sa})
+	lifetime, spared := lifetimes[sa.id]
+	if err = errors.Join(headErr, joinErr, err); err != nil || !spared {
+		return err
+	}
+	sa.head.Lifetime = lifetime
+	// A packet that has met the gap leaves a larval SA with the same SPI, which only an update replaces.
+	if err = k.change(msgNewSA, sa.marshal); errors.Is(err, unix.EEXIST) {
+		err = k.change(msgUpdSA, sa.marshal)
+	}
+	if err != nil {
+		return fmt.Errorf("putting back SA %v: %w", sa.id, err)
+	}
+	return nil
+}

@@ -1,0 +1,161 @@
+package state
+
+import (
+	"errors"
+	"slices"
+	"time"
+
+	"pluto-supervisor/internal/whack"
+	"pluto-supervisor/internal/xfrm"
+)
+
+// This file carries tunnels from one definition of their connection to the next.
+
+// HandOver gives the tunnels of these connections bridges, and keeps their SAs in the kernel while letGo has the running pluto forget them.
+// From then on they are kept like those of a pluto that has died. After an error, only the end of this pluto makes sure of that.
+func (k *Keeper) HandOver(names map[string]bool, letGo func() error) error {
+	tagged, err := k.beginHandOver(names)
+	if err == nil {
+		var letGoErr error
+		spareErr := k.config.Kernel.Spare(tagged, func() { letGoErr = letGo() })
+		err = errors.Join(letGoErr, spareErr)
+	}
+	return errors.Join(err, k.endHandOver(tagged))
+}
+
+// beginHandOver puts the bridges, and returns the lifetimes that tag their SAs.
+func (k *Keeper) beginHandOver(names map[string]bool) (map[xfrm.SAID]xfrm.Lifetime, error) {
+	k.mu.Lock()
+	defer k.mu.Unlock()
+	k.handingOver = true
+	b, err := k.bridger()
+	if err != nil {
+		return nil, err
+	}
+	b.index()
+	b.tunnels = map[int]bridgedTunnel{}
+	for _, s := range b.view.sites {
+		if names[k.snap.sites[s.key].name] && b.view.tunnelAt(s).whole {
+			b.site(s)
+		}
+	}
+	k.outdated++
+	k.save()
+
+	// Pluto removes its policies itself. And the SAs get their tags only once it has let go: it would take their soft expiry for a reason to rekey.
+	var bridging plan
+	tagged := map[xfrm.SAID]xfrm.Lifetime{}
+	for _, c := range slices.Concat(b.plan...) {
+		if limit, ok := c.(limitSA); ok {
+			tagged[limit.SAID] = limit.lifetime
+		} else if !touchesPlutosPolicy(c) {
+			bridging.add(c)
+		}
+	}
+	if err := bridging.apply(k.config.Kernel); err != nil {
+		return nil, err
+	}
+	return tagged, nil
+}
+
+// endHandOver tags the SAs that pluto has not deleted, as when it dies in the midst of that.
+func (k *Keeper) endHandOver(tagged map[xfrm.SAID]xfrm.Lifetime) error {
+	k.mu.Lock()
+	defer k.mu.Unlock()
+	k.handingOver = false
+	v, err := k.look()
+	if err != nil {
+		return err
+	}
+	var rest plan
+	for id, lifetime := range tagged {
+		if sa, there := v.sas[unmarked(id)]; there && tagOf(sa.Lifetime) == 0 {
+			rest.add(limitSA{id, lifetime})
+		}
+	}
+	return k.finish(v, rest)
+}
+
+// Heirs are the connections that an edit has added or changed. One of them may take over traffic from a definition that is no more.
+type Heirs struct {
+	byName    map[string]whack.Connection
+	selectors []xfrm.Selector
+	// names has the connection for each of the selectors.
+	names []string
+}
+
+// NewHeirs indexes the connections.
+func NewHeirs(connections []whack.Connection) Heirs {
+	h := Heirs{byName: map[string]whack.Connection{}}
+	for _, c := range connections {
+		h.byName[c.Name] = c
+		for _, oriented := range c.Orientations() {
+			for _, selector := range oriented.Selectors() {
+				h.selectors, h.names = append(h.selectors, selector), append(h.names, c.Name)
+			}
+		}
+	}
+	return h
+}
+
+// Of names the connection that has some of a policy's traffic, if any does: the one of the same name, or else one with that very selector.
+func (h Heirs) Of(name string, key xfrm.Key) string {
+	if c, same := h.byName[name]; same && (c.Spans(key) || len(ownKeys(c, key)) > 0) {
+		return name
+	}
+	at := slices.Index(h.selectors, key.Selector)
+	if at < 0 {
+		at = slices.IndexFunc(h.selectors, key.Overlaps)
+	}
+	if at < 0 {
+		return ""
+	}
+	return h.names[at]
+}
+
+// Reassign is for the guards and all that is kept of the connections whose definition has ended. What an heir has traffic of
+// passes to that, and the rest goes at once.
+func (k *Keeper) Reassign(ended func(name string) bool, heirs Heirs) error {
+	k.mu.Lock()
+	defer k.mu.Unlock()
+	// No connection has this name, so the heirs keep what they have, even if it was theirs already.
+	const nobody = "\x00"
+	heirOf := func(name string, key xfrm.Key) string {
+		if heir := heirs.Of(name, key); heir != "" {
+			return heir
+		}
+		return nobody
+	}
+	if len(k.snap.kept) > 0 {
+		v, err := k.look()
+		if err != nil {
+			return err
+		}
+		for id, record := range k.snap.kept {
+			if group := v.kept[id]; group != nil && len(group.sites) > 0 && ended(record.name) {
+				record.name = heirOf(record.name, group.sites[0].key)
+			}
+		}
+	}
+	for key, record := range k.snap.sites {
+		if ended(record.name) {
+			record.name = heirOf(record.name, key)
+			k.snap.sites[key] = record
+		}
+	}
+	defer k.save()
+	return k.release(func(name string) bool { return name == nobody }, false)
+}
+
+// Outdate has the old SAs of these connections end after the claim timeout at the latest. They were negotiated for another definition,
+// and their peer may no longer be one that is let in.
+func (k *Keeper) Outdate(edited func(name string) bool) {
+	k.mu.Lock()
+	defer k.mu.Unlock()
+	defer k.save()
+	for _, record := range k.snap.kept {
+		if edited(record.name) && record.ends.IsZero() {
+			record.ends = time.Now().Add(k.config.ClaimTimeout)
+		}
+	}
+}

@@ -1,0 +1,78 @@
+package state
+
+import (
+	"slices"
+
+	"pluto-supervisor/internal/whack"
+	"pluto-supervisor/internal/xfrm"
+)
+
+// narrow plans to cut a tunnel's bridges down to the traffic that its connection still has. The old SAs carry any part of what they
+// were negotiated for. It plans nothing if no bridge is wider than its connection.
+func (s *surveyor) narrow(k *kept, record *keptRecord) (changes []change) {
+	if record.discarded || k.presumed {
+		return nil
+	}
+	for _, at := range k.sites {
+		if at.bridge == nil || len(s.roster.at(at.key)) > 0 {
+			continue
+		}
+		parts := partsOf(at.key, s.roster.ofSection(record.name))
+		if parts == nil {
+			continue
+		}
+		for _, key := range parts {
+			changes = append(changes, s.bridgePart(k, at, s.view.site(key), record.name)...)
+		}
+		changes = append(changes, k.removeSite(at)...)
+		if at.live == nil {
+			changes = append(changes, s.guardByIntent(at)...)
+		}
+	}
+	return changes
+}
+
+// partsOf gives the parts of a policy's traffic that the connections have, unless one of them has all of it.
+func partsOf(key xfrm.Key, connections []whack.Connection) (parts []xfrm.Key) {
+	for _, c := range connections {
+		if !c.Parsed || c.Spans(key) {
+			return nil
+		}
+		for _, own := range ownKeys(c, key) {
+			part := key
+			part.Selector = key.Intersection(own.Selector)
+			if !c.Shunt && c.Spans(part) && !slices.Contains(parts, part) {
+				parts = append(parts, part)
+			}
+		}
+	}
+	return parts
+}
+
+// bridgePart copies the bridges of a selector to a part of it, and gives that its guard.
+func (s *surveyor) bridgePart(k *kept, whole, part *site, name string) (changes []change) {
+	if part.bridge != nil {
+		return nil
+	}
+	if _, recorded := s.snap.sites[part.key]; !recorded {
+		s.snap.sites[part.key] = siteRecord{name: name, guarded: true}
+	}
+	if part.guard == nil {
+		guard := guardFor(part.key)
+		part.guard = &guard
+		changes = append(changes, put{guard})
+	}
+	for _, wide := range append(inboundAt(whole, k.inBridges), whole.bridge) {
+		bridge := *wide
+		if bridge.Dir == xfrm.Out {
+			bridge.Selector = bridge.Intersection(part.key.Selector)
+		} else {
+			bridge.Selector = bridge.Intersection(mirror(part.key).Selector)
+		}
+		if limit := bridge.Lifetime.HardAdd; limit != 0 { // which counts from when it is put
+			bridge.Lifetime.HardAdd = uint64(max(1, int64(wide.Added+limit)-s.now.Unix()))
+		}
+		changes = append(changes, put{bridge})
+	}
+	return changes
+}

@@ -1,0 +1,177 @@
+package supervisor
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"strings"
+	"time"
+
+	"pluto-supervisor/health"
+	"pluto-supervisor/internal/pluto"
+	"pluto-supervisor/state"
+	"pluto-supervisor/supervisor/session"
+)
+
+// This file sees a reload through, however many plutos that takes. The session does the work.
+
+// A reloader serves one reload at a time.
+type reloader struct {
+	shared session.Config
+	orders *orders
+	// turn has a value while a reload or a look at the files is under way, and covers the rest.
+	turn chan struct{}
+	// last is the config as it was last read, and refusal what was wrong with it.
+	last    pluto.Review
+	refusal error
+}
+
+func newReloader(shared session.Config, orders *orders) *reloader {
+	return &reloader{shared: shared, orders: orders, turn: make(chan struct{}, 1)}
+}
+
+// takeTurn reports false if ctx ends first.
+func (r *reloader) takeTurn(ctx context.Context) bool {
+	select {
+	case r.turn <- struct{}{}:
+		return true
+	case <-ctx.Done():
+		return false
+	}
+}
+
+func (r *reloader) endTurn() { <-r.turn }
+
+// reload returns when the config is in force, as far as Libreswan takes it.
+func (r *reloader) reload(ctx context.Context, dryRun bool) (result health.Reload) {
+	if !r.takeTurn(ctx) {
+		return session.Refused(ctx.Err())
+	}
+	defer r.endTurn()
+	if dryRun {
+		if review, err := r.shared.Installation.Review(ctx); err != nil {
+			result = session.Refused(err)
+		} else {
+			result, _ = session.Preview(r.shared.Store.Ledger, review)
+		}
+		result.DryRun = true
+		return result
+	}
+	// A client that hangs up must not leave the work half done.
+	result, err := r.seeThrough(context.WithoutCancel(ctx))
+	if err != nil {
+		result.Refused = session.Refused(err).Refused
+	}
+	r.refusal = result.Err()
+	if r.refusal != nil {
+		r.shared.Log.Error("a reload has not applied all of the config", "error", r.refusal)
+	}
+	r.showPending()
+	return result
+}
+
+// seeThrough repeats the order until a pluto has outlived it. The result has the edit as it was first found, and the last refusals.
+func (r *reloader) seeThrough(ctx context.Context) (result health.Reload, err error) {
+	const tries = 6
+	ledger, begun := r.shared.Store.Ledger, false
+	for try := range tries {
+		if r.last, err = r.shared.Installation.Review(ctx); err != nil {
+			return result, err
+		}
+		preview, known := session.Preview(ledger, r.last)
+		if err := preview.Err(); err != nil {
+			return result, err
+		}
+		if try == 0 {
+			result = preview
+		}
+		if !known && r.isRunning() {
+			return result, r.orders.restart(ctx)
+		}
+		if len(preview.Setup) > 0 {
+			if err := r.shared.Installation.Check(ctx, r.isRunning()); err != nil {
+				return health.Reload{}, fmt.Errorf("nothing is applied, because the next pluto could not start: %w", err)
+			}
+		}
+		ledger.UpdateGlobals(func(g *state.Globals) { g.Applying = true })
+		out, waited, err := r.order(ctx)
+		if err != nil {
+			return result, err // the next pluto that does start applies the edit
+		}
+		// A pluto that has started meanwhile has left the session nothing to find.
+		begun = begun || waited
+		if out.Result != nil && !begun {
+			result, begun = *out.Result, true
+		}
+		if !out.Again {
+			ledger.UpdateGlobals(func(g *state.Globals) { g.Applying = false })
+			result.Refused = out.Result.Refused
+			return result, nil
+		}
+	}
+	return result, errors.New(`pluto or the config's files keep changing under the reload: see "pluto-supervisor status"`)
+}
+
+func (r *reloader) isRunning() bool { return r.shared.Board.Status().State == health.Running }
+
+// order gives the last review to a session, and reports whether it had to wait for one. It fails if pluto can't start.
+func (r *reloader) order(ctx context.Context) (_ session.Reloaded, waited bool, err error) {
+	order := session.ReloadOrder{Review: r.last, Done: make(chan session.Reloaded, 1)}
+	for waited = !r.isRunning(); ; waited = true {
+		if err := r.orders.await(ctx, r.orders.readies); err != nil {
+			return session.Reloaded{}, waited, err
+		}
+		select {
+		case r.shared.Inbox.Reloads <- order:
+			return <-order.Done, waited, nil
+		case <-time.After(time.Second): // that pluto has ended already
+		}
+	}
+}
+
+// showPending makes the status say how the last review differs from what pluto has, and reports whether it does.
+func (r *reloader) showPending() (pending bool) {
+	installation := r.shared.Installation
+	if installation.Text().Stamp == installation.Accepted() {
+		r.shared.Report.Problem(health.ProblemConfig, nil)
+		return false
+	}
+	if r.refusal != nil {
+		r.shared.Report.Problem(health.ProblemConfig, fmt.Errorf("pluto doesn't have the config as it is now: %w", r.refusal))
+		return true
+	}
+	if r.last.Text == nil {
+		return false
+	}
+	preview, known := session.Preview(r.shared.Store.Ledger, r.last)
+	var problem error
+	if differences := sumUp(preview); differences != "" {
+		problem = fmt.Errorf(`the config differs from what pluto has (%s): run "pluto-supervisor reload"`, differences)
+	} else if known {
+		installation.Accept(r.last)
+	}
+	r.shared.Report.Problem(health.ProblemConfig, problem)
+	return problem != nil
+}
+
+func sumUp(preview health.Reload) string {
+	if err := preview.Err(); err != nil {
+		return err.Error()
+	}
+	var changed, parts []string
+	for _, c := range preview.Changed {
+		changed = append(changed, c.Name)
+	}
+	for _, kind := range []struct {
+		verb  string
+		names []string
+	}{{"added", preview.Added}, {"changed", changed}, {"removed", preview.Removed}} {
+		if len(kind.names) > 0 {
+			parts = append(parts, kind.verb+": "+strings.Join(session.Some(kind.names), ", "))
+		}
+	}
+	if len(preview.Setup) > 0 {
+		parts = append(parts, "changed: config setup")
+	}
+	return strings.Join(parts, "; ")
+}
