@@ -39,10 +39,12 @@ func (r *reloader) follow(ctx context.Context, apply bool) {
 			r.reloadUnlessStopping(ctx)
 			pending = r.inTurn(ctx, r.showPending)
 		default:
-			began := time.Now()
-			pending = r.inTurn(ctx, func() bool { return r.look(ctx) })
-			// A controller may rewrite a long config all the time.
-			wait.Sleep(ctx, 4*time.Since(began))
+			var took time.Duration
+			pending = r.inTurn(ctx, func() bool {
+				defer func(began time.Time) { took = time.Since(began) }(time.Now())
+				return r.look(ctx)
+			})
+			wait.Sleep(ctx, min(4*took, time.Minute)) // a controller may rewrite a long config all the time
 		}
 		if edited {
 			known = stamp

@@ -59,6 +59,10 @@ func TestUnderSystemd(t *testing.T) {
 		}
 		wantText(t, p.a.unit("StatusText"), "pluto "+v.Name+" is running; connections up: 1 of 1; restarts: 1")
 
+		p.a.Write(configPath, p.apart("added", 1))
+		p.a.Run("systemctl", "reload", "ipsec")
+		wantText(t, p.a.loaded()["added"], p.b.Subnet(1).String())
+
 		before := p.a.settled()
 		p.a.Run("systemctl", "restart", "ipsec")
 		p.a.handedOver(before)

@@ -21,8 +21,8 @@ type Config struct {
 type Edit struct {
 	Added, Changed, Removed []string
 	Unchanged               int
-	// Shadowed has the edited sections whose name a client has given another definition. That stays.
-	Shadowed []string
+	// Moot has the edited sections that pluto needs no word of: a client has given the name another definition, or has deleted what is removed.
+	Moot []string
 	// Setup is set if "config setup" differs.
 	Setup bool
 }
@@ -95,10 +95,12 @@ func Compare(config Config, entries []state.Entry, got map[string]libreswan.Sett
 		missing := roster != nil && u.present && !u.idle && !roster.Loaded(name)
 		switch {
 		case u.taken && (had != wanted || wanted && before != config.Text.Of(name)):
-			edit.Shadowed = append(edit.Shadowed, name)
+			edit.Moot = append(edit.Moot, name)
 		case u.taken:
 		case !wanted && u.present && (had || u.seen):
 			edit.Removed = append(edit.Removed, name)
+		case !wanted && had:
+			edit.Moot = append(edit.Moot, name)
 		case !wanted:
 		case had && before == config.Text.Of(name) && (u.present || u.deleted) && !missing:
 			edit.Unchanged++

@@ -134,7 +134,7 @@ func (s *Session) apply(ctx context.Context, review pluto.Review, edit converge.
 	} else if _, err := s.submit(ctx, whack.RereadSecrets, ""); err != nil {
 		return err
 	}
-	if edit.Empty() && len(edit.Shadowed) == 0 {
+	if edit.Empty() && len(edit.Moot) == 0 {
 		return nil
 	}
 	s.rosterStale, s.toldSincePlan = true, true
@@ -162,7 +162,7 @@ func (s *Session) noteSections(review pluto.Review, edit converge.Edit) {
 	for _, section := range edit.Defined() {
 		got[section] = review.Text.Of(section)
 	}
-	for _, section := range edit.Shadowed {
+	for _, section := range edit.Moot {
 		if review.Autos[section] == "" {
 			gone = append(gone, section)
 		} else {
