@@ -43,6 +43,6 @@ func (l leftoverLink) show() {
 
 func (l leftoverLink) rename(from, to string) {
 	if err := xfrm.RenameLink(from, to); err != nil {
-		l.problem(health.ProblemPreflight, fmt.Errorf("ipsec-interface= connections won't load, because renaming the leftover link %s failed: %w: delete it and restart", from, err))
+		l.problem(health.ProblemPreflight, fmt.Errorf("ipsec-interface= connections may not work, because renaming the leftover link %s failed: %w: delete it and restart", from, err))
 	}
 }

@@ -1,9 +1,7 @@
 package xfrm
 
 import (
-	"encoding/binary"
 	"fmt"
-	"net"
 	"os"
 	"slices"
 	"strconv"
@@ -58,21 +56,6 @@ func ErrorCounters() map[string]uint64 {
 		}
 	}
 	return counters
-}
-
-// RenameLink renames a link, if there is one of that name. A link that is up needs Linux 6.2.
-func RenameLink(from, to string) error {
-	link, err := net.InterfaceByName(from)
-	if err != nil {
-		return nil //nolint:nilerr // the error can't be told from "no such link"
-	}
-	head := make([]byte, unix.SizeofIfInfomsg)
-	binary.NativeEndian.PutUint32(head[4:], uint32(link.Index))
-	attrs, err := netlink.MarshalAttributes([]netlink.Attribute{{Type: unix.IFLA_IFNAME, Data: append([]byte(to), 0)}})
-	if err == nil {
-		_, err = request(unix.NETLINK_ROUTE, unix.RTM_SETLINK, netlink.Acknowledge, append(head, attrs...))
-	}
-	return err
 }
 
 // request asks one thing of a netlink family other than XFRM.
