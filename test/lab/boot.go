@@ -101,11 +101,15 @@ func (r runner) inGuest(flags ...string) (int, error) {
 	if err := r.writeRunScript(flags); err != nil {
 		return 0, err
 	}
+	kernel, err := ensureKernel(r.image, r.work)
+	if err != nil {
+		return 0, err
+	}
 	if err := loud(exec.Command("tar", "-cf", filepath.Join(r.work, "in.tar"), "-C", filepath.Join(r.work, "in"), ".")).Run(); err != nil {
 		return 0, err
 	}
 	fmt.Println("lab: booting the guest")
-	err := boot(r.image, r.work)
+	err = boot(kernel, r.image, r.work)
 	code := 0
 	if err == nil {
 		code, err = unpack(r.work, r.out)
@@ -180,10 +184,13 @@ func Quote(s string) string {
 const (
 	guestCPU      = "max,la57=off,erms=off,fsrm=off,smap=off,smep=off,pku=off,avx=off,avx2=off,f16c=off,fma=off,vaes=off"
 	kernelOptions = "console=ttyS0 quiet maxcpus=1 panic=-1 mitigations=off tsc=reliable cryptomgr.notests init_on_alloc=0 " +
-		"hardened_usercopy=off randomize_kstack_offset=off lsm=lockdown,capability"
+		"hardened_usercopy=off randomize_kstack_offset=off"
 )
 
-func boot(image, work string) error {
+// SecurityModules are those of the guest's kernel. A test may add one before Main.
+var SecurityModules = []string{"lockdown", "capability"}
+
+func boot(kernel, image, work string) error {
 	results := filepath.Join(work, "out.tar")
 	if err := errors.Join(os.WriteFile(results, nil, 0o644), os.Truncate(results, 64<<20)); err != nil {
 		return err
@@ -191,8 +198,8 @@ func boot(image, work string) error {
 	cmd := loud(exec.Command("qemu-system-x86_64",
 		"-accel", "tcg,thread=multi", "-cpu", guestCPU, "-smp", "2", "-m", "6144",
 		"-nodefaults", "-no-reboot", "-display", "none", "-nic", "none",
-		"-kernel", filepath.Join(image, "vmlinuz"), "-initrd", filepath.Join(image, "initrd"),
-		"-append", kernelOptions,
+		"-kernel", filepath.Join(kernel, "vmlinuz"), "-initrd", filepath.Join(kernel, "initrd"),
+		"-append", kernelOptions+" lsm="+strings.Join(SecurityModules, ","),
 		"-drive", "file="+filepath.Join(image, "disk.img")+",format=raw,if=virtio,snapshot=on",
 		"-drive", "file="+filepath.Join(work, "in.tar")+",format=raw,if=virtio",
 		"-drive", "file="+results+",format=raw,if=virtio",

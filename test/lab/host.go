@@ -60,16 +60,26 @@ func NewHost(t testing.TB, name string, system System) *Host {
 }
 
 func (h *Host) destroy() {
-	if Native() {
-		Eventually(h.t, h.killByRoot)
-	} else {
+	Eventually(h.t, h.killAll)
+	if !Native() {
 		h.reportCost()
-		Must(h.t, os.WriteFile(h.cgroup+"/cgroup.kill", []byte("1"), 0))
 		Eventually(h.t, func() error { return removeCgroup(h.cgroup) })
 	}
 	h.reportRaces()
 	Must(h.t, unix.Unmount(h.Path("/"), unix.MNT_DETACH))
 	Must(h.t, os.RemoveAll(h.dir))
+}
+
+// killAll fails until the host has no process left.
+func (h *Host) killAll() error {
+	pids := h.Pids("")
+	for _, pid := range pids {
+		_ = unix.Kill(pid, unix.SIGKILL) // it may just have ended
+	}
+	if len(pids) > 0 {
+		return errors.New(h.Name + " still has processes")
+	}
+	return nil
 }
 
 var costs = flag.Bool("costs", false, "log the CPU time of each host in the guest, which unlike a scenario's duration depends little on what runs beside it")

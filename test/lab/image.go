@@ -7,11 +7,18 @@ import (
 	"os"
 	"os/exec"
 	"path/filepath"
+	"regexp"
 	"syscall"
 )
 
 //go:embed guest/build.sh
 var buildScript []byte
+
+//go:embed guest/kernel.sh
+var kernelScript string
+
+// kernelVariable names the Debian suite whose kernel the guest is to boot, in place of trixie's.
+const kernelVariable = "LAB_KERNEL"
 
 // cacheDir holds the guest image between runs, outside the checkout.
 func cacheDir() (string, error) {
@@ -80,6 +87,26 @@ func ensureImage(cache string) (string, error) {
 		return "", fmt.Errorf("building the guest: %w", err)
 	}
 	return dir, nil
+}
+
+// ensureKernel returns the directory of the kernel and initrd to boot, and copies another kernel's modules to where the guest finds them.
+func ensureKernel(image, work string) (string, error) {
+	suite := os.Getenv(kernelVariable)
+	if suite == "" {
+		return image, nil
+	}
+	if !regexp.MustCompile(`^[a-z]+(-backports)?$`).MatchString(suite) {
+		return "", fmt.Errorf("%s is %q: name a suite of Debian, such as bullseye, bookworm or trixie-backports", kernelVariable, suite)
+	}
+	dir := filepath.Join(image, fmt.Sprintf("kernel-%s-%.6x", suite, sha256.Sum256([]byte(kernelScript))))
+	modules := filepath.Join(dir, "modules")
+	if _, err := os.Stat(modules); err != nil {
+		fmt.Println("lab: installing the kernel of", suite)
+		if err := loud(asRoot("unshare", "--mount", "sh", "-c", kernelScript, "sh", dir, suite, image)).Run(); err != nil {
+			return "", fmt.Errorf("installing the kernel of %s: %w", suite, err)
+		}
+	}
+	return dir, loud(exec.Command("cp", "-r", modules, filepath.Join(work, "in"))).Run()
 }
 
 func asRoot(argv ...string) *exec.Cmd {

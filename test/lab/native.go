@@ -9,7 +9,6 @@ import (
 	"os/exec"
 	"path/filepath"
 	"strconv"
-	"syscall"
 	"testing"
 
 	"pluto-supervisor/internal/proc"
@@ -61,16 +60,4 @@ func (h *Host) pidsByRoot(name string) []int {
 		}
 	}
 	return pids
-}
-
-// killByRoot fails until the host has no process left.
-func (h *Host) killByRoot() error {
-	pids := h.pidsByRoot("")
-	for _, pid := range pids {
-		_ = syscall.Kill(pid, syscall.SIGKILL) // it may just have ended
-	}
-	if len(pids) > 0 {
-		return errors.New(h.Name + " still has processes")
-	}
-	return nil
 }

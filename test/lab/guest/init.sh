@@ -10,6 +10,7 @@ ln -s /proc/self/fd /dev/fd
 mount -t cgroup2 cgroup /sys/fs/cgroup
 echo '+cpu +memory +pids' >/sys/fs/cgroup/cgroup.subtree_control
 for dir in /run /tmp /dev/shm /lab/hosts; do mount -t tmpfs tmpfs $dir; done
+[ ! -d /lab/modules ] || mount --bind /lab/modules /usr/lib/modules
 modprobe -a virtio_console virtio_rng overlay veth bridge xfrm_user esp4 esp6 xfrm_interface nf_tables \
 	gcm seqiv echainiv authenc
 sysctl -qw fs.inotify.max_user_instances=1024 net.ipv4.neigh.default.gc_thresh3=8192
@@ -28,7 +29,10 @@ echo 50000 >/sys/fs/cgroup/pin/cpu.max
 echo 1 >/sys/devices/system/cpu/cpu1/online
 until [ -e /dev/vport*p1 ]; do sleep 0.05; done
 
-taskset 3 sh /lab/run.sh >"$(echo /dev/vport*p1)" 2>&1
+{
+	echo "lab: the guest runs Linux $(uname -r)"
+	taskset 3 sh /lab/run.sh
+} >"$(echo /dev/vport*p1)" 2>&1
 echo $? >/lab/out/exit
 tar -cf /dev/vdc -C /lab/out .
 sync
