@@ -296,9 +296,14 @@ func TestUpgradeUnderTraffic(t *testing.T) {
 	p.a.whack("--name", "obsolete", "--psk", "--encrypt", "--host", "192.0.2.1", "--to", "--host", "192.0.2.9", "--no-ikepad")
 	before := p.a.settled()
 
+	oldSocket := p.a.socketType()
 	p.a.Upgrade(lab.V5)
-	wantFailure(t, p.a.tryWhack("--briefstatus"), "pluto-supervisor restart")
-	wantText(t, p.a.whack("--status"), cable{}.name())
+	if p.a.socketType() == oldSocket {
+		wantFailure(t, p.a.tryWhack("--briefstatus"), "pluto-supervisor restart")
+		wantText(t, p.a.whack("--status"), cable{}.name())
+	} else { // the new whack can't connect, as it couldn't to the old pluto
+		wantFailure(t, p.a.tryWhack("--status"), "wrong type")
+	}
 	p.a.awaitStatus("the upgrade noticed", func(s health.Status) bool { return hasProblem(s, health.ProblemUpgrade) })
 
 	p.a.Write("/run/broken", "#!/bin/sh\necho 'error while loading shared libraries' >&2; exit 127\n")

@@ -147,7 +147,7 @@ func wedge(t *testing.T, p pair) *lab.Process {
 	client := p.a.Start(whackPath, "--asynchronous", "--initiate", "--name", cable{subnet: 2}.name())
 	p.a.awaitLog(p.a.daemon, "sent CREATE_CHILD_SA request")
 	p.b.Start(whackPath, "--asynchronous", "--initiate", "--name", cable{subnet: 3}.name())
-	p.a.awaitLog(p.a.daemon, "responder established Child SA")
+	p.a.awaitLog(p.a.daemon, fmt.Sprint("IPsec tunnel [", p.a.Subnet(3).Addr()))
 	lift()
 	return client
 }

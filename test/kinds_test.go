@@ -211,6 +211,9 @@ func TestBridgesKeepTheOrderOfShunts(t *testing.T) {
 			g.Write(configPath, config)
 		}
 		p.start().a.await("converged")
+		if strings.Contains(p.a.daemon.Output(), `"priority=999" ignored`) {
+			t.Skip("this Libreswan gives a shunt no priority, so none can go ahead of the tunnel")
+		}
 		tunnelled, passed, behind := p.flow(0), p.Flow(p.a.Client(1), p.b.Client(1), rate).BeginInTheClear(), p.flow(3)
 		dropped := p.Flow(p.a.Client(2), p.b.Client(2), rate)
 		dropped.AwaitDark()
