@@ -133,7 +133,7 @@ func (h *Hold) Watch(kernel Kernel, keepFor time.Duration, abandoned func() bool
 	done, taken := kernel.TakeTurn()
 	defer done()
 	mayLimit := h.mayLimit(taken)
-	dump, err := kernel.Dump()
+	dump, err := readKernel(kernel)
 	if err != nil {
 		return 0, err
 	}

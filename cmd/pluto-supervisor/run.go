@@ -47,7 +47,9 @@ type plutoFlags struct {
 
 func (f plutoFlags) dir() (rundir.Dir, error) {
 	theirs := libreswan.Args(f.PlutoArgs).Value(libreswan.OptRundir, "")
-	if base := libreswan.Args(f.PlutoArgs).Value(libreswan.OptCtlBase, ""); base != "" {
+	// Only Openswan goes by this option. Where there is no pluto at all, the caller says so next.
+	install, _ := libreswan.Locate(nil, f.Execdir)
+	if base := libreswan.Args(f.PlutoArgs).Value(libreswan.OptCtlBase, ""); base != "" && install.Openswan {
 		if filepath.Base(base) != "pluto" {
 			return "", usageError{fmt.Errorf("--ctlbase is %s, but the gate is always named pluto.ctl: end the path in /pluto", base)}
 		}
