@@ -174,6 +174,7 @@ func TestWhatBothDefinitionsCoverGoesOn(t *testing.T) {
 }
 
 func TestAChangedIdentityEndsTheOldSAs(t *testing.T) {
+	t.Parallel()
 	for verb, v := range map[string]lab.System{"reload": lab.V4, "restart": lab.V5} {
 		t.Run(verb, func(t *testing.T) {
 			onVersion(t, v, func(t *testing.T, v lab.System) {
@@ -182,7 +183,7 @@ func TestAChangedIdentityEndsTheOldSAs(t *testing.T) {
 				flow := p.flow(0)
 				old := p.a.settled().SPIs()
 
-				p.a.Write(configPath, p.section("c", p.subnets(0, "rightid=@another", "auto=start")...))
+				p.a.Write(configPath, p.section("c", p.subnets(0, "leftid=@another", "auto=start")...))
 				p.a.Run("pluto-supervisor", verb)
 				survived(t, flow)
 				wantText(t, p.a.daemon.Output(), `the edited config is in force: added=[] changed=["c"]`)
@@ -263,6 +264,7 @@ func TestABadEditLosesNoTunnel(t *testing.T) {
 
 // The reload is held up in the updown script of the connection that it removes, when the other one is on its bridge.
 func TestAReloadThatIsCutShortEndsInTheConfigsState(t *testing.T) {
+	t.Parallel()
 	for victim, v := range map[string]lab.System{"pluto": lab.V5, "supervisor": lab.V4} {
 		t.Run(victim, func(t *testing.T) {
 			onVersion(t, v, func(t *testing.T, v lab.System) {

@@ -29,6 +29,9 @@ type soak struct {
 	flows map[int]*lab.Flow
 	// lossy ends the loss of IKE packets, while there is one.
 	lossy func()
+	// configured is the traffic of the config's connection, and edits counts the changes to that.
+	configured *lab.Flow
+	edits      int
 }
 
 const (
@@ -40,6 +43,17 @@ var soakFlags = []string{"--probe-timeout", "3s"}
 
 func soakCable(i int) cable {
 	return cable{subnet: i, extra: []string{"--pfs", "--retransmit-timeout", "15"}}
+}
+
+// configure gives a the connection that reloads change. Its lifetime shows which edit pluto has.
+func (s *soak) configure() {
+	s.a.Write(configPath, s.soakSection("auto=start", fmt.Sprint("salifetime=", s.lifetime())))
+}
+
+func (s *soak) lifetime() int { return 20000 + s.edits }
+
+func (s *soak) soakSection(more ...string) string {
+	return s.apart("configured", soakCables, append(more, "retransmit-timeout=15")...)
 }
 
 // toggle adds a cable that isn't there, or deletes one that is.
@@ -75,6 +89,11 @@ func (s *soak) faults() map[string]func() {
 			s.a.supervise(soakFlags...)
 		},
 		"restart": func() { s.a.Run("pluto-supervisor", "restart") },
+		"edit and reload": func() {
+			s.edits++
+			s.configure()
+			s.a.Run("pluto-supervisor", "reload")
+		},
 		"rekey": func() {
 			s.a.tryWhack("--name", soakCable(someCable()).name(), rekeyOption(s.a.System), "--asynchronous")
 		},
@@ -94,7 +113,7 @@ func (s *soak) check() {
 		s.lossy()
 		s.lossy = nil
 	}
-	var want []string
+	want := []string{"configured"}
 	for i := range s.flows {
 		want = append(want, soakCable(i).name())
 	}
@@ -111,6 +130,13 @@ func (s *soak) check() {
 		s.flows[i].Measure()
 		sealed(s.t, s.flows[i])
 	}
+	if s.configured == nil {
+		s.a.awaitState("configured", health.Up)
+		s.configured = s.Flow(s.a.Client(soakCables), s.b.Client(soakCables), rate/2)
+	}
+	s.configured.Measure()
+	sealed(s.t, s.configured)
+	wantText(s.t, s.a.whack("--status"), fmt.Sprintf("ipsec_life: %ds", s.lifetime()))
 	lab.Eventually(s.t, func() error {
 		status, kernel, states := s.a.status(), s.a.Kernel(), s.a.whack("--showstates")
 		for _, spi := range kernel.SPIs() {
@@ -119,8 +145,8 @@ func (s *soak) check() {
 			}
 		}
 		// Out, in, forward and the guard.
-		if !status.Converged.OK || len(kernel.Policies) != 4*len(s.flows) || len(s.a.Pids("")) != 2 {
-			return fmt.Errorf("converged: %v; %d policies for %d cables; processes %v", status.Converged, len(kernel.Policies), len(s.flows), s.a.Pids(""))
+		if !status.Converged.OK || len(kernel.Policies) != 4*len(want) || len(s.a.Pids("")) != 2 {
+			return fmt.Errorf("converged: %v; %d policies for %d connections; processes %v", status.Converged, len(kernel.Policies), len(want), s.a.Pids(""))
 		}
 		return nil
 	})
@@ -130,8 +156,10 @@ func TestSoak(t *testing.T) {
 	longOnly(t)
 	onVersion(t, lab.V4, func(t *testing.T, v lab.System) {
 		s := &soak{pair: newPair(t, v), random: rand.New(rand.NewPCG(*seed, 0)), flows: map[int]*lab.Flow{}}
-		s.a.supervise(soakFlags...)
+		s.configure()
+		s.b.Write(configPath, s.soakSection("auto=ondemand"))
 		s.b.supervise()
+		s.a.supervise(soakFlags...)
 		for i := range soakCables {
 			soakCable(i).add(s.b, s.a)
 			s.b.whack("--route", "--name", soakCable(i).name())
