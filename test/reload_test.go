@@ -245,7 +245,7 @@ func TestABadEditLosesNoTunnel(t *testing.T) {
 			"":                                     configPath + " is empty",
 			good[:len(good)-10]:                    configPath,
 			strings.Replace(good, "/28", "/99", 1): "/99",
-			strings.Replace(good, "=start", "=strat", 1): "strat",
+			strings.Replace(good, "=start", "=often", 1): "often",
 		} {
 			p.a.Write(configPath, config)
 			wantFailure(t, p.a.Try("pluto-supervisor", "reload"), message)

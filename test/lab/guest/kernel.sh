@@ -14,9 +14,10 @@ add_suite="sed -i -n -e p -e '1s/ $release / $suite /p' \"\$1/etc/apt/sources.li
 [ "$suite" != "$release" ] || add_suite=true
 mmdebstrap --quiet --variant=extract --aptopt="$guest/apt.conf" --setup-hook="$add_suite" --include="linux-image-cloud-amd64/$suite" "$release" "$tree"
 
-kernel=$(basename "$tree"/boot/vmlinuz-* | sed s/^vmlinuz-//)
-cp "$tree/boot/vmlinuz-$kernel" "$out/vmlinuz"
-modules=$(dirname "$(find "$tree" -maxdepth 4 -type d -path "*/lib/modules/$kernel")")
+# The kernel is in /boot, or in newer packages beside its modules.
+cp "$(find "$tree" -type f -name 'vmlinuz*')" "$out/vmlinuz"
+modules=$(find "$tree" -maxdepth 3 -type d -path '*/lib/modules')
+kernel=$(ls "$modules")
 mkdir -p "$out/base/lib"
 mv "$modules" "$out/base/lib/modules"
 # The guest unpacks these at each boot.
