@@ -1,6 +1,7 @@
 package whack
 
 import (
+	"cmp"
 	"errors"
 	"fmt"
 	"iter"
@@ -64,11 +65,15 @@ func (r Reply) HasCode(want int) bool {
 	return false
 }
 
-// Err is the first line that reports a failure, or nil.
+const noReason = "pluto gives no reason; see its log"
+
+// Err is the first line that reports a failure, or nil. From 5.4 on that line may be empty, and the reason is in the one before.
 func (r Reply) Err() error {
+	reason := noReason
 	for code, text := range r.Lines() {
+		reason = cmp.Or(text, reason)
 		if code >= 20 && code < 100 {
-			return errors.New(text)
+			return errors.New(reason)
 		}
 	}
 	return nil
@@ -79,7 +84,7 @@ func (r Reply) Failure() string {
 	if err := r.Err(); err != nil {
 		return err.Error()
 	}
-	last := "pluto gives no reason; see its log"
+	last := noReason
 	for _, text := range r.Lines() {
 		if text != "" {
 			last = text
