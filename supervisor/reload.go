@@ -24,6 +24,8 @@ type reloader struct {
 	// last is the config as it was last read, and refusal what was wrong with it.
 	last    pluto.Review
 	refusal error
+	// reloaded is the stamp of the files that the last reload has read.
+	reloaded string
 }
 
 func newReloader(shared session.Config, orders *orders) *reloader {
@@ -62,7 +64,10 @@ func (r *reloader) reload(ctx context.Context, dryRun bool) (result health.Reloa
 	if err != nil {
 		result.Refused = session.Refused(err).Refused
 	}
-	r.refusal = result.Err()
+	r.refusal, r.reloaded = result.Err(), ""
+	if r.last.Text != nil {
+		r.reloaded = r.last.Text.Stamp
+	}
 	if r.refusal != nil {
 		r.shared.Log.Error("a reload has not applied all of the config", "error", r.refusal)
 	}

@@ -72,6 +72,9 @@ func (r *reloader) inTurn(ctx context.Context, f func() bool) bool {
 
 // look reviews the files, and reports whether they differ from what pluto has.
 func (r *reloader) look(ctx context.Context) (pending bool) {
+	if r.shared.Installation.Text().Stamp == r.reloaded {
+		return r.showPending() // the reload has heard from pluto too, and so knows more
+	}
 	r.last, r.refusal = r.shared.Installation.Review(ctx)
 	if errors.Is(r.refusal, pluto.ErrBeingWritten) || ctx.Err() != nil {
 		r.refusal = nil // another look follows the writing
