@@ -49,7 +49,7 @@ func TestClientsSeeWhatTheySeeOfBarePluto(t *testing.T) {
 	})
 }
 
-var connectionLine = regexp.MustCompile(`(?m)^(?:000 )?"(.*)": (\S*\.\.\.\S*; [a-z -]+);`)
+var connectionLine = regexp.MustCompile(`(?m)^(?:000 )?"(.*)": (\S*\.\.\.\S*; [A-Za-z -]+);`)
 
 // loaded is pluto's own list of its connections, with their ends and routing.
 func (g *gateway) loaded() map[string]string {

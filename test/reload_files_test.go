@@ -56,7 +56,7 @@ func TestEditsReachTheConnectionsThatUseThem(t *testing.T) {
 		// The same connections, in another order and other files, with other blanks and comments, and with no end to the last line.
 		lines := strings.Split(strings.TrimSpace(p.apart("plain", 0, "leftprotoport=udp/6081")), "\n")
 		slices.Reverse(lines[1:])
-		g.Write("/etc/ipsec.d/a.conf", "# moved\n"+p.apart("own", 2, "ikelifetime=5h")+"\n\n"+strings.ReplaceAll(strings.Join(lines, " # why\n"), "=", " = "))
+		g.Write("/etc/ipsec.d/z.conf", "# moved\n"+p.apart("own", 2, "ikelifetime=5h")+"\n\n"+strings.ReplaceAll(strings.Join(lines, " # why\n"), "=", " = "))
 		g.Write(configPath, strings.ReplaceAll(p.apart("derived", 1, "salifetime=2h", `leftid="@a1"`), "\t", "    "))
 		if result := g.reload(edit{}); result.Unchanged != 3 {
 			t.Errorf("have %+v", result)

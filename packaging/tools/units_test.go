@@ -10,7 +10,7 @@ import (
 
 // The lab has no systemd as old as RHEL 8's. That release knows all of these; a directive that it doesn't know would be ignored there.
 var directivesOfSystemd239 = strings.Fields(`Before CapabilityBoundingSet Description Documentation EnvironmentFile ExecStart ExecStartPre
-	ExecStop ExecStopPost FileDescriptorStoreMax KillMode NotifyAccess PartOf RemainAfterExit Restart RestartPreventExitStatus
+	ExecReload ExecStop ExecStopPost FileDescriptorStoreMax KillMode NotifyAccess PartOf RemainAfterExit Restart RestartPreventExitStatus
 	StartLimitIntervalSec Type Wants WatchdogSec`)
 
 func TestUnitsNeedNothingNewerThanSystemd239(t *testing.T) {
