@@ -20,7 +20,7 @@ type Kernel interface {
 	DeletePolicyIf(key xfrm.Key, meant func(xfrm.Policy) bool) error
 	DeleteSA(id xfrm.SAID) error
 	SetLifetime(id xfrm.SAID, lifetime xfrm.Lifetime) error
-	Spare(lifetimes map[xfrm.SAID]xfrm.Lifetime, f func()) error
+	Spare(pardon xfrm.Pardon, f func()) error
 }
 
 // A change is one request to the kernel.

@@ -17,20 +17,36 @@ func (k *Keeper) HandOver(names map[string]bool, letGo func() error) error {
 	tagged, err := k.beginHandOver(names)
 	if err == nil {
 		var letGoErr error
-		spareErr := k.config.Kernel.Spare(tagged, func() { letGoErr = letGo() })
+		spareErr := k.config.Kernel.Spare(tagged.lifetimeOf, func() { letGoErr = letGo() })
 		err = errors.Join(letGoErr, spareErr)
 	}
 	return errors.Join(err, k.endHandOver(tagged))
 }
 
-// beginHandOver puts the bridges, and returns the lifetimes that tag their SAs.
-func (k *Keeper) beginHandOver(names map[string]bool) (map[xfrm.SAID]xfrm.Lifetime, error) {
+// handedOver has the lifetimes that tag the SAs of the bridged tunnels.
+type handedOver struct {
+	byID   map[xfrm.SAID]xfrm.Lifetime
+	byFlow map[flow]xfrm.Lifetime
+}
+
+// lifetimeOf also covers an SA that pluto has added to such a tunnel since. The peer may have moved to that already, as when both ends
+// are reloaded together.
+func (h handedOver) lifetimeOf(sa xfrm.SA) (xfrm.Lifetime, bool) {
+	lifetime, ok := h.byID[sa.SAID]
+	if !ok {
+		lifetime, ok = h.byFlow[flowOf(sa)]
+	}
+	return lifetime, ok
+}
+
+// beginHandOver puts the bridges.
+func (k *Keeper) beginHandOver(names map[string]bool) (handedOver, error) {
 	k.mu.Lock()
 	defer k.mu.Unlock()
 	k.handingOver = true
 	b, err := k.bridger()
 	if err != nil {
-		return nil, err
+		return handedOver{}, err
 	}
 	b.index()
 	b.tunnels = map[int]bridgedTunnel{}
@@ -44,22 +60,23 @@ func (k *Keeper) beginHandOver(names map[string]bool) (map[xfrm.SAID]xfrm.Lifeti
 
 	// Pluto removes its policies itself. And the SAs get their tags only once it has let go: it would take their soft expiry for a reason to rekey.
 	var bridging plan
-	tagged := map[xfrm.SAID]xfrm.Lifetime{}
+	tagged := handedOver{map[xfrm.SAID]xfrm.Lifetime{}, map[flow]xfrm.Lifetime{}}
 	for _, c := range slices.Concat(b.plan...) {
 		if limit, ok := c.(limitSA); ok {
-			tagged[limit.SAID] = limit.lifetime
+			tagged.byID[limit.SAID] = limit.lifetime
+			tagged.byFlow[flowOf(b.view.sas[unmarked(limit.SAID)])] = limit.lifetime
 		} else if !touchesPlutosPolicy(c) {
 			bridging.add(c)
 		}
 	}
 	if err := bridging.apply(k.config.Kernel); err != nil {
-		return nil, err
+		return handedOver{}, err
 	}
 	return tagged, nil
 }
 
 // endHandOver tags the SAs that pluto has not deleted, as when it dies in the midst of that.
-func (k *Keeper) endHandOver(tagged map[xfrm.SAID]xfrm.Lifetime) error {
+func (k *Keeper) endHandOver(tagged handedOver) error {
 	k.mu.Lock()
 	defer k.mu.Unlock()
 	k.handingOver = false
@@ -68,9 +85,9 @@ func (k *Keeper) endHandOver(tagged map[xfrm.SAID]xfrm.Lifetime) error {
 		return err
 	}
 	var rest plan
-	for id, lifetime := range tagged {
-		if sa, there := v.sas[unmarked(id)]; there && tagOf(sa.Lifetime) == 0 {
-			rest.add(limitSA{id, lifetime})
+	for _, sa := range v.sas {
+		if lifetime, ours := tagged.lifetimeOf(sa); ours && tagOf(sa.Lifetime) == 0 {
+			rest.add(limitSA{sa.SAID, lifetime})
 		}
 	}
 	return k.finish(v, rest)

@@ -64,6 +64,7 @@ func (s *surveyor) bridgePart(k *kept, whole, part *site, name string) (changes 
 	}
 	for _, wide := range append(inboundAt(whole, k.inBridges), whole.bridge) {
 		bridge := *wide
+		bridge.Priority = priorityOfPart(wide.Priority, whole.key.Selector, part.key.Selector)
 		if bridge.Dir == xfrm.Out {
 			bridge.Selector = bridge.Intersection(part.key.Selector)
 		} else {
@@ -75,4 +76,29 @@ func (s *surveyor) bridgePart(k *kept, whole, part *site, name string) (changes 
 		changes = append(changes, put{bridge})
 	}
 	return changes
+}
+
+// priorityOfPart puts a bridge as far ahead as pluto will put its own policy for the narrower selector, so that this never outranks it.
+// A priority that pluto has not derived from the selector, as with priority=, stays. If this is ever wrong, keepAhead follows pluto.
+func priorityOfPart(priority uint32, whole, part xfrm.Selector) uint32 {
+	// The kind of connection is above these bits. Pluto's lowest bit marks an instance, and the bridge may be a step ahead.
+	const selectorBits = 1<<20 - 1
+	if (priority+1-width(whole))&selectorBits > 2 {
+		return priority
+	}
+	return priority - width(whole) + width(part)
+}
+
+// width is a selector's share in the priority that Libreswan 4 and 5 give a policy.
+func width(s xfrm.Selector) uint32 {
+	sum := uint32(128-s.Src.Bits())<<9 + uint32(128-s.Dst.Bits())<<1
+	if s.Proto == 0 {
+		sum += 1 << 17
+	}
+	for _, port := range []uint16{s.SrcPort, s.DstPort} {
+		if port == 0 {
+			sum += 1 << 18
+		}
+	}
+	return sum
 }

@@ -84,6 +84,7 @@ func (r *retirer) tunnel(k *kept, record *keptRecord) {
 		if s.bridge == nil {
 			continue
 		}
+		r.keepAhead(k, s) // the inbound bridges need that even if the outbound one goes now
 		t := r.view.tunnelAt(s)
 		if wider := r.view.byKey[record.wider[s.key]]; !t.whole && wider != nil {
 			t = r.view.tunnelAt(wider)
@@ -106,7 +107,6 @@ func (r *retirer) tunnel(k *kept, record *keptRecord) {
 			}
 		}
 		remaining++
-		r.keepAhead(k, s)
 		r.repin(k, *s.bridge)
 	}
 	if remaining == 0 {

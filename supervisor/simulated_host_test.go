@@ -162,10 +162,10 @@ func (n netlink) SetLifetime(id xfrm.SAID, lifetime xfrm.Lifetime) error {
 	return n.call(func() error { return n.in.sim.world.Kernel.SetLifetime(id, lifetime) })
 }
 
-func (n netlink) Spare(lifetimes map[xfrm.SAID]xfrm.Lifetime, f func()) error {
+func (n netlink) Spare(pardon xfrm.Pardon, f func()) error {
 	s := n.in.sim
 	err := n.call(func() error {
-		s.world.Kernel.Spared = lifetimes
+		s.world.Kernel.Spared = pardon
 		return nil
 	})
 	if err == nil {

@@ -31,7 +31,7 @@ type tableKernel struct {
 	saAt     map[xfrm.SAID]int
 }
 
-func (*tableKernel) Spare(map[xfrm.SAID]xfrm.Lifetime, func()) error { return errors.ErrUnsupported }
+func (*tableKernel) Spare(xfrm.Pardon, func()) error { return errors.ErrUnsupported }
 
 func (*tableKernel) TakeTurn() (func(), bool) { return func() {}, true }
 

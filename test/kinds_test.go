@@ -211,7 +211,7 @@ func TestBridgesKeepTheOrderOfShunts(t *testing.T) {
 			g.Write(configPath, config)
 		}
 		p.start().a.await("converged")
-		if strings.Contains(p.a.daemon.Output(), `"priority=999" ignored`) {
+		if strings.Contains(p.a.daemon.Output(), "ignored for never-negotiate") {
 			t.Skip("this Libreswan gives a shunt no priority, so none can go ahead of the tunnel")
 		}
 		tunnelled, passed, behind := p.flow(0), p.Flow(p.a.Client(1), p.b.Client(1), rate).BeginInTheClear(), p.flow(3)

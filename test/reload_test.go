@@ -243,7 +243,7 @@ func TestABadEditLosesNoTunnel(t *testing.T) {
 			good + "\tlefft=1\n":                   configPath + ":10",
 			good + "\tesp=nonsense\n":              configPath + ":1: conn c: ",
 			"":                                     configPath + " is empty",
-			good[:len(good)-10]:                    configPath,
+			good[:len(good)-10]:                    "/etc/ipsec",
 			strings.Replace(good, "/28", "/99", 1): "/99",
 			strings.Replace(good, "=start", "=often", 1): "often",
 		} {

@@ -11,11 +11,14 @@ import (
 	"golang.org/x/sys/unix"
 )
 
-// Spare runs f, and meanwhile puts each of these SAs back, with that lifetime, as soon as another process deletes it.
+// A Pardon says whether a deleted SA is to be put back, and with which lifetime.
+type Pardon func(SA) (Lifetime, bool)
+
+// Spare runs f, and meanwhile puts each SA that has a pardon back as soon as another process deletes it.
 //
 // Nothing can keep pluto from deleting the SAs of a connection that it lets go of. But the kernel's broadcast of a deletion has all
 // of the SA, with its sequence numbers as they were when it stopped taking packets. Only the packets of the moment in between are lost.
-func (k *Kernel) Spare(lifetimes map[SAID]Lifetime, f func()) error {
+func (k *Kernel) Spare(pardon Pardon, f func()) error {
 	witness, err := dial(groupSAs)
 	if err != nil {
 		return err
@@ -23,7 +26,7 @@ func (k *Kernel) Spare(lifetimes map[SAID]Lifetime, f func()) error {
 	defer witness.Close()
 	_ = witness.SetReadBuffer(8 << 20) // an overflow is reported below
 	revived := make(chan error)
-	go func() { revived <- k.reviveDeleted(witness, lifetimes) }()
+	go func() { revived <- k.reviveDeleted(witness, pardon) }()
 	f()
 	// The kernel broadcasts a deletion before it acknowledges it, so all that f has caused comes before the answer to this.
 	_, err = witness.Send(netlink.Message{Header: netlink.Header{Type: netlink.Noop, Flags: netlink.Request | netlink.Acknowledge}})
@@ -32,7 +35,7 @@ func (k *Kernel) Spare(lifetimes map[SAID]Lifetime, f func()) error {
 }
 
 // reviveDeleted returns when the witness gets an acknowledgement.
-func (k *Kernel) reviveDeleted(witness *netlink.Conn, lifetimes map[SAID]Lifetime) (failures error) {
+func (k *Kernel) reviveDeleted(witness *netlink.Conn, pardon Pardon) (failures error) {
 	for {
 		messages, err := witness.Receive()
 		if errors.Is(err, unix.ENOBUFS) {
@@ -47,7 +50,7 @@ func (k *Kernel) reviveDeleted(witness *netlink.Conn, lifetimes map[SAID]Lifetim
 				return failures
 			}
 			if message.Header.Type == msgDelSA {
-				failures = errors.Join(failures, k.revive(message.Data, lifetimes))
+				failures = errors.Join(failures, k.revive(message.Data, pardon))
 			}
 			clear(message.Data)
 		}
@@ -55,7 +58,7 @@ func (k *Kernel) reviveDeleted(witness *netlink.Conn, lifetimes map[SAID]Lifetim
 }
 
 // revive takes the broadcast of a deletion, which has the SA's own structure as an attribute.
-func (k *Kernel) revive(broadcast []byte, lifetimes map[SAID]Lifetime) error {
+func (k *Kernel) revive(broadcast []byte, pardon Pardon) error {
 	_, attrs, err := split[wireSAID](broadcast)
 	defer wipe([]savedSA{{attrs: attrs}})
 	at := slices.IndexFunc(attrs, func(a netlink.Attribute) bool { return a.Type == attrSA })
@@ -65,10 +68,11 @@ func (k *Kernel) revive(broadcast []byte, lifetimes map[SAID]Lifetime) error {
 	head, _, headErr := decode[wireSA](attrs[at].Data)
 	whole, joinErr := join(head, slices.Concat(attrs[:at], attrs[at+1:]))
 	sa, _, err := parseSaved(whole)
+	deleted, mature, _ := parseSA(whole) // which fails where the line above does
 	clear(whole)
 	defer wipe([]savedSA{sa})
-	lifetime, spared := lifetimes[sa.id]
-	if err = errors.Join(headErr, joinErr, err); err != nil || !spared {
+	lifetime, spared := pardon(deleted)
+	if err = errors.Join(headErr, joinErr, err); err != nil || !spared || !mature {
 		return err
 	}
 	sa.head.Lifetime = lifetime

@@ -24,14 +24,17 @@ type Handover struct {
 // PlanHandover needs the heirs only to tell whether a removed section's traffic goes on under another name.
 func PlanHandover(edit Edit, facts Facts, heirs state.Heirs) Handover {
 	h := Handover{Bridged: map[string]bool{}}
-	edited := edit.Sections()
+	edited, knownToPeer := edit.Sections(), map[string]bool{}
+	for _, st := range facts.States {
+		knownToPeer[state.Section(st.Name)] = true
+	}
 	for _, section := range slices.Sorted(maps.Keys(edited)) {
 		connections := facts.Roster.MadeOf(section)
 		if len(connections) == 0 {
 			continue
 		}
 		_, removed := slices.BinarySearch(edit.Removed, section)
-		hasTunnel, carried := false, false
+		carried := false
 		for _, c := range connections {
 			goesOn := !removed || hasHeir(c, heirs)
 			observed := facts.Found.Connections[c.Name]
@@ -43,10 +46,10 @@ func PlanHandover(edit Edit, facts Facts, heirs state.Heirs) Handover {
 			if goesOn && up && !c.Leases && !c.Opportunistic && !observed.BehindNAT {
 				h.Bridged[c.Name], carried = true, true
 			}
-			hasTunnel = hasTunnel || up
+			knownToPeer[section] = knownToPeer[section] || up
 		}
 		h.Ending = append(h.Ending, section)
-		if hasTunnel && !carried {
+		if knownToPeer[section] && !carried {
 			h.Told = append(h.Told, section)
 		}
 	}

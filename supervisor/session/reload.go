@@ -92,6 +92,11 @@ func (s *Session) reload(ctx context.Context, review pluto.Review) (Reloaded, er
 	if err := s.try(ctx, &t, s.hasTraffic(edit.Removed)); err != nil {
 		return Reloaded{}, err
 	}
+	// Reading and trying take a while, in which tunnels may have come up.
+	if _, err := s.survey(ctx); err != nil {
+		wait.Sleep(ctx, time.Second)
+		return Reloaded{Again: true}, ctx.Err()
+	}
 	wouldBeLost := slices.ContainsFunc(edit.Changed, t.refused)
 	edit = edit.Without(t.refused)
 	handover := converge.PlanHandover(edit, s.facts, state.NewHeirs(t.listed))

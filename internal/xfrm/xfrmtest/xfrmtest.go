@@ -21,8 +21,8 @@ type Kernel struct {
 	// Skip is a policy that the next dump misses. Overtake runs once, just after the next dump.
 	Skip     xfrm.Key
 	Overtake func()
-	// Spared has the SAs that outlast pluto's delete, and their lifetimes from then on.
-	Spared map[xfrm.SAID]xfrm.Lifetime
+	// Spared picks the SAs that outlast pluto's delete, if it is set.
+	Spared xfrm.Pardon
 }
 
 // ErrRefused is for Before to return.
@@ -94,15 +94,17 @@ func (k *Kernel) DeleteSA(id xfrm.SAID) error {
 
 // DeleteForPluto is DeleteSA, unless the SA is spared. The real kernel lacks such an SA for a moment, which the model leaves out.
 func (k *Kernel) DeleteForPluto(id xfrm.SAID) error {
-	if lifetime, spared := k.Spared[id]; spared {
-		return k.SetLifetime(id, lifetime)
+	if k.Spared != nil {
+		if lifetime, spared := k.Spared(*k.SA(id.SPI)); spared {
+			return k.SetLifetime(id, lifetime)
+		}
 	}
 	return k.DeleteSA(id)
 }
 
 // Spare sets Spared while f runs.
-func (k *Kernel) Spare(lifetimes map[xfrm.SAID]xfrm.Lifetime, f func()) error {
-	k.Spared = lifetimes
+func (k *Kernel) Spare(pardon xfrm.Pardon, f func()) error {
+	k.Spared = pardon
 	f()
 	k.Spared = nil
 	return nil
