@@ -1,6 +1,6 @@
 version: "2"
 run:
-  build-tags: [deploy, lockdown]
+  build-tags: [deploy, lockdown, selinux]
 linters:
   default: standard # errcheck, govet, ineffassign, staticcheck, unused
   enable: [containedctx, depguard, errorlint, exhaustive, misspell, nilerr, nolintlint, unconvert, unparam]

@@ -22,7 +22,7 @@ SHELL := bash
 need = command -v $(1) >/dev/null || { echo "installing $(2)"; $(SUDO) apt-get -qq update || true; \
 	$(SUDO) env DEBIAN_FRONTEND=noninteractive apt-get -qq install -y --no-install-recommends $(2); }
 
-.PHONY: build install demo test guest lint unit simulate lab test-long test-race test-deploy recordings soak bench bench-native bench-guest plot fuzz dist image clean
+.PHONY: build install demo test guest lint unit simulate lab test-long test-race test-deploy test-central recordings soak bench bench-native bench-guest plot fuzz dist image clean
 
 BIN := bin
 build:
@@ -36,6 +36,8 @@ install: build
 	install -Dm644 packaging/completions/zsh '$(DESTDIR)$(PREFIX)/share/zsh/site-functions/_pluto-supervisor'
 	install -Dm644 packaging/completions/fish '$(DESTDIR)$(PREFIX)/share/fish/vendor_completions.d/pluto-supervisor.fish'
 	install -Dm644 -t '$(DESTDIR)$(PREFIX)/share/pluto-supervisor' packaging/prometheus/alerts.yml
+	sed 's|/usr/bin/pluto-supervisor|$(PREFIX)/bin/pluto-supervisor|' packaging/selinux/pluto-supervisor.cil \
+		>'$(DESTDIR)$(PREFIX)/share/pluto-supervisor/pluto-supervisor.cil'
 	sed 's|/usr/bin/pluto-supervisor|$(PREFIX)/bin/pluto-supervisor|' packaging/systemd/pluto-supervisor.conf \
 		>'$(DESTDIR)$(PREFIX)/share/pluto-supervisor/pluto-supervisor.conf'
 	install -d '$(DESTDIR)$(PREFIX)/lib/systemd/system'
@@ -88,6 +90,12 @@ test-race:
 
 test-deploy:
 	$(LAB) -timeout 2h -v -tags deploy -run '^TestDeploy' -parallel 2 -patience 5m | $(QUIET)
+	$(LAB) -timeout 1h -v -tags selinux -run SELinux -patience 5m | $(QUIET)
+
+# The scenarios on which each promise rests, for another kernel or another build of Libreswan.
+CENTRAL := CrashCostsNoMore|FourTunnels|ForeignStateIsNever|FrozenPluto|ContainerStaysAway|StraySIGTERM|RestoreWhenTheListener|ReloadAdds|InterfaceConnection
+test-central:
+	$(LAB) -timeout 1h -v -run '$(CENTRAL)' | $(QUIET)
 
 FAULTS ?= 500
 SEED   ?= 1
@@ -123,17 +131,18 @@ fuzz:
 	for package in $(UNITS); do for target in $$(go test -list '^Fuzz' $$package | grep '^Fuzz' || true); do \
 		go test -run '^$$' -fuzz "^$$target\$$" -fuzztime $(FUZZTIME) -fuzzminimizetime 20x $$package; done; done
 
-DIST ?= dist
+DIST   ?= dist
+ARCHES ?= amd64 arm64
 dist:
 	rm -rf '$(DIST)' && mkdir -p '$(DIST)'
 	go build -C packaging/tools -o ../../build/nfpm github.com/goreleaser/nfpm/v2/cmd/nfpm
-	for arch in amd64 arm64; do \
+	for arch in $(ARCHES); do \
 		export GOARCH=$$arch VERSION='$(VERSION)' BINARY='$(DIST)'/pluto-supervisor-linux-$$arch; \
 		$(BUILD) -o "$$BINARY" ./cmd/pluto-supervisor; \
 		for format in deb rpm; do build/nfpm package --config packaging/nfpm.yaml --packager $$format --target '$(DIST)'; done; \
 	done
 	tar -C packaging --sort=name --mtime=@$(SOURCE_DATE_EPOCH) --owner=0 --group=0 --numeric-owner --mode=go=rX,u+rw -c \
-		pluto-supervisor.8 completions systemd | gzip -n >'$(DIST)/pluto-supervisor-support.tar.gz'
+		pluto-supervisor.8 completions selinux systemd | gzip -n >'$(DIST)/pluto-supervisor-support.tar.gz'
 	cd '$(DIST)' && sha256sum -- * >SHA256SUMS
 
 IMAGE ?= build/pluto-supervisor-image.tar

@@ -72,6 +72,7 @@ func (d *Doctor) Examine(ctx context.Context) []Finding {
 	}
 	d.flushers(ctx)
 	d.holdUnit(ctx)
+	d.selinux()
 	d.note("run directory", fmt.Sprintf("%s is short enough for its sockets", d.Dir), Fail, d.Dir.CheckLength(), "choose a shorter --rundir")
 	var files unix.Rlimit
 	err := unix.Getrlimit(unix.RLIMIT_NOFILE, &files)
@@ -91,13 +92,13 @@ func (d *Doctor) libreswan(ctx context.Context) (release libreswan.Release, setu
 	if !d.note("libreswan", fmt.Sprintf("version %s, %s", release.Version, install.Pluto), Fail, err, "install Libreswan 4 or 5") {
 		return release, setup
 	}
-	scratch, err := os.MkdirTemp("", "doctor")
-	if err != nil {
-		d.note("libreswan", "", Warn, fmt.Errorf("its programs can't be tried: %w", err), "set TMPDIR to a directory that can be written")
-		return release, setup
+	scratch, scratchErr := os.MkdirTemp("", "doctor")
+	if scratchErr == nil {
+		defer os.RemoveAll(scratch)
+		d.calibration(ctx, install, scratch+"/tape.ctl")
+	} else {
+		d.note("libreswan", "", Warn, fmt.Errorf("its programs can't be tried: %w", scratchErr), "set TMPDIR to a directory that can be written")
 	}
-	defer os.RemoveAll(scratch)
-	d.calibration(ctx, install, scratch+"/tape.ctl")
 	checkup := install.Check(ctx, d.PlutoArgs)
 	if !d.note("config", "Libreswan accepts it", Fail, checkup.Refusal, "correct the file") {
 		return release, setup
@@ -107,7 +108,7 @@ func (d *Doctor) libreswan(ctx context.Context) (release libreswan.Release, setu
 		d.note("config", "", Warn, checkup.Shortfall, "install addconn and pluto from one package")
 	}
 	// Without a database the selftest fails, and a start would make one first.
-	if setup.HasNSS() && !install.Openswan {
+	if setup.HasNSS() && !install.Openswan && scratchErr == nil {
 		d.note("pluto", "it passes its selftest with these arguments", Fail, install.Selftest(ctx, d.PlutoArgs, scratch+"/selftest"), "mend what pluto names")
 	}
 	if release.Version.Quirks().Wedges {
