@@ -132,7 +132,7 @@ func BenchmarkGuestOneTunnel(b *testing.B) {
 			}
 		}
 
-		var runit, unit, rekey, crash trial
+		var runit, unit, rekey, crash, reload trial
 		b.Run("runit", func(b *testing.B) {
 			p := setUp(b)
 			p.a.stubModprobe()
@@ -147,7 +147,7 @@ func BenchmarkGuestOneTunnel(b *testing.B) {
 			unit.plot, unit.fault = "stock", func(flow *lab.Flow) { p.a.killStock(flow) }
 			measure(b, p, rounds, &unit)
 			p.a.switchToSupervisor()
-			// These two gaps are as short as the guest's own jitter. So they take more rounds, and nothing polls during either.
+			// These gaps are as short as the guest's own jitter. So they take more rounds, and nothing polls during them.
 			rekey.fault = func(*lab.Flow) {
 				old := p.a.Kernel().SPIs()[0]
 				p.a.whack("--name", "c", rekeyOption(v))
@@ -159,7 +159,15 @@ func BenchmarkGuestOneTunnel(b *testing.B) {
 				time.Sleep(time.Second)
 				p.a.awaitRest()
 			}
-			if measure(b, p, 2*rounds+1, &crash, &rekey); crash.total.Out > 0 || crash.total.Cleartext > 0 {
+			config, edits := p.a.Read(configPath), 0
+			reload.fault = func(*lab.Flow) {
+				edits++
+				p.a.Write(configPath, fmt.Sprintf("%s\tsalifetime=%d\n", config, 20000+edits))
+				p.a.Run("pluto-supervisor", "reload")
+				time.Sleep(2 * time.Second)
+				p.a.awaitRest()
+			}
+			if measure(b, p, 2*rounds+1, &crash, &rekey, &reload); crash.total.Out > 0 || crash.total.Cleartext > 0 {
 				b.Errorf("supervised crashes lost %d datagrams outbound, and leaked %d", crash.total.Out, crash.total.Cleartext)
 			}
 		})
@@ -167,6 +175,7 @@ func BenchmarkGuestOneTunnel(b *testing.B) {
 		figure{measure: name, unit: " ms", ours: crash.dark, against: "a rekey", baseline: rekey.dark, target: 1}.report(b, v.Name)
 		figure{measure: name, unit: " ms", ours: crash.dark, against: "stock unit", baseline: unit.dark, target: 0.02}.report(b, v.Name)
 		figure{measure: name, unit: " ms", ours: crash.dark, against: "stock script under runit", baseline: runit.dark, target: 0.02}.report(b, v.Name)
+		figure{measure: "dark time, a reload that changes the tunnel", unit: " ms", ours: reload.dark, against: "a rekey", baseline: rekey.dark, target: 1}.report(b, v.Name)
 	})
 }
 
