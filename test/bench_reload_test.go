@@ -33,7 +33,11 @@ func BenchmarkNativeReload(b *testing.B) {
 		small, large := loaded(growthFrom), loaded(growthTo)
 		one := figure{measure: "`reload` of one connection in 1,000", unit: " ms", against: "`restart`", target: 0.5}
 		grown := growth("`reload` of one connection", " ms")
+		parser := growth("`addconn --checkconfig` alone", " ms")
 		for range rounds {
+			const check = addconnPath + " --config /etc/ipsec.conf --checkconfig"
+			parser.baseline.add(small.timed(check))
+			parser.ours.add(large.timed(check))
 			one.baseline.add(small.timeEdit("restart", growthFrom))
 			one.ours.add(small.timeEdit("reload", growthFrom))
 			grown.ours.add(large.timeEdit("reload", growthTo))
@@ -42,5 +46,6 @@ func BenchmarkNativeReload(b *testing.B) {
 		large.wantNoRestart()
 		one.report(b, v.Name)
 		grown.report(b, v.Name)
+		parser.report(b, v.Name)
 	})
 }

@@ -3,6 +3,7 @@ package libreswan
 import (
 	"cmp"
 	"fmt"
+	"maps"
 	"os"
 	"path/filepath"
 	"regexp"
@@ -34,6 +35,11 @@ func (t *Text) Of(name string) Settings {
 		return settings
 	}
 	return Settings(fmt.Sprintf("files=%x\n", t.Stamp))
+}
+
+// HasSameAutos reports whether both have the same connections, each with the same auto=.
+func (t *Text) HasSameAutos(other *Text) bool {
+	return maps.EqualFunc(t.Sections, other.Sections, func(a, b Settings) bool { return a == b || a.values()["auto"] == b.values()["auto"] })
 }
 
 // A rawSection is one section as it is written.

@@ -47,7 +47,7 @@ func (in *installation) Prepare(ctx context.Context, build *Build, doubts Doubts
 		}
 	}
 	if err == nil {
-		in.Accept(Review{Text: text, Warnings: in.warnings})
+		in.Accept(Review{Text: text, Warnings: in.warnings, Autos: in.autos})
 		err = in.config.Install.EnsureNSS(ctx, in.setup)
 	}
 	return Setup{Config: in.setup.Config, Autos: in.autos, Text: text, Preserve: in.preserve}, err

@@ -61,7 +61,9 @@ func (in *installation) Review(ctx context.Context) (Review, error) {
 	}
 	review := Review{Config: tree.Root, Text: in.Text()}
 	verdict := install.Judge(ctx, in.config.Args)
-	if verdict.Refusal == nil && !install.Openswan {
+	if accepted.Autos != nil && review.Text.HasSameAutos(accepted.Text) {
+		review.Autos = accepted.Autos // asking again would have addconn read all of the config four times
+	} else if verdict.Refusal == nil && !install.Openswan {
 		review.Autos, _ = install.Autos(ctx, tree.Root) // without them, only a restart can apply the config
 	}
 	if tree.Stamp() != review.Text.Stamp || watch.BeingWritten(tree) {
