@@ -42,6 +42,20 @@ func (t *Text) HasSameAutos(other *Text) bool {
 	return maps.EqualFunc(t.Sections, other.Sections, func(a, b Settings) bool { return a == b || a.values()["auto"] == b.values()["auto"] })
 }
 
+// CheckAutos finds an edited section that has an auto= and is not among those that addconn would load. From 5.4 on addconn takes a
+// mistyped value for "ignore" without a word, and the edit would pass for a removal.
+func (t *Text) CheckAutos(before *Text, autos map[string]Auto) error {
+	for _, name := range slices.Sorted(maps.Keys(t.Sections)) {
+		if autos[name] != "" || t.Sections[name] == before.Sections[name] {
+			continue
+		}
+		if value := t.Sections[name].values()["auto"]; value != "" && !strings.Contains(strings.ToLower(value), "ignore") {
+			return fmt.Errorf("%s: conn %s: Libreswan would not load it with auto=%s: mend that, or write auto=ignore", t.Places[name], name, value)
+		}
+	}
+	return nil
+}
+
 // A rawSection is one section as it is written.
 type rawSection struct {
 	name, place string

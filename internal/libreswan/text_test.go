@@ -98,3 +98,17 @@ func FuzzACommentIsNoEdit(f *testing.F) {
 		}
 	})
 }
+
+func TestAMistypedAutoIsNoRemoval(t *testing.T) {
+	text := func(auto string) *Text {
+		return &Text{Sections: map[string]Settings{"c": Settings("auto=" + auto + "\n")}}
+	}
+	for auto, refused := range map[string]bool{"often": true, "ignore": false, "": false} {
+		if err := text(auto).CheckAutos(text("start"), map[string]Auto{}); (err != nil) != refused {
+			t.Errorf("auto=%s gives %v", auto, err)
+		}
+	}
+	if err := text("often").CheckAutos(text("often"), map[string]Auto{}); err != nil {
+		t.Errorf("a section that is as pluto found it gives %v", err)
+	}
+}

@@ -76,6 +76,11 @@ func (in *installation) Review(ctx context.Context) (Review, error) {
 	if complaints := libreswan.NewComplaints(accepted.Warnings, review.Warnings); len(complaints) > 0 && accepted.Text.Stamp != "" {
 		return Review{}, fmt.Errorf(`%s: mend that, or have "pluto-supervisor restart" take the config as it is`, strings.Join(complaints, "; "))
 	}
+	if review.Autos != nil && accepted.Text.Stamp != "" {
+		if err := review.Text.CheckAutos(accepted.Text, review.Autos); err != nil {
+			return Review{}, err
+		}
+	}
 	review.Emptied = slices.DeleteFunc(slices.Clone(review.Text.Blank), func(file string) bool { return slices.Contains(accepted.Text.Blank, file) })
 	return review, nil
 }
