@@ -141,19 +141,22 @@ func (r *reloader) showPending() (pending bool) {
 		r.shared.Report.Problem(health.ProblemConfig, nil)
 		return false
 	}
-	if r.refusal != nil {
-		r.shared.Report.Problem(health.ProblemConfig, fmt.Errorf("pluto doesn't have the config as it is now: %w", r.refusal))
-		return true
+	var differences string
+	if r.last.Text != nil {
+		preview, known := session.Preview(r.shared.Store.Ledger, r.last)
+		if differences = sumUp(preview); differences == "" && known {
+			installation.Accept(r.last) // whatever was refused was not about the config
+			r.shared.Report.Problem(health.ProblemConfig, nil)
+			return false
+		}
 	}
-	if r.last.Text == nil {
-		return false
-	}
-	preview, known := session.Preview(r.shared.Store.Ledger, r.last)
 	var problem error
-	if differences := sumUp(preview); differences != "" {
+	if r.refusal != nil {
+		problem = fmt.Errorf("pluto doesn't have the config as it is now: %w", r.refusal)
+	} else if differences != "" {
 		problem = fmt.Errorf(`the config differs from what pluto has (%s): run "pluto-supervisor reload"`, differences)
-	} else if known {
-		installation.Accept(r.last)
+	} else if r.last.Text == nil {
+		return false // a look follows
 	}
 	r.shared.Report.Problem(health.ProblemConfig, problem)
 	return problem != nil

@@ -280,3 +280,43 @@ func TestOnTheBasicTierAReloadIsARestart(t *testing.T) {
 		g.awaitKernel("the new trap", func(k lab.Kernel) bool { return !k.Matching(p.b.Subnet(1).String()).Empty() })
 	})
 }
+
+func TestMistakesThatLibreswanPassesOver(t *testing.T) {
+	withoutESP(t)
+	eachVersion(t, func(t *testing.T, v lab.System) {
+		p := newPair(t, v)
+		g := p.a
+		good := p.apart("c", 0, "auto=ondemand")
+		g.Write(configPath, good)
+		g.supervise()
+		before := g.settled()
+		for config, messages := range map[string][]string{
+			p.apart("renamed", 0, "auto=ondemand", "esp=nonsense"): {"nonsense", `conn c: it is not removed, since "renamed"`},
+			good + p.apart("c", 1, "auto=ondemand"):                {configPath + ":12: conn c is defined at " + configPath + ":1 already"},
+		} {
+			g.Write(configPath, config)
+			wantFailure(t, g.Try("pluto-supervisor", "reload"), messages...)
+			g.awaitPending(messages...)
+			if diff := cmp.Diff(before.Policies, g.Kernel().Policies); diff != "" {
+				t.Errorf("%q has changed the policies:\n%s", config, diff)
+			}
+		}
+
+		// From 5.4 on, Libreswan can read such a section.
+		g.Write(configPath, strings.ReplaceAll(good, "\n", "\r\n"))
+		if result := g.Try("pluto-supervisor", "reload"); result.Code == 0 {
+			wantText(t, result.Output, "0 added, 0 changed, 0 removed")
+		} else {
+			wantText(t, result.Output, configPath+" has Windows line ends")
+		}
+
+		g.Write(configPath, good+p.apart("added", 1, "auto=ondemand"))
+		g.Write("/etc/ipsec.d/more.secrets", "@x @y : PSK \"never closed\n")
+		result := g.Try("pluto-supervisor", "reload")
+		wantFailure(t, result, "1 added", "/etc/ipsec.d/more.secrets:")
+		wantNoText(t, result.Output, "never closed")
+		if have := g.Kernel().Matching(p.b.Subnet(1).String()).Policies; len(have) != 2 || hasProblem(g.status(), health.ProblemConfig) {
+			t.Errorf("want a trap, its guard and no problem; have %q and %v", have, g.status().Problems)
+		}
+	})
+}

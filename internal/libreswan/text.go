@@ -27,6 +27,10 @@ type Text struct {
 	Places   map[string]string
 	// Blank lists the files that have nothing in them, not even a comment.
 	Blank []string
+	// Windows lists the files whose lines end in a carriage return.
+	Windows []string
+	// Repeats has the place of the second section, for each name that has several.
+	Repeats map[string]string
 }
 
 // Of gives the settings of a connection that Libreswan has found. If we have not, any change to the files counts as an edit of it.
@@ -42,20 +46,6 @@ func (t *Text) HasSameAutos(other *Text) bool {
 	return maps.EqualFunc(t.Sections, other.Sections, func(a, b Settings) bool { return a == b || a.values()["auto"] == b.values()["auto"] })
 }
 
-// CheckAutos finds an edited section that has an auto= and is not among those that addconn would load. From 5.4 on addconn takes a
-// mistyped value for "ignore" without a word, and the edit would pass for a removal.
-func (t *Text) CheckAutos(before *Text, autos map[string]Auto) error {
-	for _, name := range slices.Sorted(maps.Keys(t.Sections)) {
-		if autos[name] != "" || t.Sections[name] == before.Sections[name] {
-			continue
-		}
-		if value := t.Sections[name].values()["auto"]; value != "" && !strings.Contains(strings.ToLower(value), "ignore") {
-			return fmt.Errorf("%s: conn %s: Libreswan would not load it with auto=%s: mend that, or write auto=ignore", t.Places[name], name, value)
-		}
-	}
-	return nil
-}
-
 // A rawSection is one section as it is written.
 type rawSection struct {
 	name, place string
@@ -65,18 +55,18 @@ type rawSection struct {
 type setting struct{ key, value string }
 
 type textReader struct {
-	setup rawSection
-	conns []*rawSection
-	blank []string
-	seen  map[string]bool
+	setup          rawSection
+	conns          []*rawSection
+	blank, windows []string
+	seen           map[string]bool
 }
 
 // ReadText reads a config with all that it includes. A file that can't be read adds nothing.
 func ReadText(tree *Tree) *Text {
-	text := &Text{Stamp: tree.Stamp(), Sections: map[string]Settings{}, Places: map[string]string{}}
+	text := &Text{Stamp: tree.Stamp(), Sections: map[string]Settings{}, Places: map[string]string{}, Repeats: map[string]string{}}
 	r := textReader{seen: map[string]bool{}}
 	r.read(tree.Root)
-	text.Setup, text.Blank = settingsOf(r.setup.lines), r.blank
+	text.Setup, text.Blank, text.Windows = settingsOf(r.setup.lines), r.blank, r.windows
 
 	byName := map[string][]*rawSection{}
 	for _, section := range r.conns {
@@ -89,7 +79,10 @@ func ReadText(tree *Tree) *Text {
 	for _, section := range r.conns {
 		if section.name != "%default" {
 			text.Sections[section.name] += settingsOf(withDefaults(withAlso(section, byName, map[*rawSection]bool{}), defaults))
-			text.Places[section.name] = section.place
+			text.Places[section.name] = byName[section.name][0].place
+			if same := byName[section.name]; len(same) > 1 {
+				text.Repeats[section.name] = same[1].place
+			}
 		}
 	}
 	return text
@@ -116,6 +109,9 @@ func (r *textReader) read(path string) {
 	content, _ := os.ReadFile(path)
 	if strings.TrimSpace(string(content)) == "" {
 		r.blank = append(r.blank, path)
+	}
+	if strings.Contains(string(content), "\r\n") {
+		r.windows = append(r.windows, path)
 	}
 	section := &rawSection{}
 	for i, line := range strings.Split(string(content), "\n") {

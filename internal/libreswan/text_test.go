@@ -104,11 +104,11 @@ func TestAMistypedAutoIsNoRemoval(t *testing.T) {
 		return &Text{Sections: map[string]Settings{"c": Settings("auto=" + auto + "\n")}}
 	}
 	for auto, refused := range map[string]bool{"often": true, "ignore": false, "": false} {
-		if err := text(auto).CheckAutos(text("start"), map[string]Auto{}); (err != nil) != refused {
+		if err := text(auto).CheckEdit(text("start"), map[string]Auto{}); (err != nil) != refused {
 			t.Errorf("auto=%s gives %v", auto, err)
 		}
 	}
-	if err := text("often").CheckAutos(text("often"), map[string]Auto{}); err != nil {
+	if err := text("often").CheckEdit(text("often"), map[string]Auto{}); err != nil {
 		t.Errorf("a section that is as pluto found it gives %v", err)
 	}
 }

@@ -69,15 +69,16 @@ func (in *installation) Review(ctx context.Context) (Review, error) {
 	if tree.Stamp() != review.Text.Stamp || watch.BeingWritten(tree) {
 		return Review{}, ErrBeingWritten
 	}
-	if err := cmp.Or(ctx.Err(), verdict.Refusal, verdict.Failure); err != nil {
+	if err := cmp.Or(ctx.Err(), review.Text.Explain(verdict.Refusal), verdict.Failure); err != nil {
 		return Review{}, err
 	}
 	review.Warnings = verdict.Warnings
 	if complaints := libreswan.NewComplaints(accepted.Warnings, review.Warnings); len(complaints) > 0 && accepted.Text.Stamp != "" {
-		return Review{}, fmt.Errorf(`%s: mend that, or have "pluto-supervisor restart" take the config as it is`, strings.Join(complaints, "; "))
+		refusal := review.Text.Explain(errors.New(strings.Join(complaints, "; ")))
+		return Review{}, fmt.Errorf(`%w: mend that, or have "pluto-supervisor restart" take the config as it is`, refusal)
 	}
 	if review.Autos != nil && accepted.Text.Stamp != "" {
-		if err := review.Text.CheckAutos(accepted.Text, review.Autos); err != nil {
+		if err := review.Text.CheckEdit(accepted.Text, review.Autos); err != nil {
 			return Review{}, err
 		}
 	}

@@ -42,10 +42,11 @@ func (e Edit) Sections() map[string]bool {
 	return sections
 }
 
-// Without leaves out some of the sections that would get a definition.
+// Without leaves some sections out of the three lists.
 func (e Edit) Without(leftOut func(section string) bool) Edit {
 	e.Added = slices.DeleteFunc(slices.Clone(e.Added), leftOut)
 	e.Changed = slices.DeleteFunc(slices.Clone(e.Changed), leftOut)
+	e.Removed = slices.DeleteFunc(slices.Clone(e.Removed), leftOut)
 	return e
 }
 

@@ -39,7 +39,7 @@ func Preview(ledger *state.Ledger, review pluto.Review) (result health.Reload, k
 		return health.Reload{Restart: "the supervisor can't tell what this one has loaded"}, false
 	}
 	if len(edit.Removed) > 0 && len(review.Emptied) > 0 {
-		return Refused(fmt.Errorf("%s is empty, as after a write that was cut short: to remove connections such as %q, delete that file or put a comment in it",
+		return Refused(fmt.Errorf("%s is empty, as after a write that was cut short: to remove connections such as %q, put a comment in it",
 			review.Emptied[0], edit.Removed[0])), true
 	}
 	return describe(ledger, edit, review.Text), true
@@ -92,7 +92,9 @@ func (s *Session) takeConfig() {
 	config.Autos = s.autos()
 	edit, _ := compare(ledger, config, nil)
 	// What pluto has rejected has no new definition to go by. It keeps its bridge, and shows as stuck.
-	edit = edit.Without(func(section string) bool { return !s.facts.Roster.Loaded(section) })
+	edit = edit.Without(func(section string) bool {
+		return !s.facts.Roster.Loaded(section) && !slices.Contains(edit.Removed, section)
+	})
 	s.settleEdit(edit)
 
 	got := map[string]libreswan.Settings{}

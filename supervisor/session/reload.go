@@ -1,6 +1,7 @@
 package session
 
 import (
+	"cmp"
 	"context"
 	"errors"
 	"fmt"
@@ -97,7 +98,8 @@ func (s *Session) reload(ctx context.Context, review pluto.Review) (Reloaded, er
 		wait.Sleep(ctx, time.Second)
 		return Reloaded{Again: true}, ctx.Err()
 	}
-	wouldBeLost := slices.ContainsFunc(edit.Changed, t.refused)
+	s.holdBackRemovals(edit, t)
+	wouldBeLost := slices.ContainsFunc(slices.Concat(edit.Changed, edit.Removed), t.refused)
 	edit = edit.Without(t.refused)
 	handover := converge.PlanHandover(edit, s.facts, state.NewHeirs(t.listed))
 	result := describe(ledger, edit, review.Text)
@@ -109,10 +111,21 @@ func (s *Session) reload(ctx context.Context, review pluto.Review) (Reloaded, er
 		edit, handover = converge.Edit{}, converge.Handover{}
 	}
 	for _, section := range slices.Sorted(maps.Keys(t.refusals)) {
-		message := fmt.Sprintf("%s: conn %s: %s", review.Text.Places[section], section, t.refusals[section])
+		message := fmt.Sprintf("%s: conn %s: %s", cmp.Or(review.Text.Places[section], review.Config), section, t.refusals[section])
 		result.Refused = append(result.Refused, health.Refusal{Name: health.Text(section), Message: health.Text(message)})
 	}
 	return Reloaded{Result: &result, Again: result.Restart != ""}, s.apply(ctx, review, edit, t, handover, &result)
+}
+
+// holdBackRemovals is for a rename with a mistake in it. A section that pluto rejects has no subnets to tell whose traffic it was to take
+// over, so it may be that of any removed one.
+func (s *Session) holdBackRemovals(edit converge.Edit, t trial) {
+	rejected := slices.IndexFunc(edit.Added, t.refused)
+	for _, section := range edit.Removed {
+		if rejected >= 0 && s.hasTraffic([]string{section}) {
+			t.refusals[section] = fmt.Sprintf("it is not removed, since %q may be its new name: mend that section or take it out", edit.Added[rejected])
+		}
+	}
 }
 
 // hasTraffic reports whether pluto has a tunnel or a trap for any of the sections.
@@ -134,11 +147,11 @@ func (s *Session) needForRestart(handover converge.Handover) (reason string) {
 }
 
 func (s *Session) apply(ctx context.Context, review pluto.Review, edit converge.Edit, t trial, handover converge.Handover, result *health.Reload) error {
-	if err := s.start.Process.Secrets().Check(); err != nil {
-		result.Refused = append(result.Refused, Refused(fmt.Errorf("pluto keeps the secrets that it has, because %w", err)).Refused...)
-	} else if _, err := s.submit(ctx, whack.RereadSecrets, ""); err != nil {
+	refusals, err := s.reloadSecrets(ctx)
+	if err != nil {
 		return err
 	}
+	result.Refused = append(result.Refused, refusals...)
 	if edit.Empty() && len(edit.Moot) == 0 {
 		return nil
 	}
@@ -160,6 +173,18 @@ func (s *Session) apply(ctx context.Context, review pluto.Review, edit converge.
 	s.settleEdit(edit)
 	s.noteSections(review, edit)
 	return s.resume(ctx, slices.Concat(edit.Defined(), handover.Siblings))
+}
+
+// reloadSecrets fails if pluto can't be reached.
+func (s *Session) reloadSecrets(ctx context.Context) (refusals []health.Refusal, err error) {
+	if err := s.start.Process.Secrets().Check(); err != nil {
+		return Refused(fmt.Errorf("pluto keeps the secrets that it has, because %w", err)).Refused, nil
+	}
+	reply, err := s.submit(ctx, whack.RereadSecrets, "")
+	for _, place := range reply.BadSecrets() {
+		refusals = append(refusals, Refused(fmt.Errorf(`%s: pluto can't read this secret: "ipsec whack --rereadsecrets" says why`, place)).Refused...)
+	}
+	return refusals, err
 }
 
 func (s *Session) noteSections(review pluto.Review, edit converge.Edit) {
@@ -282,6 +307,11 @@ func (s *Session) resume(ctx context.Context, names []string) error {
 	routes := slices.DeleteFunc(slices.Clone(plan.Actions), func(a converge.Action) bool { return a.Op != health.ActionRoute || a.Repair })
 	if err := s.runAll(ctx, routes); err != nil {
 		return err
+	}
+	if len(routes) > 0 { // their guards come with a survey
+		if plan, err = s.survey(ctx); err != nil {
+			return err
+		}
 	}
 	s.publish(plan)
 	return nil
