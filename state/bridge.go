@@ -350,6 +350,10 @@ func (b *bridger) closures(s *site, t tunnel, mark tag, expires uint64) []change
 		} else if expires != 0 {
 			p.Lifetime.HardAdd = uint64(max(1, int64(expires)-b.now.Unix()))
 		}
+		// Pluto may have put its policy for an edited definition ahead of the bridge from the earlier one.
+		if bridge, ok := b.ranks[p.Key]; ok && bridge > p.Priority && protects(p) {
+			p.Priority = bridge + 1
+		}
 		// Among equals with one selector the kernel takes the first, and a replacement inherits its place.
 		// So where the bridge could not go a step ahead, the policy leaves and comes back behind it.
 		if bridge, ok := b.ranks[p.Key]; ok && bridge == p.Priority {

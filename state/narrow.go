@@ -62,6 +62,10 @@ func (s *surveyor) bridgePart(k *kept, whole, part *site, name string) (changes 
 		part.guard = &guard
 		changes = append(changes, put{guard})
 	}
+	// What an earlier pluto has left there is kept by itself, and would take the bridge along when it goes.
+	if part.stale != nil {
+		changes = append(changes, deleteStale{*part.stale})
+	}
 	for _, wide := range append(inboundAt(whole, k.inBridges), whole.bridge) {
 		bridge := *wide
 		bridge.Priority = priorityOfPart(wide.Priority, whole.key.Selector, part.key.Selector)

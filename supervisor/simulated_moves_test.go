@@ -52,14 +52,14 @@ type simulation struct {
 	// intents are what the operator has asked for, by the test's own account.
 	intents  map[string]*intent
 	promises promises
-	// editedAt is when each section was last edited.
-	editedAt map[string]time.Time
+	// editedAt has the times at which each section was edited.
+	editedAt map[string][]time.Time
 }
 
 func newSimulation(version libreswan.Version, dir string, h history) *simulation {
 	w := plutotest.NewWorld(version, firstAddress, secondAddress)
 	s := &simulation{world: w, build: whacktest.Version(version), dir: dir, intents: map[string]*intent{}, lastFault: time.Now()}
-	s.editedAt = map[string]time.Time{}
+	s.editedAt = map[string][]time.Time{}
 	w.Traffic, w.Absent[withoutIKE], w.Step = h.traffic, true, s.step
 	w.RequestTime = h.requestTime
 	for _, section := range h.sections {

@@ -3,6 +3,7 @@ package supervisor
 import (
 	"context"
 	"fmt"
+	"slices"
 	"sync"
 	"time"
 
@@ -26,15 +27,16 @@ func (s *simulation) editSection(r role, variant int) (changed bool) {
 		delete(s.world.Config, r.name)
 	}
 	if changed = s.world.Config[r.name] != before; changed {
-		s.editedAt[r.name] = time.Now()
+		s.editedAt[r.name] = append(s.editedAt[r.name], time.Now())
 	}
 	return changed
 }
 
 // isOutdated reports whether the old SAs of an edited section may be coming to their end, which faults can put off.
 func (s *simulation) isOutdated(name string) bool {
-	since := time.Since(s.editedAt[name])
-	return since > simulatedClaimTimeout-time.Second && since < simulatedClaimTimeout+time.Minute
+	return slices.ContainsFunc(s.editedAt[name], func(at time.Time) bool {
+		return time.Since(at) > simulatedClaimTimeout-time.Second && time.Since(at) < simulatedClaimTimeout+time.Minute
+	})
 }
 
 func (s *simulation) orderReload() {
