@@ -91,7 +91,9 @@ func (s *surveyor) ownerOf(at *site) (record siteRecord, ours bool) {
 		standing := s.standing(c.Name)
 		if (standing.Routed || standing.Pending) && couldInstall(c, *at.live) {
 			// That explains the policy only for as long as the connection has this selector, so any doubt about it stands.
-			return siteRecord{name: c.Name, unaccounted: s.policiesAt(at), mayBeLeft: s.snap.sites[at.key].mayBeLeft}, true
+			// And this pluto knows of no trap for a connection that lacks its address.
+			mayBeLeft := s.snap.sites[at.key].mayBeLeft || c.Unoriented && protects(*at.live)
+			return siteRecord{name: c.Name, unaccounted: s.policiesAt(at), mayBeLeft: mayBeLeft}, true
 		}
 	}
 	return record, false

@@ -164,3 +164,18 @@ func (h history) String() string {
 	}
 	return text.String()
 }
+
+// Few histories have the supervisor die at just the step that these need.
+func TestHistoriesWithARareStep(t *testing.T) {
+	builds := whacktest.Builds()
+	for what, seed := range map[string]uint64{
+		"a death between the two directions of a narrowed bridge":         6107,
+		"a death while pluto installs a narrowed tunnel":                  10308,
+		"a trap that no survey has seen, whose address and subnet change": 66616,
+	} {
+		h := randomHistory(rand.New(rand.NewPCG(seed, 0)))
+		if failure := play(t, builds[seed%uint64(len(builds))].Version, h); failure != "" {
+			t.Errorf("%s: %v\n%s", what, h, failure)
+		}
+	}
+}
