@@ -126,6 +126,7 @@ func TestAReloadAddsChangesAndRemoves(t *testing.T) {
 
 // The peer gets its edit only after ours is in force, so the bridges must carry the traffic for a while.
 func TestWhatBothDefinitionsCoverGoesOn(t *testing.T) {
+	longOnly(t)
 	eachVersion(t, func(t *testing.T, v lab.System) {
 		p := newPair(t, v)
 		const moved = "192.0.2.102"
@@ -174,6 +175,7 @@ func TestWhatBothDefinitionsCoverGoesOn(t *testing.T) {
 }
 
 func TestAChangedIdentityEndsTheOldSAs(t *testing.T) {
+	longOnly(t)
 	t.Parallel()
 	for verb, v := range map[string]lab.System{"reload": lab.V4, "restart": lab.V5} {
 		t.Run(verb, func(t *testing.T) {
@@ -264,6 +266,7 @@ func TestABadEditLosesNoTunnel(t *testing.T) {
 
 // The reload is held up in the updown script of the connection that it removes, when the other one is on its bridge.
 func TestAReloadThatIsCutShortEndsInTheConfigsState(t *testing.T) {
+	longOnly(t)
 	t.Parallel()
 	for victim, v := range map[string]lab.System{"pluto": lab.V5, "supervisor": lab.V4} {
 		t.Run(victim, func(t *testing.T) {
