@@ -16,6 +16,9 @@ var (
 // included gives patterns for filepath.Glob that cover all the files which a line of the file at path includes, in a config or
 // a secrets file of any version. They may cover more, since a look too many does no harm.
 func included(path, line string) []string {
+	if word := strings.TrimSpace(line); word == "" || word[0] != 'i' && word[0] != 'I' {
+		return nil // which spares the pattern nearly all lines of a long file
+	}
 	match := includeLine.FindStringSubmatch(line)
 	if match == nil {
 		return nil

@@ -31,6 +31,12 @@ type Text struct {
 	Windows []string
 	// Repeats has the place of the second section, for each name that has several.
 	Repeats map[string]string
+
+	// written has all sections in their order, and byName those of connections.
+	written []*rawSection
+	byName  map[string][]*rawSection
+	// unusual is set if the files have anything that Libreswan may divide into sections otherwise than we do.
+	unusual bool
 }
 
 // Of gives the settings of a connection that Libreswan has found. If we have not, any change to the files counts as an edit of it.
@@ -50,15 +56,18 @@ func (t *Text) HasSameAutos(other *Text) bool {
 type rawSection struct {
 	name, place string
 	lines       []setting
+	isSetup     bool
+	// verbatim is all of it, up to the next line that begins something else.
+	verbatim string
 }
 
 type setting struct{ key, value string }
 
 type textReader struct {
-	setup          rawSection
-	conns          []*rawSection
+	sections       []*rawSection
 	blank, windows []string
 	seen           map[string]bool
+	unusual        bool
 }
 
 // ReadText reads a config with all that it includes. A file that can't be read adds nothing.
@@ -66,18 +75,23 @@ func ReadText(tree *Tree) *Text {
 	text := &Text{Stamp: tree.Stamp(), Sections: map[string]Settings{}, Places: map[string]string{}, Repeats: map[string]string{}}
 	r := textReader{seen: map[string]bool{}}
 	r.read(tree.Root)
-	text.Setup, text.Blank, text.Windows = settingsOf(r.setup.lines), r.blank, r.windows
-
-	byName := map[string][]*rawSection{}
-	for _, section := range r.conns {
-		byName[section.name] = append(byName[section.name], section)
+	var setup []setting
+	byName := make(map[string][]*rawSection, len(r.sections))
+	for _, section := range r.sections {
+		if section.isSetup {
+			setup = append(setup, section.lines...)
+		} else {
+			byName[section.name] = append(byName[section.name], section)
+		}
 	}
+	text.Setup, text.Blank, text.Windows = settingsOf(setup), r.blank, r.windows
+	text.written, text.byName, text.unusual = r.sections, byName, r.unusual
 	var defaults []setting
 	for _, section := range byName["%default"] {
 		defaults = append(defaults, withAlso(section, byName, map[*rawSection]bool{})...)
 	}
-	for _, section := range r.conns {
-		if section.name != "%default" {
+	for _, section := range r.sections {
+		if !section.isSetup && section.name != "%default" {
 			text.Sections[section.name] += settingsOf(withDefaults(withAlso(section, byName, map[*rawSection]bool{}), defaults))
 			text.Places[section.name] = byName[section.name][0].place
 			if same := byName[section.name]; len(same) > 1 {
@@ -91,6 +105,9 @@ func ReadText(tree *Tree) *Text {
 var (
 	connLine  = regexp.MustCompile(`^conn[ \t]+(.*)`)
 	setupLine = regexp.MustCompile(`^config[ \t]+setup`)
+	// Every version finds the same files for such a line.
+	plainInclude = regexp.MustCompile(`^include[ \t]+(/[\w.+@-]+)*/[\w.+@*-]+$`)
+	versionLine  = regexp.MustCompile(`^version[ \t]+[\d.]+$`)
 	// As in Libreswan, the longest way to read a value wins, and only a # after that begins a comment.
 	valuePattern = longest(`^(?:"[^"]*"|\{[^"]*\}|[^" \t]+|[^{} \t]+)`)
 )
@@ -103,43 +120,76 @@ func longest(pattern string) *regexp.Regexp {
 
 func (r *textReader) read(path string) {
 	if info, err := os.Stat(path); r.seen[path] || err != nil || !info.Mode().IsRegular() {
+		r.unusual = true
 		return
 	}
 	r.seen[path] = true
-	content, _ := os.ReadFile(path)
-	if strings.TrimSpace(string(content)) == "" {
+	data, err := os.ReadFile(path)
+	content := string(data)
+	if strings.TrimSpace(content) == "" {
 		r.blank = append(r.blank, path)
 	}
-	if strings.Contains(string(content), "\r\n") {
+	if strings.Contains(content, "\r\n") {
 		r.windows = append(r.windows, path)
 	}
-	section := &rawSection{}
-	for i, line := range strings.Split(string(content), "\n") {
-		line = strings.TrimRight(line, " \t\r")
+	if err != nil || strings.ContainsAny(content, "\r\x00") || content != "" && !strings.HasSuffix(content, "\n") {
+		r.unusual = true
+	}
+	r.divide(path, content)
+}
+
+func (r *textReader) divide(path, content string) {
+	var section *rawSection
+	number, begin, end := 0, 0, 0
+	for whole := range strings.Lines(content) {
+		line := strings.TrimRight(whole, " \t\r\n")
 		indented := strings.TrimLeft(line, " \t")
+		number++
 		switch {
 		case indented == "" || indented[0] == '#':
+		case indented != line && section == nil:
+			r.unusual = true
 		case indented != line:
 			section.add(indented)
-		case setupLine.MatchString(line):
-			section = &r.setup
-		case connLine.MatchString(line):
-			section = &rawSection{name: valueOf(connLine.FindStringSubmatch(line)[1]), place: fmt.Sprintf("%s:%d", path, i+1)}
-			r.conns = append(r.conns, section)
 		default:
-			r.include(path, line)
+			section, begin = r.begin(line, path, number), end
+		}
+		end += len(whole)
+		if section != nil {
+			section.verbatim = content[begin:end]
 		}
 	}
 }
 
+// begin takes a line that is not indented, and returns the section that it begins, if it does.
+func (r *textReader) begin(line, path string, number int) *rawSection {
+	section := &rawSection{place: fmt.Sprintf("%s:%d", path, number)}
+	if conn := connLine.FindStringSubmatch(line); conn != nil {
+		section.name = valueOf(conn[1])
+		r.unusual = r.unusual || strings.ContainsAny(section.name, " \t\"{}#=")
+	} else if section.isSetup = setupLine.MatchString(line); !section.isSetup {
+		r.include(path, line)
+		return nil
+	}
+	r.sections = append(r.sections, section)
+	return section
+}
+
 func (r *textReader) include(path, line string) {
+	r.unusual = r.unusual || !plainInclude.MatchString(line) && !versionLine.MatchString(line)
 	for _, pattern := range included(path, line) {
 		matches, _ := filepath.Glob(pattern)
+		r.unusual = r.unusual || len(matches) == 0 && !strings.Contains(pattern, "*")
 		for _, match := range matches {
-			r.read(match)
+			// Unlike Go's, the wildcards of the C library pass over hidden files, such as an editor's copies.
+			if !isHidden(match) || isHidden(pattern) {
+				r.read(match)
+			}
 		}
 	}
 }
+
+func isHidden(path string) bool { return strings.HasPrefix(filepath.Base(path), ".") }
 
 func (s *rawSection) add(line string) {
 	key, value, _ := strings.Cut(line, "=")

@@ -3,6 +3,7 @@ package libreswan
 import (
 	"os"
 	"path/filepath"
+	"slices"
 	"strings"
 	"testing"
 
@@ -110,5 +111,57 @@ func TestAMistypedAutoIsNoRemoval(t *testing.T) {
 	}
 	if err := text("often").CheckEdit(text("often"), map[string]Auto{}); err != nil {
 		t.Errorf("a section that is as pluto found it gives %v", err)
+	}
+}
+
+func TestHiddenFilesAreNotIncluded(t *testing.T) {
+	dir := t.TempDir()
+	for name, content := range map[string]string{"root": "include " + dir + "/*.conf\n", "a.conf": plainSection, ".a.conf": plainSection} {
+		if err := os.WriteFile(filepath.Join(dir, name), []byte(content), 0o600); err != nil {
+			t.Fatal(err)
+		}
+	}
+	if text := ReadText(&Tree{Root: filepath.Join(dir, "root")}); len(text.Repeats) > 0 || len(text.Sections) != 1 {
+		t.Errorf("have %v, with the repeats %v", text.Sections, text.Repeats)
+	}
+}
+
+func TestAnExcerptHasAllThatItsSectionsDrawOn(t *testing.T) {
+	const (
+		setup, defaults = "config setup\n\tuniqueids=no\n", "conn %default # all\n\talso=d\nconn d\n\tpfs=no\n\n"
+		used, user      = "conn x\n\tesp=aes\n", "conn c\n\talso=x\n# why\n\tleft=%any\n"
+	)
+	files := func(used, other string) *Text {
+		return textOf(t, "version 2.0\n"+setup+"include DIR/b*.conf\n"+defaults, used+other+user)
+	}
+	before, text := files(used, "conn other\n"), files(used, "conn other\n\t# new\n")
+	if diff := cmp.Diff(setup+used+user+defaults, text.Excerpt([]string{"c"})); diff != "" || !text.CanBeExcerpted() {
+		t.Errorf("it can be excerpted: %v\n%s", text.CanBeExcerpted(), diff)
+	}
+	if diff := cmp.Diff([]string{"other"}, text.Rewritten(before)); diff != "" {
+		t.Error(diff)
+	}
+	if have := files("conn x\n", "conn other\n").Rewritten(before); len(have) != 2 || slices.Contains(have, "other") {
+		t.Errorf("an edit of x has rewritten %v; want x and c", have)
+	}
+}
+
+func TestOnlyAPlainConfigIsExcerpted(t *testing.T) {
+	for name, files := range map[string][]string{
+		"a stray line":           {plainSection + "left=%any\n"},
+		"a line before any":      {"\tleft=%any\n" + plainSection},
+		"a line after include":   {plainSection + "include DIR/b.conf\n\tpfs=no\n", "# none\n"},
+		"a missing include":      {"include DIR/b.conf\n"},
+		"a relative include":     {"include b.conf\n", plainSection},
+		"a class in a pattern":   {"include DIR/[!a].conf\n", plainSection},
+		"a file included twice":  {"include DIR/b.conf\ninclude DIR/b.conf\n", plainSection},
+		"no end of the line":     {"conn c\n\tpfs=no"},
+		"a carriage return":      {"conn c\r\n"},
+		"two sections of a name": {plainSection + plainSection},
+		"two words in a name":    {"conn c d\n"},
+	} {
+		if textOf(t, files...).CanBeExcerpted() {
+			t.Errorf("a config with %s passes for plain", name)
+		}
 	}
 }

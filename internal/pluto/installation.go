@@ -144,13 +144,6 @@ func (in *installation) recorder(build *Build) whack.Recorder {
 	return whack.Recorder{Install: in.config.Install, Socket: in.config.Dir.Recorder(), Network: build.Protocol.Network()}
 }
 
-func (in *installation) ReadSections(ctx context.Context, build *Build, config string, names []string) (requests [][]byte, said string) {
-	in.mu.Lock()
-	defer in.mu.Unlock()
-	requests, said, _ = in.recorder(build).Addconn(ctx, config, names...) // what it can't read is missing from the result
-	return requests, said
-}
-
 func (in *installation) Encode(ctx context.Context, build *Build, args libreswan.Args) (whack.Request, error) {
 	in.mu.Lock()
 	defer in.mu.Unlock()

@@ -55,16 +55,14 @@ func (in *installation) lastAccepted() Review {
 func (in *installation) Accepted() string { return in.lastAccepted().Text.Stamp }
 
 func (in *installation) Review(ctx context.Context) (Review, error) {
-	install, tree, accepted := in.config.Install, &in.files.tree, in.lastAccepted()
+	tree, accepted := &in.files.tree, in.lastAccepted()
 	if !awaitWhole(ctx, tree) {
 		return Review{}, cmp.Or(ctx.Err(), ErrBeingWritten)
 	}
 	review := Review{Config: tree.Root, Text: in.Text()}
-	verdict := install.Judge(ctx, in.config.Args)
-	if accepted.Autos != nil && review.Text.HasSameAutos(accepted.Text) {
-		review.Autos = accepted.Autos // asking again would have addconn read all of the config four times
-	} else if verdict.Refusal == nil && !install.Openswan {
-		review.Autos, _ = install.Autos(ctx, tree.Root) // without them, only a restart can apply the config
+	var verdict libreswan.Verdict
+	if review.Autos = in.judgeExcerpt(ctx, review.Text, accepted); review.Autos == nil {
+		verdict, review.Autos = in.judgeWhole(ctx)
 	}
 	if tree.Stamp() != review.Text.Stamp || watch.BeingWritten(tree) {
 		return Review{}, ErrBeingWritten
@@ -84,4 +82,12 @@ func (in *installation) Review(ctx context.Context) (Review, error) {
 	}
 	review.Emptied = slices.DeleteFunc(slices.Clone(review.Text.Blank), func(file string) bool { return slices.Contains(accepted.Text.Blank, file) })
 	return review, nil
+}
+
+func (in *installation) judgeWhole(ctx context.Context) (verdict libreswan.Verdict, autos map[string]libreswan.Auto) {
+	install := in.config.Install
+	if verdict = install.Judge(ctx, in.config.Args); verdict.Refusal == nil && !install.Openswan {
+		autos, _ = install.Autos(ctx, in.files.tree.Root) // without them, only a restart can apply the config
+	}
+	return verdict, autos
 }
