@@ -49,3 +49,35 @@ func BenchmarkNativeReload(b *testing.B) {
 		parser.report(b, v.Name)
 	})
 }
+
+// BenchmarkGuestReload compares what a changed tunnel loses with a rekey, in turn, under the flow of BenchmarkGuestOneTunnel.
+func BenchmarkGuestReload(b *testing.B) {
+	const rate = 1000
+	measureEachVersion(b, func(b *testing.B, v lab.System) {
+		p := newPair(b, v)
+		p.a.useStockUpdown()
+		p.configure("start", p.subnets(0)...).start().a.awaitRest()
+		config, flow := p.a.Read(configPath), p.Flow(p.a.Client(0), p.b.Client(0), rate)
+		var reload, rekey trial
+		for round := range 2*rounds + 1 {
+			flow.Begin()
+			p.a.Write(configPath, fmt.Sprintf("%s\tsalifetime=%d\n", config, 20000+round))
+			result, err := p.a.api().Reload(b.Context(), false)
+			if err != nil || len(result.Changed) != 1 {
+				b.Fatalf("have %+v, %v", result, err)
+			}
+			time.Sleep(2 * time.Second) // the handover, during which nothing is to poll
+			p.a.awaitRest()
+			reload.add(flow.Measure())
+
+			flow.Begin()
+			p.a.rekey("c")
+			rekey.add(flow.Measure())
+		}
+		b.Logf("the reloads together: %+v; the rekeys: %+v", reload.total, rekey.total)
+		if reload.total.Cleartext > 0 {
+			b.Errorf("%d datagrams leaked", reload.total.Cleartext)
+		}
+		figure{measure: "dark time, a reload that changes the tunnel", unit: " ms", ours: reload.dark, against: "a rekey", baseline: rekey.dark, target: 1}.report(b, v.Name)
+	})
+}

@@ -86,6 +86,14 @@ func (g *gateway) killStock(flows ...*lab.Flow) {
 	}
 }
 
+// rekey replaces the SAs of the only tunnel, and asks the supervisor nothing meanwhile.
+func (g *gateway) rekey(name string) {
+	g.t.Helper()
+	old := g.Kernel().SPIs()[0]
+	g.whack("--name", name, rekeyOption(g.System))
+	g.awaitKernel("the old SAs gone", func(k lab.Kernel) bool { return k.Matching(old).Empty() })
+}
+
 // A trial is one kind of fault, and what its rounds have cost a flow.
 type trial struct {
 	fault func(*lab.Flow)
@@ -132,7 +140,7 @@ func BenchmarkGuestOneTunnel(b *testing.B) {
 			}
 		}
 
-		var runit, unit, rekey, crash, reload trial
+		var runit, unit, rekey, crash trial
 		b.Run("runit", func(b *testing.B) {
 			p := setUp(b)
 			p.a.stubModprobe()
@@ -148,26 +156,14 @@ func BenchmarkGuestOneTunnel(b *testing.B) {
 			measure(b, p, rounds, &unit)
 			p.a.switchToSupervisor()
 			// These gaps are as short as the guest's own jitter. So they take more rounds, and nothing polls during them.
-			rekey.fault = func(*lab.Flow) {
-				old := p.a.Kernel().SPIs()[0]
-				p.a.whack("--name", "c", rekeyOption(v))
-				p.a.awaitKernel("the old SAs gone", func(k lab.Kernel) bool { return k.Matching(old).Empty() })
-			}
+			rekey.fault = func(*lab.Flow) { p.a.rekey("c") }
 			crash.plot, crash.fault = "supervised", func(*lab.Flow) {
 				p.a.strike(syscall.SIGKILL)
 				p.a.whack("--briefstatus") // which the gate holds until pluto is ready
 				time.Sleep(time.Second)
 				p.a.awaitRest()
 			}
-			config, edits := p.a.Read(configPath), 0
-			reload.fault = func(*lab.Flow) {
-				edits++
-				p.a.Write(configPath, fmt.Sprintf("%s\tsalifetime=%d\n", config, 20000+edits))
-				p.a.Run("pluto-supervisor", "reload")
-				time.Sleep(2 * time.Second)
-				p.a.awaitRest()
-			}
-			if measure(b, p, 2*rounds+1, &crash, &rekey, &reload); crash.total.Out > 0 || crash.total.Cleartext > 0 {
+			if measure(b, p, 2*rounds+1, &crash, &rekey); crash.total.Out > 0 || crash.total.Cleartext > 0 {
 				b.Errorf("supervised crashes lost %d datagrams outbound, and leaked %d", crash.total.Out, crash.total.Cleartext)
 			}
 		})
@@ -175,7 +171,6 @@ func BenchmarkGuestOneTunnel(b *testing.B) {
 		figure{measure: name, unit: " ms", ours: crash.dark, against: "a rekey", baseline: rekey.dark, target: 1}.report(b, v.Name)
 		figure{measure: name, unit: " ms", ours: crash.dark, against: "stock unit", baseline: unit.dark, target: 0.02}.report(b, v.Name)
 		figure{measure: name, unit: " ms", ours: crash.dark, against: "stock script under runit", baseline: runit.dark, target: 0.02}.report(b, v.Name)
-		figure{measure: "dark time, a reload that changes the tunnel", unit: " ms", ours: reload.dark, against: "a rekey", baseline: rekey.dark, target: 1}.report(b, v.Name)
 	})
 }
 

@@ -40,7 +40,7 @@ type Backup struct {
 }
 
 type savedSA struct {
-	id    SAID
+	SA
 	head  wireSA
 	attrs []netlink.Attribute
 	// It was read no earlier than seen, and had left the kernel by goneBy, unless that is zero.
@@ -74,10 +74,10 @@ func (k *Kernel) Refresh(b *Backup) {
 func (b *Backup) update(present []savedSA, now time.Time) {
 	index := make(map[SAID]int, len(present))
 	for i, sa := range present {
-		index[sa.id] = i
+		index[sa.SAID] = i
 	}
 	for i, sa := range b.sas {
-		if at, there := index[sa.id]; there {
+		if at, there := index[sa.SAID]; there {
 			b.sas[i], present[at] = present[at], sa
 		} else if sa.goneBy.IsZero() {
 			b.sas[i].goneBy = now
@@ -89,7 +89,7 @@ func (b *Backup) update(present []savedSA, now time.Time) {
 func parseSaved(data []byte) (savedSA, bool, error) {
 	head, attrs, splitErr := split[wireSA](bytes.Clone(data))
 	sa, mature, err := parseSA(data)
-	return savedSA{id: sa.SAID, head: head, attrs: attrs}, mature, errors.Join(splitErr, err)
+	return savedSA{SA: sa, head: head, attrs: attrs}, mature, errors.Join(splitErr, err)
 }
 
 // Wipe overwrites the keys.
@@ -122,7 +122,7 @@ func (k *Kernel) Restore(b *Backup) error {
 	putPolicies(true)
 	for _, sa := range slices.Backward(b.sas) {
 		if err := k.change(msgNewSA, sa.marshal); err != nil && !errors.Is(err, unix.EEXIST) {
-			errs = append(errs, fmt.Errorf("restoring SA %v: %w", sa.id, err))
+			errs = append(errs, fmt.Errorf("restoring SA %v: %w", sa.SAID, err))
 		}
 	}
 	putPolicies(false)

@@ -4,6 +4,7 @@ import (
 	"errors"
 	"fmt"
 	"io"
+	"runtime"
 	"slices"
 	"time"
 
@@ -25,8 +26,18 @@ func (k *Kernel) Spare(pardon Pardon, f func()) error {
 	}
 	defer witness.Close()
 	_ = witness.SetReadBuffer(8 << 20) // an overflow is reported below
-	revived := make(chan error)
-	go func() { revived <- k.reviveDeleted(witness, pardon) }()
+	// Pluto is at its busiest just when it deletes SAs. So the witness gets a thread that waits neither for our other goroutines,
+	// nor, where we have CAP_SYS_NICE, for pluto and its updown script. That thread ends with the goroutine.
+	defer runtime.GOMAXPROCS(runtime.GOMAXPROCS(runtime.GOMAXPROCS(0) + 1))
+	ready, revived := make(chan struct{}), make(chan error)
+	go func() {
+		const firstInLine = -20
+		runtime.LockOSThread()
+		_ = unix.Setpriority(unix.PRIO_PROCESS, unix.Gettid(), firstInLine)
+		close(ready)
+		revived <- k.reviveDeleted(witness, pardon)
+	}()
+	<-ready
 	f()
 	// The kernel broadcasts a deletion before it acknowledges it, so all that f has caused comes before the answer to this.
 	_, err = witness.Send(netlink.Message{Header: netlink.Header{Type: netlink.Noop, Flags: netlink.Request | netlink.Acknowledge}})
@@ -37,6 +48,7 @@ func (k *Kernel) Spare(pardon Pardon, f func()) error {
 // reviveDeleted returns when the witness gets an acknowledgement.
 func (k *Kernel) reviveDeleted(witness *netlink.Conn, pardon Pardon) (failures error) {
 	for {
+		awaitOnThisThread(witness)
 		messages, err := witness.Receive()
 		if errors.Is(err, unix.ENOBUFS) {
 			failures = errors.Join(failures, fmt.Errorf("missed the deletion of some SAs: %w", err))
@@ -57,6 +69,19 @@ func (k *Kernel) reviveDeleted(witness *netlink.Conn, pardon Pardon) (failures e
 	}
 }
 
+// awaitOnThisThread returns when there is something to receive, or the deadline has passed.
+// Go's poller would have the kernel wake another thread first.
+func awaitOnThisThread(conn *netlink.Conn) {
+	raw, err := conn.SyscallConn()
+	for ready := 0; err == nil && ready <= 0; {
+		err = raw.Read(func(fd uintptr) bool {
+			const milliseconds = 100 // after which Read looks at the deadline again
+			ready, _ = unix.Poll([]unix.PollFd{{Fd: int32(fd), Events: unix.POLLIN}}, milliseconds)
+			return true
+		})
+	}
+}
+
 // revive takes the broadcast of a deletion, which has the SA's own structure as an attribute.
 func (k *Kernel) revive(broadcast []byte, pardon Pardon) error {
 	_, attrs, err := split[wireSAID](broadcast)
@@ -67,11 +92,10 @@ func (k *Kernel) revive(broadcast []byte, pardon Pardon) error {
 	}
 	head, _, headErr := decode[wireSA](attrs[at].Data)
 	whole, joinErr := join(head, slices.Concat(attrs[:at], attrs[at+1:]))
-	sa, _, err := parseSaved(whole)
-	deleted, mature, _ := parseSA(whole) // which fails where the line above does
+	sa, mature, err := parseSaved(whole)
 	clear(whole)
 	defer wipe([]savedSA{sa})
-	lifetime, spared := pardon(deleted)
+	lifetime, spared := pardon(sa.SA)
 	if err = errors.Join(headErr, joinErr, err); err != nil || !spared || !mature {
 		return err
 	}
@@ -81,7 +105,7 @@ func (k *Kernel) revive(broadcast []byte, pardon Pardon) error {
 		err = k.change(msgUpdSA, sa.marshal)
 	}
 	if err != nil {
-		return fmt.Errorf("putting back SA %v: %w", sa.id, err)
+		return fmt.Errorf("putting back SA %v: %w", sa.SAID, err)
 	}
 	return nil
 }
