@@ -1,6 +1,7 @@
 package state
 
 import (
+	"cmp"
 	"errors"
 	"slices"
 	"time"
@@ -99,16 +100,19 @@ type Heirs struct {
 	selectors []xfrm.Selector
 	// names has the connection for each of the selectors.
 	names []string
+	// exact has the first connection with each of them.
+	exact map[xfrm.Selector]string
 }
 
 // NewHeirs indexes the connections.
 func NewHeirs(connections []whack.Connection) Heirs {
-	h := Heirs{byName: map[string]whack.Connection{}}
+	h := Heirs{byName: map[string]whack.Connection{}, exact: map[xfrm.Selector]string{}}
 	for _, c := range connections {
 		h.byName[c.Name] = c
 		for _, oriented := range c.Orientations() {
 			for _, selector := range oriented.Selectors() {
 				h.selectors, h.names = append(h.selectors, selector), append(h.names, c.Name)
+				h.exact[selector] = cmp.Or(h.exact[selector], c.Name)
 			}
 		}
 	}
@@ -120,14 +124,13 @@ func (h Heirs) Of(name string, key xfrm.Key) string {
 	if c, same := h.byName[name]; same && (c.Spans(key) || len(ownKeys(c, key)) > 0) {
 		return name
 	}
-	at := slices.Index(h.selectors, key.Selector)
-	if at < 0 {
-		at = slices.IndexFunc(h.selectors, key.Overlaps)
+	if heir := h.exact[key.Selector]; heir != "" {
+		return heir
 	}
-	if at < 0 {
-		return ""
+	if at := slices.IndexFunc(h.selectors, key.Overlaps); at >= 0 {
+		return h.names[at]
 	}
-	return h.names[at]
+	return ""
 }
 
 // Reassign is for the guards and all that is kept of the connections whose definition has ended. What an heir has traffic of
@@ -169,10 +172,13 @@ func (k *Keeper) Reassign(ended func(name string) bool, heirs Heirs) error {
 func (k *Keeper) Outdate(edited func(name string) bool) {
 	k.mu.Lock()
 	defer k.mu.Unlock()
-	defer k.save()
+	changed := false
 	for _, record := range k.snap.kept {
 		if edited(record.name) && record.ends.IsZero() {
-			record.ends = time.Now().Add(k.config.ClaimTimeout)
+			record.ends, changed = time.Now().Add(k.config.ClaimTimeout), true
 		}
+	}
+	if changed {
+		k.save()
 	}
 }

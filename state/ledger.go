@@ -17,10 +17,12 @@ import (
 // A Ledger is what pluto has been told. A change is in its file before the method returns; if the file
 // can't be written, it lives on in memory and EnsureStored says so. Any goroutine may call it.
 type Ledger struct {
-	mu       sync.Mutex
-	journal  journal
-	entries  map[string]Entry
-	members  map[string]map[string]bool // names by group
+	mu      sync.Mutex
+	journal journal
+	entries map[string]Entry
+	members map[string]map[string]bool // names by group
+	// order has the entries' names in the order of their declaration. It is nil after a change to that.
+	order    []string
 	globals  Globals
 	settings settings
 	sections map[string]libreswan.Settings
@@ -43,7 +45,7 @@ func OpenLedger(dir, epoch string) (*Ledger, error) {
 
 func (l *Ledger) empty() {
 	l.entries, l.members, l.sections = map[string]Entry{}, map[string]map[string]bool{}, map[string]libreswan.Settings{}
-	l.globals, l.settings = Globals{}, newSettings()
+	l.globals, l.settings, l.order = Globals{}, newSettings(), nil
 }
 
 func ledgerPath(dir string) string { return filepath.Join(dir, "ledger") }
@@ -59,8 +61,12 @@ func RemoveLedger(dir string) error {
 func (l *Ledger) absorb(r record) {
 	for _, name := range r.Drop {
 		l.unlink(name)
+		l.order = nil
 	}
 	for _, e := range r.Put {
+		if old, known := l.entries[e.Name]; !known || old.Serial != e.Serial {
+			l.order = nil
+		}
 		l.unlink(e.Name)
 		l.entries[e.Name], l.serial = e, max(l.serial, e.Serial)
 		for _, group := range e.groups() {
@@ -127,9 +133,31 @@ func (l *Ledger) compact() {
 }
 
 func (l *Ledger) sorted() []Entry {
-	return slices.SortedFunc(maps.Values(l.entries), func(a, b Entry) int {
-		return cmp.Or(cmp.Compare(a.Serial, b.Serial), cmp.Compare(a.Name, b.Name))
-	})
+	if l.order == nil {
+		l.order = declarationOrder(l.entries)
+	}
+	entries := make([]Entry, len(l.order))
+	for i, name := range l.order {
+		entries[i] = l.entries[name]
+	}
+	return entries
+}
+
+func declarationOrder(entries map[string]Entry) []string {
+	type place struct {
+		serial uint64
+		name   string
+	}
+	places := make([]place, 0, len(entries))
+	for name, e := range entries {
+		places = append(places, place{e.Serial, name})
+	}
+	slices.SortFunc(places, func(a, b place) int { return cmp.Or(cmp.Compare(a.serial, b.serial), cmp.Compare(a.name, b.name)) })
+	names := make([]string, len(places))
+	for i, p := range places {
+		names[i] = p.name
+	}
+	return names
 }
 
 // reach lists the entries that a request for name acts on.
