@@ -35,7 +35,7 @@ install: build
 	install -Dm644 packaging/completions/bash '$(DESTDIR)$(PREFIX)/share/bash-completion/completions/pluto-supervisor'
 	install -Dm644 packaging/completions/zsh '$(DESTDIR)$(PREFIX)/share/zsh/site-functions/_pluto-supervisor'
 	install -Dm644 packaging/completions/fish '$(DESTDIR)$(PREFIX)/share/fish/vendor_completions.d/pluto-supervisor.fish'
-	install -Dm644 -t '$(DESTDIR)$(PREFIX)/share/pluto-supervisor' packaging/prometheus/alerts.yml
+	install -Dm644 -t '$(DESTDIR)$(PREFIX)/share/pluto-supervisor' packaging/prometheus/alerts.yml packaging/grafana/dashboard.json
 	sed 's|/usr/bin/pluto-supervisor|$(PREFIX)/bin/pluto-supervisor|' packaging/selinux/pluto-supervisor.cil \
 		>'$(DESTDIR)$(PREFIX)/share/pluto-supervisor/pluto-supervisor.cil'
 	sed 's|/usr/bin/pluto-supervisor|$(PREFIX)/bin/pluto-supervisor|' packaging/systemd/pluto-supervisor.conf \

@@ -1,9 +1,11 @@
 package health
 
 import (
+	"bytes"
 	"context"
 	"encoding/json"
 	"fmt"
+	"io"
 	"net/http"
 	"time"
 
@@ -26,17 +28,8 @@ func Handler(board *Board, restart func(context.Context) error) http.Handler {
 		})
 	}
 	mux.HandleFunc("GET /status", func(w http.ResponseWriter, _ *http.Request) {
-		status := board.Status()
-		// Pluto's log names peers and identities, which is for root alone.
-		for i := range status.Recoveries {
-			if restart == nil {
-				status.Recoveries[i].Evidence = nil
-			}
-		}
 		w.Header().Set("Content-Type", "application/json")
-		encoder := json.NewEncoder(w)
-		encoder.SetIndent("", "  ")
-		_ = encoder.Encode(status) // fails only if the client has gone
+		_ = writeStatus(w, board.Shared(), restart != nil) // fails only if the client has gone
 	})
 	mux.Handle("GET /metrics", promhttp.HandlerFor(board.Metrics.Registry, promhttp.HandlerOpts{
 		MaxRequestsInFlight: 4, DisableCompression: true, ErrorHandling: promhttp.ContinueOnError,
@@ -52,4 +45,50 @@ func Handler(board *Board, restart func(context.Context) error) http.Handler {
 		})
 	}
 	return mux
+}
+
+// writeStatus encodes one connection at a time, so that a slow reader holds no copy of them all.
+// Pluto's log, and who is connected to whom, are for root alone.
+func writeStatus(w io.Writer, status Status, forRoot bool) error {
+	const indent, key = "  ", "\n  \"connections\": ["
+	connections := status.Connections
+	status.Connections = []Connection{}
+	for i := range status.Recoveries {
+		if !forRoot {
+			status.Recoveries[i].Evidence = nil
+		}
+	}
+	text, err := json.MarshalIndent(status, "", indent)
+	if err != nil {
+		return err
+	}
+	before, after, _ := bytes.Cut(text, []byte(key))
+	var part bytes.Buffer
+	part.Write(before)
+	part.WriteString(key)
+	encoder := json.NewEncoder(&part)
+	encoder.SetIndent(indent+indent, indent)
+	var c Connection // one for all, since the encoder's argument goes to the heap
+	for i := range connections {
+		if c = connections[i].aged(); !forRoot {
+			c.Local, c.Peers, c.Selectors, c.LastError.Line = "", "", "", ""
+		}
+		part.WriteString("\n" + indent + indent)
+		if err := encoder.Encode(&c); err != nil {
+			return err
+		}
+		part.Truncate(part.Len() - len("\n"))
+		if i < len(connections)-1 {
+			part.WriteString(",")
+		} else {
+			part.WriteString("\n" + indent)
+		}
+		if _, err := part.WriteTo(w); err != nil {
+			return err
+		}
+	}
+	part.Write(after)
+	part.WriteString("\n")
+	_, err = part.WriteTo(w)
+	return err
 }

@@ -40,12 +40,14 @@ type Board struct {
 	mu       sync.Mutex
 	facts    Facts
 	problems map[ProblemCode]string
+	// earlier has the recoveries that earlier supervisors have recorded.
+	earlier []Recovery
 }
 
 // NewBoard starts in the state Starting.
 func NewBoard(version string) *Board {
 	b := &Board{problems: map[ProblemCode]string{}}
-	b.facts = Facts{Status: Status{State: Starting, Version: version}, Beat: time.Now(), AwaySince: time.Now(), Unsurveyed: true}
+	b.facts = Facts{Status: Status{State: Starting, Version: version, Unit: OwnUnit()}, Beat: time.Now(), AwaySince: time.Now(), Unsurveyed: true}
 	b.Metrics = newMetrics(b)
 	return b
 }
@@ -81,6 +83,13 @@ func (b *Board) Recover(r Recovery) {
 	b.facts.Recoveries = append(b.facts.Recoveries[max(0, len(b.facts.Recoveries)-keptRecoveries+1):], r)
 }
 
+// Inherit puts the recoveries of earlier supervisors before our own.
+func (b *Board) Inherit(earlier []Recovery) {
+	b.mu.Lock()
+	defer b.mu.Unlock()
+	b.earlier = earlier
+}
+
 // SetProblem raises a problem, or with a nil error clears it, and reports whether it is newly raised.
 func (b *Board) SetProblem(code ProblemCode, err error) bool {
 	b.mu.Lock()
@@ -96,22 +105,58 @@ func (b *Board) SetProblem(code ProblemCode, err error) bool {
 
 // Status is the present state, with its verdicts.
 func (b *Board) Status() Status {
+	s := b.Shared()
+	s.Connections = append([]Connection{}, s.Connections...)
+	for i, c := range s.Connections {
+		s.Connections[i] = c.aged()
+	}
+	return s
+}
+
+func (c Connection) aged() Connection {
+	if !c.Since.IsZero() {
+		c.AgeSeconds = time.Since(c.Since).Seconds()
+	}
+	return c
+}
+
+// Shared is Status without a copy of the connections, which must not be changed, and lack their AgeSeconds.
+func (b *Board) Shared() Status {
 	b.mu.Lock()
 	defer b.mu.Unlock()
 	s := b.facts.Status
 	s.Live, s.Ready, s.Converged = b.facts.live(time.Now()), b.facts.ready(), b.facts.converged()
 	// Copies, which also make an empty list [] in JSON and not null.
-	s.Connections, s.Recoveries = append([]Connection{}, s.Connections...), append([]Recovery{}, s.Recoveries...)
+	s.Recoveries = b.recoveries()
 	s.Unclaimed, s.Drift, s.Problems = append([]Unclaimed{}, s.Unclaimed...), append([]Drift{}, s.Drift...), []Problem{}
-	for i, c := range s.Connections {
-		if !c.Since.IsZero() {
-			s.Connections[i].AgeSeconds = time.Since(c.Since).Seconds()
-		}
-	}
 	for _, code := range slices.Sorted(maps.Keys(b.problems)) {
 		s.Problems = append(s.Problems, Problem{code, b.problems[code]})
 	}
 	return s
+}
+
+// Recoveries are those of the status.
+func (b *Board) Recoveries() []Recovery {
+	b.mu.Lock()
+	defer b.mu.Unlock()
+	return b.recoveries()
+}
+
+// recoveries drops takeovers and operators' restarts first, so that a run of those doesn't push out the evidence of a crash.
+func (b *Board) recoveries() []Recovery {
+	all := append(append([]Recovery{}, b.earlier...), b.facts.Recoveries...)
+	for len(all) > keptRecoveries {
+		at := max(0, slices.IndexFunc(all[:keptRecoveries/2], func(r Recovery) bool { return r.Evidence == nil }))
+		all = slices.Delete(all, at, at+1)
+	}
+	return all
+}
+
+// inOrder reports whether all is converged, or would be but for the connections that await their peers.
+func (b *Board) inOrder() bool {
+	b.mu.Lock()
+	defer b.mu.Unlock()
+	return b.facts.convergedButFor(func(c Connection) bool { return c.AwaitsPeer }).OK
 }
 
 // Verdict answers one probe: live, ready or converged.
@@ -157,17 +202,23 @@ func (f *Facts) ready() Verdict {
 }
 
 func (f *Facts) converged() Verdict {
+	return f.convergedButFor(func(Connection) bool { return false })
+}
+
+func (f *Facts) convergedButFor(excused func(Connection) bool) Verdict {
 	if ready := f.ready(); !ready.OK {
 		return ready
 	}
 	if f.Unsurveyed {
-		return no("a change has yet to be surveyed")
+		return no("a change has yet to be checked against pluto and the kernel")
 	}
 	for _, c := range f.Connections {
-		if c.Wanted && c.State != Up || c.State == Bridged || c.State == Stuck {
+		if (c.Wanted && c.State != Up || c.State == Bridged || c.State == Stuck) && !excused(c) {
 			reason := fmt.Sprintf("connection %q is %s", c.Name, c.State)
 			if c.Detail != "" {
 				reason += ": " + c.Detail
+			} else if c.Reason() != "" {
+				reason += ": " + inWords(c.Reason())
 			}
 			return no(reason)
 		}

@@ -34,7 +34,7 @@ func (c Client) do(ctx context.Context, method, path string) ([]byte, error) {
 		return nil, fmt.Errorf("no access to %s: run this as root", c.Dir.API())
 	}
 	if err != nil {
-		return nil, fmt.Errorf("no supervisor answers in %s: start one with \"pluto-supervisor run\", or name its directory with --rundir", c.Dir)
+		return nil, fmt.Errorf("no supervisor answers in %s: %s, or name its directory with --rundir", c.Dir, c.howToStart())
 	}
 	defer conn.Close()
 	defer context.AfterFunc(ctx, func() { _ = conn.SetDeadline(time.Now()) })() // fails only once it is closed
@@ -48,6 +48,13 @@ func (c Client) do(ctx context.Context, method, path string) ([]byte, error) {
 		err = errors.New(strings.TrimSpace(string(body)))
 	}
 	return body, err
+}
+
+func (c Client) howToStart() string {
+	if c.Dir == rundir.Default && hostHasSystemd() {
+		return `see "systemctl status ipsec", and once the package is installed run "systemctl restart ipsec"`
+	}
+	return `start one with "pluto-supervisor run"`
 }
 
 // exchange sends one request. An http.Transport would add 0.2 MB to the binary, and so to every supervisor's memory.

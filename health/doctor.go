@@ -183,7 +183,7 @@ func (d *Doctor) flushers(ctx context.Context) {
 	if strings.Contains(unit, "ExecStart=") &&
 		(!strings.Contains(unit, "pluto-supervisor") || strings.Contains(unit, "_stackmanager") || strings.Contains(unit, " flush")) {
 		d.note("flush", "", Warn, errors.New("ipsec.service has the stock commands, which flush XFRM when it starts or stops"),
-			"install the supervisor's drop-in for ipsec.service, or mask the unit")
+			`install the package, or else its drop-in and then run "systemctl daemon-reload"; if the supervisor is not to run as that unit, mask it`)
 	}
 	for _, p := range proc.All() {
 		if !proc.SameFile(fmt.Sprintf("/proc/%d/ns/net", p.Pid), "/proc/self/ns/net") {
@@ -193,6 +193,8 @@ func (d *Doctor) flushers(ctx context.Context) {
 		supervised := proc.SameFile(fmt.Sprintf("/proc/%d/exe", p.Pid), "/proc/self/exe") ||
 			strings.HasSuffix(libreswan.Args(args).Value(libreswan.OptRundir, ""), rundir.Dir("/").Private())
 		switch {
+		case p.Name == "pluto" && !supervised && libreswan.Args(args).Value(libreswan.OptRundir, rundir.Default) == string(d.Dir):
+			d.note("stock pluto", "", Warn, fmt.Errorf("pluto (pid %d) is an IKE daemon without a supervisor; a switch keeps its tunnels, and a stop would end them", p.Pid), howToSwitch(p.Pid))
 		case p.Name == "pluto" && !supervised, strings.HasPrefix(p.Name, "charon"):
 			d.note("flush", "", Warn, fmt.Errorf("%s (pid %d) is an IKE daemon without a supervisor, and may flush XFRM when it starts or stops", p.Name, p.Pid),
 				"stop it, or move it to another network namespace")
@@ -203,6 +205,13 @@ func (d *Doctor) flushers(ctx context.Context) {
 	if len(d.findings) == before {
 		d.note("flush", "found nothing that flushes XFRM", OK, nil, "")
 	}
+}
+
+func howToSwitch(pid int) string {
+	if isInStockUnit(fmt.Sprint(pid)) {
+		return `leave it running, install the package, and run "systemctl restart ipsec"`
+	}
+	return fmt.Sprintf(`run "kill -9 %d", which leaves the tunnels in the kernel, and then "pluto-supervisor run"`, pid)
 }
 
 func (d *Doctor) esp() {

@@ -1,6 +1,7 @@
 package health
 
 import (
+	"cmp"
 	"regexp"
 	"time"
 
@@ -22,10 +23,10 @@ type Metrics struct {
 	// XFRMErrors reads the kernel's counters.
 	XFRMErrors func() map[string]uint64
 
-	restarts, repairs, failures *prometheus.CounterVec
-	requests, recoveries        *prometheus.HistogramVec
-	probes                      prometheus.Histogram
-	vetoes                      prometheus.Counter
+	restarts, repairs, failures, reasons *prometheus.CounterVec
+	requests, recoveries                 *prometheus.HistogramVec
+	probes                               prometheus.Histogram
+	vetoes                               prometheus.Counter
 }
 
 func newMetrics(board *Board) *Metrics {
@@ -40,6 +41,7 @@ func newMetrics(board *Board) *Metrics {
 		restarts: prometheus.NewCounterVec(counter("restarts_total", "Times that pluto was replaced."), []string{"cause"}),
 		repairs:  prometheus.NewCounterVec(counter("repairs_total", "Things done unasked to a running pluto, outside a recovery."), []string{"action"}),
 		failures: prometheus.NewCounterVec(counter("request_failures_total", "Clients' requests that the gate could not get answered."), []string{"operation"}),
+		reasons:  prometheus.NewCounterVec(counter("connection_failures_total", "Times that a connection has failed, by the reason in its last_error."), []string{"reason"}),
 		vetoes:   prometheus.NewCounter(counter("vetoed_flushes_total", "Flushes of SAs or policies that pluto was kept from.")),
 		probes:   prometheus.NewHistogram(histogram("probe_duration_seconds", "Time that pluto took to answer a probe.", 0.001)),
 		requests: prometheus.NewHistogramVec(histogram("request_duration_seconds", "Time from a client's request to the end of its answer.", 0.001), []string{"operation"}),
@@ -53,9 +55,12 @@ func newMetrics(board *Board) *Metrics {
 	for _, action := range Actions {
 		m.repairs.WithLabelValues(string(action))
 	}
+	for _, reason := range whack.Reasons {
+		m.reasons.WithLabelValues(string(reason))
+	}
 	m.recoveries.WithLabelValues("ready")
 	m.recoveries.WithLabelValues("converged")
-	m.Registry.MustRegister(m.restarts, m.repairs, m.failures, m.vetoes, m.probes, m.requests, m.recoveries, boardCollector{board},
+	m.Registry.MustRegister(m.restarts, m.repairs, m.failures, m.reasons, m.vetoes, m.probes, m.requests, m.recoveries, boardCollector{board},
 		collectors.NewProcessCollector(collectors.ProcessCollectorOpts{}),
 		collectors.NewGoCollector(collectors.WithGoCollectorRuntimeMetrics(liveHeap)))
 	return m
@@ -69,6 +74,9 @@ func (m *Metrics) Vetoed() { m.vetoes.Inc() }
 
 // Repaired counts a repair.
 func (m *Metrics) Repaired(action Action) { m.repairs.WithLabelValues(string(action)).Inc() }
+
+// Failed counts a connection's failure.
+func (m *Metrics) Failed(reason whack.Reason) { m.reasons.WithLabelValues(string(reason)).Inc() }
 
 // Requested counts a client's request.
 func (m *Metrics) Requested(op whack.Op, took time.Duration, failed bool) {
@@ -88,6 +96,12 @@ var (
 	convergedDesc   = describe("converged", "1 if all that should be up is up on SAs that pluto manages.")
 	connectionsDesc = describe("connections", "Connections in each state.", "state")
 	bytesDesc       = describe("connection_bytes_total", "Bytes that a connection's SAs have carried.", "connection", "direction")
+	upDesc          = describe("connection_up", "1 if a connection has SAs that work: pluto's, or a bridge's unless that sends and hears nothing.", "connection")
+	changeDesc      = describe("connection_last_change_timestamp_seconds", "When connection_up last changed, or was first known.", "connection")
+	wantedDesc      = describe("connection_wanted", "1 if a connection should be up, and it is for this end to call the peer.", "connection")
+	leakingDesc     = describe("connection_leaking", "1 if a connection is meant to protect its packets, and they leave unprotected.", "connection")
+	connectionDesc  = describe("connection_info", "A connection's state and traffic, and the reason of its current error, or none. Always 1.", "connection", "state", "traffic", "reason")
+	inOrderDesc     = describe("in_order", "1 if it is converged, or would be but for road warriors on their bridges.")
 	bridgedDesc     = describe("bridged_sas", "SAs of an earlier pluto that are still in the kernel.")
 	driftDesc       = describe("drift", "SAs or policies that pluto believes in and the kernel lacks.", "kind")
 	problemDesc     = describe("problem", "1 for a mechanism that doesn't work as it should.", "code")
@@ -99,6 +113,7 @@ type boardCollector struct{ board *Board }
 func (c boardCollector) Describe(out chan<- *prometheus.Desc) {
 	for _, desc := range []*prometheus.Desc{
 		infoDesc, stateDesc, liveDesc, readyDesc, convergedDesc, connectionsDesc, bytesDesc, bridgedDesc, driftDesc, problemDesc, xfrmDesc,
+		upDesc, changeDesc, wantedDesc, leakingDesc, connectionDesc, inOrderDesc,
 	} {
 		out <- desc
 	}
@@ -111,11 +126,12 @@ func (c boardCollector) Collect(out chan<- prometheus.Metric) {
 	counter := func(desc *prometheus.Desc, value uint64, labels ...string) {
 		out <- prometheus.MustNewConstMetric(desc, prometheus.CounterValue, float64(value), labels...)
 	}
-	s := c.board.Status()
+	s := c.board.Shared()
 	gauge(infoDesc, 1, s.Version, Text(s.Pluto.Version), s.Preserve)
 	gauge(liveDesc, truth(s.Live.OK))
 	gauge(readyDesc, truth(s.Ready.OK))
 	gauge(convergedDesc, truth(s.Converged.OK))
+	gauge(inOrderDesc, truth(c.board.inOrder()))
 	gauge(bridgedDesc, float64(s.BridgedSAs))
 	for _, state := range States {
 		gauge(stateDesc, truth(s.State == state), string(state))
@@ -125,6 +141,11 @@ func (c boardCollector) Collect(out chan<- prometheus.Metric) {
 		connections[conn.State]++
 		counter(bytesDesc, conn.InBytes, conn.Name, "in")
 		counter(bytesDesc, conn.OutBytes, conn.Name, "out")
+		gauge(upDesc, truth(conn.Up), conn.Name)
+		gauge(changeDesc, float64(conn.UpChanged.Unix()), conn.Name)
+		gauge(wantedDesc, truth(conn.Wanted && !conn.AwaitsPeer), conn.Name)
+		gauge(leakingDesc, truth(conn.Leaking), conn.Name)
+		gauge(connectionDesc, 1, conn.Name, string(conn.State), string(conn.Traffic), string(cmp.Or(conn.Reason(), "none")))
 	}
 	for _, state := range ConnectionStates {
 		gauge(connectionsDesc, connections[state], string(state))

@@ -7,10 +7,8 @@ import (
 	"fmt"
 	"io"
 	"net/http"
-	"strconv"
 	"strings"
 	"time"
-	"unicode"
 )
 
 // A Reload is what a reload has done, or with DryRun would do. Its JSON is an interface: fields may be added, never changed.
@@ -67,14 +65,6 @@ func (r Reload) Err() error {
 func (r Reload) RefusedWhole() bool {
 	counted := len(r.Added) + len(r.Changed) + len(r.Removed) + len(r.Setup) + r.Unchanged
 	return counted == 0 && len(r.Refused) > 0 && r.Refused[0].Name == ""
-}
-
-// printable keeps a user's text from moving the cursor, or passing for another line.
-func printable(text string) string {
-	if strings.ContainsFunc(text, func(r rune) bool { return !unicode.IsPrint(r) }) {
-		return strconv.Quote(text)
-	}
-	return text
 }
 
 // WriteText prints it for a person, but for the refusals' messages.

@@ -92,6 +92,8 @@ type Status struct {
 	Drift       []Drift      `json:"drift"`
 	Problems    []Problem    `json:"problems"`
 	Recoveries  []Recovery   `json:"recoveries"`
+	// Unit is set if the supervisor runs as systemd's ipsec.service.
+	Unit string `json:"unit,omitempty"`
 }
 
 // A Verdict is the answer to a probe, with the reason if it is no.
@@ -106,22 +108,6 @@ type Pluto struct {
 	Version string `json:"version"`
 	// Error is why it can't start, in Libreswan's own words.
 	Error string `json:"error,omitempty"`
-}
-
-// A Connection is one of pluto's, or one that it should have.
-type Connection struct {
-	Name   string          `json:"name"`
-	State  ConnectionState `json:"state"`
-	Origin string          `json:"origin"`
-	// Wanted is set if it should be up.
-	Wanted   bool   `json:"wanted"`
-	InBytes  uint64 `json:"in_bytes"`
-	OutBytes uint64 `json:"out_bytes"`
-	Detail   string `json:"detail,omitempty"`
-	// Request is the one that pluto has not finished, and Since is when that, or being stuck, began.
-	Request    string    `json:"request,omitempty"`
-	Since      time.Time `json:"since,omitzero"`
-	AgeSeconds float64   `json:"age_seconds,omitempty"`
 }
 
 // Unclaimed is an inherited tunnel, trap or shunt that waits for someone to declare its connection.

@@ -25,5 +25,6 @@ contents:
   - {src: packaging/completions/zsh, dst: /usr/share/zsh/site-functions/_pluto-supervisor, file_info: *plain, packager: rpm}
   - {src: packaging/completions/fish, dst: /usr/share/fish/vendor_completions.d/pluto-supervisor.fish, file_info: *plain}
   - {src: packaging/prometheus/alerts.yml, dst: /usr/share/pluto-supervisor/alerts.yml, file_info: *plain}
+  - {src: packaging/grafana/dashboard.json, dst: /usr/share/pluto-supervisor/dashboard.json, file_info: *plain}
   - {src: packaging/selinux/pluto-supervisor.cil, dst: /usr/share/selinux/packages/pluto-supervisor.cil, file_info: *plain}
   - {src: LICENSE, dst: /usr/share/doc/pluto-supervisor/copyright, file_info: *plain}

@@ -39,6 +39,7 @@ type Keeper struct {
 	condemned map[uint32]bool
 	drift     map[Drift]bool
 	kept      []Kept
+	rules     []Rule
 	saveErr   error
 	// outdated counts the events that outdate a dump.
 	outdated int
@@ -196,7 +197,7 @@ func (k *Keeper) takeStock(v *view, changed bool) (err error) {
 
 // summarise lists what is kept, and tells the hold of the tunnels.
 func (k *Keeper) summarise(v *view) error {
-	k.kept = make([]Kept, 0, len(k.snap.kept))
+	k.kept, k.rules = make([]Kept, 0, len(k.snap.kept)), rulesOf(v, k.snap)
 	var managed, unmanaged []xfrm.SA
 	for id, record := range k.snap.kept {
 		if group := v.kept[id]; group == nil {

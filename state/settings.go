@@ -41,11 +41,13 @@ func (s Setting) repeats(earlier Setting) bool {
 type settings struct {
 	groups map[string][]Setting
 	group  map[uint64]string // by serial
-	serial uint64
+	// options counts the settings of each option.
+	options map[string]int
+	serial  uint64
 }
 
 func newSettings() settings {
-	return settings{groups: map[string][]Setting{}, group: map[uint64]string{}}
+	return settings{groups: map[string][]Setting{}, group: map[uint64]string{}, options: map[string]int{}}
 }
 
 func (s *settings) put(setting Setting) {
@@ -54,6 +56,7 @@ func (s *settings) put(setting Setting) {
 	at, _ := slices.BinarySearchFunc(members, setting, bySerial)
 	s.groups[setting.Group] = slices.Insert(members, at, setting)
 	s.group[setting.Serial] = setting.Group
+	s.options[setting.Option]++
 	s.serial = max(s.serial, setting.Serial)
 }
 
@@ -63,7 +66,9 @@ func (s *settings) drop(serial uint64) {
 		return
 	}
 	delete(s.group, serial)
-	s.groups[group] = slices.DeleteFunc(s.groups[group], func(member Setting) bool { return member.Serial == serial })
+	at := slices.IndexFunc(s.groups[group], func(member Setting) bool { return member.Serial == serial })
+	s.options[s.groups[group][at].Option]--
+	s.groups[group] = slices.Delete(s.groups[group], at, at+1)
 	if len(s.groups[group]) == 0 {
 		delete(s.groups, group)
 	}
@@ -103,6 +108,13 @@ func (l *Ledger) Settings() []Setting {
 	l.mu.Lock()
 	defer l.mu.Unlock()
 	return l.settings.sorted()
+}
+
+// HasSetting reports whether a client has given that option a value.
+func (l *Ledger) HasSetting(option string) bool {
+	l.mu.Lock()
+	defer l.mu.Unlock()
+	return l.settings.options[option] > 0
 }
 
 // ReplaceSetting puts a setting in the place of the one with its serial.

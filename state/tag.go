@@ -79,3 +79,16 @@ func protects(p xfrm.Policy) bool { return p.Block || len(p.Templates) > 0 }
 
 // inSeries reports whether pluto could have dealt this reqid: it counts in fours from 16388, ESP at +1 and IPComp at +2.
 func inSeries(reqid uint32) bool { return reqid >= 16388 && reqid%4 != 3 }
+
+// Note says for a person what an SA or a policy is to us, by its selector's user field and its lifetime. It begins with a comma, or is empty.
+func Note(user uint32, lifetime xfrm.Lifetime) string {
+	switch t := tagOf(lifetime); {
+	case user == guardUser:
+		return ", a guard"
+	case user == bridgeUser:
+		return fmt.Sprintf(", a bridge of tunnel %x", uint64(t&idMask))
+	case t != 0:
+		return fmt.Sprintf(", kept of tunnel %x", uint64(t&idMask))
+	}
+	return ""
+}

@@ -17,6 +17,7 @@ import (
 	"pluto-supervisor/internal/libreswan"
 	"pluto-supervisor/internal/pluto"
 	"pluto-supervisor/internal/rundir"
+	"pluto-supervisor/state/evidence"
 )
 
 // OnStop is what SIGTERM and SIGINT do to the tunnels.
@@ -50,6 +51,8 @@ type Config struct {
 	// Repair allows what is done to a running pluto outside a recovery.
 	Repair bool
 
+	// Evidence gets a copy of the log from whoever has made that.
+	Evidence *evidence.Store
 	// Inherited are the sockets from systemd's descriptor store.
 	Inherited []*os.File
 	// Started, if set, is called when pluto is first ready. A first start that fails then ends Run, as it would end pluto.

@@ -225,7 +225,6 @@ func (l *loop) release() {
 		process.Release()
 	}
 	l.attempt = nil
-	l.shared.Report.NoteSurvey(report.Survey{})
 	l.shared.Board.Update(func(f *health.Facts) { f.Pluto.Pid, f.Unsurveyed = 0, true })
 }
 
@@ -237,6 +236,7 @@ func (l *loop) noteRecovery(out outcome, delay time.Duration) {
 		l.lastRestart = out.Time
 	}
 	l.shared.Board.Recover(out.Recovery)
+	l.host.recovered.Send()
 	l.config.Log.Warn(out.Detail+"; keeping its tunnels and starting another", "cause", string(out.Cause), "in", delay)
 	l.shared.Report.Problem(health.ProblemCrashLoop, l.crashes.after(out.Recovery))
 }
@@ -248,6 +248,8 @@ func (l *loop) bridge() time.Duration {
 		l.shared.Report.Problem(health.ProblemKernel, err)
 		l.shared.Report.Fence(fenced)
 	})
+	// No earlier, or the tunnels would seem down until they have their bridges.
+	l.shared.Report.NoteSurvey(report.Survey{})
 	l.shared.Inbox.Tend.Send()
 	l.shared.Report.Publish()
 	return l.shared.Store.Keeper.UntilDistinct()

@@ -38,7 +38,7 @@ func newOrders() *orders {
 
 // restart is an operator's. It refuses if the next pluto could not start, and otherwise returns when that is ready.
 func (o *orders) restart(ctx context.Context) error {
-	hasPlutoToLose := o.shared.Board.Status().State == health.Running
+	hasPlutoToLose := o.shared.Board.Shared().State == health.Running
 	if err := o.shared.Installation.Check(ctx, hasPlutoToLose); err != nil {
 		return fmt.Errorf("not restarting, because the next pluto could not start: %w", err)
 	}

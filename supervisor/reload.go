@@ -117,7 +117,7 @@ func (r *reloader) seeThrough(ctx context.Context) (result health.Reload, err er
 	return result, errors.New(`pluto or the config's files keep changing under the reload: see "pluto-supervisor status"`)
 }
 
-func (r *reloader) isRunning() bool { return r.shared.Board.Status().State == health.Running }
+func (r *reloader) isRunning() bool { return r.shared.Board.Shared().State == health.Running }
 
 // order gives the last review to a session, and reports whether it had to wait for one. It fails if pluto can't start.
 func (r *reloader) order(ctx context.Context) (_ session.Reloaded, waited bool, err error) {
@@ -154,7 +154,7 @@ func (r *reloader) showPending() (pending bool) {
 	if r.refusal != nil {
 		problem = fmt.Errorf("pluto doesn't have the config as it is now: %w", r.refusal)
 	} else if differences != "" {
-		problem = fmt.Errorf(`the config differs from what pluto has (%s): run "pluto-supervisor reload"`, differences)
+		problem = fmt.Errorf(`the config differs from what pluto has (%s): run %s`, differences, health.Command("reload", health.OwnUnit()))
 	} else if r.last.Text == nil {
 		return false // a look follows
 	}

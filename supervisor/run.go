@@ -97,9 +97,11 @@ func (r *realHost) run(orders *orders, shares descriptorShares) error {
 		Log: config.Log, Install: config.Install, Args: config.PlutoArgs, Dir: config.Dir, Lock: r.lock, Watcher: watcher, Preserve: config.Preserve,
 		Problem: r.problem, Vetoed: r.board.Metrics.Vetoed, Kernel: r.kernel, SAsFlushed: r.sasFlushed, Pause: store.Keeper.Pause, HeldPorts: hold.Ports,
 	})
+	recovered := wait.NewNudge()
+	r.inheritEvidence()
 	s := newSupervisor(config, host{
 		installation: installation, store: store, runDirectory: directory, systemd: r.systemd, kernelAnswers: r.kernel.Answers,
-		addresses: xfrm.Addresses, defaultSource: xfrm.DefaultSource,
+		addresses: xfrm.Addresses, defaultSource: xfrm.DefaultSource, recovered: recovered,
 	}, r.board, orders, shares.gate)
 	routes := health.WithReload(health.Handler(r.board, orders.restart), s.reloader.reload)
 	directory.serve = func(listener net.Listener) func() { return health.Serve(listener, routes, shares.http, config.Log) }
@@ -116,7 +118,37 @@ func (r *realHost) run(orders *orders, shares descriptorShares) error {
 	}
 	config.Log.Info("supervising pluto", "version", config.Version, "rundir", string(config.Dir))
 	r.replaceLeftoverCurtain(ctx, store.Keeper)
-	return s.run(ctx, directory.keepFiles, directory.keepStateStored, returnMemory)
+	directory.saveEvidence = r.saveEvidence
+	keepEvidence := func(ctx context.Context) { r.keepEvidenceStored(ctx, recovered) }
+	return s.run(ctx, directory.keepFiles, directory.keepStateStored, keepEvidence, returnMemory)
+}
+
+func (r *realHost) inheritEvidence() {
+	earlier, err := r.config.Evidence.Recoveries()
+	if err != nil {
+		r.config.Log.Warn("the evidence of earlier recoveries is lost", "error", err)
+	}
+	r.board.Inherit(earlier)
+}
+
+// saveEvidence reports nothing. A run directory that can't be written shows by the ledger, and a warning would only add to the log.
+func (r *realHost) saveEvidence() {
+	if !r.lock.Gone() {
+		_ = r.config.Evidence.Save(r.board.Recoveries())
+	}
+}
+
+// keepEvidenceStored doesn't wait after a recovery, since whatever has ended pluto may end us next.
+func (r *realHost) keepEvidenceStored(ctx context.Context, recovered wait.Nudge) {
+	for {
+		select {
+		case <-ctx.Done():
+			return
+		case <-recovered:
+		case <-time.After(wait.UntilPulse(time.Second)):
+		}
+		r.saveEvidence()
+	}
 }
 
 // occupy takes over the run directory from the last supervisor.

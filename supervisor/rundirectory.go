@@ -38,6 +38,8 @@ type directory struct {
 	problem func(health.ProblemCode, error)
 	// serve answers the API's requests on a socket, until the function that it returns is called.
 	serve func(net.Listener) (stop func())
+	// saveEvidence comes one last time while the directory is still ours.
+	saveEvidence func()
 
 	// mu covers the gate's socket, which is nil until the first build of Libreswan has been measured, since its type depends on that.
 	mu            sync.Mutex
@@ -74,6 +76,7 @@ func (d *directory) Vacate(keep bool) error {
 	d.mu.Lock()
 	defer d.mu.Unlock()
 	defer d.lock.Close()
+	d.saveEvidence()
 	// In systemd's store the gate goes on listening, and the next supervisor answers those who called meanwhile.
 	return d.lock.Vacate(!keep || !d.stored)
 }

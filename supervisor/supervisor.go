@@ -30,6 +30,8 @@ type host struct {
 	// addresses maps the host's addresses to their devices.
 	addresses     func() (map[netip.Addr]string, error)
 	defaultSource func(ipv6 bool) netip.Addr
+	// recovered, which may be nil, hears when there is new evidence to store.
+	recovered wait.Nudge
 }
 
 // A runDirectory is where the supervisor has its lock and its sockets.
@@ -85,7 +87,7 @@ func (s *supervisor) run(ctx context.Context, chores ...func(context.Context)) e
 	var working sync.WaitGroup
 	choresCtx, stopChores := context.WithCancel(ctx)
 	followConfig := func(ctx context.Context) { s.reloader.follow(ctx, s.config.WatchConfig) }
-	for _, chore := range append(chores, s.tend, followConfig) {
+	for _, chore := range append(chores, s.tend, followConfig, s.shared.Report.KeepFresh) {
 		working.Go(func() { chore(choresCtx) })
 	}
 	time.Sleep(delay)

@@ -60,10 +60,42 @@ func usage(verb *kong.Node) string {
 	if len(verb.Flags) > 0 {
 		line += " [FLAGS]"
 	}
-	if len(verb.Positional) > 0 && verb.Positional[0].Enum == "" {
-		line += " [-- PLUTO-ARGS...]"
+	for _, arg := range verb.Positional {
+		if arg.IsSlice() {
+			line += " [-- PLUTO-ARGS...]"
+		} else if arg.Enum == "" {
+			line += " [" + strings.ToUpper(arg.Name) + "]"
+		}
 	}
 	return line
+}
+
+// examplesOf gives the commands in a verb's help.
+func examplesOf(verb *kong.Node) (commands []string) {
+	for line := range strings.Lines(verb.Detail) {
+		if strings.HasPrefix(line, " ") {
+			commands = append(commands, strings.TrimSpace(line))
+		}
+	}
+	return commands
+}
+
+func TestEachVerbHasExamplesThatParse(t *testing.T) {
+	for _, verb := range verbs(t) {
+		if len(examplesOf(verb)) == 0 {
+			t.Errorf("%s has no example", verb.Name)
+		}
+		for _, example := range examplesOf(verb) {
+			command, _, _ := strings.Cut(example, " >")
+			parser, err := newParser(&cli{})
+			if err == nil {
+				_, err = parser.Parse(strings.Fields(command)[1:])
+			}
+			if err != nil || !strings.HasPrefix(example, name+" "+verb.Name) {
+				t.Errorf("%s: %q gives %v", verb.Name, example, err)
+			}
+		}
+	}
 }
 
 // spellings are the ways to write a flag.
@@ -77,7 +109,7 @@ func spellings(f *kong.Flag) []string {
 func TestReferenceHasTheFlagsAndMetrics(t *testing.T) {
 	var flags, metrics strings.Builder
 	for _, verb := range verbs(t) {
-		fmt.Fprintf(&flags, "### `%s`\n\n%s\n\n", usage(verb), verb.Help)
+		fmt.Fprintf(&flags, "### `%s`\n\n%s\n\n```sh\n%s\n```\n\n", usage(verb), verb.Help, strings.Join(examplesOf(verb), "\n"))
 		if len(verb.Flags) == 0 {
 			continue
 		}
@@ -154,6 +186,7 @@ func TestManPage(t *testing.T) {
 		"Called by the name\n.BR pluto ,\nit takes pluto's arguments and its own flags from those variables.\n.SH VERBS\n"
 	for _, verb := range verbs(t) {
 		page += ".SS " + roff(usage(verb)) + "\n" + roff(verb.Help) + "\n"
+		page += ".PP\n.EX\n" + roff(strings.Join(examplesOf(verb), "\n")) + "\n.EE\n"
 		for _, f := range verb.Flags {
 			page += ".TP\n.B " + roff(strings.Join(spellings(f), ", ")) + "\n" + roff(f.Help) + "\n"
 			if f.Default != "" && !strings.Contains(f.Help, "default") {

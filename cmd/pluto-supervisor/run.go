@@ -12,11 +12,13 @@ import (
 	"time"
 
 	"github.com/coreos/go-systemd/v22/activation"
+	"github.com/hashicorp/go-hclog"
 
 	"pluto-supervisor/internal/libreswan"
 	"pluto-supervisor/internal/pluto"
 	"pluto-supervisor/internal/proc"
 	"pluto-supervisor/internal/rundir"
+	"pluto-supervisor/state/evidence"
 	"pluto-supervisor/supervisor"
 )
 
@@ -130,8 +132,11 @@ func (c *runCommand) supervise(started func()) error {
 	}
 	log, flush := c.logger()
 	defer flush()
+	stored := evidence.In(dir)
+	// Pluto's debugging lines, which can hold keys, are below this level.
+	log.RegisterSink(hclog.NewSinkAdapter(&hclog.LoggerOptions{Output: stored, Level: hclog.Info}))
 	config := supervisor.Config{
-		Version: version, Log: log, Install: install, Dir: dir, PlutoArgs: c.PlutoArgs, Listen: c.Listen,
+		Version: version, Log: log, Evidence: stored, Install: install, Dir: dir, PlutoArgs: c.PlutoArgs, Listen: c.Listen,
 		OnStop: supervisor.OnStop(c.OnStop), Preserve: pluto.Preserve(c.Preserve),
 		ProbeInterval: time.Duration(c.ProbeInterval), ProbeTimeout: time.Duration(c.ProbeTimeout),
 		RequestTimeout: time.Duration(c.RequestTimeout), QueueTimeout: time.Duration(c.QueueTimeout),

@@ -2,7 +2,6 @@ package main
 
 import (
 	"context"
-	"encoding/json"
 	"errors"
 	"fmt"
 	"os"
@@ -16,14 +15,15 @@ import (
 )
 
 type cli struct {
-	Run     runCommand     `cmd:"" help:"Own pluto, until a signal or whack --shutdown."`
-	Status  statusCommand  `cmd:"" help:"Show pluto, every connection, and the last recoveries."`
+	Run     runCommand     `cmd:"" help:"Start pluto and keep it running, until a signal or whack --shutdown."`
+	Status  statusCommand  `cmd:"" help:"Show which tunnels work and why the others don't, or one connection in full."`
 	Probe   probeCommand   `cmd:"" help:"Exit 0 if the supervisor is live, ready or converged, and otherwise say why not."`
 	Reload  reloadCommand  `cmd:"" help:"Apply an edited config and reread the secrets, without touching the tunnels that did not change."`
 	Restart restartCommand `cmd:"" help:"Restart pluto under traffic, and return when it is ready again."`
-	Hold    holdCommand    `cmd:"" help:"Outlive the pod: keep NAT-T flowing, and expire abandoned SAs."`
-	Cleanup cleanupCommand `cmd:"" help:"Remove the kernel state that a stopped pluto left."`
+	Hold    holdCommand    `cmd:"" help:"Run beside the supervisor. While that is away, keep NAT-T traffic flowing and give its SAs a time limit."`
+	Cleanup cleanupCommand `cmd:"" help:"Remove the SAs and policies that a stopped supervisor has kept."`
 	Doctor  doctorCommand  `cmd:"" help:"Say what works on this host, what doesn't, and the remedy."`
+	Report  reportCommand  `cmd:"" help:"Write one archive for a bug report, without any key or secret."`
 	Version versionCommand `cmd:"" help:"Print the version."`
 }
 
@@ -34,31 +34,6 @@ type dirFlag struct {
 func (f dirFlag) client() (health.Client, error) {
 	dir, err := absolute(f.Rundir)
 	return health.Client{Dir: dir}, err
-}
-
-type statusCommand struct {
-	dirFlag
-	JSON bool `help:"Print JSON."`
-}
-
-func (c *statusCommand) Run() error {
-	client, err := c.client()
-	if err != nil {
-		return err
-	}
-	text, err := client.Status(context.Background())
-	if err != nil {
-		return err
-	}
-	if c.JSON {
-		_, err = os.Stdout.Write(text)
-		return err
-	}
-	var status health.Status
-	if err := json.Unmarshal(text, &status); err != nil {
-		return fmt.Errorf("reading the supervisor's status: %w", err)
-	}
-	return status.WriteTable(os.Stdout)
 }
 
 type probeCommand struct {

@@ -3,6 +3,7 @@ package libreswan
 import (
 	"cmp"
 	"context"
+	"slices"
 	"strings"
 
 	"pluto-supervisor/internal/rundir"
@@ -16,6 +17,8 @@ type Setup struct {
 	NFLog      bool
 	NoHelpers  bool
 	NoAuditLog bool
+	// Debugs is set if pluto logs debugging lines from its start.
+	Debugs bool
 
 	acquireSeconds string
 }
@@ -27,7 +30,7 @@ func (in Install) ReadSetup(ctx context.Context, args Args) (Setup, error) {
 }
 
 // setupKeys are the settings that ParseSetup looks at, for a pluto whose addconn can be asked for one at a time.
-var setupKeys = []string{"secretsfile", "nssdir", "logfile", "dumpdir", "nflog-all", "audit-log"}
+var setupKeys = []string{"secretsfile", "nssdir", "logfile", "dumpdir", "nflog-all", "audit-log", "plutodebug"}
 
 // printSetup asks for one setting at a time where it can, since 5.4's addconn aborts when it is asked for all.
 func (in Install) printSetup(ctx context.Context, config string) (string, error) {
@@ -74,6 +77,11 @@ func ParseSetup(args Args, printed string) Setup {
 		NFLog:          cmp.Or(section["nflog_all"], "0") != "0",
 		NoHelpers:      setting(Option{"nhelpers", 2}, "nhelpers") == "0",
 		NoAuditLog:     section["audit_log"] == "no",
+		Debugs:         asksForDebugging(args) || !slices.Contains([]string{"", "none", "0"}, section["plutodebug"]),
 		acquireSeconds: section["xfrmlifetime"],
 	}
+}
+
+func asksForDebugging(args Args) bool {
+	return slices.ContainsFunc(args, func(arg string) bool { return strings.HasPrefix(arg, "--debug") && arg != "--debug-none" })
 }

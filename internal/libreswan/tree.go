@@ -40,6 +40,14 @@ func (t *Tree) Paths() []string {
 	return append(t.files(), t.patterns...)
 }
 
+// Files lists the files as they are now, each once.
+func (t *Tree) Files() []string {
+	t.Stamp() // which finds the includes
+	t.mu.Lock()
+	defer t.mu.Unlock()
+	return slices.Compact(slices.Sorted(slices.Values(t.files())))
+}
+
 func (t *Tree) files() []string {
 	files := []string{t.Root}
 	for _, pattern := range t.patterns {

@@ -1,9 +1,7 @@
 package pluto
 
 import (
-	"bufio"
-	"fmt"
-	"io"
+	"context"
 	"os"
 	"slices"
 	"strings"
@@ -11,7 +9,9 @@ import (
 	"time"
 
 	"github.com/hashicorp/go-hclog"
-	"golang.org/x/sys/unix"
+
+	"pluto-supervisor/internal/watch"
+	"pluto-supervisor/internal/whack"
 )
 
 const (
@@ -19,137 +19,114 @@ const (
 	keptLineBytes = 300
 )
 
-// A plutoLog passes pluto's output on to the user, and remembers its end.
+// A plutoLog passes pluto's output on to the user, tells the listener of what matters in it, and remembers its end.
 type plutoLog struct {
-	done     chan struct{}
-	readFile sync.Once
+	listener LogListener
+	// out goes by the user's log level. asked is for debugging that the user has turned on in pluto, and so wants to see.
+	out, asked hclog.Logger
+	// debugsFromStart is set if that was by pluto's config or arguments.
+	debugsFromStart bool
+	// done is closed when all has been read.
+	done chan struct{}
 
-	mu    sync.Mutex
-	lines []string
+	// mu covers the rest, since the pipe and the file have a goroutine each.
+	mu         sync.Mutex
+	roles      whack.Roles
+	severities whack.Severities
+	failures   whack.Failures
+	lines      []string
 	// fatal is kept apart, since the teardown that follows it can log thousands of lines.
 	fatal string
 }
 
-func isFatal(line string) bool {
-	return strings.Contains(line, "FATAL") || strings.Contains(line, "ASSERTION FAILED") || strings.Contains(line, "ABORT:")
-}
-
-// logPipe makes a pipe that stays out of Go's poller, which would wake for each line.
-func logPipe() (reader, writer *os.File, err error) {
-	var ends [2]int
-	if err := unix.Pipe2(ends[:], unix.O_CLOEXEC); err != nil {
-		return nil, nil, fmt.Errorf("making a pipe for pluto's log: %w", err)
+func newPlutoLog(log hclog.Logger, listener LogListener, debugsFromStart bool) *plutoLog {
+	asked := log.Named("pluto")
+	if log.IsInfo() {
+		asked.SetLevel(hclog.Debug)
 	}
-	_, _ = unix.FcntlInt(uintptr(ends[0]), unix.F_SETPIPE_SZ, 256<<10) // with less, a busy pluto waits for us more often
-	return os.NewFile(uintptr(ends[0]), "log"), os.NewFile(uintptr(ends[1]), "log"), nil
+	return &plutoLog{listener: listener, out: log.Named("pluto"), asked: asked, debugsFromStart: debugsFromStart, done: make(chan struct{})}
 }
 
-// A batchReader lets lines gather while pluto is talkative, which spares both sides a wake-up for each.
-type batchReader struct {
-	pipe    *os.File
-	emptied time.Time
-}
-
-func (r *batchReader) Read(p []byte) (int, error) {
-	const gather = 10 * time.Millisecond
-	if left := gather - time.Since(r.emptied); left > 0 {
-		// Pluto's end cuts this short.
-		timeout := unix.NsecToTimespec(left.Nanoseconds())
-		_, _ = unix.Ppoll([]unix.PollFd{{Fd: int32(r.pipe.Fd()), Events: unix.POLLHUP}}, &timeout, nil)
-	}
-	n, err := r.pipe.Read(p)
-	if n < len(p) {
-		r.emptied = time.Now()
-	}
-	return n, err
-}
-
-// followLog reads until every process that has the pipe has ended, and then closes it.
-func followLog(pipe *os.File, out hclog.Logger, heed func(line string)) *plutoLog {
-	log := &plutoLog{done: make(chan struct{})}
-	go func() {
-		defer close(log.done)
-		defer pipe.Close()
-		reader := bufio.NewReaderSize(&batchReader{pipe: pipe}, 8<<10)
-		for continued := false; ; {
-			data, more, err := reader.ReadLine()
-			if err != nil {
-				return
-			}
-			line := string(data)
+// follow reads the pipe, and until pluto has ended its log file too, unless that is nil. The file's lines are logged already.
+func (log *plutoLog) follow(pipe *os.File, file *watch.Tail, ended <-chan struct{}) {
+	defer close(log.done)
+	var reading sync.WaitGroup
+	defer reading.Wait()
+	reading.Go(func() {
+		var severity whack.Severity
+		readPipe(pipe, func(part string, continued bool) {
 			if !continued {
-				heed(line)
+				part = whack.WithoutTimestamp(part)
+				severity = log.take(part)
 			}
-			if out.Info(line); !continued {
-				log.keep(line)
-			}
-			continued = more
-		}
-	}()
-	return log
+			log.relay(severity, part)
+		})
+	})
+	if file != nil {
+		ctx, cancel := context.WithCancel(context.Background())
+		defer cancel()
+		reading.Go(func() { readFile(ctx, file, func(line string) { log.take(whack.WithoutTimestamp(line)) }) })
+		<-ended
+	}
 }
 
-// keep leaves out debugging lines, which can hold keys.
-func (log *plutoLog) keep(line string) {
-	if strings.HasPrefix(line, "|") || strings.Contains(line, ": | ") || strings.TrimSpace(line) == "" {
-		return
+var levels = map[whack.Severity]hclog.Level{
+	whack.Debugging: hclog.Debug, whack.Routine: hclog.Debug, whack.Notable: hclog.Info, whack.Warning: hclog.Warn, whack.Error: hclog.Error,
+}
+
+func (log *plutoLog) relay(severity whack.Severity, line string) {
+	out := log.out
+	// Debian's 5.2 writes some such lines unasked.
+	if severity == whack.Debugging && (log.debugsFromStart || log.listener.Debugging()) {
+		out = log.asked
 	}
+	out.Log(levels[severity], line)
+}
+
+// take learns all that a line tells.
+func (log *plutoLog) take(line string) whack.Severity {
 	log.mu.Lock()
 	defer log.mu.Unlock()
-	line = line[:min(len(line), keptLineBytes)]
+	severity := log.severities.Of(line)
+	if severity == whack.Debugging || strings.TrimSpace(line) == "" {
+		return severity
+	}
+	log.passOn(log.roles.Complete(line))
+	line = whack.WithoutSecrets(line)
+	line = strings.Clone(line[:min(len(line), keptLineBytes)])
+	if f, failed := log.failures.Read(line, time.Now()); failed {
+		log.listener.Failed(f)
+	}
 	log.lines = append(log.lines[max(0, len(log.lines)-keptLines+1):], line)
-	if isFatal(line) {
+	if whack.IsFatal(line) {
 		log.fatal = line
+	}
+	return severity
+}
+
+// passOn tells the listener of a line about a tunnel's SAs.
+func (log *plutoLog) passOn(line string) {
+	if e, ok := whack.ParseEstablished(line); ok {
+		log.listener.Established(e)
+	} else if name, ok := whack.ParseAbandoned(line); ok {
+		log.listener.GivenUp(name)
+	}
+	if name, news := whack.ParseInstalling(line); news {
+		log.listener.Installing(name)
 	}
 }
 
-// drain waits for a dead pluto's last lines, but not for a daemon that has inherited the pipe.
-func (log *plutoLog) drain() {
+// ending waits for a dead pluto's last lines, but not for a daemon that has inherited the pipe. It fills in what the log tells.
+func (log *plutoLog) ending() Ending {
 	select {
 	case <-log.done:
 	case <-time.After(100 * time.Millisecond):
 	}
-}
-
-func (log *plutoLog) tail() []string {
 	log.mu.Lock()
 	defer log.mu.Unlock()
-	return slices.Clone(log.lines)
-}
-
-// fatalLine is the line in which an ended pluto gave the reason, here or in its log file, or nothing.
-func (log *plutoLog) fatalLine(logFile string) string {
-	log.readFile.Do(func() { log.keepEndOf(logFile) })
-	log.mu.Lock()
-	defer log.mu.Unlock()
-	return log.fatal
-}
-
-// lastWords is why pluto says that it could not start.
-func (log *plutoLog) lastWords(logFile string) string {
-	if fatal := log.fatalLine(logFile); fatal != "" {
-		return fatal
+	e := Ending{Fatal: log.fatal, LastWords: log.fatal, Log: slices.Clone(log.lines)}
+	if e.Fatal == "" {
+		e.LastWords = strings.Join(e.Log[max(0, len(e.Log)-3):], "; ")
 	}
-	lines := log.tail()
-	return strings.Join(lines[max(0, len(lines)-3):], "; ")
-}
-
-// keepEndOf takes in the end of what the last pluto wrote to its log file, if it had one.
-func (log *plutoLog) keepEndOf(logFile string) {
-	const end = 256 << 10
-	info, err := os.Stat(logFile)
-	failedBeforeOpeningIt := len(log.tail()) > 0
-	if err != nil || !info.Mode().IsRegular() || failedBeforeOpeningIt {
-		return
-	}
-	file, err := os.Open(logFile)
-	if err != nil {
-		return
-	}
-	defer file.Close()
-	data, _ := io.ReadAll(io.NewSectionReader(file, max(0, info.Size()-end), end))
-	text := string(data)
-	for line := range strings.Lines(text[max(0, strings.LastIndex(text, "Starting Pluto")):]) {
-		log.keep(strings.Clone(strings.TrimSpace(line)))
-	}
+	return e
 }

@@ -124,6 +124,10 @@ type LogListener interface {
 	Installing(name string)
 	// GivenUp says that pluto has given up on the answer to a connection's IKE_AUTH request.
 	GivenUp(name string)
+	// Failed says why a connection doesn't work.
+	Failed(f whack.Failure)
+	// Debugging reports whether a client has turned on pluto's debugging.
+	Debugging() bool
 }
 
 // A Process is one pluto, from its fork to its end.

@@ -11,6 +11,7 @@ import (
 	"pluto-supervisor/internal/proc"
 	"pluto-supervisor/internal/veto"
 	"pluto-supervisor/internal/wait"
+	"pluto-supervisor/internal/watch"
 	"pluto-supervisor/internal/whack"
 )
 
@@ -89,8 +90,15 @@ func (p *process) spawn(listener LogListener) error {
 			return err
 		}
 	}
+	var logFile *watch.Tail
+	if canBeTailed(p.setup.LogFile) {
+		logFile = p.config.Watcher.Tail(p.setup.LogFile)
+	}
 	if p.child, err = install.Reaper.Start(spec); err != nil {
 		reader.Close()
+		if logFile != nil {
+			logFile.Close()
+		}
 		if flushes != nil {
 			flushes.Close()
 		}
@@ -104,24 +112,12 @@ func (p *process) spawn(listener LogListener) error {
 	if !p.setup.DumpsCore {
 		p.child.ForbidCore()
 	}
-	var roles whack.Roles
-	p.log = followLog(reader, p.config.Log.Named("pluto"), func(line string) { passOn(roles.Complete(line), listener) })
+	p.log = newPlutoLog(p.config.Log, listener, p.setup.Debugs)
+	go p.log.follow(reader, logFile, p.child.Done())
 	if err := p.config.Lock.NoteChild(p.child.Pid); err != nil {
 		p.config.Log.Debug("can't record pluto's identity", "error", err)
 	}
 	return nil
-}
-
-// passOn tells the listener of a line of pluto's log, if it is one that matters.
-func passOn(line string, listener LogListener) {
-	if e, ok := whack.ParseEstablished(line); ok {
-		listener.Established(e)
-	} else if name, ok := whack.ParseAbandoned(line); ok {
-		listener.GivenUp(name)
-	}
-	if name, news := whack.ParseInstalling(line); news {
-		listener.Installing(name)
-	}
 }
 
 func (p *process) Pid() int              { return p.child.Pid }
@@ -173,11 +169,9 @@ func (p *process) Shutdown(ctx context.Context, request whack.Request) (farewell
 
 func (p *process) Ending() Ending {
 	exit := p.child.Wait()
-	p.log.drain()
-	return Ending{
-		Exit: exit, Fatal: p.log.fatalLine(p.setup.LogFile), LastWords: p.log.lastWords(p.setup.LogFile),
-		Requests: p.client.Recent(), Log: p.log.tail(),
-	}
+	ending := p.log.ending()
+	ending.Exit, ending.Requests = exit, p.client.Recent()
+	return ending
 }
 
 func (p *process) Release() {

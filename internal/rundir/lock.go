@@ -15,6 +15,8 @@ import (
 	"pluto-supervisor/internal/proc"
 )
 
+const stockPluto = "pluto"
+
 // A BusyError means that the directory has a live owner.
 type BusyError struct {
 	Dir   Dir
@@ -27,7 +29,11 @@ func (e *BusyError) Error() string {
 	if e.Pid > 0 {
 		pid = fmt.Sprint("pid ", e.Pid)
 	}
-	return fmt.Sprintf("%s is in use by %s (%s): stop that first, or choose another --rundir", e.Dir, e.Owner, pid)
+	remedy := "stop that first"
+	if e.Owner == stockPluto {
+		remedy = `"pluto-supervisor doctor" says how to switch without losing its tunnels`
+	}
+	return fmt.Sprintf("%s is in use by %s (%s): %s; or choose another --rundir", e.Dir, e.Owner, pid, remedy)
 }
 
 // A Lock is the sole right to a run directory. It lasts until Close, or until the process ends in any way.
@@ -98,7 +104,7 @@ func (l *Lock) lockTheFile() error {
 func (d Dir) checkStock(ownGate bool) error {
 	if !ownGate {
 		if pid, alive := listener(d.Gate()); alive {
-			return &BusyError{d, "pluto", pid}
+			return &BusyError{d, stockPluto, pid}
 		}
 	}
 	// Its socket may have been removed. But a pid from an earlier boot may name the pluto of another directory.
@@ -107,7 +113,7 @@ func (d Dir) checkStock(ownGate bool) error {
 	if err == nil && pid != os.Getpid() && stat.Name == "pluto" && stat.State != 'Z' &&
 		!proc.SameFile(fmt.Sprintf("/proc/%d/exe", pid), "/proc/self/exe") &&
 		proc.SameFile(fmt.Sprintf("/proc/%d/root/%s", pid, rundirOf(proc.Args(pid))), string(d)) {
-		return &BusyError{d, "pluto", pid}
+		return &BusyError{d, stockPluto, pid}
 	}
 	return nil
 }

@@ -23,7 +23,11 @@ type Call struct {
 
 // Begin implements Pluto.
 func (c *Client) Begin(ctx context.Context, r Request, sink io.Writer) (Exchange, error) {
-	call, err := c.send(ctx, r)
+	return c.begin(ctx, r, sink, true)
+}
+
+func (c *Client) begin(ctx context.Context, r Request, sink io.Writer, byClient bool) (Exchange, error) {
+	call, err := c.send(ctx, r, byClient)
 	if err != nil {
 		return nil, err
 	}

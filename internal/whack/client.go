@@ -40,10 +40,11 @@ type Client struct {
 
 	prompts atomic.Int32
 
-	mu     sync.Mutex
-	heard  time.Time
-	recent []string
-	pinned *os.File
+	mu    sync.Mutex
+	heard time.Time
+	// ofClients and ofOurs are the last requests.
+	ofClients, ofOurs []sent
+	pinned            *os.File
 }
 
 // Pin keeps pluto's socket within our reach until unpin is called, even if its file is removed. Pluto would never make another.
@@ -95,36 +96,48 @@ func (c *Client) hear() {
 	c.heard = time.Now()
 }
 
-// Recent lists the last requests but probes, by time, operation and name.
-func (c *Client) Recent() []string {
-	c.mu.Lock()
-	defer c.mu.Unlock()
-	return slices.Clone(c.recent)
+// A sent is a request that pluto has got.
+type sent struct {
+	time time.Time
+	text string
 }
 
-func (c *Client) note(r Request) {
-	const kept = 16
-	if r.Ops.Has(BriefStatus | ProcessStatus) {
-		return
+// Recent lists, by time, operation and name, the clients' last requests, and our own last few that changed something.
+func (c *Client) Recent() (lines []string) {
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	all := slices.Concat(c.ofClients, c.ofOurs)
+	slices.SortStableFunc(all, func(a, b sent) int { return a.time.Compare(b.time) })
+	for _, s := range all {
+		lines = append(lines, s.time.Format("15:04:05.000 ")+s.text)
 	}
-	c.mu.Lock()
-	defer c.mu.Unlock()
-	c.recent = append(c.recent[max(0, len(c.recent)-kept+1):], fmt.Sprintf("%s %.200s", time.Now().Format("15:04:05.000"), r))
+	return lines
 }
 
-func (c *Client) send(ctx context.Context, r Request) (*Call, error) {
+func (c *Client) note(r Request, byClient bool) {
+	const keptOfClients, keptOfOurs = 16, 4
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	if byClient {
+		c.ofClients = append(c.ofClients[max(0, len(c.ofClients)-keptOfClients+1):], sent{time.Now(), fmt.Sprintf("%.200s", r)})
+	} else if r.Ops.Has(Changes) {
+		c.ofOurs = append(c.ofOurs[max(0, len(c.ofOurs)-keptOfOurs+1):], sent{time.Now(), fmt.Sprintf("%.200s (by the supervisor)", r)})
+	}
+}
+
+func (c *Client) send(ctx context.Context, r Request, byClient bool) (*Call, error) {
 	socket, err := dial(ctx, c.Protocol.Network(), c.path(), r.Bytes)
 	if err != nil {
 		return nil, fmt.Errorf("%w: %w", ErrUnsent, err)
 	}
-	c.note(r)
+	c.note(r, byClient)
 	return &Call{client: c, socket: socket}, nil
 }
 
 // Do sends a request that pluto answers at once, and returns the reply.
 // A pluto that dies ends a reply in the same way: where that matters, use Begin, or Probe afterwards.
 func (c *Client) Do(ctx context.Context, r Request) (Reply, error) {
-	call, err := c.send(ctx, r)
+	call, err := c.send(ctx, r, false)
 	if err != nil {
 		return "", err
 	}
@@ -148,7 +161,7 @@ func (c *Client) DoAll(ctx context.Context, requests []Request, answered func(i 
 	}()
 	for i := range requests {
 		for _, r := range requests[i+len(calls) : min(i+ahead, len(requests))] {
-			call, err := c.send(ctx, r)
+			call, err := c.send(ctx, r, false)
 			if err != nil {
 				return err
 			}
@@ -196,7 +209,7 @@ func (c *Client) List(ctx context.Context, op Op) (Listing, error) {
 // Submit implements Pluto.
 func (c *Client) Submit(ctx context.Context, r Request) (Reply, error) {
 	var reply strings.Builder
-	call, err := c.Begin(ctx, r, &reply)
+	call, err := c.begin(ctx, r, &reply, false)
 	if err != nil {
 		return "", err
 	}

@@ -65,6 +65,8 @@ type State struct {
 	// Parent is a Child SA's IKE SA, if pluto says.
 	Parent         int
 	Retransmitting bool
+	// Port is the peer's, if pluto says.
+	Port uint16
 	// SAs are an established Child SA's, the outbound one first. Their IDs have no mark.
 	SAs []xfrm.SAID
 }
@@ -101,7 +103,7 @@ func (s State) in(phases ...string) bool {
 // Pluto doesn't escape names, so the patterns take the last quote that fits.
 var (
 	connectionPattern = regexp.MustCompile(`(?s)^("(.*)"(\[\d+\][^"]*?)?:) (\S.*)$`)
-	statePattern      = regexp.MustCompile(`(?s)^#(\d+): "(.*)"(?:(?:\[\d+\])+(?: \S+?)??)?(?::\d+\S*)? ([A-Za-z].*)$`)
+	statePattern      = regexp.MustCompile(`(?s)^#(\d+): "(.*)"(?:(?:\[\d+\])+(?: \S+?)??)?(?::(\d+)\S*)? ([A-Za-z].*)$`)
 	pendingPattern    = regexp.MustCompile(`(?s)^#(\d+): pending .*? for "(.*)"`)
 	parentPattern     = regexp.MustCompile(`(?:IKE SA |ISAKMP SA |isakmp)#(\d+)`)
 	interfacePattern  = regexp.MustCompile(`^interface (\S+) (?:[A-Z]+ )?\[?([0-9a-f:.]+?)\]?:(?:[A-Z]+/)?\d+(?: |$)`)
@@ -222,14 +224,16 @@ func (l *Listing) addState(line string) {
 	serial, _ := strconv.Atoi(m[1])
 	// A Child SA has a second line, with its SPIs.
 	if last := len(l.States) - 1; last >= 0 && l.States[last].Serial == serial {
-		l.States[last].SAs = parseSAs(m[3])
+		l.States[last].SAs = parseSAs(m[4])
 		return
 	}
-	s := State{Serial: serial, Name: m[2], Retransmitting: strings.Contains(m[3], "RETRANSMIT")}
-	s.Phase, _, _ = strings.Cut(m[3], ";")
+	s := State{Serial: serial, Name: m[2], Retransmitting: strings.Contains(m[4], "RETRANSMIT")}
+	port, _ := strconv.ParseUint(m[3], 10, 16)
+	s.Port = uint16(port)
+	s.Phase, _, _ = strings.Cut(m[4], ";")
 	s.Phase, _, _ = strings.Cut(s.Phase, " (")
 	s.Phase = cmp.Or(phasesByDescription[s.Phase], s.Phase)
-	if parent := parentPattern.FindStringSubmatch(m[3]); parent != nil {
+	if parent := parentPattern.FindStringSubmatch(m[4]); parent != nil {
 		s.Parent, _ = strconv.Atoi(parent[1])
 	}
 	l.States = append(l.States, s)

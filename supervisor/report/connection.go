@@ -2,6 +2,7 @@ package report
 
 import (
 	"cmp"
+	"slices"
 	"time"
 
 	"pluto-supervisor/health"
@@ -20,6 +21,7 @@ type connection struct {
 	surveyed, loaded, outdated bool
 	// bridged and closed tell of what is kept for it.
 	bridged, closed   bool
+	keptPeers         []state.Peering
 	negotiating, owed bool
 	wedged            time.Time
 	unanswered        gate.Unanswered
@@ -27,7 +29,15 @@ type connection struct {
 	refusal           error
 }
 
-// describe gives the connection's line of the status, but for its bytes.
+func (c *connection) addKept(k state.Kept) {
+	c.bridged, c.closed = c.bridged || k.Bridged, c.closed || !k.Draining
+	c.observed.Usage = slices.Concat(c.observed.Usage, k.Usage)
+	if k.Bridged && k.Peer.IsValid() {
+		c.keptPeers = append(c.keptPeers, k.Peering)
+	}
+}
+
+// describe gives the connection's line of the status, but for all that depends on its past.
 func (c *connection) describe() health.Connection {
 	e := c.entry
 	line := health.Connection{Name: health.Text(e.Name), Origin: string(e.Origin), Wanted: c.isWanted()}
@@ -52,8 +62,28 @@ func (c *connection) describe() health.Connection {
 	// That traffic flows on old SAs matters most.
 	if c.bridged && c.wedged.IsZero() && !e.Fenced {
 		line.State = health.Bridged
+		line.AwaitsPeer = (c.conn.Template() || c.conn.Leases) && len(e.Targets) == 0
 	}
 	return line
+}
+
+// isMeantToProtect reports whether the connection's packets are never to leave in the clear.
+func (c *connection) isMeantToProtect() bool {
+	// Without a pluto's listing it could be a shunt. A template has no traffic but for its peers'.
+	known := c.loaded && c.conn.Parsed && !c.conn.Template() && !c.conn.Shunt || c.surveyed && !c.loaded
+	return known && !c.entry.Idle() && (c.entry.WantsRoute() || c.isWanted())
+}
+
+// evidentFailure is one that shows without pluto's log.
+func (c *connection) evidentFailure(now time.Time) (whack.Failure, bool) {
+	switch {
+	case c.lack.Op == health.ActionLoad && c.lack.Refusal != nil:
+		answer := c.lack.Refusal.Error()
+		return whack.Failure{Reason: whack.ReasonForRefusal(answer), Line: answer, Time: now}, true
+	case c.conn.Unoriented && !c.entry.Idle() && (c.entry.WantsUp() || c.entry.WantsRoute()):
+		return whack.Failure{Reason: whack.NoLocalAddress, Time: now}, true
+	}
+	return whack.Failure{}, false
 }
 
 func (c *connection) isWanted() bool {

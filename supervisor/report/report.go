@@ -1,16 +1,22 @@
-// Package report puts what the ledger, the keeper and the last survey know on the board, from which the status is read.
+// Package report puts what the ledger, the keeper and the last survey know on the board, from which the status is read,
+// and tells in the log what becomes of the connections.
 package report
 
 import (
 	"cmp"
+	"context"
 	"fmt"
 	"slices"
+	"strings"
 	"sync"
+	"time"
 
 	"github.com/hashicorp/go-hclog"
 
 	"pluto-supervisor/health"
 	"pluto-supervisor/internal/gate"
+	"pluto-supervisor/internal/wait"
+	"pluto-supervisor/internal/whack"
 	"pluto-supervisor/state"
 	"pluto-supervisor/supervisor/converge"
 )
@@ -39,22 +45,25 @@ type Config struct {
 type Reporter struct {
 	config Config
 
+	heard heard
+
 	mu     sync.Mutex
 	survey Survey
-	// Byte counts go on across rekeys and restarts: counted has each SA's last reading, totals each connection's sum.
+	// counted has each SA's last reading. It is nil before the first.
 	counted map[state.Usage]uint64
-	totals  map[string]traffic
+	pasts   map[string]*past
+	story   story
 }
 
-type traffic struct{ in, out uint64 }
-
 // New makes a reporter.
-func New(config Config) *Reporter { return &Reporter{config: config} }
+func New(config Config) *Reporter {
+	return &Reporter{config: config, heard: heard{nudge: wait.NewNudge()}, story: story{log: config.Log, owesConverged: true}}
+}
 
 // Problem raises a problem in the status and the log, or with a nil error clears it.
 func Problem(board *health.Board, log hclog.Logger, code health.ProblemCode, err error) {
 	if board.SetProblem(code, err) {
-		log.Warn(err.Error(), "problem", string(code))
+		log.Warn(strings.ReplaceAll(strings.TrimSpace(err.Error()), "\n", "; "), "problem", string(code))
 	}
 }
 
@@ -82,9 +91,30 @@ func (r *Reporter) NoteSurvey(survey Survey) {
 	r.mu.Lock()
 	defer r.mu.Unlock()
 	r.survey = survey
+	if survey.Facts.Roster == nil {
+		r.story.owesConverged = true
+	}
 }
 
-// Publish puts the connections on the board.
+// KeepFresh publishes what comes between two surveys, or without a pluto to survey: failures, and what bridges carry. It returns when ctx ends.
+func (r *Reporter) KeepFresh(ctx context.Context) {
+	for {
+		select {
+		case <-ctx.Done():
+			return
+		case <-r.heard.nudge:
+		case <-time.After(wait.UntilPulse(2 * time.Second)):
+			if !r.config.Store.Keeper.Busy() {
+				continue
+			}
+		}
+		began := time.Now()
+		r.Publish()
+		wait.Sleep(ctx, max(100*time.Millisecond, 50*time.Since(began)))
+	}
+}
+
+// Publish puts the connections on the board, and logs what has become of them.
 func (r *Reporter) Publish() {
 	r.mu.Lock()
 	defer r.mu.Unlock()
@@ -94,26 +124,22 @@ func (r *Reporter) Publish() {
 	for _, k := range r.config.Store.Keeper.Kept() {
 		status.BridgedSAs += k.SAs
 		if c := all[k.Name]; c != nil && (k.Claimed || k.Wanted || !c.loaded) {
-			c.bridged, c.closed = c.bridged || k.Bridged, c.closed || !k.Draining
-			c.observed.Usage = slices.Concat(c.observed.Usage, k.Usage)
+			c.addKept(k)
 		} else if !k.Wanted && !k.Draining {
 			status.Unclaimed = append(status.Unclaimed, unclaimed(k))
 		}
 	}
 	unmet := ""
-	counted, totals := map[state.Usage]uint64{}, map[string]traffic{}
+	var listed []*connection
 	for _, e := range entries {
 		if c := all[e.Name]; c != nil {
-			line := c.describe()
-			totals[e.Name] = r.count(e.Name, c.observed.Usage, counted)
-			line.InBytes, line.OutBytes = totals[e.Name].in, totals[e.Name].out
-			status.Connections = append(status.Connections, line)
+			listed = append(listed, c)
 			if c.lack.Op != "" && unmet == "" {
-				unmet = fmt.Sprintf("connection %q is %s", line.Name, c.describeLack())
+				unmet = fmt.Sprintf("connection %q is %s", health.Text(e.Name), c.describeLack())
 			}
 		}
 	}
-	r.counted, r.totals = counted, totals
+	status.Connections = r.describeAll(listed, time.Now())
 	for _, d := range r.survey.Facts.Found.Drift {
 		if c := all[d.Name]; c == nil || !c.entry.Fenced {
 			status.Drift = append(status.Drift, health.Drift{Connection: health.Text(d.Name), Kind: d.Kind, Missing: d.Missing})
@@ -121,9 +147,67 @@ func (r *Reporter) Publish() {
 	}
 	slices.SortFunc(status.Unclaimed, func(a, b health.Unclaimed) int { return cmp.Compare(a.Selector, b.Selector) })
 	r.config.Board.Update(func(f *health.Facts) {
-		f.Connections, f.Unclaimed, f.Drift, f.BridgedSAs, f.Unmet = status.Connections, status.Unclaimed, status.Drift, status.BridgedSAs, unmet
+		// Slow readers of the status each hold on to the list that they began with, so one that is still true stays.
+		if !slices.Equal(f.Connections, status.Connections) {
+			f.Connections = status.Connections
+		}
+		f.Unclaimed, f.Drift, f.BridgedSAs, f.Unmet = status.Unclaimed, status.Drift, status.BridgedSAs, unmet
 	})
+	r.story.tell(r.config.Board.Shared(), time.Now())
 	r.TellSystemd()
+}
+
+// TellVerdict is for when the last survey has come to count as the latest.
+func (r *Reporter) TellVerdict() {
+	r.mu.Lock()
+	defer r.mu.Unlock()
+	r.story.tell(r.config.Board.Shared(), time.Now())
+}
+
+// describeAll gives the connections' lines, and brings their pasts up to date.
+func (r *Reporter) describeAll(connections []*connection, now time.Time) []health.Connection {
+	policies := indexRules(r.config.Store.Keeper.Rules())
+	lines := make([]health.Connection, len(connections))
+	pasts, counted := make(map[string]*past, len(connections)), map[state.Usage]uint64{}
+	for i, c := range connections {
+		name := c.entry.Name
+		p := r.pasts[name]
+		if p == nil {
+			p = &past{}
+		}
+		pasts[name], lines[i] = p, c.describe()
+		line := &lines[i]
+		p.meter.read(c.observed.Usage, r.counted, counted, now)
+		p.meter.show(line)
+		p.noteEnds(c, policies, line)
+		p.noteState(line, r.survey.Facts, now)
+		if f, failed := r.heard.take(name, r.survey.Facts); failed {
+			r.fail(p, f)
+		}
+		if f, failed := c.evidentFailure(now); failed && !p.knowsOf(f, line.State) {
+			r.fail(p, f)
+		}
+		line.LastError = p.lastError(line.State)
+		// Libreswan 4 lists a connection as a template for as long as its peer's name is not resolved.
+		line.Wanted = line.Wanted || c.entry.WantsUp() && !c.entry.Idle() && line.Reason() == whack.NameNotResolved
+	}
+	blameSharedPeers(lines)
+	for i, c := range connections {
+		r.story.follow(&pasts[c.entry.Name].told, lines[i])
+	}
+	for name, p := range r.pasts {
+		if pasts[name] == nil {
+			r.story.ended(p.told, name)
+		}
+	}
+	r.heard.dropOld(now)
+	r.pasts, r.counted = pasts, counted
+	return lines
+}
+
+func (r *Reporter) fail(p *past, f whack.Failure) {
+	p.failure = health.Failure{Time: f.Time, Reason: f.Reason, Line: health.Text(f.Line)}
+	r.config.Board.Metrics.Failed(f.Reason)
 }
 
 // gather collects all that is known of each connection, but for what is kept.
@@ -165,36 +249,16 @@ func unclaimed(k state.Kept) health.Unclaimed {
 	return u
 }
 
-// count adds to a connection's total what its SAs have carried since their last reading.
-func (r *Reporter) count(name string, usage []state.Usage, counted map[state.Usage]uint64) traffic {
-	total := r.totals[name]
-	for _, u := range usage {
-		sa := state.Usage{SPI: u.SPI, Inbound: u.Inbound}
-		before := max(r.counted[sa], counted[sa])
-		if counted[sa] = max(before, u.Bytes); u.Inbound {
-			total.in += counted[sa] - before
-		} else {
-			total.out += counted[sa] - before
-		}
-	}
-	return total
-}
-
 // TellSystemd sums up the status in a line.
 func (r *Reporter) TellSystemd() {
 	if !r.config.Systemd.Present() {
 		return
 	}
-	status := r.config.Board.Status()
+	status := r.config.Board.Shared()
 	if status.State != health.Running {
 		r.config.Systemd.Status(status.Ready.Reason)
 		return
 	}
-	up := 0
-	for _, c := range status.Connections {
-		if c.State == health.Up {
-			up++
-		}
-	}
+	up := countUp(status.Connections)
 	r.config.Systemd.Status(fmt.Sprintf("pluto %s is running; connections up: %d of %d; restarts: %d", status.Pluto.Version, up, len(status.Connections), status.Restarts))
 }

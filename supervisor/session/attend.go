@@ -2,7 +2,7 @@ package session
 
 import (
 	"context"
-	"errors"
+	"fmt"
 	"math/rand/v2"
 	"slices"
 	"sync"
@@ -23,7 +23,7 @@ const (
 	SurveyRestful = 15 * time.Second
 )
 
-var errUpgraded = errors.New(`Libreswan's programs have changed since pluto started: run "pluto-supervisor restart", which keeps the traffic`) //nolint:staticcheck // a name
+var errUpgraded = fmt.Errorf("Libreswan's programs have changed since pluto started: run %s, which keeps the traffic", health.Command("restart", health.OwnUnit())) //nolint:staticcheck // a name
 
 // wedgePatience leaves time for people to see the wedge. It is random, since the peers of a wedged host tend to be wedged too.
 func wedgePatience() time.Duration { return 20*time.Second + rand.N(15*time.Second) }

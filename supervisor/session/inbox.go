@@ -10,6 +10,7 @@ import (
 	"pluto-supervisor/internal/whack"
 	"pluto-supervisor/state"
 	"pluto-supervisor/supervisor/converge"
+	"pluto-supervisor/supervisor/report"
 )
 
 // An Inbox takes the news for whichever session there is. Any goroutine may call it, and none ever waits.
@@ -87,16 +88,26 @@ func (in *Inbox) takeNews() (news converge.News) {
 // A logListener passes on what pluto's log tells.
 type logListener struct {
 	inbox  *Inbox
-	keeper *state.Keeper
+	store  state.Store
+	report *report.Reporter
+}
+
+func (l logListener) Debugging() bool { return l.store.Ledger.HasSetting(whack.OptionDebug) }
+
+func (l logListener) Failed(f whack.Failure) {
+	l.report.NoteFailure(f)
+	if f.NeedsStates() {
+		l.inbox.survey.Send()
+	}
 }
 
 func (l logListener) Established(e whack.Established) {
-	l.keeper.NoteEstablished(e)
+	l.store.Keeper.NoteEstablished(e)
 	l.inbox.Tend.Send()
 }
 
 func (l logListener) Installing(name string) {
-	l.keeper.NoteInstalling(name)
+	l.store.Keeper.NoteInstalling(name)
 	if name != "" {
 		l.inbox.Tend.Send()
 	}

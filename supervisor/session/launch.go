@@ -9,7 +9,7 @@ import (
 // The start of each bridged connection is held back too, for the session to initiate it in its turn.
 func Launch(config Config, build *pluto.Build, setup pluto.Setup) pluto.Launch {
 	config.Inbox.reset()
-	launch := pluto.Launch{Log: logListener{config.Inbox, config.Store.Keeper}, Treatments: map[string]pluto.Treatment{}}
+	launch := pluto.Launch{Log: logListener{config.Inbox, config.Store, config.Report}, Treatments: map[string]pluto.Treatment{}}
 	// A section with subnets= is several connections. It gets the mildest of their treatments, and the planner sees to the rest.
 	for _, e := range config.Store.Ledger.Entries() {
 		section := state.Section(e.Name)

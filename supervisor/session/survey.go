@@ -147,4 +147,5 @@ func (s *Session) publish(plan converge.Plan) {
 	c.Board.Update(func(f *health.Facts) { f.Unsurveyed = f.Unsurveyed || unsure })
 	c.Report.Publish()
 	c.Board.Update(func(f *health.Facts) { f.Unsurveyed = unsure })
+	c.Report.TellVerdict()
 }

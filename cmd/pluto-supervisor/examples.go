@@ -1,0 +1,24 @@
+package main
+
+import "strings"
+
+// Kong shows what a verb's Help returns below its summary, and the reference and the man page have the same.
+
+// examples indents the lines, which keeps kong from wrapping them.
+func examples(lines ...string) string {
+	return "Examples:\n\n  " + name + " " + strings.Join(lines, "\n  "+name+" ")
+}
+
+func (*runCommand) Help() string {
+	return examples("run", "run --watch-config --listen 127.0.0.1:9642 -- --config /srv/ipsec.conf")
+}
+
+func (*statusCommand) Help() string  { return examples("status", "status paris", "status --json") }
+func (*probeCommand) Help() string   { return examples("probe ready", "probe converged --wait 1m") }
+func (*reloadCommand) Help() string  { return examples("reload --dry-run", "reload") }
+func (*restartCommand) Help() string { return examples("restart") }
+func (*holdCommand) Help() string    { return examples("hold --keep-for 1h") }
+func (*cleanupCommand) Help() string { return examples("cleanup --dry-run", "cleanup") }
+func (*doctorCommand) Help() string  { return examples("doctor", "doctor -- --config /srv/ipsec.conf") }
+func (*reportCommand) Help() string  { return examples("report", "report --output - >report.tar.gz") }
+func (versionCommand) Help() string  { return examples("version") }

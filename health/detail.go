@@ -1,0 +1,88 @@
+package health
+
+import (
+	"fmt"
+	"io"
+	"slices"
+	"strings"
+	"time"
+)
+
+// Only leaves the status with one connection, or with those that pluto has made of the section of that name.
+func (s Status) Only(name string) (Status, error) {
+	isMeant := func(other string) bool {
+		return other == Text(name) || strings.HasPrefix(other, name+"/") || strings.HasPrefix(other, name+"#")
+	}
+	s.Connections = slices.DeleteFunc(slices.Clone(s.Connections), func(c Connection) bool { return !isMeant(c.Name) })
+	s.Drift = slices.DeleteFunc(slices.Clone(s.Drift), func(d Drift) bool { return !isMeant(d.Connection) })
+	if len(s.Connections) == 0 {
+		return s, fmt.Errorf(`there is no connection %q: "pluto-supervisor status" lists them, and a new section needs auto= and %s`, name, Command("reload", s.Unit))
+	}
+	return s, nil
+}
+
+var trafficInWords = map[Traffic]string{
+	Protected:   "its packets are encrypted",
+	Blocked:     "its packets are dropped until it is up",
+	Passthrough: "a policy lets its packets leave in the clear",
+	Cleartext:   "no policy applies, so its packets leave in the clear",
+}
+
+// WriteDetails prints each connection in full, with what to do about it.
+func (s Status) WriteDetails(out io.Writer) error {
+	var texts []string
+	for _, c := range s.Connections {
+		texts = append(texts, s.details(c, time.Now()).text())
+	}
+	_, err := io.WriteString(out, strings.Join(texts, "\n"))
+	return err
+}
+
+func (s Status) details(c Connection, now time.Time) (g grid) {
+	add := func(label string, values ...string) {
+		for _, value := range values {
+			if value != "" {
+				g.add(label, value)
+				label = ""
+			}
+		}
+	}
+	at := func(t time.Time) string { return fmt.Sprintf("%s (%s)", t.Local().Format(time.DateTime), ago(t, now)) }
+	add("Connection:", c.Name)
+	add("Declared by:", c.Origin)
+	add("State:", fmt.Sprintf("%s since %s", c.State, at(c.StateSince)), oneLine(c.Detail))
+	if !s.Ready.OK {
+		add("Pluto:", "not ready: "+oneLine(s.Ready.Reason))
+	}
+	if c.Wanted && !c.Up {
+		add("Down since:", at(c.UpChanged))
+	}
+	if c.Request != "" {
+		add("Request:", fmt.Sprintf("%s, unanswered since %s", c.Request, at(c.Since)))
+	}
+	add("Local:", c.Local)
+	add("Peers:", c.Peers.Items()...)
+	add("Selectors:", c.Selectors.Items()...)
+	add("Traffic:", strings.TrimSuffix(fmt.Sprintf("%s: %s", c.Traffic, trafficInWords[c.Traffic]), ": "))
+	add("Transfer:", fmt.Sprintf("%s in, %s out", size(c.InBytes), size(c.OutBytes)))
+	if !c.LastReceived.IsZero() {
+		add("Last packet:", at(c.LastReceived))
+	}
+	if !c.SilentSince.IsZero() {
+		add("Silent:", "it sends, and has heard nothing since "+at(c.SilentSince))
+	}
+	for _, d := range s.Drift {
+		if d.Connection == c.Name {
+			add("Drift:", "the kernel lacks "+d.Missing)
+		}
+	}
+	if e := c.LastError; e.Reason != "" {
+		over := ", and over since"
+		if e.Current {
+			over = ""
+		}
+		add("Last error:", fmt.Sprintf("%s [%s], %s%s", inWords(e.Reason), e.Reason, at(e.Time), over), e.Line)
+	}
+	add("What to do:", c.remedies(s.Unit)...)
+	return g
+}

@@ -1,0 +1,156 @@
+package bugreport
+
+import (
+	"context"
+	"encoding/json"
+	"fmt"
+	"io"
+	"os"
+	"path/filepath"
+	"runtime"
+	"slices"
+	"strings"
+	"time"
+
+	"pluto-supervisor/health"
+	"pluto-supervisor/internal/libreswan"
+	"pluto-supervisor/internal/proc"
+	"pluto-supervisor/internal/rundir"
+	"pluto-supervisor/internal/whack"
+	"pluto-supervisor/state/evidence"
+)
+
+// A Source is the supervisor that a report is about.
+type Source struct {
+	Version string
+	Reaper  *proc.Reaper
+	ExecDir string
+	Dir     rundir.Dir
+	// PlutoArgs may be empty. They are then those of the running pluto, if there is one.
+	PlutoArgs libreswan.Args
+}
+
+// Gather takes what changes first: the status, the kernel's state and pluto's listings.
+func (s Source) Gather(ctx context.Context) *Report {
+	statusJSON, statusErr := health.Client{Dir: s.Dir}.Status(ctx)
+	var status health.Status
+	if statusErr == nil {
+		statusErr = json.Unmarshal(statusJSON, &status)
+	}
+	args := s.argsOf(status.Pluto.Pid)
+	setup := libreswan.ParseSetup(args, "")
+	install, installErr := libreswan.Locate(s.Reaper, s.ExecDir)
+	if installErr == nil {
+		setup, _ = install.ReadSetup(ctx, args) // the doctor says why not
+	}
+	secrets := (&libreswan.Tree{Root: setup.Secrets}).Files()
+	r := &Report{secrets: blankingSecretsOf(secrets)}
+
+	r.add("status.json", string(statusJSON), statusErr)
+	if statusErr == nil {
+		r.add("status.txt", printed(func(w io.Writer) { _ = status.WriteTable(w) }), nil)
+	}
+	r.addKernel()
+	if installErr == nil {
+		r.addListings(ctx, install, s.Dir)
+	}
+	r.addEvidence(evidence.In(s.Dir))
+	if setup.LogFile != "" {
+		text, err := endOfLog(setup.LogFile)
+		r.add("pluto/log.txt", text, err)
+	}
+	r.addConfig(setup.Config, secrets)
+	r.add("versions.txt", s.versions(ctx, install, status, args), installErr)
+	doctor := health.Doctor{Reaper: s.Reaper, ExecDir: s.ExecDir, Dir: s.Dir, PlutoArgs: args}
+	r.add("doctor.txt", printed(func(w io.Writer) { health.WriteFindings(w, doctor.Examine(ctx)) }), nil)
+	return r
+}
+
+func printed(write func(io.Writer)) string {
+	var text strings.Builder
+	write(&text)
+	return text.String()
+}
+
+func (s Source) argsOf(pluto int) libreswan.Args {
+	args := s.PlutoArgs
+	// In another PID namespace that number is some other process's.
+	if running := libreswan.Args(proc.Args(pluto)); len(args) == 0 && running.Value(libreswan.OptRundir, "") == s.Dir.Private() {
+		return running[1:].Without(libreswan.OptRundir)
+	}
+	if !args.Has(libreswan.OptConfig) {
+		args = append([]string{"--config", libreswan.DefaultConfig}, args...)
+	}
+	return args
+}
+
+func (s Source) versions(ctx context.Context, install libreswan.Install, status health.Status, args libreswan.Args) string {
+	installed := "none"
+	if install.Pluto != "" {
+		installed, _ = s.Reaper.Run(ctx, install.Pluto, "--version") // what it says of a failure will do
+	}
+	kernel, _ := readRegular("/proc/version")
+	system, _ := readRegular("/etc/os-release")
+	return fmt.Sprintf("time: %s\nthis pluto-supervisor: %s, %s, %s\nthe running one: %s\nthe running pluto: %s\npluto's arguments: %q\nthe installed pluto: %s\nkernel: %s\n%s",
+		time.Now().Format(time.RFC3339), s.Version, runtime.Version(), runtime.GOARCH, status.Version, status.Pluto.Version, args, strings.TrimSpace(installed), kernel, system)
+}
+
+// addListings asks for the shortest first, since the others are not worth waiting for if that has no answer.
+func (r *Report) addListings(ctx context.Context, install libreswan.Install, dir rundir.Dir) {
+	patience := 3 * time.Second
+	for _, listing := range []string{"briefstatus", "status", "trafficstatus", "shuntstatus", "listcerts"} {
+		asking, cancel := context.WithTimeout(ctx, patience)
+		text, err := install.Reaper.Run(asking, install.Whack, append(install.SocketArgs(dir.Gate()), "--"+listing)...)
+		silent := asking.Err() != nil
+		cancel()
+		if silent {
+			r.add("pluto's listings", "", fmt.Errorf("pluto has not answered --%s within %v", listing, patience))
+			return
+		}
+		r.add("pluto/"+listing+".txt", text, err)
+		if err != nil {
+			return
+		}
+		patience = time.Minute
+	}
+}
+
+func (r *Report) addEvidence(stored *evidence.Store) {
+	log, err := stored.Log()
+	r.add("log.txt", log, err)
+	recoveries, err := stored.Recoveries()
+	text, _ := json.MarshalIndent(append([]health.Recovery{}, recoveries...), "", "  ") // they have just been decoded
+	r.add("recoveries.json", string(text)+"\n", err)
+}
+
+// endOfLog leaves out the debugging lines, which can hold keys.
+func endOfLog(path string) (string, error) {
+	const end = 4 << 20
+	info, err := os.Stat(path)
+	if err != nil || !info.Mode().IsRegular() {
+		return "", err
+	}
+	file, err := os.Open(path)
+	if err != nil {
+		return "", err
+	}
+	defer file.Close()
+	data, err := io.ReadAll(io.NewSectionReader(file, max(0, info.Size()-end), end))
+	text := string(data)
+	if info.Size() > end { // the rest of a line can't be told for what it is
+		_, text, _ = strings.Cut(text, "\n")
+	}
+	lines := slices.DeleteFunc(slices.Collect(strings.Lines(text)), func(line string) bool { return whack.IsDebugging(strings.TrimLeft(line, "\x00")) })
+	return whack.WithoutSecrets(strings.ReplaceAll(strings.Join(lines, ""), "\x00", "")), err
+}
+
+// addConfig leaves out a file that a wide pattern has in common with the secrets.
+func (r *Report) addConfig(root string, secrets []string) {
+	for _, path := range (&libreswan.Tree{Root: root}).Files() {
+		if slices.ContainsFunc(secrets, func(secret string) bool { return proc.SameFile(secret, path) }) {
+			continue
+		}
+		text, err := readRegular(path)
+		r.add(filepath.Join("config", filepath.Clean("/"+path)), text, err)
+	}
+}

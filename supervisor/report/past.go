@@ -1,0 +1,130 @@
+package report
+
+import (
+	"net/netip"
+	"slices"
+	"time"
+
+	"pluto-supervisor/health"
+	"pluto-supervisor/internal/whack"
+	"pluto-supervisor/internal/xfrm"
+	"pluto-supervisor/supervisor/converge"
+)
+
+// A past is what a connection's line needs of earlier ones. It lasts from one pluto to the next.
+type past struct {
+	meter meter
+	told  told
+
+	state      health.ConnectionState
+	stateSince time.Time
+	up         bool
+	upChanged  time.Time
+	// doubted is since when it has seemed down, by facts that may be older than its new SAs.
+	doubted time.Time
+	// established is when it last came to be on pluto's own SAs, and left when it last ceased to.
+	established, left time.Time
+	failure           health.Failure
+
+	// defined is the connection as pluto last listed it.
+	defined definition
+	// shown are its selectors in effect, and shownText the same for the status.
+	shown     []xfrm.Selector
+	shownText health.List
+}
+
+// noteEnds fills in who the connection is between, and what happens to its packets.
+func (p *past) noteEnds(c *connection, policies *policies, line *health.Connection) {
+	if c.conn.Parsed {
+		p.defined = definitionOf(c.conn)
+	}
+	local, peers := p.defined.local, []netip.Addr{p.defined.remote}
+	if up := slices.Concat(c.observed.Peers, c.keptPeers); len(up) > 0 {
+		local, peers = up[0].Local, nil
+		for _, peering := range up {
+			peers = append(peers, peering.Peer)
+		}
+		slices.SortFunc(peers, netip.Addr.Compare)
+	}
+	if local.IsValid() {
+		line.Local = local.String()
+	}
+	if peers[0].IsValid() {
+		line.Peers = listOf(slices.Compact(peers))
+	}
+
+	keys := policies.inEffect(c.entry.Name, p.defined)
+	selectors := make([]xfrm.Selector, len(keys))
+	for i, key := range keys {
+		selectors[i] = key.Selector
+	}
+	if !slices.Equal(selectors, p.shown) {
+		p.shown, p.shownText = selectors, listOf(selectors)
+	}
+	line.Selectors, line.Traffic = p.shownText, policies.fateOf(keys)
+	unprotected := line.Traffic == health.Cleartext || line.Traffic == health.Passthrough
+	line.Leaking = unprotected && c.isMeantToProtect()
+}
+
+func listOf[T interface{ String() string }](items []T) health.List {
+	texts := make([]string, len(items))
+	for i, item := range items {
+		texts[i] = item.String()
+	}
+	return health.ListOf(texts...)
+}
+
+// noteState fills in since when the connection has been as it is.
+func (p *past) noteState(line *health.Connection, facts converge.Facts, now time.Time) {
+	hasSAs := line.State == health.Up || line.State == health.Bridged
+	// A bridge goes as soon as there are new SAs, which only the next survey finds. And one that is unsure may have missed an SA.
+	mayBeOutdated := facts.Roster != nil && (p.state == health.Bridged || facts.Found.Unsure)
+	switch {
+	case hasSAs, !p.doubted.IsZero() && (facts.Roster == nil || facts.Time.After(p.doubted)):
+		p.doubted = time.Time{}
+	case p.up && p.doubted.IsZero() && mayBeOutdated:
+		p.doubted = now
+	}
+	up := hasSAs && line.SilentSince.IsZero() || !p.doubted.IsZero()
+	if up != p.up || p.upChanged.IsZero() {
+		p.up, p.upChanged = up, now
+	}
+	if line.State != p.state {
+		if p.state == health.Up {
+			p.left = now
+		} else if line.State == health.Up {
+			p.established = now
+		}
+		p.state, p.stateSince = line.State, now
+	}
+	line.StateSince, line.Up, line.UpChanged = p.stateSince, p.up, p.upChanged
+}
+
+func (p *past) lastError(state health.ConnectionState) health.Failure {
+	// Pluto notices that a peer has gone a minute or so before it ends the tunnel.
+	const foreboding = 2 * time.Minute
+	f := p.failure
+	f.Current = f.Reason != "" && state != health.Up && f.Time.After(p.established) && p.left.Sub(f.Time) < foreboding
+	return f
+}
+
+// knowsOf reports whether an evident failure is no news. Pluto's log may have told more of it, such as the name that left an end without an address.
+func (p *past) knowsOf(evident whack.Failure, state health.ConnectionState) bool {
+	known := p.lastError(state)
+	return known.Current && (known.Reason == evident.Reason || known.Reason == whack.NameNotResolved)
+}
+
+// blameSharedPeers is for the connections that wait for another's IKE SA. Pluto logs what goes wrong with that under the other's name alone.
+func blameSharedPeers(lines []health.Connection) {
+	byPeer := map[health.List]health.Failure{}
+	for _, line := range lines {
+		if reason := line.Reason(); reason == whack.NoAnswer || reason == whack.NoAnswerOn4500 || reason == whack.Authentication {
+			byPeer[line.Peers] = line.LastError
+		}
+	}
+	for i, line := range lines {
+		if failure, failed := byPeer[line.Peers]; failed && line.Peers != "" && line.Wanted && line.State != health.Up && line.Reason() == "" {
+			lines[i].LastError = failure
+		}
+	}
+}
