@@ -165,13 +165,15 @@ func TestOldInboundSALastsWhileItReceives(t *testing.T) {
 func TestOneWayTrafficIsHandedOver(t *testing.T) {
 	longOnly(t)
 	onVersion(t, lab.V5, func(t *testing.T, v lab.System) {
-		for name, args := range map[string][]string{"log read": nil, "log elsewhere": {"--", "--logfile", "/run/pluto.log"}} {
+		for name, args := range map[string][]string{
+			"log read": nil, "log in a file": {"--", "--logfile", "/run/pluto.log"}, "log lost": {"--", "--logfile", "/dev/null"},
+		} {
 			t.Run(name, func(t *testing.T) {
 				p := newPair(t, v)
 				// With INITIAL_CONTACT the peer drops the old SA at once. Only the log tells us in time, and must before the script ends.
 				p.a.Write("/etc/slow", "#!/bin/sh\n[ $PLUTO_VERB != up-client ] || sleep 2\n")
 				p.b.Write("/etc/slow", "#!/bin/sh\n")
-				p.configure("start", p.subnets(0, "leftupdown=/etc/slow", map[bool]string{true: "initial-contact=yes"}[args == nil])...).start(args...)
+				p.configure("start", p.subnets(0, "leftupdown=/etc/slow", map[bool]string{true: "initial-contact=yes"}[name != "log lost"])...).start(args...)
 				flow := p.flow(0)
 				flow.OutOnly()
 				p.survivesCrash(flow)

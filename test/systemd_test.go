@@ -59,7 +59,12 @@ func TestUnderSystemd(t *testing.T) {
 		}
 		wantText(t, p.a.unit("StatusText"), "pluto "+v.Name+" is running; connections up: 1 of 1; restarts: 1")
 
+		warnings := p.a.Run("journalctl", "--unit", "ipsec", "--priority", "warning", "--output", "cat")
+		wantText(t, "\n"+warnings, "\n[WARN]  pluto was killed") // with no time of our own before it
+		wantNoText(t, warnings, "[INFO]")
+
 		p.a.Write(configPath, p.apart("added", 1))
+		p.a.awaitJournal(`run "systemctl reload ipsec"`)
 		p.a.Run("systemctl", "reload", "ipsec")
 		wantText(t, p.a.loaded()["added"], p.b.Subnet(1).String())
 
