@@ -100,12 +100,26 @@ func (k *Kernel) revive(broadcast []byte, pardon Pardon) error {
 		return err
 	}
 	sa.head.Lifetime = lifetime
-	// A packet that has met the gap leaves a larval SA with the same SPI, which only an update replaces.
-	if err = k.change(msgNewSA, sa.marshal); errors.Is(err, unix.EEXIST) {
-		err = k.change(msgUpdSA, sa.marshal)
-	}
-	if err != nil {
+	if err := k.addOverLarval(sa); err != nil {
 		return fmt.Errorf("putting back SA %v: %w", sa.SAID, err)
 	}
 	return nil
+}
+
+// addOverLarval copes with the larval SA of the same SPI that a packet leaves when it meets the gap, and which only an update replaces.
+// The kernel sets up an SA's ciphers before it refuses it, so it is quicker to ask first.
+func (k *Kernel) addOverLarval(sa savedSA) error {
+	id, err := sa.SAID.marshal()
+	if err != nil {
+		return err
+	}
+	first, second := netlink.HeaderType(msgNewSA), netlink.HeaderType(msgUpdSA)
+	if found, _ := k.execute(msgGetSA, 0, id); len(found) > 0 {
+		clear(found[0].Data)
+		first, second = second, first
+	}
+	if err = k.change(first, sa.marshal); errors.Is(err, unix.EEXIST) || errors.Is(err, unix.ESRCH) {
+		err = k.change(second, sa.marshal)
+	}
+	return err
 }
