@@ -150,7 +150,7 @@ image: build
 	@$(call need,mmdebstrap,mmdebstrap debian-archive-keyring)
 	mkdir -p build
 	apt-config dump Acquire::Check-Valid-Until Acquire::Check-Date Acquire::http Acquire::https >build/apt.conf
-	mmdebstrap --variant=essential --include=libreswan,nftables,mawk --aptopt=build/apt.conf \
+	mmdebstrap --variant=essential --include=libreswan,nftables,mawk,openssl --aptopt=build/apt.conf \
 		--dpkgopt='path-exclude=/usr/share/locale/*' --dpkgopt='path-exclude=/usr/share/man/*' \
 		--customize-hook='upload bin/pluto-supervisor /usr/bin/pluto-supervisor' \
 		--customize-hook='cd "$$1" && chmod 755 usr/bin/pluto-supervisor && rm -f var/lib/ipsec/nss/* etc/apt/apt.conf.d/99mmdebstrap' \

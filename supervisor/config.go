@@ -47,6 +47,8 @@ type Config struct {
 	WatchSecrets, WatchAddresses bool
 	// WatchConfig reloads the config when its files have changed.
 	WatchConfig bool
+	// CertDir has the certificate, key and CAs that pluto is to use, in PEM, or is empty.
+	CertDir string
 	// Repair allows what is done to a running pluto outside a recovery.
 	Repair bool
 

@@ -41,7 +41,7 @@ func Cleanup(ctx context.Context, reaper *proc.Reaper, dir rundir.Dir, dryRun bo
 	}
 	keeper, _ := state.NewKeeper(config) // without a snapshot, the guards say what is ours
 	if !dryRun {
-		if err := state.RemoveLedger(dir.State()); err != nil {
+		if err := errors.Join(state.RemoveLedger(dir.State()), removeCertificate(dir)); err != nil {
 			return nil, err
 		}
 		_ = pluto.LiftCurtain(ctx, reaper) // there is one only if a supervisor was killed in the midst of a restore

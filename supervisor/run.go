@@ -94,9 +94,10 @@ func (r *realHost) run(orders *orders, shares descriptorShares) error {
 		dir: config.Dir, lock: r.lock, log: config.Log, systemd: r.systemd, watcher: watcher, store: store, problem: r.problem, inheritedGate: inheritedGate,
 	}
 	installation := pluto.New(pluto.Config{
-		Log: config.Log, Install: config.Install, Args: config.PlutoArgs, Dir: config.Dir, Lock: r.lock, Watcher: watcher, Preserve: config.Preserve,
+		Log: config.Log, Install: config.Install, Args: config.argsForCertDir(), Dir: config.Dir, Lock: r.lock, Watcher: watcher, Preserve: config.Preserve,
 		Problem: r.problem, Vetoed: r.board.Metrics.Vetoed, Kernel: r.kernel, SAsFlushed: r.sasFlushed, Pause: store.Keeper.Pause, HeldPorts: hold.Ports,
 	})
+	installation, followCertDir := r.withCertDir(installation, orders, watcher)
 	s := newSupervisor(config, host{
 		installation: installation, store: store, runDirectory: directory, systemd: r.systemd, kernelAnswers: r.kernel.Answers,
 		addresses: xfrm.Addresses, defaultSource: xfrm.DefaultSource,
@@ -116,7 +117,7 @@ func (r *realHost) run(orders *orders, shares descriptorShares) error {
 	}
 	config.Log.Info("supervising pluto", "version", config.Version, "rundir", string(config.Dir))
 	r.replaceLeftoverCurtain(ctx, store.Keeper)
-	return s.run(ctx, directory.keepFiles, directory.keepStateStored, returnMemory)
+	return s.run(ctx, directory.keepFiles, directory.keepStateStored, returnMemory, followCertDir)
 }
 
 // occupy takes over the run directory from the last supervisor.

@@ -30,6 +30,7 @@ type runCommand struct {
 	RequestTimeout duration `default:"3s" help:"How long an accepted asynchronous request may hold its client."`
 	QueueTimeout   duration `default:"1m" help:"How long a request may wait for a recovery that makes no progress."`
 	ClaimTimeout   duration `default:"2m" help:"How long, from ready, inherited SAs wait for someone to declare their connection."`
+	CertDir        string   `placeholder:"DIR" help:"Give pluto an NSS database made from tls.crt, tls.key and ca.crt there, with the nickname gateway, and restart it under traffic when they change."`
 	keepFlag
 	WatchSecrets   bool `default:"true" negatable:"" help:"Have pluto reread its secrets when they change."`
 	WatchConfig    bool `help:"Reload the config when its files have changed and settled."`
@@ -137,7 +138,7 @@ func (c *runCommand) supervise(started func()) error {
 		RequestTimeout: time.Duration(c.RequestTimeout), QueueTimeout: time.Duration(c.QueueTimeout),
 		ClaimTimeout: time.Duration(c.ClaimTimeout), KeepFor: time.Duration(c.KeepFor),
 		WatchSecrets: c.WatchSecrets, WatchConfig: c.WatchConfig, WatchAddresses: c.WatchAddresses,
-		Repair: c.Repair, Inherited: inherited, Started: started,
+		Repair: c.Repair, Inherited: inherited, Started: started, CertDir: c.CertDir,
 	}
 	// This goroutine is tied to the main thread, which would have to be woken for each turn of the loop.
 	ended := make(chan error)
