@@ -116,6 +116,8 @@ func (c *restartCommand) Run() error {
 
 type holdCommand struct {
 	keepFlag
+	CleanupAfter duration `placeholder:"DURATION" help:"When told to stop, first wait for another hold with this flag. If none comes, and the gateway stays away for this long, do as cleanup does."`
+	dirFlag
 	logFlags
 }
 
@@ -124,7 +126,14 @@ func (c *holdCommand) Run() error {
 	defer stop()
 	log, flush := c.logger()
 	defer flush()
-	return supervisor.Hold(ctx, log, time.Duration(c.KeepFor))
+	if c.CleanupAfter == 0 {
+		return supervisor.Hold(ctx, log, time.Duration(c.KeepFor))
+	}
+	dir, err := absolute(c.Rundir)
+	if err != nil {
+		return err
+	}
+	return supervisor.HoldThenCleanup(ctx, log, time.Duration(c.KeepFor), dir, time.Duration(c.CleanupAfter))
 }
 
 type cleanupCommand struct {
