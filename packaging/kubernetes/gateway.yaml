@@ -1,4 +1,5 @@
 # The supervisor as a gateway pod's entrypoint. The Secret "ipsec" has the *.conf and *.secrets files.
+# It is the pod of the chart in packaging/helm, without the choice of nodes. Run hold.yaml beside it.
 apiVersion: v1
 kind: Pod
 metadata:
@@ -6,13 +7,18 @@ metadata:
 spec:
   hostNetwork: true
   automountServiceAccountToken: false
+  priorityClassName: system-node-critical
   securityContext:
     seccompProfile: {type: RuntimeDefault}
   containers:
     - name: pluto
       image: localhost/pluto-supervisor:latest
       imagePullPolicy: IfNotPresent
-      args: [run]
+      args: [run, --watch-config, --keep-for=8h]
+      # By these the scheduler keeps a second gateway off the node.
+      ports:
+        - {name: ike, containerPort: 500, hostPort: 500, protocol: UDP}
+        - {name: nat-t, containerPort: 4500, hostPort: 4500, protocol: UDP}
       securityContext:
         allowPrivilegeEscalation: false
         # Without AUDIT_WRITE, pluto exits when it logs its first SA.
@@ -30,10 +36,12 @@ spec:
         exec: {command: [pluto-supervisor, probe, ready]}
         periodSeconds: 5
         timeoutSeconds: 5
+      resources:
+        requests: {cpu: 50m, memory: 64Mi}
       volumeMounts:
         - {name: run, mountPath: /run/pluto}
         - {name: config, mountPath: /etc/ipsec.d, readOnly: true}
   volumes:
-    # It outlives the container, so the next supervisor replays the ledger.
-    - {name: run, emptyDir: {}}
+    # It outlives the pod, so the next supervisor replays the ledger, and hold knows what to remove in the end.
+    - {name: run, hostPath: {path: /run/pluto-supervisor, type: DirectoryOrCreate}}
     - {name: config, secret: {secretName: ipsec, defaultMode: 0400}}

@@ -1,4 +1,5 @@
 # Keeps NAT-T flowing while a node's gateway pod is away, and expires the SAs if it never returns.
+# Deleted from a node that the gateway has left, it removes the SAs and policies.
 apiVersion: apps/v1
 kind: DaemonSet
 metadata:
@@ -6,23 +7,34 @@ metadata:
 spec:
   selector:
     matchLabels: {app: pluto-hold}
-  # The new one holds the ports before the old one lets go.
+  # The new one holds the ports before the old one lets go. That a successor comes is also how hold tells a rollout from the end.
   updateStrategy:
+    type: RollingUpdate
     rollingUpdate: {maxSurge: 1, maxUnavailable: 0}
+  minReadySeconds: 5
   template:
     metadata:
       labels: {app: pluto-hold}
     spec:
       hostNetwork: true
       automountServiceAccountToken: false
+      priorityClassName: system-node-critical
+      # It may wait for --cleanup-after twice: for the gateway to go, and for it to return.
+      terminationGracePeriodSeconds: 180
       securityContext:
         seccompProfile: {type: RuntimeDefault}
       containers:
         - name: hold
           image: localhost/pluto-supervisor:latest
           imagePullPolicy: IfNotPresent
-          args: [hold]
+          args: [hold, --keep-for=8h, --cleanup-after=60s]
           securityContext:
             allowPrivilegeEscalation: false
             capabilities: {drop: [ALL], add: [NET_ADMIN]}
             readOnlyRootFilesystem: true
+          resources:
+            requests: {cpu: 5m, memory: 24Mi}
+          volumeMounts:
+            - {name: run, mountPath: /run/pluto}
+      volumes:
+        - {name: run, hostPath: {path: /run/pluto-supervisor, type: DirectoryOrCreate}}

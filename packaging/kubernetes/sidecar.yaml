@@ -33,6 +33,8 @@ spec:
         exec: {command: [pluto-supervisor, probe, ready]}
         periodSeconds: 5
         timeoutSeconds: 5
+      resources:
+        requests: {cpu: 50m, memory: 64Mi}
       volumeMounts:
         - {name: run, mountPath: /run/pluto}
         - {name: config, mountPath: /etc/ipsec.d, readOnly: true}

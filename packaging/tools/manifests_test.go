@@ -27,24 +27,31 @@ func needless(c corev1.Capability) bool {
 	return !slices.Contains([]corev1.Capability{"NET_ADMIN", "NET_BIND_SERVICE", "AUDIT_WRITE"}, c)
 }
 
-func TestManifestsFitTheAPIAndAskForLittle(t *testing.T) {
-	for name, spec := range map[string]corev1.PodSpec{
-		"gateway": read[corev1.Pod](t, "gateway.yaml").Spec,
-		"sidecar": read[corev1.Pod](t, "sidecar.yaml").Spec,
-		"hold":    read[appsv1.DaemonSet](t, "hold.yaml").Spec.Template.Spec,
-	} {
-		if spec.HostPID || spec.SecurityContext.SeccompProfile.Type != corev1.SeccompProfileTypeRuntimeDefault {
-			t.Errorf("%s has the host's processes, or not the default seccomp profile", name)
+// runDirectory is all that a pod may have of its node's files.
+const runDirectory = "/run/pluto-supervisor"
+
+func asksForLittle(t *testing.T, name string, spec corev1.PodSpec) {
+	t.Helper()
+	if spec.HostPID || spec.SecurityContext.SeccompProfile.Type != corev1.SeccompProfileTypeRuntimeDefault {
+		t.Errorf("%s has the host's processes, or not the default seccomp profile", name)
+	}
+	for _, c := range slices.Concat(spec.InitContainers, spec.Containers) {
+		if s := c.SecurityContext; s.Privileged != nil || !slices.Contains(s.Capabilities.Drop, "ALL") || slices.ContainsFunc(s.Capabilities.Add, needless) {
+			t.Errorf("%s: %s asks for %v", name, c.Name, s)
 		}
-		for _, c := range slices.Concat(spec.InitContainers, spec.Containers) {
-			if s := c.SecurityContext; s.Privileged != nil || !slices.Contains(s.Capabilities.Drop, "ALL") || slices.ContainsFunc(s.Capabilities.Add, needless) {
-				t.Errorf("%s: %s asks for %v", name, c.Name, s)
+		for _, mount := range c.VolumeMounts {
+			fits := func(v corev1.Volume) bool {
+				return v.Name == mount.Name && (v.HostPath == nil || v.HostPath.Path == runDirectory)
 			}
-			for _, mount := range c.VolumeMounts {
-				if !slices.ContainsFunc(spec.Volumes, func(v corev1.Volume) bool { return v.Name == mount.Name && v.HostPath == nil }) {
-					t.Errorf("%s: the volume %s is missing, or is the host's", name, mount.Name)
-				}
+			if !slices.ContainsFunc(spec.Volumes, fits) {
+				t.Errorf("%s: the volume %s is missing, or is the host's", name, mount.Name)
 			}
 		}
 	}
+}
+
+func TestManifestsFitTheAPIAndAskForLittle(t *testing.T) {
+	asksForLittle(t, "gateway", read[corev1.Pod](t, "gateway.yaml").Spec)
+	asksForLittle(t, "sidecar", read[corev1.Pod](t, "sidecar.yaml").Spec)
+	asksForLittle(t, "hold", read[appsv1.DaemonSet](t, "hold.yaml").Spec.Template.Spec)
 }
