@@ -1,0 +1,52 @@
+{{/* The selector of a DaemonSet. It takes a list of the top context and the component. */}}
+{{- define "pluto-supervisor.selector" -}}
+app.kubernetes.io/name: pluto-supervisor
+app.kubernetes.io/instance: {{ (first .).Release.Name | quote }}
+app.kubernetes.io/component: {{ last . }}
+{{- end }}
+
+{{/* An object's name, namespace and labels. It takes a list of the top context, the component, and the user's labels. */}}
+{{- define "pluto-supervisor.metadata" -}}
+{{- $top := index . 0 -}}
+{{- $own := include "pluto-supervisor.selector" (list $top (index . 1)) | fromYaml -}}
+name: {{ printf "%s-%s" $top.Release.Name (index . 1) | quote }}
+namespace: {{ $top.Release.Namespace | quote }}
+labels:
+  {{- merge $own (dict "app.kubernetes.io/managed-by" $top.Release.Service) (index . 2 | default dict) | toYaml | nindent 2 }}
+{{- end }}
+
+{{/* A pod's metadata, with the same list as the selector. It has no checksum of the config, since a change is reloaded in place. */}}
+{{- define "pluto-supervisor.podMetadata" -}}
+{{- $values := (first .).Values -}}
+labels:
+  {{- merge (include "pluto-supervisor.selector" . | fromYaml) ($values.podLabels | default dict) | toYaml | nindent 2 }}
+{{- with $values.podAnnotations }}
+annotations:
+  {{- toYaml . | nindent 2 }}
+{{- end }}
+{{- end }}
+
+{{/* What both pods have in common. They must be on the same nodes, or one would outstay the other. */}}
+{{- define "pluto-supervisor.podSpec" -}}
+hostNetwork: true
+automountServiceAccountToken: false
+{{- range $key := list "nodeSelector" "affinity" "tolerations" "imagePullSecrets" "priorityClassName" }}
+{{- with get $.Values $key }}
+{{ dict $key . | toYaml }}
+{{- end }}
+{{- end }}
+{{- with .Values.podSecurityContext }}
+securityContext:
+  {{- toYaml . | nindent 2 }}
+{{- end }}
+{{- end }}
+
+{{- define "pluto-supervisor.image" -}}
+image: {{ printf "%s:%s" .Values.image.repository .Values.image.tag | quote }}
+imagePullPolicy: {{ .Values.image.pullPolicy }}
+{{- end }}
+
+{{- define "pluto-supervisor.runVolume" -}}
+name: run
+hostPath: {path: {{ toJson .Values.runDirectory }}, type: DirectoryOrCreate}
+{{- end }}
