@@ -88,7 +88,17 @@ test-race:
 	@$(call need,gcc,gcc libc6-dev)
 	$(LAB) -timeout 3h -v -race-supervisor -parallel 3 -patience 5m -skip '^TestDemo$$' | $(QUIET)
 
-test-deploy:
+KUBERNETES_VERSION := 1.34
+KUBERNETES := $(CACHE)/kubernetes-$(KUBERNETES_VERSION)/bin
+$(KUBERNETES)/helm:
+	@command -v micromamba >/dev/null || { echo "micromamba is missing: install it, since it fetches Kubernetes and Helm from conda-forge" >&2; exit 1; }
+	micromamba create -q -y -p '$(dir $(KUBERNETES))' -c conda-forge kubernetes-{node,server,client}=$(KUBERNETES_VERSION) kubernetes-helm=4
+
+# The cluster takes both of the guest's cores, so it gets a guest to itself.
+test-deploy: export PATH := $(KUBERNETES):$(PATH)
+test-deploy: $(KUBERNETES)/helm
+	cd packaging/tools && go test -count=1 -tags deploy ./...
+	$(LAB) -timeout 1h -v -tags deploy -run '^TestKubernetes' -patience 5m | $(QUIET)
 	$(LAB) -timeout 2h -v -tags deploy -run '^TestDeploy' -parallel 2 -patience 5m | $(QUIET)
 	$(LAB) -timeout 1h -v -tags selinux -run SELinux -patience 5m | $(QUIET)
 

@@ -207,6 +207,7 @@ func boot(kernel, image, work string) error {
 		"-device", "virtio-rng-pci", "-device", "virtio-serial-pci",
 		"-chardev", "stdio,id=tests,signal=off", "-device", "virtserialport,chardev=tests",
 	))
+	cmd.Args = append(cmd.Args, extraDrives...)
 	// QEMU takes the end of its standard input for a closed port.
 	stdin, err := cmd.StdinPipe()
 	if err != nil {
