@@ -151,12 +151,14 @@ const (
 	ProblemRunDirectory ProblemCode = "run_directory"
 	ProblemListing      ProblemCode = "listing"
 	ProblemConfig       ProblemCode = "config_pending"
+	ProblemCertificate  ProblemCode = "certificate"
 )
 
 // ProblemCodes lists them.
 var ProblemCodes = []ProblemCode{
 	ProblemCalibration, ProblemPreserve, ProblemRestore, ProblemPreflight, ProblemKernel, ProblemDamaged, ProblemUnwritable, ProblemUpgrade,
 	ProblemCapabilities, ProblemCrashLoop, ProblemAddress, ProblemResources, ProblemReplay, ProblemRunDirectory, ProblemListing, ProblemConfig,
+	ProblemCertificate,
 }
 
 // A Recovery is one replacement of pluto. The seconds count from its time, and are absent until they are known.

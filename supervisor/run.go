@@ -94,9 +94,10 @@ func (r *realHost) run(orders *orders, shares descriptorShares) error {
 		dir: config.Dir, lock: r.lock, log: config.Log, systemd: r.systemd, watcher: watcher, store: store, problem: r.problem, inheritedGate: inheritedGate,
 	}
 	installation := pluto.New(pluto.Config{
-		Log: config.Log, Install: config.Install, Args: config.PlutoArgs, Dir: config.Dir, Lock: r.lock, Watcher: watcher, Preserve: config.Preserve,
+		Log: config.Log, Install: config.Install, Args: config.argsForCertDir(), Dir: config.Dir, Lock: r.lock, Watcher: watcher, Preserve: config.Preserve,
 		Problem: r.problem, Vetoed: r.board.Metrics.Vetoed, Kernel: r.kernel, SAsFlushed: r.sasFlushed, Pause: store.Keeper.Pause, HeldPorts: hold.Ports,
 	})
+	installation, followCertDir := r.withCertDir(installation, orders, watcher)
 	recovered := wait.NewNudge()
 	r.inheritEvidence()
 	s := newSupervisor(config, host{
@@ -120,35 +121,7 @@ func (r *realHost) run(orders *orders, shares descriptorShares) error {
 	r.replaceLeftoverCurtain(ctx, store.Keeper)
 	directory.saveEvidence = r.saveEvidence
 	keepEvidence := func(ctx context.Context) { r.keepEvidenceStored(ctx, recovered) }
-	return s.run(ctx, directory.keepFiles, directory.keepStateStored, keepEvidence, returnMemory)
-}
-
-func (r *realHost) inheritEvidence() {
-	earlier, err := r.config.Evidence.Recoveries()
-	if err != nil {
-		r.config.Log.Warn("the evidence of earlier recoveries is lost", "error", err)
-	}
-	r.board.Inherit(earlier)
-}
-
-// saveEvidence reports nothing. A run directory that can't be written shows by the ledger, and a warning would only add to the log.
-func (r *realHost) saveEvidence() {
-	if !r.lock.Gone() {
-		_ = r.config.Evidence.Save(r.board.Recoveries())
-	}
-}
-
-// keepEvidenceStored doesn't wait after a recovery, since whatever has ended pluto may end us next.
-func (r *realHost) keepEvidenceStored(ctx context.Context, recovered wait.Nudge) {
-	for {
-		select {
-		case <-ctx.Done():
-			return
-		case <-recovered:
-		case <-time.After(wait.UntilPulse(time.Second)):
-		}
-		r.saveEvidence()
-	}
+	return s.run(ctx, directory.keepFiles, directory.keepStateStored, keepEvidence, returnMemory, followCertDir)
 }
 
 // occupy takes over the run directory from the last supervisor.
