@@ -41,7 +41,7 @@ func Command(verb, unit string) string {
 // explanations have each reason in a few words, and what to do about it. RELOAD stands for the command.
 var explanations = map[whack.Reason]struct{ words, remedy string }{
 	whack.Authentication: {"authentication failed",
-		"Compare the pre-shared key, leftid=, rightid= and authby= with the peer's. With certificates, check that the peer trusts ours: only its log says why not."},
+		"Check that there is a key for these identities. Compare it, leftid=, rightid= and authby= with the peer's. With certificates, check that the peer trusts ours: only its log says why not."},
 	whack.Proposals: {"no common proposal",
 		"Compare ike=, esp= and pfs= with the peer's, and after an edit run RELOAD. The responder's log lists what it was offered."},
 	whack.Selectors: {"subnets not accepted",
@@ -58,6 +58,8 @@ var explanations = map[whack.Reason]struct{ words, remedy string }{
 		"Check the peer's name and this host's resolver. Pluto tries again by itself."},
 	whack.RejectedAtLoad: {"rejected at load",
 		"Mend what pluto's line names, and run RELOAD, or declare the connection again."},
+	whack.PeerRefused: {"the peer refused the Child SA",
+		"The peer accepts our identity, and doesn't say why it makes no Child SA. Its log does: often its kernel has refused the SA."},
 	whack.KernelRefused: {"the kernel refused it",
 		`If pluto's line names another connection, the two have the same subnets: change one. Otherwise run "pluto-supervisor doctor".`},
 }
@@ -78,7 +80,8 @@ func (c Connection) remedies(unit string) (all []string) {
 	if c.Leaking && c.Traffic == Passthrough {
 		all = append(all, `A passthrough policy outranks the connection's. "ip xfrm policy" shows it.`)
 	} else if c.Leaking {
-		all = append(all, `Its packets leave unprotected. "ipsec whack --route --name `+c.Name+`" holds them back until it is up.`)
+		// Pluto puts in no trap while an exchange is under way.
+		all = append(all, `Its packets leave unprotected. To hold them back until it is up, run "ipsec whack --name `+c.Name+`" with --terminate, --route and --initiate in turn.`)
 	}
 	switch {
 	case !c.SilentSince.IsZero():

@@ -152,13 +152,14 @@ const (
 	ProblemListing      ProblemCode = "listing"
 	ProblemConfig       ProblemCode = "config_pending"
 	ProblemCertificate  ProblemCode = "certificate"
+	ProblemSecrets      ProblemCode = "secrets"
 )
 
 // ProblemCodes lists them.
 var ProblemCodes = []ProblemCode{
 	ProblemCalibration, ProblemPreserve, ProblemRestore, ProblemPreflight, ProblemKernel, ProblemDamaged, ProblemUnwritable, ProblemUpgrade,
 	ProblemCapabilities, ProblemCrashLoop, ProblemAddress, ProblemResources, ProblemReplay, ProblemRunDirectory, ProblemListing, ProblemConfig,
-	ProblemCertificate,
+	ProblemCertificate, ProblemSecrets,
 }
 
 // A Recovery is one replacement of pluto. The seconds count from its time, and are absent until they are known.

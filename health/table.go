@@ -9,6 +9,8 @@ import (
 	"slices"
 	"strings"
 	"time"
+
+	"pluto-supervisor/internal/whack"
 )
 
 // WriteTable prints the status for a person.
@@ -172,6 +174,7 @@ func (c Connection) remark(now time.Time) string {
 		parts = append(parts, "until its peer connects again")
 	case c.Reason() != "" && c.trouble(now) == "":
 		parts = append(parts, inWords(c.Reason())+" "+ago(c.LastError.Time, now))
+	case c.Reason() == whack.NoLocalAddress && c.Detail != "": // which says the same
 	case c.Reason() != "":
 		parts = append(parts, inWords(c.Reason()))
 	}

@@ -125,6 +125,7 @@ func (a *attempt) prepare(ctx context.Context) (pluto.Setup, error) {
 	}
 	a.build = build
 	a.shared.Report.Problem(health.ProblemUpgrade, nil)
+	a.shared.Report.Problem(health.ProblemSecrets, nil)
 	setup, err := installation.Prepare(ctx, build, a.doubts)
 	a.shared.Board.Update(func(f *health.Facts) { f.Pluto.Version, f.Preserve = string(build.Version), string(setup.Preserve) })
 	if err != nil {

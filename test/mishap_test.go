@@ -110,6 +110,9 @@ func TestEachFailureGivesItsReason(t *testing.T) {
 			if c.Up || !c.Wanted || c.LastError.Time.Before(began) || c.StateSince.Before(began) {
 				t.Errorf("%s: have %+v", m.name, c)
 			}
+			if m.initiator == whack.NameNotResolved || m.initiator == whack.NoAnswer {
+				a.awaitTraffic("c", health.Cleartext, true)
+			}
 			if m.initiator != whack.NoLocalAddress { // which shows in pluto's listing before it says so
 				wantText(t, c.LastError.Line, `"c"`)
 			}

@@ -137,3 +137,58 @@ func TestDebuggingIsLoggedOnlyIfAskedFor(t *testing.T) {
 		wantNoText(t, g.Read("/run/pluto/state/log"), "DEBUG")
 	})
 }
+
+func TestALeakShowsWithoutAPlutoAndItsRemedyWorks(t *testing.T) {
+	withoutESP(t)
+	eachVersion(t, func(t *testing.T, v lab.System) {
+		p := newPair(t, v)
+		config := p.section("c", p.subnets(0, "auto=start")...)
+		p.a.Write(configPath, config)
+		p.a.supervise()
+		p.a.awaitTraffic("c", health.Cleartext, true)
+
+		p.a.Write(configPath, config+"\tno such line\n")
+		p.a.strike(syscall.SIGKILL)
+		p.a.awaitStatus("no pluto", func(s health.Status) bool { return s.State == health.Backoff })
+		p.a.awaitTraffic("c", health.Cleartext, true)
+		p.a.Write(configPath, config)
+		p.a.await("ready")
+
+		wantText(t, p.a.Run("pluto-supervisor", "status", "c"), "with --terminate, --route and --initiate in turn")
+		p.a.whack("--name", "c", "--terminate")
+		p.a.whack("--name", "c", "--route")
+		p.a.whack("--name", "c", "--initiate", "--asynchronous")
+		p.a.awaitTraffic("c", health.Blocked, false)
+	})
+}
+
+// Pluto looks the name up again by itself, once a minute. Here it is told to, behind the gate.
+func TestAPeerShowsOnceItsNameResolves(t *testing.T) {
+	withoutESP(t)
+	eachVersion(t, func(t *testing.T, v lab.System) {
+		p := newPair(t, v)
+		p.a.Write(configPath, p.section("c", p.subnets(0, "auto=start", "right=branch.example.test")...))
+		p.a.supervise()
+		p.a.awaitReason("c", "name_not_resolved")
+		p.a.Shell("echo 192.0.2.98 branch.example.test >>/etc/hosts")
+		p.a.whack("--ctlsocket", "/run/pluto/child/pluto.ctl", "--ddns")
+		p.a.awaitStatus("the peer's address", func(s health.Status) bool {
+			return connection(s, "c").Peers == "192.0.2.98" && connection(s, "c").Wanted
+		})
+	})
+}
+
+func TestAnUnreadableSecretIsAProblemUntilItIsMended(t *testing.T) {
+	withoutESP(t)
+	eachVersion(t, func(t *testing.T, v lab.System) {
+		g := alone(t, v)
+		g.supervise()
+		g.Write(secretsPath, "@c @d : PSK unquoted\n")
+		status := g.awaitStatus("a problem", func(s health.Status) bool { return len(s.Problems) > 0 })
+		if have := status.Problems[0]; have.Code != health.ProblemSecrets || !strings.Contains(have.Message, secretsPath+":1") || strings.Contains(have.Message, "unquoted") {
+			t.Errorf("have %+v", have)
+		}
+		g.Write(secretsPath, sharedKey)
+		g.awaitStatus("no problem", func(s health.Status) bool { return len(s.Problems) == 0 })
+	})
+}

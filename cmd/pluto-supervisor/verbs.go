@@ -68,9 +68,12 @@ func (c *reloadCommand) Run() error {
 	if err != nil {
 		return err
 	}
-	if c.JSON {
+	switch {
+	case c.JSON:
 		err = result.WriteJSON(os.Stdout)
-	} else if !result.RefusedWhole() {
+	case result.RefusedWhole():
+		fmt.Println("Nothing is applied.")
+	default:
 		err = result.WriteText(os.Stdout)
 	}
 	for _, refusal := range result.Refused {

@@ -163,8 +163,8 @@ type Process interface {
 type Secrets interface {
 	// AwaitChange returns true once they differ from what pluto has, and are whole.
 	AwaitChange(ctx context.Context) bool
-	// Reread has pluto read them, if they are still whole.
-	Reread(ctx context.Context) error
+	// Reread has pluto read them, if they are still whole. If not, the reply is empty.
+	Reread(ctx context.Context) (whack.Reply, error)
 	// Check fails if pluto would lose keys by reading them now.
 	Check() error
 }

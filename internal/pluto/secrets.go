@@ -59,20 +59,20 @@ func (s *secretFiles) AwaitChange(ctx context.Context) (changed bool) {
 }
 
 // Reread leaves the change unknown unless it succeeds, so that it comes round again.
-func (s *secretFiles) Reread(ctx context.Context) error {
+func (s *secretFiles) Reread(ctx context.Context) (whack.Reply, error) {
 	// The wait for the gate's turn may have been long.
 	if s.tree.Stamp() != s.changed || watch.BeingWritten(s.tree) {
-		return nil
+		return "", nil
 	}
 	if err := s.Check(); err != nil {
 		s.log.Warn("pluto keeps the secrets that it has", "reason", err)
 		s.known = s.changed
-		return nil
+		return "", nil
 	}
 	s.log.Info("the secrets have changed", "request", whack.RereadSecrets.String())
-	_, err := s.pluto.Submit(ctx, s.protocol.Request(whack.RereadSecrets, "", ""))
+	reply, err := s.pluto.Submit(ctx, s.protocol.Request(whack.RereadSecrets, "", ""))
 	if err == nil {
 		s.known = s.changed
 	}
-	return err
+	return reply, err
 }

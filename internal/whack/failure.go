@@ -23,11 +23,12 @@ const (
 	NameNotResolved Reason = "name_not_resolved"
 	RejectedAtLoad  Reason = "rejected_at_load"
 	KernelRefused   Reason = "kernel_refused"
+	PeerRefused     Reason = "peer_refused"
 )
 
 // Reasons lists them.
 var Reasons = []Reason{
-	Authentication, Proposals, Selectors, Certificate, NoAnswer, NoAnswerOn4500, NoLocalAddress, NameNotResolved, RejectedAtLoad, KernelRefused,
+	Authentication, Proposals, Selectors, Certificate, NoAnswer, NoAnswerOn4500, NoLocalAddress, NameNotResolved, RejectedAtLoad, KernelRefused, PeerRefused,
 }
 
 // A Failure is a line of pluto's log that says why a connection doesn't work.
@@ -89,6 +90,7 @@ var tellingWords = []struct {
 	{Proposals, []string{"NO_PROPOSAL_CHOSEN", "no local proposal matches", "no acceptable Oakley Transform", "no acceptable Proposal", "we require PFS"}},
 	{Selectors, []string{"TS_UNACCEPTABLE", "compatible Traffic Selectors", "INVALID_ID_INFORMATION", "no connection is known for"}},
 	{KernelRefused, []string{"netlink response for Add SA", "Add SA esp", "cannot install kernel policy", "cannot install eroute", "route already in use"}},
+	{PeerRefused, []string{"response missing v2SA"}},
 }
 
 // reasonIn is empty for a message that gives none.

@@ -28,6 +28,7 @@ func TestTheLineThatTellsTheMostCounts(t *testing.T) {
 		"the next attempt":       {[]string{rejected, initiating, waiting}, "c proposals;c no_answer;"},
 		"a certificate":          {[]string{`"t"[1] 2001:db8::2 #5: NSS: ERROR: IPsec certificate CN=a invalid`, `"t"[1] 2001:db8::2 #5: authentication failed: x`}, "t certificate;"},
 		"the kernel":             {[]string{`ERROR: "c/1x2" #2: netlink response for Add SA esp.1@192.0.2.2: Protocol not supported`}, "c/1x2 kernel_refused;"},
+		"the peer's kernel":      {[]string{`"c" #5: IKE_AUTH response missing v2SA, v2TSi or v2TSr: not attempting to setup CHILD SA`}, "c peer_refused;"},
 		"a peer blames another":  {[]string{`"c" #1: authentication failed: no PSK found for '@x" #2: y'`}, "c authentication;"},
 		"a peer's odd identity":  {[]string{`"c" #1: responder established IKE SA; authenticated peer '@NO_PROPOSAL_CHOSEN'`}, ""},
 		"about no connection":    {[]string{`packet from 192.0.2.1:500: sending notification NO_PROPOSAL_CHOSEN`}, ""},

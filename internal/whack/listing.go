@@ -37,6 +37,8 @@ type Connection struct {
 	Parsed        bool
 	// Unoriented is set if pluto listens on neither end's address. Local and Remote are then just left and right.
 	Unoriented bool
+	// Unresolved is set if the peer is a name whose address pluto has yet to learn. Until then it is listed as a template.
+	Unresolved bool
 	// Routed is set if pluto has a policy in the kernel for it, and Up if pluto tries to keep it established.
 	Routed, Up bool
 	// Tunnelled is set if that policy is a tunnel's, and not a trap or a shunt.

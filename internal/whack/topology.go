@@ -64,6 +64,7 @@ func (c *Connection) parseTopology(text string) (read bool) {
 	var leftRead, rightRead bool
 	c.Local, leftRead = parseEnd(left, leftSubnets)
 	c.Remote, rightRead = parseEnd(right, rightSubnets)
+	c.Unresolved = right == "%dns"
 	read = leftRead && rightRead
 	c.Parsed = read && c.Local.Host.IsValid()
 	return read

@@ -67,10 +67,10 @@ func (c *connection) describe() health.Connection {
 	return line
 }
 
-// isMeantToProtect reports whether the connection's packets are never to leave in the clear.
+// isMeantToProtect reports whether the connection's packets are never to leave in the clear. It needs a survey.
 func (c *connection) isMeantToProtect() bool {
-	// Without a pluto's listing it could be a shunt. A template has no traffic but for its peers'.
-	known := c.loaded && c.conn.Parsed && !c.conn.Template() && !c.conn.Shunt || c.surveyed && !c.loaded
+	// A template has no traffic but for its peers'.
+	known := c.loaded && c.conn.Parsed && !c.awaitsCallers() && !c.conn.Shunt || !c.loaded
 	return known && !c.entry.Idle() && (c.entry.WantsRoute() || c.isWanted())
 }
 
@@ -86,12 +86,15 @@ func (c *connection) evidentFailure(now time.Time) (whack.Failure, bool) {
 	return whack.Failure{}, false
 }
 
+// awaitsCallers is for a true template, and not one that is listed so for want of its peer's address.
+func (c *connection) awaitsCallers() bool { return c.conn.Template() && !c.conn.Unresolved }
+
 func (c *connection) isWanted() bool {
 	e := c.entry
 	if e.Idle() || c.conn.Shunt {
 		return false
 	}
-	if c.conn.Template() {
+	if c.awaitsCallers() {
 		return c.owed || len(e.Targets) > 0
 	}
 	return c.owed || e.WantsUp() || c.conn.Up && e.Up != state.No

@@ -28,6 +28,8 @@ type past struct {
 
 	// defined is the connection as pluto last listed it.
 	defined definition
+	// meantToProtect is as of that listing too, since without one the connection could be a shunt.
+	meantToProtect bool
 	// shown are its selectors in effect, and shownText the same for the status.
 	shown     []xfrm.Selector
 	shownText health.List
@@ -63,7 +65,10 @@ func (p *past) noteEnds(c *connection, policies *policies, line *health.Connecti
 	}
 	line.Selectors, line.Traffic = p.shownText, policies.fateOf(keys)
 	unprotected := line.Traffic == health.Cleartext || line.Traffic == health.Passthrough
-	line.Leaking = unprotected && c.isMeantToProtect()
+	if c.surveyed {
+		p.meantToProtect = c.isMeantToProtect()
+	}
+	line.Leaking = unprotected && p.meantToProtect && !c.entry.Idle()
 }
 
 func listOf[T interface{ String() string }](items []T) health.List {

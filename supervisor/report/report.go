@@ -188,8 +188,6 @@ func (r *Reporter) describeAll(connections []*connection, now time.Time) []healt
 			r.fail(p, f)
 		}
 		line.LastError = p.lastError(line.State)
-		// Libreswan 4 lists a connection as a template for as long as its peer's name is not resolved.
-		line.Wanted = line.Wanted || c.entry.WantsUp() && !c.entry.Idle() && line.Reason() == whack.NameNotResolved
 	}
 	blameSharedPeers(lines)
 	for i, c := range connections {

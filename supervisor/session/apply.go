@@ -3,7 +3,6 @@ package session
 import (
 	"context"
 	"errors"
-	"fmt"
 	"maps"
 	"slices"
 
@@ -44,18 +43,6 @@ func (s *Session) apply(ctx context.Context, review pluto.Review, edit converge.
 	s.settleEdit(edit)
 	s.noteSections(review, edit)
 	return s.resume(ctx, slices.Concat(edit.Defined(), handover.Siblings))
-}
-
-// reloadSecrets fails if pluto can't be reached.
-func (s *Session) reloadSecrets(ctx context.Context) (refusals []health.Refusal, err error) {
-	if err := s.start.Process.Secrets().Check(); err != nil {
-		return Refused(fmt.Errorf("pluto keeps the secrets that it has, because %w", err)).Refused, nil
-	}
-	reply, err := s.submit(ctx, whack.RereadSecrets, "")
-	for _, place := range reply.BadSecrets() {
-		refusals = append(refusals, Refused(fmt.Errorf(`%s: pluto can't read this secret: "ipsec whack --rereadsecrets" says why`, place)).Refused...)
-	}
-	return refusals, err
 }
 
 func (s *Session) noteSections(review pluto.Review, edit converge.Edit) {

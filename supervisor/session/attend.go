@@ -47,18 +47,6 @@ func (s *Session) Attend(ctx context.Context) {
 	}
 }
 
-func (s *Session) followSecrets(ctx context.Context) {
-	secrets := s.start.Process.Secrets()
-	for secrets.AwaitChange(ctx) {
-		if err := s.config.Exclusive(ctx, func() error { return secrets.Reread(ctx) }); err != nil && ctx.Err() == nil {
-			s.config.Log.Warn("pluto may not have reread its secrets; trying again", "error", err)
-		}
-		if s.config.Inbox.watchingHost.Load() {
-			s.config.Inbox.survey.Send() // an address may have been held back until the secrets were whole
-		}
-	}
-}
-
 // A schedule says when the next survey comes.
 type schedule struct {
 	// latest is the longest wait, and took is what the last survey needed.

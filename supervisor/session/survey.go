@@ -41,6 +41,7 @@ func (s *Session) survey(ctx context.Context) (converge.Plan, error) {
 	for _, selector := range found.Unclaimed {
 		s.config.Log.Info("removed what was inherited and not declared again", "selector", selector)
 	}
+	s.rosterStale = s.rosterStale || someNameHasResolved(s.facts.Roster, listing.States)
 	if found.RosterInDoubt {
 		s.rosterStale = true
 		s.config.Inbox.survey.Send()
@@ -56,6 +57,14 @@ func (s *Session) survey(ctx context.Context) (converge.Plan, error) {
 	plan := s.plan()
 	store.Ledger.Observe(found, f.Roster, returning(plan, f.Kept))
 	return plan, nil
+}
+
+// someNameHasResolved reports whether pluto talks to a peer whose address it didn't know when it last listed its connections.
+func someNameHasResolved(roster *state.Roster, states []whack.State) bool {
+	return slices.ContainsFunc(states, func(s whack.State) bool {
+		c, _ := roster.Get(s.Name)
+		return c.Unresolved
+	})
 }
 
 // standing adds to the ledger's what we have undertaken ourselves: a connection stays closed while we are bringing it back.
