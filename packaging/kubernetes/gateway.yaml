@@ -15,10 +15,6 @@ spec:
       image: localhost/pluto-supervisor:latest
       imagePullPolicy: IfNotPresent
       args: [run, --watch-config, --keep-for=8h]
-      # By these the scheduler keeps a second gateway off the node.
-      ports:
-        - {name: ike, containerPort: 500, hostPort: 500, protocol: UDP}
-        - {name: nat-t, containerPort: 4500, hostPort: 4500, protocol: UDP}
       securityContext:
         allowPrivilegeEscalation: false
         # Without AUDIT_WRITE, pluto exits when it logs its first SA.

@@ -104,19 +104,20 @@ func same[T any](t *testing.T, what string, want, have T) {
 func TestPlainManifestsAreInStepWithTheChart(t *testing.T) {
 	r := render(t, "")
 
-	// They choose no nodes, and their config is a Secret of the user's.
+	// They choose no nodes, and their config is a Secret of the user's. They name no ports, which Podman refuses on the host's network.
 	gateway, charted := read[corev1.Pod](t, "gateway.yaml").Spec, r.gateway.Spec.Template.Spec
 	same(t, "the config's mode", gateway.Volumes[1].Secret.DefaultMode, charted.Volumes[1].Projected.DefaultMode)
 	charted.NodeSelector, charted.Volumes[1].VolumeSource = nil, gateway.Volumes[1].VolumeSource
+	charted.Containers[0].Ports = nil
 	same(t, "gateway.yaml", charted, gateway)
 
 	hold, chartedHold := read[appsv1.DaemonSet](t, "hold.yaml").Spec, r.hold.Spec
 	chartedHold.Selector, chartedHold.Template.Labels, chartedHold.Template.Spec.NodeSelector = hold.Selector, hold.Template.Labels, nil
 	same(t, "hold.yaml", chartedHold, hold)
 
-	// The sidecar's controller decides on the config and the ports, and must not start before pluto is ready.
+	// The sidecar's controller decides on the config, and must not start before pluto is ready.
 	sidecar, pluto := read[corev1.Pod](t, "sidecar.yaml").Spec.InitContainers[0], r.pluto()
-	pluto.RestartPolicy, pluto.Args, pluto.Ports, pluto.StartupProbe.Exec = sidecar.RestartPolicy, pluto.Args[:1], nil, pluto.ReadinessProbe.Exec
+	pluto.RestartPolicy, pluto.Args, pluto.StartupProbe.Exec = sidecar.RestartPolicy, pluto.Args[:1], pluto.ReadinessProbe.Exec
 	same(t, "sidecar.yaml", pluto, sidecar)
 }
 
