@@ -83,7 +83,8 @@ func chartStory(c *cluster, byKey, byCert pair) {
 	// With identities of their own, these two have to authenticate when they come up.
 	spare := byKey.section("spare", byKey.subnets(2, forcedNATT, "leftid=@a-spare", "rightid=@b-spare")...)
 	added := func(auto string) string {
-		return byKey.section("added", byKey.subnets(3, forcedNATT, "leftid=@a-added", "rightid=@b-added", auto)...)
+		// Under emulation its updown script would be slow, and pluto reads no answer for the changed connection while it runs.
+		return byKey.section("added", byKey.subnets(3, forcedNATT, "leftid=@a-added", "rightid=@b-added", "leftupdown=%disabled", auto)...)
 	}
 	cert := func(side, auto string) string {
 		return byCert.section("cert", byCert.subnets(0, append(certified(side), forcedNATT, "rightid=@c", auto)...)...)
