@@ -6,9 +6,7 @@ export SOURCE_DATE_EPOCH ?= $(shell git log -1 --format=%ct 2>/dev/null || echo 
 LINT_VERSION := v2.15.0
 CACHE := $(or $(LAB_CACHE),$(or $(XDG_CACHE_HOME),$(HOME)/.cache)/pluto-supervisor)
 LINT  := $(CACHE)/golangci-lint-$(LINT_VERSION)/golangci-lint
-# An idle supervisor's RSS is mostly its binary. The API has no use for HTTP/2, and code that seldom or never runs has none for inlining.
-COLD  := crypto/... vendor/... math/big encoding/asn1 net/http/... go/... google.golang.org/... github.com/prometheus/... github.com/alecthomas/...
-BUILD := CGO_ENABLED=0 go build -tags nethttpomithttp2 $(COLD:%=-gcflags=%=-l) -trimpath -buildvcs=false -ldflags '-s -w -X main.version=$(VERSION)'
+BUILD := CGO_ENABLED=0 go build -trimpath -buildvcs=false -ldflags '-s -w -X main.version=$(VERSION)'
 SUDO  := $(if $(filter 0,$(shell id -u)),,sudo)
 UNITS  = $(filter-out pluto-supervisor/test,$(shell go list ./...))
 # Most scenarios spend much of their time waiting, so more of them run at once than the guest has cores.

@@ -1,7 +1,6 @@
 package health
 
 import (
-	"bufio"
 	"context"
 	"errors"
 	"fmt"
@@ -29,16 +28,15 @@ func (c Client) do(ctx context.Context, method, path string) ([]byte, error) {
 		ctx, cancel = context.WithTimeout(ctx, answerLimit)
 		defer cancel()
 	}
-	conn, err := new(net.Dialer).DialContext(ctx, "unix", c.Dir.API())
-	if errors.Is(err, fs.ErrPermission) {
-		return nil, fmt.Errorf("no access to %s: run this as root", c.Dir.API())
-	}
+	request, err := http.NewRequestWithContext(ctx, method, "http://supervisor"+path, nil)
 	if err != nil {
-		return nil, fmt.Errorf("no supervisor answers in %s: %s, or name its directory with --rundir", c.Dir, c.howToStart())
+		return nil, err
 	}
-	defer conn.Close()
-	defer context.AfterFunc(ctx, func() { _ = conn.SetDeadline(time.Now()) })() // fails only once it is closed
-	response, err := exchange(ctx, conn, method, path)
+	transport := &http.Transport{DialContext: c.dial, DisableKeepAlives: true}
+	response, err := transport.RoundTrip(request)
+	if unreached, ok := errors.AsType[unreachedError](err); ok {
+		return nil, unreached
+	}
 	if err != nil {
 		return nil, fmt.Errorf("the supervisor in %s did not answer: %w", c.Dir, err)
 	}
@@ -57,17 +55,18 @@ func (c Client) howToStart() string {
 	return `start one with "pluto-supervisor run"`
 }
 
-// exchange sends one request. An http.Transport would add 0.2 MB to the binary, and so to every supervisor's memory.
-func exchange(ctx context.Context, conn net.Conn, method, path string) (*http.Response, error) {
-	request, err := http.NewRequestWithContext(ctx, method, "http://supervisor"+path, nil)
+// An unreachedError says all that there is to say.
+type unreachedError struct{ error }
+
+func (c Client) dial(ctx context.Context, _, _ string) (net.Conn, error) {
+	conn, err := new(net.Dialer).DialContext(ctx, "unix", c.Dir.API())
+	if errors.Is(err, fs.ErrPermission) {
+		return nil, unreachedError{fmt.Errorf("no access to %s: run this as root", c.Dir.API())}
+	}
 	if err != nil {
-		return nil, err
+		return nil, unreachedError{fmt.Errorf("no supervisor answers in %s: %s, or name its directory with --rundir", c.Dir, c.howToStart())}
 	}
-	request.Close = true
-	if err := request.Write(conn); err != nil {
-		return nil, err
-	}
-	return http.ReadResponse(bufio.NewReader(conn), request)
+	return conn, nil
 }
 
 // Status returns the supervisor's own JSON, which may have fields that this release doesn't know.

@@ -28,8 +28,6 @@ const (
 func init() {
 	// The veto's filter goes on a thread that is thrown away afterwards, which the main thread can't be.
 	runtime.LockOSThread()
-	// Nobody reads a heap profile, and its samples would spread over a table of more than a megabyte.
-	runtime.MemProfileRate = 0
 }
 
 // A usageError is a command line that makes no sense.
