@@ -94,8 +94,10 @@ func (log *plutoLog) take(line string) whack.Severity {
 	log.passOn(log.roles.Complete(line))
 	line = whack.WithoutSecrets(line)
 	line = strings.Clone(line[:min(len(line), keptLineBytes)])
-	if f, failed := log.failures.Read(line, time.Now()); failed {
-		log.listener.Failed(f)
+	if severity != whack.Routine {
+		if f, failed := log.failures.Read(line, time.Now()); failed {
+			log.listener.Failed(f)
+		}
 	}
 	log.lines = append(log.lines[max(0, len(log.lines)-keptLines+1):], line)
 	if whack.IsFatal(line) {

@@ -62,7 +62,7 @@ func (f Failure) With(states []State) Failure {
 }
 
 // The name ends at the first quote that fits, since what follows may quote a peer, who could then blame any connection.
-var subjectPattern = regexp.MustCompile(`^(?:ERROR: )?"(.*?)"(?:\[\d+\][^"#]*?)?(?: #(\d+))?: (.*)`)
+var subjectPattern = regexp.MustCompile(`^(?:ERROR: )?"(.*?)"(?:\[\d+\][^"#]*?)?(?: #(\d+))?: `)
 
 // splitSubject takes apart a line about a connection. The message of any other line is all of it.
 func splitSubject(line string) (name string, serial int, message string) {
@@ -74,7 +74,7 @@ func splitSubject(line string) (name string, serial int, message string) {
 		return "", 0, line
 	}
 	serial, _ = strconv.Atoi(m[2])
-	return m[1], serial, m[3]
+	return m[1], serial, line[len(m[0]):]
 }
 
 // tellingWords are the parts of pluto's messages that give a reason away, in IKEv2 and IKEv1 of Libreswan 4.6 to 5.4. The first that fits counts.

@@ -44,22 +44,26 @@ func (s *Severities) Of(line string) Severity {
 	s.started = s.started || name != "" || strings.HasPrefix(line, "listening for IKE") || strings.HasPrefix(line, "addconn")
 	// Libreswan 5 logs what its addconn prints, and that is mostly pluto's own log again.
 	echo, isEcho := strings.CutPrefix(line, "addconn:")
-	lowered := strings.ToLower(message)
 	switch {
 	case isEcho && strings.Contains(echo, "addconn"): // which is how addconn signs its own complaints
 		return Warning
-	case isEcho:
+	case isEcho, name != "" && listsProposals(message):
 		return Routine
 	case IsFatal(message), strings.HasPrefix(line, "ERROR"), strings.Contains(message, "ERROR:"), strings.Contains(message, "EXPECTATION FAILED"):
 		return Error
-	case strings.Contains(lowered, "warning:"), name != "" && (reasonIn(message) != "" || strings.Contains(message, "timeout exceeded")):
+	case strings.Contains(strings.ToLower(message), "warning:"), name != "" && (reasonIn(message) != "" || strings.Contains(message, "timeout exceeded")):
 		return Warning
 	case strings.HasPrefix(line, "Starting Pluto"):
 		return Notable
-	case !s.started, name != "" && (strings.HasPrefix(message, "  ") || strings.Contains(message, " SA proposals (")):
+	case !s.started:
 		return Routine
 	}
 	return Notable
+}
+
+// listsProposals recognises the long lines that Libreswan 5 logs for each connection that it loads.
+func listsProposals(message string) bool {
+	return strings.HasPrefix(message, "  ") || strings.Contains(message[:min(len(message), 32)], " SA proposals (")
 }
 
 var timestampPattern = regexp.MustCompile(`^(?:[A-Z][a-z]{2} [ \d]\d|\d{4}-\d\d-\d\d) \d\d:\d\d:\d\d\.\d+: `)
