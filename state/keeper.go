@@ -40,7 +40,9 @@ type Keeper struct {
 	drift     map[Drift]bool
 	kept      []Kept
 	rules     []Rule
-	saveErr   error
+	// groups is what is kept, as of the last summary, or nil if we may have added to that since. Nobody else does.
+	groups  map[tag]*kept
+	saveErr error
 	// outdated counts the events that outdate a dump.
 	outdated int
 	// sighted has the traps and shunts that the last survey has looked into, be they pluto's or not.
@@ -86,8 +88,10 @@ type Kept struct {
 	Draining bool
 	// Urgent is set if it has used up half of a time that is too short to wait for its turn in.
 	Urgent bool
-	SAs    int
-	Usage  []Usage
+	// Quiet is set if it has carried no packet of late, and so is unlikely to lose one at its handover.
+	Quiet bool
+	SAs   int
+	Usage []Usage
 }
 
 // NewKeeper loads the snapshot. An error says that it was of no use; the keeper works all the same.
@@ -164,6 +168,7 @@ func (k *Keeper) takeNews() logged {
 }
 
 func (k *Keeper) look() (*view, error) {
+	k.groups = nil
 	dump, err := readKernel(k.config.Kernel)
 	return newView(dump, k.snap), err
 }
@@ -198,12 +203,14 @@ func (k *Keeper) takeStock(v *view, changed bool) (err error) {
 // summarise lists what is kept, and tells the hold of the tunnels.
 func (k *Keeper) summarise(v *view) error {
 	k.kept, k.rules = make([]Kept, 0, len(k.snap.kept)), rulesOf(v, k.snap)
+	k.groups = v.kept
 	var managed, unmanaged []xfrm.SA
 	for id, record := range k.snap.kept {
 		if group := v.kept[id]; group == nil {
 			delete(k.snap.kept, id)
 		} else {
 			summary := group.summary(record)
+			summary.Quiet = record.progress.quietFor >= quietEnough
 			summary.Urgent = !record.ends.IsZero() && time.Until(record.ends) < k.config.ClaimTimeout/2
 			k.kept, unmanaged = append(k.kept, summary), appendEncapsulated(unmanaged, group.outSAs...)
 		}

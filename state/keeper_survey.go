@@ -54,6 +54,7 @@ func (k *Keeper) Survey(list Lister, standing func(string) Standing) (Findings, 
 	k.inferFlush(s.view)
 	k.lossesSeen = losses
 	s.run(states)
+	s.found.Policies = len(dump.Policies)
 	k.sighted = map[sighting]bool{}
 	for _, p := range dump.Policies {
 		if roster.concerns(p) {
@@ -70,6 +71,7 @@ func (k *Keeper) Survey(list Lister, standing func(string) Standing) (Findings, 
 	k.confirmDrift(&s.found)
 
 	defer k.save()
+	k.groups = nil
 	err = s.plan.apply(k.config.Kernel)
 	if err != nil {
 		k.snap.excuseAll() // a guard may be missing because we could not put it

@@ -324,7 +324,11 @@ func TestWhatPlutoPutsAfterTheDumpStays(t *testing.T) {
 			_, _, err := k.Tend()
 			return err
 		},
-		"a released tunnel": func(_ *model, k *Keeper, c conn) error { return k.Release([]string{c.name()}, false) },
+		"a released tunnel": func(m *model, k *Keeper, c conn) error {
+			m.Overtake() // since a release goes by the last dump
+			m.Overtake = nil
+			return k.Release([]string{c.name()}, false)
+		},
 	} {
 		t.Run(name, func(t *testing.T) {
 			synctest.Test(t, func(t *testing.T) {

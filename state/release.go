@@ -86,14 +86,17 @@ func (k *Keeper) releaseKept(released func(name string) bool, stayClosed bool) e
 	if ids == nil {
 		return nil
 	}
-	defer k.save()
-	v, err := k.look()
-	if err != nil {
-		return err
+	// A controller may delete a thousand connections in a row, so each must not cost a dump. To remove what has gone meanwhile does no harm.
+	if k.groups == nil {
+		v, err := k.look()
+		if err != nil {
+			return err
+		}
+		k.groups = v.kept
 	}
 	var removals plan
 	for _, id := range ids {
-		switch group := v.kept[id]; {
+		switch group := k.groups[id]; {
 		case group == nil:
 		case stayClosed:
 			removals.add(group.dismantle()...)
@@ -101,7 +104,26 @@ func (k *Keeper) releaseKept(released func(name string) bool, stayClosed bool) e
 			removals.add(k.snap.kept[id].discard(group)...)
 		}
 	}
-	return k.finish(v, removals)
+	if err := removals.apply(k.config.Kernel); err != nil {
+		return err
+	}
+	k.kept = withoutReleased(k.kept, released, stayClosed)
+	return nil
+}
+
+// withoutReleased is the summary until Tend has looked again.
+func withoutReleased(all []Kept, released func(name string) bool, stayClosed bool) []Kept {
+	left := make([]Kept, 0, len(all))
+	for _, k := range all {
+		if released(k.Name) {
+			if !stayClosed || k.Draining {
+				continue
+			}
+			k.Bridged, k.SAs, k.Usage, k.Local, k.Peer = false, 0, nil, netip.Addr{}, netip.Addr{}
+		}
+		left = append(left, k)
+	}
+	return left
 }
 
 // Limit is for a pluto that has no successor. Its SAs get their time limit; its policies stay, with their guards, so it fails closed.

@@ -16,12 +16,17 @@ const (
 	// retryAfter is how long the peer may ignore the new SAs before we negotiate again.
 	// It doubles each time, since that also interrupts the peer's other tunnels.
 	retryAfter = 5 * time.Second
+	// quietEnough is how long a bridged tunnel must have been seen without a packet to need no turn of its own.
+	quietEnough = 2 * time.Second
 )
 
 // progress is what we have seen of a kept tunnel's handover.
 type progress struct {
 	// received is when an old inbound SA last carried a packet, or when the outbound side was retired if that is later.
 	received time.Time
+	// used is when any of the old SAs last did, and quietFor how long they had been without one at the last look.
+	used     time.Time
+	quietFor time.Duration
 	// successor is the new outbound SA, and since is when it appeared or was last given up on.
 	successor xfrm.SAID
 	since     time.Time
@@ -68,6 +73,10 @@ func (r *retirer) tunnel(k *kept, record *keptRecord) {
 	if p.received.IsZero() || slices.ContainsFunc(k.inSAs, r.moved) {
 		p.received = r.now
 	}
+	if p.used.IsZero() || p.received.Equal(r.now) || slices.ContainsFunc(k.outSAs, r.moved) {
+		p.used = r.now
+	}
+	p.quietFor = r.now.Sub(p.used)
 	if !k.bridged() {
 		r.drain(k, p)
 		return

@@ -63,6 +63,8 @@ type Findings struct {
 	// Unclaimed describes what was removed because nobody claimed it.
 	Unclaimed []string
 	Crossings []Crossing
+	// Policies counts those in the kernel, whoever made them.
+	Policies int
 }
 
 // A surveyor brings the snapshot and the guards up to date with a living pluto.

@@ -108,7 +108,7 @@ func (s *supervisor) kernelEvent(event xfrm.Event) {
 		s.shared.Inbox.SAAdded(event.Dst)
 	case xfrm.Changed, xfrm.SAsFlushed:
 	}
-	s.shared.Inbox.KernelChanged()
+	s.shared.Inbox.KernelChanged(event.Selector)
 }
 
 // tend retires what was kept, on its own goroutine: neither a busy pluto nor a missing one may hold that up.

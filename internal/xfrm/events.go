@@ -14,6 +14,8 @@ type Event struct {
 	Kind EventKind
 	// Dst is that of an SA that was added.
 	Dst netip.Addr
+	// Selector is that of a policy that has changed, and the zero one for any other event.
+	Selector Selector
 }
 
 // An EventKind tells apart the few changes that someone waits for.
@@ -48,6 +50,12 @@ func Watch(ctx context.Context, handle func(Event)) error {
 		if event.Kind == SAAdded {
 			if sa, _, err := decode[wireSA](message.Data); err == nil {
 				event.Dst = sa.ID.Dst.addr(sa.Family)
+			}
+		}
+		// Each of these messages begins with the selector.
+		if kind := message.Header.Type; kind == msgNewPolicy || kind == msgUpdPolicy || kind == msgDelPolicy {
+			if policy, _, err := decode[wirePolicyID](message.Data); err == nil {
+				event.Selector = policy.Selector.selector()
 			}
 		}
 		handle(event)

@@ -60,7 +60,8 @@ func Open() (*Kernel, error) {
 // replaces all of them, and would undo one that came after its dump. The lock is an abstract socket's name, since those
 // processes share no file. Anybody could take that, so the wait has an end, and taken says how it went.
 func (*Kernel) TakeTurn() (done func(), taken bool) {
-	for deadline := time.Now().Add(5 * time.Second); time.Now().Before(deadline); time.Sleep(2 * time.Millisecond) {
+	// The other may be bridging thousands of tunnels, and needs the CPU for that, so the tries thin out.
+	for began := time.Now(); time.Since(began) < 5*time.Second; time.Sleep(2*time.Millisecond + time.Since(began)/10) {
 		lock, err := net.ListenPacket("unixgram", "@pluto-supervisor/limits")
 		if err == nil {
 			return func() { lock.Close() }, true

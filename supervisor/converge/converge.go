@@ -77,6 +77,8 @@ type Action struct {
 	Reason string
 	// Addr is the peer of an initiate or a renegotiation, or the address to listen on.
 	Addr netip.Addr
+	// Quiet is set for an initiate towards a peer whose bridged tunnels carry nothing just now.
+	Quiet bool
 	// Requests are the recorded ones of a load. Without them, the connection is to be read from the config again.
 	Requests [][]byte
 	// Traffic is what an opportunistic connection is initiated for.

@@ -23,8 +23,29 @@ const (
 
 // An initiate is one that is due, before it has its place in the order.
 type initiate struct {
-	action  Action
-	strikes int
+	action   Action
+	strikes  int
+	patience patience
+}
+
+// A patience is how well a peer's tunnels can wait. The zero one is for a peer without a bridge.
+type patience int
+
+const (
+	quietBridges patience = iota + 1
+	busyBridges
+)
+
+func patienceOfPeers(kept []state.Kept) map[netip.Addr]patience {
+	peers := map[netip.Addr]patience{}
+	for _, k := range kept {
+		if k.Bridged && k.Quiet {
+			peers[k.Peer] = max(peers[k.Peer], quietBridges)
+		} else if k.Bridged {
+			peers[k.Peer] = busyBridges
+		}
+	}
+	return peers
 }
 
 // noteUnworkable marks a connection for which pluto can't have a wish to be up: pluto is new, or lacks the connection or its address.
@@ -176,7 +197,7 @@ func (r *round) continueInitiate(s subject, key step, a *attempt, kept state.Kep
 	if c.Opportunistic {
 		action.Traffic = kept.Selector
 	}
-	r.initiates = append(r.initiates, &initiate{action, e.Strikes})
+	r.initiates = append(r.initiates, &initiate{action: action, strikes: e.Strikes})
 }
 
 func (r *round) postpone(a *attempt) {
@@ -185,10 +206,17 @@ func (r *round) postpone(a *attempt) {
 }
 
 // orderInitiates puts one peer's connections back to back, since INITIAL_CONTACT costs the siblings.
+// Peers without a bridge come first, since their traffic has stopped. Then come those with quiet bridges, since a peer with
+// liveness checks gives up only on a tunnel that is idle.
 // Those that may be what kills pluto go last, and one by one, so that the blame falls on the right one.
 func (r *round) orderInitiates() {
+	patience := patienceOfPeers(r.facts.Kept)
+	for _, i := range r.initiates {
+		i.patience = patience[i.action.Addr]
+		i.action.Quiet = i.patience == quietBridges && i.strikes == 0
+	}
 	slices.SortFunc(r.initiates, func(a, b *initiate) int {
-		return cmp.Or(cmp.Compare(a.strikes, b.strikes), a.action.Addr.Compare(b.action.Addr), cmp.Compare(a.action.Name, b.action.Name))
+		return cmp.Or(cmp.Compare(a.strikes, b.strikes), cmp.Compare(a.patience, b.patience), a.action.Addr.Compare(b.action.Addr), cmp.Compare(a.action.Name, b.action.Name))
 	})
 	r.plan.Actions = slices.Grow(r.plan.Actions, len(r.initiates))
 	othersInDoubt := len(r.planner.Suspects(r.facts.Time)) > 0

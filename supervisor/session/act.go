@@ -14,20 +14,21 @@ import (
 // longestTurn is how long we keep clients waiting with actions that can wait themselves.
 const longestTurn = 250 * time.Millisecond
 
-// carryOut takes actions for one turn at the gate. With holdInitiates, it leaves those to the next survey.
+// carryOut takes actions for one turn at the gate. With othersUnderWay, it leaves the initiates that take turns to the next survey.
 // It returns the initiates for which the turn was too short, if the facts that they were planned by still serve.
-func (s *Session) carryOut(ctx context.Context, actions []converge.Action, holdInitiates bool) (left []converge.Action) {
+func (s *Session) carryOut(ctx context.Context, actions []converge.Action, othersUnderWay bool) (left []converge.Action) {
 	if len(actions) == 0 {
 		return nil
 	}
 	began, onBridge := time.Now(), patient(s.config.Store.Keeper)
 	var rereads []converge.Action
+	holdInitiates := false
 	for _, a := range actions {
 		switch {
 		case ctx.Err() != nil:
 		case a.Op == health.ActionLoad && a.Requests == nil:
 			rereads = append(rereads, a)
-		case a.Op == health.ActionInitiate && holdInitiates:
+		case a.Op == health.ActionInitiate && (holdInitiates || othersUnderWay && !a.Quiet):
 		case time.Since(began) > longestTurn && a.Op != health.ActionRenegotiate:
 			if a.Op == health.ActionInitiate {
 				left = append(left, a)
@@ -109,8 +110,15 @@ func (s *Session) whack(ctx context.Context, args ...string) error {
 
 // initiate reports whether the next initiate may follow, without a look at pluto's states.
 func (s *Session) initiate(ctx context.Context, a converge.Action, onBridge bool) bool {
+	switch {
+	case a.Quiet:
+		s.pacer.awaitFewerThan(ctx, s.pacer.window.width())
+	case onBridge:
+		s.pacer.awaitFewerThan(ctx, 1)
+	default:
+		s.pacer.begin()
+	}
 	s.announce(a)
-	s.pacer.begin()
 	tried := time.Now()
 	var reply whack.Reply
 	var err error
@@ -132,6 +140,10 @@ func (s *Session) initiate(ctx context.Context, a converge.Action, onBridge bool
 		refusal = reply.Err()
 	}
 	s.planner.Took(a, tried, refusal)
+	if a.Quiet {
+		s.pacer.window.enter(a.Addr)
+		return true
+	}
 	if !onBridge {
 		return wait.Sleep(ctx, leastPace)
 	}

@@ -18,9 +18,12 @@ import (
 const (
 	// A survey follows every change after a lull, and comes round anyway: more often while something is unsettled.
 	surveyLull   = 30 * time.Millisecond
+	longestLull  = 200 * time.Millisecond
 	surveyLatest = 2 * time.Second
 	// SurveyRestful is the time between two surveys of a pluto at rest.
 	SurveyRestful = 15 * time.Second
+	// The kernel lists all policies or none, so among very many the rest is longer. This keeps it to about half a percent of a core.
+	restPerPolicy = time.Millisecond
 )
 
 var errUpgraded = fmt.Errorf("Libreswan's programs have changed since pluto started: run %s, which keeps the traffic", health.Command("restart", health.OwnUnit())) //nolint:staticcheck // a name
@@ -77,15 +80,21 @@ func (s *Session) converge(ctx context.Context, probation *probation) schedule {
 		}
 		s.publish(plan)
 		if probation.review(s) && s.isAtRest() {
-			next.latest = SurveyRestful
+			next.latest = max(SurveyRestful, restPerPolicy*time.Duration(s.facts.Found.Policies))
 		}
 		// Surveys take pluto's time, so they get a twentieth of it at most, unless something asks for one.
 		next.latest = max(next.latest, 20*next.took)
 		return nil
 	})
 	// With many tunnels a survey takes longer than an exchange, so one serves for several turns of initiates. Clients go in between.
-	for len(initiates) > 0 && time.Since(surveyed) < 10*next.took {
+	stale := surveyed.Add(20 * next.took)
+	if !next.due.IsZero() {
+		s.courtesy.giveWay(ctx, surveyed)
+	}
+	for len(initiates) > 0 && time.Now().Before(stale) {
+		began := time.Now()
 		initiates = s.initiateMore(ctx, initiates)
+		s.courtesy.giveWay(ctx, began)
 	}
 	return next
 }
@@ -122,7 +131,8 @@ func (s *Session) awaitChange(ctx context.Context, next schedule) bool {
 	case <-nudge:
 	}
 	// Changes come in bursts, and one survey at the end of a burst will do.
-	for limit := time.Now().Add(max(time.Second, 20*next.took)); wait.Sleep(ctx, max(surveyLull, min(next.took, time.Second))); {
+	lull := max(surveyLull, min(next.took, longestLull, latest))
+	for limit := time.Now().Add(max(time.Second, 20*next.took)); wait.Sleep(ctx, lull); {
 		now := time.Now()
 		if actionIsDue := !next.due.IsZero() && now.After(next.due); len(nudge) == 0 || now.After(limit) || actionIsDue {
 			return true

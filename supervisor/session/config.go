@@ -154,7 +154,9 @@ func (s *Session) seesConfigOf(addconn gate.Caller) bool {
 func (s *Session) keepLedgerTidy(ctx context.Context) {
 	for wait.Sleep(ctx, wait.UntilPulse(time.Second)) {
 		if names := s.config.Inbox.untidy.take(); len(names) > 0 {
+			began := time.Now()
 			s.tidyLedger(ctx, names)
+			wait.Sleep(ctx, 10*time.Since(began)) // since a long config takes addconn seconds
 		}
 	}
 }

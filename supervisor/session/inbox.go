@@ -8,6 +8,7 @@ import (
 
 	"pluto-supervisor/internal/wait"
 	"pluto-supervisor/internal/whack"
+	"pluto-supervisor/internal/xfrm"
 	"pluto-supervisor/state"
 	"pluto-supervisor/supervisor/converge"
 	"pluto-supervisor/supervisor/report"
@@ -26,6 +27,8 @@ type Inbox struct {
 	// hostChanges counts the changes of addresses and default routes. They are worth a survey only while watchingHost is set.
 	hostChanges  atomic.Int64
 	watchingHost atomic.Bool
+	// scope has the policies whose changes are worth a survey.
+	scope atomic.Pointer[state.Scope]
 	// untidy has the names whose entries are to be compared with the config files.
 	untidy nameSet
 
@@ -35,17 +38,21 @@ type Inbox struct {
 
 // NewInbox makes an empty one.
 func NewInbox() *Inbox {
-	return &Inbox{Tend: wait.NewNudge(), Reloads: make(chan ReloadOrder), survey: wait.NewNudge(), saAdded: make(chan netip.Addr, 16)}
+	return &Inbox{Tend: wait.NewNudge(), Reloads: make(chan ReloadOrder), survey: wait.NewNudge(), saAdded: make(chan netip.Addr, 4*widestWindow)}
 }
 
 // reset comes before each pluto's start.
 func (in *Inbox) reset() {
 	in.hostChanges.Store(0)
+	in.scope.Store(nil)
 	in.takeNews()
 }
 
-// KernelChanged says that some SA or policy has.
-func (in *Inbox) KernelChanged() {
+// KernelChanged says that some SA has, or the policy with that selector.
+func (in *Inbox) KernelChanged(policy xfrm.Selector) {
+	if !in.scope.Load().Takes(policy) {
+		return
+	}
 	in.Tend.Send()
 	in.survey.Send()
 }

@@ -20,7 +20,7 @@ const (
 //
 // A peer sends on the new SA from the moment it answers, and all of that is lost until pluto has read the answer.
 // Pluto runs updown scripts on its event loop, so with two things in hand it loses a script's time, and with a
-// hundred the time of a hundred. Bridged tunnels lose nothing by waiting, so they take turns.
+// hundred the time of a hundred. Bridged tunnels lose nothing by waiting, so those with traffic take turns.
 type pacer struct {
 	// added has the peers of new SAs.
 	added  <-chan netip.Addr
@@ -28,6 +28,7 @@ type pacer struct {
 	since  map[exchange]time.Time
 	// yielding is since when we have been waiting for others.
 	yielding time.Time
+	window   window
 }
 
 type exchange struct {
@@ -40,9 +41,13 @@ func (p *pacer) patience() time.Duration { return max(mostPace>>min(p.misses, 10
 // begin comes before an initiate. An SA that came too late for its await shows that there are peers worth waiting for.
 func (p *pacer) begin() {
 	for len(p.added) > 0 {
-		<-p.added
-		p.misses = 0
+		p.noteAdded(<-p.added)
 	}
+}
+
+func (p *pacer) noteAdded(peer netip.Addr) {
+	p.misses = 0
+	p.window.land(peer)
 }
 
 // await returns when the exchange that we have just begun has brought its SAs, or seems to have no peer.
@@ -52,7 +57,7 @@ func (p *pacer) await(ctx context.Context, peer netip.Addr) bool {
 	for timeout := time.After(p.patience()); ; {
 		select {
 		case dst := <-p.added:
-			if p.misses = 0; dst == peer {
+			if p.noteAdded(dst); dst == peer {
 				return true
 			}
 		case <-timeout:

@@ -136,6 +136,7 @@ func (s *Session) Commit(ctx context.Context, r whack.Request, from gate.Caller,
 		s.resumeWishes(ctx, r.Name)
 	}
 	s.rosterStale, s.toldSincePlan = true, true
+	s.courtesy.noteChange()
 	s.listenedSinceSurvey = s.listenedSinceSurvey || r.Ops.Has(whack.Listen)
 	if r.Ops.Has(whack.Listen) && s.config.Inbox.hostChanges.Load() > 0 {
 		// When Libreswan 5 drops a connection along with its address, it leaves the trap in the kernel and forgets it.

@@ -64,6 +64,7 @@ type Session struct {
 	protocol *whack.Protocol
 	planner  *converge.Planner
 	pacer    pacer
+	courtesy courtesy
 
 	// facts are the latest. Their roster is outdated while rosterStale is set.
 	facts       converge.Facts

@@ -18,6 +18,9 @@ import (
 // survey gathers the facts from the kernel, pluto and the host, and makes a plan of them.
 func (s *Session) survey(ctx context.Context) (converge.Plan, error) {
 	store, began := s.config.Store, time.Now()
+	if s.rosterStale {
+		s.config.Inbox.scope.Store(nil) // a new connection's policy may come between the dump and the listing
+	}
 	var listing whack.Listing
 	var listErr error
 	found, err := store.Keeper.Survey(func(unexplained bool) (*state.Roster, []whack.State, error) {
@@ -103,6 +106,9 @@ func (s *Session) listAll(ctx context.Context) (whack.Listing, error) {
 	s.config.Report.Problem(health.ProblemListing, unreadProblem(listing.Unread))
 	s.facts.Roster = state.RosterOf(listing)
 	s.config.Store.Keeper.NoteRoster(s.facts.Roster)
+	if s.protocol.Calibrated() { // otherwise a client may add a connection unseen
+		s.config.Inbox.scope.Store(s.facts.Roster.Scope())
+	}
 	s.facts.Host.NotePluto(listing.Interfaces)
 	s.config.Store.Ledger.Enrol(s.facts.Roster, s.autos())
 	s.facts.RosterSerial = s.config.Store.Ledger.Serial()

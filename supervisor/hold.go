@@ -1,0 +1,94 @@
+package supervisor
+
+import (
+	"context"
+	"fmt"
+	"sync"
+	"time"
+
+	"github.com/hashicorp/go-hclog"
+	"golang.org/x/sys/unix"
+
+	"pluto-supervisor/internal/wait"
+	"pluto-supervisor/internal/xfrm"
+	"pluto-supervisor/state"
+)
+
+// Hold looks after a namespace's tunnels while their supervisor is away, until ctx ends.
+func Hold(ctx context.Context, log hclog.Logger, keepFor time.Duration) error {
+	kernel, err := xfrm.Open()
+	if err != nil {
+		return err
+	}
+	defer kernel.Close()
+	hold := &state.Hold{Prune: true, Opened: func(port xfrm.Port, _ *xfrm.EncapSocket) { log.Info("holding a NAT-T port", "port", port.String()) }}
+	// Beside a daemon that binds the wildcard address as we do, our socket would take its IKE packets.
+	hold.ServeStock = func() bool { return !xfrm.IKEOnWildcard() }
+	log.Info("holding", "keep_for", keepFor)
+	go returnMemory(ctx)
+	var filter tunnelEvents
+	for lastErr := ""; ctx.Err() == nil; {
+		// One event is reason enough for the next round. To hear no more of them saves thousands of wakings in a large recovery.
+		unchanged, noteChange := context.WithCancel(ctx)
+		err := xfrm.Watch(unchanged, func(event xfrm.Event) {
+			if filter.takes(event) {
+				noteChange()
+			}
+		})
+		if err != nil {
+			noteChange()
+			return err
+		}
+		spent := ownCPUTime()
+		limited, err := hold.Watch(kernel, keepFor, abandoned)
+		if limited > 0 {
+			log.Info("pluto has gone; its SAs now have a time limit", "sas", limited)
+		}
+		if err != nil && fmt.Sprint(err) != lastErr {
+			log.Warn("can't hold everything", "error", err)
+		}
+		lastErr = fmt.Sprint(err)
+		restAfter(ctx, ownCPUTime()-spent)
+		for wait.Sleep(unchanged, time.Second) && !abandoned() {
+		}
+		noteChange()
+	}
+	return nil
+}
+
+// abandoned needs only one look: a pluto that is just starting has no socket yet, and no SA either.
+func abandoned() bool { return !xfrm.IKEListening() }
+
+// restAfter keeps the hold to a twentieth of a core, since a pluto that brings up many tunnels needs the CPU more.
+// Without a pluto, though, keepalives are due however slow the host is.
+func restAfter(ctx context.Context, spent time.Duration) {
+	const longestNap = 5 * time.Second
+	left := 50*time.Millisecond + 20*spent
+	for wait.Sleep(ctx, min(left, longestNap)) && left > longestNap && !abandoned() {
+		left -= longestNap
+	}
+}
+
+func ownCPUTime() time.Duration {
+	var spent unix.Timespec
+	_ = unix.ClockGettime(unix.CLOCK_PROCESS_CPUTIME_ID, &spent) // every Linux has this clock
+	return time.Duration(spent.Nano())
+}
+
+// tunnelEvents passes over the changes of others' policies, of which a network plug-in can make thousands a minute.
+type tunnelEvents struct {
+	mu sync.Mutex
+	// last is when an SA, a guard or a bridge last changed.
+	last time.Time
+}
+
+func (t *tunnelEvents) takes(event xfrm.Event) bool {
+	// A tunnel's own policy looks like anybody's. It follows the SAs, once pluto has run the updown script.
+	const updownTime = 10 * time.Second
+	t.mu.Lock()
+	defer t.mu.Unlock()
+	if plainPolicy := event.Selector.Src.IsValid() && event.Selector.User == 0; !plainPolicy {
+		t.last = time.Now()
+	}
+	return time.Since(t.last) < updownTime
+}
