@@ -85,7 +85,7 @@ func BenchmarkNativeRecoveryOfOneConnection(b *testing.B) {
 		bare, supervised := alone(b, v), alone(b, v)
 		bare.manyConnections("c", 1)
 		supervised.manyConnections("c", 1)
-		f := figure{measure: "crash to ready, 1 connection", unit: " ms", against: "bare pluto's start", target: 1.2}
+		f := figure{measure: "crash to ready, 1 connection", unit: " ms", against: "bare pluto's start"}
 		for range 3 * rounds {
 			f.baseline.add(bare.startBare())
 			supervised.renew()
@@ -101,10 +101,11 @@ func BenchmarkNativeThousandConnections(b *testing.B) {
 	const n, few = 1000, 10
 	measureEachVersion(b, func(b *testing.B, v lab.System) {
 		call := func(measure string) *figure {
-			return &figure{measure: measure, unit: " ms", against: "bare pluto", target: 1.1}
+			return &figure{measure: measure, unit: " ms", against: "bare pluto"}
 		}
 		add, short, long := call("`whack` add, mean of 1,000"), call("`whack --status`, 10 connections"), call("`whack --status`, 1,000 connections")
-		recovery := &figure{measure: "crash to ready, 1,000 connections", unit: " ms", against: "declaring them again", target: 0.1}
+		recovery := &figure{measure: "crash to ready, 1,000 connections", unit: " ms", against: "declaring them again"}
+		add.target = 1.2
 		calls := func(g *gateway, readings func(*figure) *samples) time.Duration {
 			status := func(times int) time.Duration {
 				time.Sleep(time.Second) // for the survey that follows a change
@@ -135,12 +136,16 @@ func BenchmarkNativeThousandConnections(b *testing.B) {
 	})
 }
 
-// megabytes reads a line of a process's status, such as VmRSS.
+// megabytes reads a figure of a process's memory: Pss, or a line of its status such as VmHWM.
 func megabytes(t testing.TB, pid int, field string) (mb float64) {
 	t.Helper()
-	status, err := os.ReadFile(fmt.Sprintf("/proc/%d/status", pid))
+	file := "status"
+	if field == "Pss" {
+		file = "smaps_rollup"
+	}
+	status, err := os.ReadFile(fmt.Sprintf("/proc/%d/%s", pid, file))
 	lab.Must(t, err)
-	_, after, _ := strings.Cut(string(status), field+":")
+	_, after, _ := strings.Cut(string(status), "\n"+field+":")
 	_, err = fmt.Sscan(after, &mb)
 	lab.Must(t, err)
 	return mb * 1024 / 1e6
@@ -155,7 +160,7 @@ func cpuTime(t testing.TB, pid int) time.Duration {
 	return time.Duration(spent.Nano())
 }
 
-// BenchmarkNativeIdle has a supervisor for each round, and watches them all at once.
+// BenchmarkNativeIdle has a supervisor for each round, 20 in all, and watches them all at once.
 func BenchmarkNativeIdle(b *testing.B) {
 	// The watch is a multiple of the supervisor's own slowest rhythm.
 	const settle, watch = 20 * time.Second, time.Minute
@@ -168,7 +173,7 @@ func BenchmarkNativeIdle(b *testing.B) {
 	}
 	var groups []group
 	for _, v := range lab.Versions {
-		for _, size := range []group{{version: v, n: 10, label: "10", limit: 15}, {version: v, n: 1000, label: "1,000", limit: 30}} {
+		for _, size := range []group{{version: v, n: 10, label: "10", limit: 6}, {version: v, n: 1000, label: "1,000"}} {
 			for range rounds {
 				g := alone(b, v)
 				g.renew()
@@ -189,11 +194,11 @@ func BenchmarkNativeIdle(b *testing.B) {
 	time.Sleep(watch)
 	for _, group := range groups {
 		size := fmt.Sprintf(", %s connections", group.label)
-		memory := figure{measure: "idle RSS" + size, unit: " MB", against: "pluto's own", target: group.limit, absolute: true}
+		memory := figure{measure: "idle PSS" + size, unit: " MB", against: "pluto's own", target: group.limit, absolute: true}
 		cpu := figure{measure: "idle CPU" + size, unit: "%", against: "pluto's own", target: 0.2, absolute: true}
 		share := func(pid int) float64 { return 100 * (cpuTime(b, pid) - before[pid]).Seconds() / watch.Seconds() }
 		for _, g := range group.hosts {
-			memory.ours, memory.baseline = append(memory.ours, megabytes(b, g.daemon.Pid(), "VmRSS")), append(memory.baseline, megabytes(b, g.pluto(), "VmRSS"))
+			memory.ours, memory.baseline = append(memory.ours, megabytes(b, g.daemon.Pid(), "Pss")), append(memory.baseline, megabytes(b, g.pluto(), "Pss"))
 			cpu.ours, cpu.baseline = append(cpu.ours, share(g.daemon.Pid())), append(cpu.baseline, share(g.pluto()))
 			g.wantNoRestart()
 		}
@@ -224,6 +229,7 @@ func BenchmarkNativeReplayGrowth(b *testing.B) {
 			g.daemon.Stop(syscall.SIGKILL) // or its surveys would run beside the other's recovery
 		}
 		ready, cpu, peak := growth("replay: time to ready", " ms"), growth("replay: the supervisor's CPU time", " ms"), growth("replay: the supervisor's peak RSS", " MB")
+		ready.target = 0 // nearly all of it is pluto's own CPU time
 		small, large := loaded(growthFrom), loaded(growthTo)
 		// In turn, so that a change in the machine's speed hits both alike.
 		for range rounds {

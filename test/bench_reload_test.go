@@ -34,6 +34,7 @@ func BenchmarkNativeReload(b *testing.B) {
 		one := figure{measure: "`reload` of one connection in 1,000", unit: " ms", against: "`restart`", target: 0.5}
 		grown := growth("`reload` of one connection", " ms")
 		parser := growth("`addconn --checkconfig` alone", " ms")
+		parser.target = 0
 		for range rounds {
 			const check = addconnPath + " --config /etc/ipsec.conf --checkconfig"
 			parser.baseline.add(small.timed(check))

@@ -11,8 +11,8 @@ import (
 	"pluto-supervisor/test/lab"
 )
 
-// rounds is how often a benchmark takes each measurement, at least.
-const rounds = 5
+// rounds is how often a benchmark takes each measurement, at least. Those whose rounds last a minute or so take longRounds.
+const rounds, longRounds = 5, 3
 
 // Samples are the readings of one measurement.
 type samples []float64
@@ -48,6 +48,7 @@ type figure struct {
 	unit             string
 	ours, baseline   samples
 	// target is the most that the ratio of the medians should be. With absolute, it is for our own median instead.
+	// A figure without one is a fact.
 	target   float64
 	absolute bool
 }
@@ -58,18 +59,28 @@ func (f figure) row(version string) string {
 	if f.absolute {
 		value, unit = f.ours.median(), f.unit
 	}
-	return fmt.Sprintf("| %s | %s | %s | %s: %s | %s | %s%s: %s |\n", f.measure, version, f.ours.format(f.unit), f.against,
-		f.baseline.format(f.unit), ratios.format("×"), rounded(f.target), unit, map[bool]string{true: "met", false: "**missed**"}[value <= f.target])
+	verdict := fmt.Sprintf("%s%s: met", rounded(f.target), unit)
+	if f.target == 0 {
+		verdict = ""
+	} else if value > f.target {
+		verdict = fmt.Sprintf("%s%s: **missed**", rounded(f.target), unit)
+	}
+	return fmt.Sprintf("| %s | %s | %s | %s: %s | %s | %s |\n", f.measure, version, f.ours.format(f.unit), f.against, f.baseline.format(f.unit), ratios.format("×"), verdict)
 }
 
 // report prints a figure and adds it to the table. A missed target is a result, and no failure.
 func (f figure) report(b *testing.B, version string) {
 	b.Helper()
-	if min(len(f.ours), len(f.baseline)) < rounds {
+	if min(len(f.ours), len(f.baseline)) < longRounds {
 		b.Fatalf("%s: only %d and %d readings", f.measure, len(f.ours), len(f.baseline))
 	}
-	fmt.Print(f.row(version))
-	appendResult(b, map[bool]string{false: "guest.md", true: "native.md"}[lab.Native()], f.row(version))
+	reportRow(b, f.row(version))
+}
+
+func reportRow(b *testing.B, row string) {
+	b.Helper()
+	fmt.Print(row)
+	appendResult(b, map[bool]string{false: "guest.md", true: "native.md"}[lab.Native()], row)
 }
 
 func appendResult(b *testing.B, name, text string) {

@@ -1,0 +1,161 @@
+package test
+
+import (
+	"fmt"
+	"net/netip"
+	"regexp"
+	"slices"
+	"strings"
+	"syscall"
+	"testing"
+	"time"
+
+	"pluto-supervisor/health"
+	"pluto-supervisor/test/lab"
+)
+
+// idleTunnels is a supervised gateway with n tunnels that are up and carry nothing. The peer's sections end in theirs.
+func idleTunnels(b *testing.B, v lab.System, n int, theirs string) pair {
+	p := newPair(b, v)
+	p.manyTunnels(n)
+	p.b.Write(configPath, strings.ReplaceAll(p.b.Read(configPath), "\tpfs=no\n", "\tpfs=no\n"+theirs))
+	p.b.muteAddconn()
+	p.start().a.awaitRest()
+	return p
+}
+
+// crashUntilUp kills pluto, and returns how long the next one took to have that many connections up.
+func (g *gateway) crashUntilUp(want int) time.Duration {
+	before, began := g.status().Restarts, time.Now()
+	lab.Must(g.t, syscall.Kill(g.pluto(), syscall.SIGKILL))
+	var last time.Time
+	g.awaitStatus(fmt.Sprint(want, " connections up again"), func(s health.Status) bool {
+		up := 0
+		for _, c := range s.Connections {
+			if c.State == health.Up && c.StateSince.After(began) {
+				up++
+				if c.StateSince.After(last) {
+					last = c.StateSince
+				}
+			}
+		}
+		return s.Restarts > before && up >= want
+	})
+	return last.Sub(began)
+}
+
+var peerVerdict = regexp.MustCompile(`"(c\d+)" #\d+: .*(timeout exceeded|established Child SA)`)
+
+// givenUp counts the connections that a peer's log has timing out before they were established again.
+func givenUp(log string) (n int) {
+	decided := map[string]bool{}
+	for _, match := range peerVerdict.FindAllStringSubmatch(log, -1) {
+		if name := match[1]; !decided[name] {
+			decided[name] = true
+			if match[2] == "timeout exceeded" {
+				n++
+			}
+		}
+	}
+	return n
+}
+
+func TestGivenUpCountsTimeoutsThatComeFirst(t *testing.T) {
+	const log = `"c0" #1: ESTABLISHED_IKE_SA: 60 second timeout exceeded after 7 retransmits.  No response (or no acceptable response) to our IKEv2 message
+"c0" #9: responder established Child SA using #8
+"c2" #11: responder established Child SA using #10
+"c2" #3: ESTABLISHED_IKE_SA: 60 second timeout exceeded after 7 retransmits.  No response (or no acceptable response) to our IKEv2 message`
+	if n := givenUp(log); n != 1 {
+		t.Errorf("have %d", n)
+	}
+}
+
+// BenchmarkGuestWatchfulPeers counts the peers with liveness checks that give their idle tunnels up before those are renegotiated.
+// It asks only the probes meanwhile: a status of that many connections each second would take half of an emulated CPU.
+func BenchmarkGuestWatchfulPeers(b *testing.B) {
+	measureEachVersion(b, func(b *testing.B, v lab.System) {
+		p := idleTunnels(b, v, manyTunnels, "\tdpddelay=30\n\tdpdtimeout=60\n\tretransmit-timeout=60\n")
+		var lost, took samples
+		for range longRounds {
+			logged := len(p.b.daemon.Output())
+			took = append(took, p.a.crashUntilConverged().Seconds())
+			lost = append(lost, float64(givenUp(p.b.daemon.Output()[logged:])))
+		}
+		verdict := "met"
+		if slices.Max(lost) > 0 {
+			verdict = "**missed**"
+		}
+		const row = "| peers with `dpddelay=30` that give up, of 500 with 1,000 idle tunnels | %s | %s | converged after %s | | none: %s |\n"
+		reportRow(b, fmt.Sprintf(row, v.Name, lost.format(""), took.format(" s"), verdict))
+	})
+}
+
+// BenchmarkGuestAbsentPeers has every tenth peer vanish without a word, just before a crash.
+func BenchmarkGuestAbsentPeers(b *testing.B) {
+	const tunnels, oneIn = 2 * someTunnels, 10
+	measureEachVersion(b, func(b *testing.B, v lab.System) {
+		p := idleTunnels(b, v, tunnels, "")
+		var absent []string
+		for peer := 1; peer <= tunnels/2; peer += oneIn {
+			absent = append(absent, netip.AddrFrom4([4]byte{198, 18, 0, byte(peer)}).String())
+		}
+		p.b.Write("/run/absent", "table ip absent { chain in { type filter hook input priority 0; ip daddr { "+strings.Join(absent, ", ")+" } drop; }; }\n")
+		f := figure{measure: "crash until the others are up, a tenth of 100 peers absent", unit: " s", against: "all present", target: 1.2}
+		for range rounds {
+			f.baseline = append(f.baseline, p.a.crashUntilUp(tunnels).Seconds())
+			p.a.awaitRest()
+			p.b.Run("nft", "-f", "/run/absent")
+			f.ours = append(f.ours, p.a.crashUntilUp(tunnels-2*len(absent)).Seconds())
+			p.b.Run("nft", "delete", "table", "ip", "absent")
+			p.a.awaitRest()
+		}
+		f.report(b, v.Name)
+	})
+}
+
+// BenchmarkGuestDeletingBridged freezes the peer, so that the tunnels stay on their bridges until a controller has deleted them all.
+func BenchmarkGuestDeletingBridged(b *testing.B) {
+	measureEachVersion(b, func(b *testing.B, v lab.System) {
+		f := figure{measure: "deleting 1,000 bridged connections", unit: " ms", against: "100", target: 12}
+		deleteAll := func(n int, took *samples) func(*testing.B) {
+			return func(b *testing.B) {
+				p := idleTunnels(b, v, n, "")
+				p.b.daemon.Signal(syscall.SIGSTOP)
+				lab.Must(b, syscall.Kill(p.a.pluto(), syscall.SIGKILL))
+				p.a.awaitStatus("all bridged", func(s health.Status) bool { return s.Restarts == 1 && s.Ready.OK && s.BridgedSAs == 2*n })
+				took.add(p.a.timed(fmt.Sprintf("for i in $(seq 0 %d); do %s --delete --name c$i; done", n-1, whackPath)))
+				if left := p.a.Kernel().SPIs(); len(left) > 0 {
+					b.Errorf("%d SAs are left", len(left))
+				}
+			}
+		}
+		for range longRounds {
+			b.Run("100", deleteAll(someTunnels, &f.baseline))
+			b.Run("1000", deleteAll(manyTunnels, &f.ours))
+		}
+		f.report(b, v.Name)
+	})
+}
+
+// BenchmarkGuestBulkTransfer downloads through the gateway, which is the direction that loses packets in a handover.
+func BenchmarkGuestBulkTransfer(b *testing.B) {
+	measureEachVersion(b, func(b *testing.B, v lab.System) {
+		p := newPair(b, v)
+		p.a.useStockUpdown()
+		p.configure("start", p.subnets(0)...).start().a.awaitRest()
+		// At full speed the emulated ESP would leave the plutos no CPU.
+		p.b.Shell("tc qdisc add dev eth0 root netem rate 10mbit delay 2ms limit 100")
+		transfer := p.Transfer(p.b.Client(0), p.a.Client(0))
+		f := figure{measure: "longest stall of a TCP transfer across a crash", unit: " ms", against: "a rekey", target: 1}
+		for range 2*rounds + 1 {
+			transfer.Begin()
+			p.a.crashUnwatched()
+			f.ours.add(transfer.LongestStall())
+
+			transfer.Begin()
+			p.a.rekey("c")
+			f.baseline.add(transfer.LongestStall())
+		}
+		f.report(b, v.Name)
+	})
+}
