@@ -22,8 +22,8 @@ func BenchmarkNativeSlowReaders(b *testing.B) {
 	pid := g.daemon.Pid()
 	peak := func(n int) float64 {
 		g.restingUsage()
-		time.Sleep(time.Second)                                                            // for the freed pages to go
-		lab.Must(b, os.WriteFile(fmt.Sprintf("/proc/%d/clear_refs", pid), []byte("5"), 0)) // resets VmHWM
+		time.Sleep(time.Second) // for the freed pages to go
+		resetPeak(b, pid)
 		for range n {
 			conn, err := net.Dial("unix", g.api().Dir.API())
 			lab.Must(b, err)

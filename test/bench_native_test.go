@@ -151,6 +151,12 @@ func megabytes(t testing.TB, pid int, field string) (mb float64) {
 	return mb * 1024 / 1e6
 }
 
+// resetPeak has a process's VmHWM begin again from its present RSS.
+func resetPeak(t testing.TB, pid int) {
+	t.Helper()
+	lab.Must(t, os.WriteFile(fmt.Sprintf("/proc/%d/clear_refs", pid), []byte("5"), 0))
+}
+
 // cpuTime is that of all a process's threads, without its children's.
 func cpuTime(t testing.TB, pid int) time.Duration {
 	t.Helper()
@@ -220,7 +226,7 @@ func BenchmarkNativeReplayGrowth(b *testing.B) {
 		measure := func(g *gateway, n int, ready, cpu, peak *samples) {
 			g.renew()
 			pid := g.daemon.Pid()
-			lab.Must(b, os.WriteFile(fmt.Sprintf("/proc/%d/clear_refs", pid), []byte("5"), 0)) // resets VmHWM
+			resetPeak(b, pid)
 			before := cpuTime(b, pid)
 			ready.add(g.timeCrash())
 			cpu.add(cpuTime(b, pid) - before)
