@@ -39,9 +39,13 @@ func (r *Roster) Scope() *Scope {
 	return &Scope{rangesOf(local), rangesOf(remote)}
 }
 
+// MayBeForeign reports whether a selector is that of a policy which anybody may have put. A guard and a bridge are ours,
+// and an event about an SA has no selector.
+func MayBeForeign(s xfrm.Selector) bool { return s.Src.IsValid() && s.User == 0 }
+
 // Takes reports whether a policy may be a connection's, or share traffic with one. So may anything without a selector.
 func (s *Scope) Takes(policy xfrm.Selector) bool {
-	if s == nil || !policy.Src.IsValid() || policy.User != 0 {
+	if s == nil || !MayBeForeign(policy) {
 		return true
 	}
 	outbound := s.local.overlap(policy.Src) && s.remote.overlap(policy.Dst)

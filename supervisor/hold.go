@@ -87,7 +87,7 @@ func (t *tunnelEvents) takes(event xfrm.Event) bool {
 	const updownTime = 10 * time.Second
 	t.mu.Lock()
 	defer t.mu.Unlock()
-	if plainPolicy := event.Selector.Src.IsValid() && event.Selector.User == 0; !plainPolicy {
+	if !state.MayBeForeign(event.Selector) {
 		t.last = time.Now()
 	}
 	return time.Since(t.last) < updownTime

@@ -6,7 +6,6 @@ import (
 	"testing"
 	"time"
 
-	"pluto-supervisor/health"
 	"pluto-supervisor/test/lab"
 )
 
@@ -87,9 +86,8 @@ func (c *crowd) crashStock() time.Duration {
 
 // crashUntilConverged kills pluto, waits for the end of the handovers, and returns the time from the kill to converged.
 func (g *gateway) crashUntilConverged() time.Duration {
-	before, began := g.status(), time.Now()
-	lab.Must(g.t, syscall.Kill(g.pluto(), syscall.SIGKILL))
-	g.awaitStatus("one more restart", func(s health.Status) bool { return s.Restarts > before.Restarts })
+	before := g.status()
+	began := g.strike(syscall.SIGKILL)
 	g.awaitRest()
 	after := g.status()
 	if after.Restarts != before.Restarts+1 || len(after.Connections) != len(before.Connections) {

@@ -26,8 +26,7 @@ func idleTunnels(b *testing.B, v lab.System, n int, theirs string) pair {
 
 // crashUntilUp kills pluto, and returns how long the next one took to have that many connections up.
 func (g *gateway) crashUntilUp(want int) time.Duration {
-	before, began := g.status().Restarts, time.Now()
-	lab.Must(g.t, syscall.Kill(g.pluto(), syscall.SIGKILL))
+	began := g.strike(syscall.SIGKILL)
 	var last time.Time
 	g.awaitStatus(fmt.Sprint(want, " connections up again"), func(s health.Status) bool {
 		up := 0
@@ -39,7 +38,7 @@ func (g *gateway) crashUntilUp(want int) time.Duration {
 				}
 			}
 		}
-		return s.Restarts > before && up >= want
+		return up >= want
 	})
 	return last.Sub(began)
 }

@@ -12,6 +12,7 @@ import (
 	"strings"
 	"syscall"
 	"testing"
+	"time"
 
 	"pluto-supervisor/health"
 	"pluto-supervisor/internal/rundir"
@@ -224,12 +225,14 @@ func (g *gateway) pluto() (pid int) {
 	return pid
 }
 
-// strike sends pluto a signal, and waits until the supervisor has seen it end.
-func (g *gateway) strike(sig syscall.Signal) {
+// strike sends pluto a signal, and waits until the supervisor has seen it end. It returns the time of the signal.
+func (g *gateway) strike(sig syscall.Signal) (at time.Time) {
 	g.t.Helper()
-	before := g.status().Restarts
-	lab.Must(g.t, syscall.Kill(g.pluto(), sig))
+	before, pid := g.status().Restarts, g.pluto()
+	at = time.Now()
+	lab.Must(g.t, syscall.Kill(pid, sig))
 	g.awaitStatus("one more restart", func(s health.Status) bool { return s.Restarts > before })
+	return at
 }
 
 // crash kills pluto, and waits until the next one is ready.
