@@ -21,6 +21,8 @@ type Kernel interface {
 	DeleteSA(id xfrm.SAID) error
 	SetLifetime(id xfrm.SAID, lifetime xfrm.Lifetime) error
 	Spare(pardon xfrm.Pardon, f func()) error
+	DropsWithoutSA() bool
+	SetDropsWithoutSA(drop bool) error
 }
 
 // A change is one request to the kernel.

@@ -18,7 +18,7 @@ func (k *Keeper) HandOver(names map[string]bool, letGo func() error) error {
 	tagged, err := k.beginHandOver(names)
 	if err == nil {
 		var letGoErr error
-		spareErr := k.config.Kernel.Spare(tagged.lifetimeOf, func() { letGoErr = letGo() })
+		spareErr := k.config.Kernel.Spare(tagged.termsOf, func() { letGoErr = letGo() })
 		err = errors.Join(letGoErr, spareErr)
 	}
 	return errors.Join(err, k.endHandOver(tagged))
@@ -28,6 +28,13 @@ func (k *Keeper) HandOver(names map[string]bool, letGo func() error) error {
 type handedOver struct {
 	byID   map[xfrm.SAID]xfrm.Lifetime
 	byFlow map[flow]xfrm.Lifetime
+	// senders has the outbound bridges, by the SPIs that they send on.
+	senders map[uint32][]xfrm.Policy
+}
+
+func (h handedOver) termsOf(sa xfrm.SA) (xfrm.Terms, bool) {
+	lifetime, ok := h.lifetimeOf(sa)
+	return xfrm.Terms{Lifetime: lifetime, Senders: h.senders[sa.SPI]}, ok
 }
 
 // lifetimeOf also covers an SA that pluto has added to such a tunnel since. The peer may have moved to that already, as when both ends
@@ -40,7 +47,7 @@ func (h handedOver) lifetimeOf(sa xfrm.SA) (xfrm.Lifetime, bool) {
 	return lifetime, ok
 }
 
-// beginHandOver puts the bridges.
+// beginHandOver puts the bridges, and has the kernel queue the outbound packets that come while their SA is away.
 func (k *Keeper) beginHandOver(names map[string]bool) (handedOver, error) {
 	k.mu.Lock()
 	defer k.mu.Unlock()
@@ -57,11 +64,12 @@ func (k *Keeper) beginHandOver(names map[string]bool) (handedOver, error) {
 		}
 	}
 	k.outdated++
+	k.snap.queueing = k.snap.queueing || k.config.Kernel.DropsWithoutSA()
 	k.save()
 
 	// Pluto removes its policies itself. And the SAs get their tags only once it has let go: it would take their soft expiry for a reason to rekey.
 	var bridging plan
-	tagged := handedOver{map[xfrm.SAID]xfrm.Lifetime{}, map[flow]xfrm.Lifetime{}}
+	tagged := handedOver{map[xfrm.SAID]xfrm.Lifetime{}, map[flow]xfrm.Lifetime{}, map[uint32][]xfrm.Policy{}}
 	for _, c := range slices.Concat(b.plan...) {
 		if limit, ok := c.(limitSA); ok {
 			tagged.byID[limit.SAID] = limit.lifetime
@@ -69,11 +77,28 @@ func (k *Keeper) beginHandOver(names map[string]bool) (handedOver, error) {
 		} else if !touchesPlutosPolicy(c) {
 			bridging.add(c)
 		}
+		if bridge, ok := c.(put); ok && bridge.User == bridgeUser && bridge.Dir == xfrm.Out {
+			for _, template := range bridge.Templates {
+				tagged.senders[template.SPI] = append(tagged.senders[template.SPI], bridge.Policy)
+			}
+		}
 	}
 	if err := bridging.apply(k.config.Kernel); err != nil {
 		return handedOver{}, err
 	}
+	if k.snap.queueing {
+		_ = k.config.Kernel.SetDropsWithoutSA(false) // where we may not, the packets of that moment are lost
+	}
 	return tagged, nil
+}
+
+// stopQueueing gives the namespace its own setting back, also after a supervisor that was killed in a handover.
+func (k *Keeper) stopQueueing() {
+	if k.snap.queueing {
+		_ = k.config.Kernel.SetDropsWithoutSA(true) // where we may not, we have not changed it either
+		k.snap.queueing = false
+		k.save()
+	}
 }
 
 // endHandOver tags the SAs that pluto has not deleted, as when it dies in the midst of that.
@@ -81,6 +106,7 @@ func (k *Keeper) endHandOver(tagged handedOver) error {
 	k.mu.Lock()
 	defer k.mu.Unlock()
 	k.handingOver = false
+	k.stopQueueing()
 	v, err := k.look()
 	if err != nil {
 		return err

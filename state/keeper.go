@@ -332,6 +332,7 @@ func (k *Keeper) tryBridge(last bool) (fenced []string, err error) {
 	defer k.mu.Unlock()
 	done, _ := k.config.Kernel.TakeTurn() // the next pluto can't wait longer than that
 	defer done()
+	k.stopQueueing()
 	b, err := k.bridger()
 	switch {
 	case err == nil:

@@ -171,6 +171,9 @@ func (c clock) limitAll(t tunnel) []change {
 func (k *Keeper) Teardown(dryRun bool) ([]string, error) {
 	k.mu.Lock()
 	defer k.mu.Unlock()
+	if !dryRun {
+		k.stopQueueing()
+	}
 	b, err := k.bridger()
 	if err != nil {
 		return nil, err

@@ -24,6 +24,8 @@ type snapshot struct {
 	kept  map[tag]*keptRecord
 	// listed has the SAs that pluto last listed, and foreign those that were there and that it didn't.
 	listed, foreign map[xfrm.SAID]bool
+	// queueing is set while we have the kernel queue outbound packets without an SA, which it is otherwise to drop.
+	queueing bool
 
 	// saved and savedSize are the checksum and the length of what we last wrote.
 	saved     []byte
@@ -143,12 +145,13 @@ const snapshotVersion = 1
 
 type (
 	snapshotFile struct {
-		Version int         `json:"version"`
-		Epoch   string      `json:"epoch"`
-		Sites   []siteEntry `json:"sites"`
-		Kept    []keptEntry `json:"kept"`
-		Listed  []xfrm.SAID `json:"listed"`
-		Foreign []xfrm.SAID `json:"foreign"`
+		Version  int         `json:"version"`
+		Epoch    string      `json:"epoch"`
+		Sites    []siteEntry `json:"sites"`
+		Kept     []keptEntry `json:"kept"`
+		Listed   []xfrm.SAID `json:"listed"`
+		Foreign  []xfrm.SAID `json:"foreign"`
+		Queueing bool        `json:"queueing,omitempty"`
 	}
 	siteEntry struct {
 		Key      xfrm.Key    `json:"key"`
@@ -188,6 +191,7 @@ func loadSnapshot(path, epoch string) (*snapshot, error) {
 	if file.Epoch != epoch {
 		return s, nil
 	}
+	s.queueing = file.Queueing
 	for _, e := range file.Sites {
 		if e.Key.Src.IsValid() && e.Key.Dst.IsValid() {
 			s.sites[e.Key] = siteRecord{name: unescape(e.Name), sas: e.SAs, guarded: e.Guarded, mayBeLeft: e.Untagged, expires: e.Expires}
@@ -208,6 +212,7 @@ func loadSnapshot(path, epoch string) (*snapshot, error) {
 // save writes the file, if that would change it.
 func (s *snapshot) save(path, epoch string) error {
 	file := snapshotFile{Version: snapshotVersion, Epoch: epoch, Sites: make([]siteEntry, 0, len(s.sites)), Kept: make([]keptEntry, 0, len(s.kept))}
+	file.Queueing = s.queueing
 	for key, r := range s.sites {
 		file.Sites = append(file.Sites, siteEntry{key, escape(r.name), r.sas, r.guarded, r.mayBeLeft, r.expires})
 	}

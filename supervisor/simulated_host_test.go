@@ -175,6 +175,23 @@ func (n netlink) Spare(pardon xfrm.Pardon, f func()) error {
 	return err
 }
 
+func (n netlink) DropsWithoutSA() (drops bool) {
+	s := n.in.sim
+	s.locked(func() { drops = s.world.Kernel.DropsWithoutSA() })
+	return drops
+}
+
+// SetDropsWithoutSA is no netlink request, and has none of their errors.
+func (n netlink) SetDropsWithoutSA(drop bool) (err error) {
+	s := n.in.sim
+	s.locked(func() {
+		if !n.in.killed {
+			err = s.world.Kernel.SetDropsWithoutSA(drop)
+		}
+	})
+	return err
+}
+
 // A client is a whack or an addconn that waits for its answer.
 type client struct {
 	strings.Builder

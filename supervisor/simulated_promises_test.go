@@ -286,6 +286,9 @@ func (s *simulation) checkAtRest() {
 	if slices.ContainsFunc(status.Problems, func(p health.Problem) bool { return p.Code == health.ProblemConfig }) {
 		s.fail("at rest, the status has %v", status.Problems)
 	}
+	if s.world.Kernel.Queues {
+		s.fail("at rest, the kernel still queues packets that have no SA")
+	}
 	for _, packet := range packets {
 		packet.Proto = 17
 		var owner *intent

@@ -33,6 +33,10 @@ type tableKernel struct {
 
 func (*tableKernel) Spare(xfrm.Pardon, func()) error { return errors.ErrUnsupported }
 
+func (*tableKernel) DropsWithoutSA() bool { return true }
+
+func (*tableKernel) SetDropsWithoutSA(bool) error { return errors.ErrUnsupported }
+
 func (*tableKernel) TakeTurn() (func(), bool) { return func() {}, true }
 
 func (k *tableKernel) Dump() (xfrm.Dump, error) {

@@ -124,6 +124,49 @@ func TestAReloadAddsChangesAndRemoves(t *testing.T) {
 	})
 }
 
+// dropsWithoutSA is the namespace's setting, which a reload changes for a moment.
+func (g *gateway) dropsWithoutSA() bool {
+	g.t.Helper()
+	return strings.TrimSpace(g.Run("cat", "/proc/sys/net/core/xfrm_larval_drop")) == "1"
+}
+
+// The supervisor is frozen while pluto deletes the SAs, which draws out the moment that they are away.
+func TestAChangedTunnelLosesNothingOutbound(t *testing.T) {
+	eachVersion(t, func(t *testing.T, v lab.System) {
+		p := newPair(t, v)
+		p.a.Write("/etc/updown", blockingUpdown)
+		p.b.Write(configPath, p.apart("c", 0))
+		config := started(p.apart("c", 0, "leftupdown=/etc/updown"))
+		p.a.Write(configPath, config)
+		p.start()
+		forwarded, own := p.flow(0), p.Flow(p.a.ownSocket(), p.b.Client(0), rate).Begin()
+		p.a.settled()
+
+		p.a.Write(configPath, config+"\tsalifetime=2h\n")
+		p.a.Write("/run/block", "")
+		reload := p.a.Start("pluto-supervisor", "reload")
+		p.a.awaitFile("/run/blocked")
+		p.a.daemon.Signal(syscall.SIGSTOP)
+		p.a.Remove("/run/block")
+		forwarded.AwaitDark()
+		own.AwaitDark()
+		p.a.daemon.Signal(syscall.SIGCONT)
+		if r := reload.Wait(); r.Code != 0 {
+			t.Fatalf("have %+v", r)
+		}
+		p.a.awaitRest()
+		for _, flow := range []*lab.Flow{forwarded, own} {
+			if loss := flow.Measure(); loss.Out > 0 || loss.Cleartext > 0 {
+				t.Errorf("have %v", loss)
+			}
+		}
+		if !p.a.dropsWithoutSA() {
+			t.Error("the kernel still queues packets that have no SA")
+		}
+		p.a.wantNoRestart()
+	})
+}
+
 // The peer gets its edit only after ours is in force, so the bridges must carry the traffic for a while.
 func TestWhatBothDefinitionsCoverGoesOn(t *testing.T) {
 	longOnly(t)
@@ -305,6 +348,9 @@ func TestAReloadThatIsCutShortEndsInTheConfigsState(t *testing.T) {
 				wantText(t, p.a.whack("--status"), "ipsec_life: 7200s")
 				p.a.wantConnections(2)
 				wantEmpty(t, p.a.Kernel().Matching(p.b.Subnet(1).String()))
+				if !p.a.dropsWithoutSA() {
+					t.Error("the kernel still queues packets that have no SA")
+				}
 				p.a.reload(edit{})
 			})
 		})

@@ -12,13 +12,21 @@ import (
 	"golang.org/x/sys/unix"
 )
 
-// A Pardon says whether a deleted SA is to be put back, and with which lifetime.
-type Pardon func(SA) (Lifetime, bool)
+// A Pardon says whether a deleted SA is to be put back, and on which terms.
+type Pardon func(SA) (Terms, bool)
+
+// Terms are how an SA is put back.
+type Terms struct {
+	Lifetime Lifetime
+	// Senders are the policies that send on it, and are put again after it. That sends off the packets that the kernel has queued
+	// for them, and keeps a connected socket from going on through the queue, which it would until its route changed.
+	Senders []Policy
+}
 
 // Spare runs f, and meanwhile puts each SA that has a pardon back as soon as another process deletes it.
 //
 // Nothing can keep pluto from deleting the SAs of a connection that it lets go of. But the kernel's broadcast of a deletion has all
-// of the SA, with its sequence numbers as they were when it stopped taking packets. Only the packets of the moment in between are lost.
+// of the SA, with its sequence numbers as they were when it stopped taking packets. Only the packets of the moment in between find no SA.
 func (k *Kernel) Spare(pardon Pardon, f func()) error {
 	witness, err := dial(groupSAs)
 	if err != nil {
@@ -95,15 +103,18 @@ func (k *Kernel) revive(broadcast []byte, pardon Pardon) error {
 	sa, mature, err := parseSaved(whole)
 	clear(whole)
 	defer wipe([]savedSA{sa})
-	lifetime, spared := pardon(sa.SA)
+	terms, spared := pardon(sa.SA)
 	if err = errors.Join(headErr, joinErr, err); err != nil || !spared || !mature {
 		return err
 	}
-	sa.head.Lifetime = lifetime
+	sa.head.Lifetime = terms.Lifetime
 	if err := k.addOverLarval(sa); err != nil {
 		return fmt.Errorf("putting back SA %v: %w", sa.SAID, err)
 	}
-	return nil
+	for _, sender := range terms.Senders {
+		err = errors.Join(err, k.Put(sender))
+	}
+	return err
 }
 
 // addOverLarval copes with the larval SA of the same SPI that a packet leaves when it meets the gap, and which only an update replaces.

@@ -23,6 +23,8 @@ type Kernel struct {
 	Overtake func()
 	// Spared picks the SAs that outlast pluto's delete, if it is set.
 	Spared xfrm.Pardon
+	// Queues is set while outbound packets without an SA are not dropped.
+	Queues bool
 }
 
 // ErrRefused is for Before to return.
@@ -95,8 +97,12 @@ func (k *Kernel) DeleteSA(id xfrm.SAID) error {
 // DeleteForPluto is DeleteSA, unless the SA is spared. The real kernel lacks such an SA for a moment, which the model leaves out.
 func (k *Kernel) DeleteForPluto(id xfrm.SAID) error {
 	if k.Spared != nil {
-		if lifetime, spared := k.Spared(*k.SA(id.SPI)); spared {
-			return k.SetLifetime(id, lifetime)
+		if terms, spared := k.Spared(*k.SA(id.SPI)); spared {
+			err := k.SetLifetime(id, terms.Lifetime)
+			for _, sender := range terms.Senders {
+				err = errors.Join(err, k.Put(sender))
+			}
+			return err
 		}
 	}
 	return k.DeleteSA(id)
@@ -107,6 +113,15 @@ func (k *Kernel) Spare(pardon xfrm.Pardon, f func()) error {
 	k.Spared = pardon
 	f()
 	k.Spared = nil
+	return nil
+}
+
+// DropsWithoutSA is the opposite of Queues.
+func (k *Kernel) DropsWithoutSA() bool { return !k.Queues }
+
+// SetDropsWithoutSA never fails.
+func (k *Kernel) SetDropsWithoutSA(drop bool) error {
+	k.Queues = !drop
 	return nil
 }
 
