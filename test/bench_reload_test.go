@@ -54,13 +54,15 @@ func BenchmarkNativeReload(b *testing.B) {
 // BenchmarkGuestReload compares what a changed tunnel loses with a rekey, in turn, under the flow of BenchmarkGuestOneTunnel.
 func BenchmarkGuestReload(b *testing.B) {
 	const rate = 1000
+	// Either gap varies fivefold from round to round, so fewer rounds can't tell which is the longer.
+	const rounds = 31
 	measureEachVersion(b, func(b *testing.B, v lab.System) {
 		p := newPair(b, v)
 		p.a.useStockUpdown()
 		p.configure("start", p.subnets(0)...).start().a.awaitRest()
 		config, flow := p.a.Read(configPath), p.Flow(p.a.Client(0), p.b.Client(0), rate)
 		var reload, rekey trial
-		for round := range 2*rounds + 1 {
+		for round := range rounds {
 			flow.Begin()
 			p.a.Write(configPath, fmt.Sprintf("%s\tsalifetime=%d\n", config, 20000+round))
 			result, err := p.a.api().Reload(b.Context(), false)
