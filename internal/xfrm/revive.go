@@ -64,10 +64,10 @@ func (r *reviver) catchUp(patience time.Duration) {
 		r.note(err)
 		r.finished = err != nil
 		for _, message := range messages {
-			switch message.Header.Type {
-			case netlink.Error:
+			if message.Header.Type == netlink.Error {
 				r.finished = true
-			case msgDelSA:
+			}
+			if message.Header.Type == msgDelSA {
 				r.takeDeletion(message.Data)
 			}
 			clear(message.Data)
