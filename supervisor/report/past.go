@@ -90,6 +90,11 @@ func (p *past) noteState(line *health.Connection, facts converge.Facts, now time
 	case p.up && p.doubted.IsZero() && mayBeOutdated:
 		p.doubted = now
 	}
+	// Until that survey, a tunnel that has been handed over would seem to have nothing in the kernel.
+	lacksOnlySAs := line.State == health.Loaded || line.State == health.Routed || line.State == health.Negotiating
+	if !p.doubted.IsZero() && p.state == health.Bridged && lacksOnlySAs && line.Traffic == health.Protected {
+		line.State = health.Bridged
+	}
 	up := hasSAs && line.SilentSince.IsZero() || !p.doubted.IsZero()
 	if up != p.up || p.upChanged.IsZero() {
 		p.up, p.upChanged = up, now
