@@ -3,6 +3,7 @@ package pluto
 import (
 	"context"
 	"maps"
+	"os"
 
 	"pluto-supervisor/internal/libreswan"
 	"pluto-supervisor/internal/proc"
@@ -13,15 +14,17 @@ import (
 func isSilent(said string) bool { return len(libreswan.NewComplaints("", said)) == 0 }
 
 // withExcerpt calls use with the path of a config that has these connections, if one can be made.
-func withExcerpt(text *libreswan.Text, names []string, use func(path string)) {
+func (in *installation) withExcerpt(text *libreswan.Text, names []string, use func(path string)) {
 	if !text.CanBeExcerpted() {
 		return
 	}
-	file, err := proc.MemoryFile()
+	// SELinux would not let addconn open a file that is on no file system.
+	file, err := os.CreateTemp(in.config.Dir.Private(), "excerpt")
 	if err != nil {
 		return
 	}
 	defer file.Close()
+	_ = os.Remove(file.Name()) // it is reached by its descriptor, so that nothing is left if we are killed
 	if _, err := file.WriteString(text.Excerpt(names)); err == nil {
 		use(proc.PathOf(file))
 	}
@@ -33,7 +36,7 @@ func (in *installation) judgeExcerpt(ctx context.Context, text *libreswan.Text, 
 		return nil
 	}
 	install, rewritten := in.config.Install, text.Rewritten(accepted.Text)
-	withExcerpt(text, rewritten, func(path string) {
+	in.withExcerpt(text, rewritten, func(path string) {
 		verdict := install.Judge(ctx, libreswan.Args{"--config", path})
 		if verdict.Refusal != nil || verdict.Failure != nil || !isSilent(verdict.Warnings) {
 			return
@@ -64,7 +67,7 @@ func (in *installation) ReadSections(ctx context.Context, build *Build, config s
 	defer in.mu.Unlock()
 	done := false
 	if config == in.files.tree.Root {
-		withExcerpt(in.Text(), names, func(path string) {
+		in.withExcerpt(in.Text(), names, func(path string) {
 			var err error
 			requests, said, err = in.recorder(build).Addconn(ctx, path, names...)
 			done = err == nil && len(requests) >= len(names) && isSilent(said)
