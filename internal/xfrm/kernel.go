@@ -161,19 +161,28 @@ func (k *Kernel) DeleteSA(id SAID) error {
 	return nil
 }
 
+// getSA returns the kernel's message for one SA. That has its keys, so the caller clears it.
+func (k *Kernel) getSA(id SAID) ([]byte, error) {
+	request, err := id.marshal()
+	if err != nil {
+		return nil, err
+	}
+	replies, err := k.execute(msgGetSA, 0, request)
+	if err != nil || len(replies) == 0 {
+		return nil, errors.Join(err, unix.ESRCH)
+	}
+	return replies[0].Data, nil
+}
+
 // SetLifetime changes an SA's limits. Its sequence numbers and its traffic are not affected.
 func (k *Kernel) SetLifetime(id SAID, lifetime Lifetime) error {
 	err := k.change(msgUpdSA, func() ([]byte, error) {
-		request, err := id.marshal()
+		message, err := k.getSA(id)
 		if err != nil {
 			return nil, err
 		}
-		replies, err := k.execute(msgGetSA, 0, request)
-		if err != nil || len(replies) == 0 {
-			return nil, errors.Join(err, unix.ESRCH)
-		}
-		defer clear(replies[0].Data)
-		sa, attrs, err := split[wireSA](replies[0].Data)
+		defer clear(message)
+		sa, attrs, err := split[wireSA](message)
 		if err != nil {
 			return nil, err
 		}

@@ -121,25 +121,16 @@ func parseDeletedSA(broadcast []byte) (sa savedSA, mature bool, err error) {
 }
 
 func (r *reviver) reviveOutbound(sa sparedSA) {
-	overLarval := r.kernel.has(sa.SAID)
+	// The kernel sets up an SA's ciphers before it refuses it, so it is quicker to ask first whether a larval one is there.
+	larval, err := r.kernel.getSA(sa.SAID)
+	clear(larval)
+	overLarval := err == nil
 	r.catchUp(0)
 	r.putBack(sa.savedSA, overLarval)
 	for _, sender := range sa.senders {
 		r.catchUp(0)
 		r.note(r.kernel.Put(sender))
 	}
-}
-
-func (k *Kernel) has(id SAID) bool {
-	request, err := id.marshal()
-	if err != nil {
-		return false
-	}
-	found, _ := k.execute(msgGetSA, 0, request)
-	for _, message := range found {
-		clear(message.Data)
-	}
-	return len(found) > 0
 }
 
 // putBack wipes the SA's keys when it is done. A packet that meets the gap leaves a larval SA of the same SPI, which only an update replaces.
