@@ -222,6 +222,9 @@ func (f *Facts) convergedButFor(excused func(Connection) bool) Verdict {
 			}
 			return no(reason)
 		}
+		if c.State == Up && c.Traffic == Blocked {
+			return no(fmt.Sprintf("connection %q is up, and a policy blocks its packets", c.Name))
+		}
 	}
 	if f.Unmet != "" {
 		return no(f.Unmet)

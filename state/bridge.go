@@ -1,6 +1,7 @@
 package state
 
 import (
+	"cmp"
 	"maps"
 	"net/netip"
 	"slices"
@@ -148,6 +149,7 @@ func (b *bridger) site(s *site) []xfrm.SAID {
 		record.name = b.owner(s, t)
 	}
 	mark := b.tagFor(s, t)
+	b.clock = b.within(record.terms.lifetime)
 	inherited := s.guard != nil || s.stale != nil || s.bridge != nil && !tagOf(s.bridge.Lifetime).has(tagPresumed)
 	orphans := slices.Concat(ids(t.outSAs), ids(t.inSAs))
 	switch {
@@ -194,6 +196,7 @@ func (b *bridger) site(s *site) []xfrm.SAID {
 		// Only the supervisor that saw the request to take it down would know which SAs that was for.
 		kept.upSinceDown = b.roster != nil && !b.condemned[t.outSAs[0].SPI]
 		kept.ends = time.Time{}
+		kept.terms = cmp.Or(record.terms, kept.terms)
 	}
 	return orphans
 }

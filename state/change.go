@@ -147,13 +147,24 @@ func deleteSAs(lists ...[]xfrm.SA) []change {
 type clock struct {
 	now     time.Time
 	keepFor time.Duration
+	// lifetime is the one that the tunnel at hand was negotiated with, in seconds, or zero.
+	lifetime uint64
 }
 
-// limit is an SA's lifetime once its pluto has gone. A limit that it already has stands.
+// within is the clock for a tunnel whose SAs have that lifetime.
+func (c clock) within(lifetime uint64) clock {
+	c.lifetime = lifetime
+	return c
+}
+
+// limit is an SA's lifetime once its pluto has gone. A limit that it already has stands, and none is beyond the SA's own lifetime.
 func (c clock) limit(sa xfrm.SA) xfrm.Lifetime {
 	l := sa.Lifetime
 	if l.HardAdd == 0 {
 		l.HardAdd = uint64(max(0, c.now.Unix()-int64(sa.Added)) + int64(max(1, c.keepFor.Seconds())))
+	}
+	if c.lifetime != 0 {
+		l.HardAdd = min(l.HardAdd, c.lifetime)
 	}
 	return l
 }

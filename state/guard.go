@@ -45,7 +45,14 @@ func (s *surveyor) occupied(at *site, last siteRecord, recorded bool) {
 	record.guarded = protects(*at.live)
 	s.snap.sites[at.key] = record
 	if record.name != "" {
-		s.observe(record.name).Policy = true
+		o := s.observe(record.name)
+		o.Policy = true
+		// Pluto replaces the inbound policies in a rekey, and deletes them when the tunnel ends. The outbound one may give way to a trap.
+		if len(record.sas) > 0 {
+			for _, in := range s.view.tunnelAt(at).inbound {
+				o.Tunnel = max(o.Tunnel, in.Index)
+			}
+		}
 	}
 	if record.guarded && at.guard == nil {
 		s.plan.add(put{guardFor(at.key)})
@@ -75,7 +82,7 @@ func (s *surveyor) ownerOf(at *site) (record siteRecord, ours bool) {
 	if isTunnel(*at.live) {
 		for _, f := range flowsOf(*at.live) {
 			if name, ok := s.owners[f]; ok && !s.borrows(at, f) {
-				return siteRecord{name: name, sas: s.sas[f]}, true
+				return siteRecord{name: name, sas: s.sas[f], terms: s.terms[f]}, true
 			}
 		}
 		return record, false

@@ -200,8 +200,8 @@ func (k *Keeper) Outdate(edited func(name string) bool) {
 	defer k.mu.Unlock()
 	changed := false
 	for _, record := range k.snap.kept {
-		if edited(record.name) && record.ends.IsZero() {
-			record.ends, changed = time.Now().Add(k.config.ClaimTimeout), true
+		if edited(record.name) && record.endBy(time.Now().Add(k.config.ClaimTimeout)) {
+			changed = true
 		}
 	}
 	if changed {

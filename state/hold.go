@@ -147,7 +147,7 @@ func (h *Hold) Watch(kernel Kernel, keepFor time.Duration, abandoned func() bool
 			sas = appendEncapsulated(sas, t.outSAs...)
 		}
 		if s.guard != nil && alone && mayLimit {
-			p.add(clock{time.Now(), keepFor}.limitAll(t)...)
+			p.add(clock{now: time.Now(), keepFor: keepFor}.limitAll(t)...)
 		}
 	}
 	for _, k := range v.kept {

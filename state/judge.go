@@ -1,6 +1,7 @@
 package state
 
 import (
+	"cmp"
 	"slices"
 	"time"
 
@@ -100,6 +101,9 @@ func (s *surveyor) claim(k *kept, record *keptRecord) {
 		return
 	}
 	record.name = name
+	if c, _ := s.roster.Get(name); k.tunnel {
+		record.assumeTermsOf(c, k)
+	}
 	for _, at := range k.sites {
 		site, recorded := s.snap.sites[at.key]
 		if at.live != nil {
@@ -114,6 +118,23 @@ func (s *surveyor) claim(k *kept, record *keptRecord) {
 		site.name, site.guarded = name, site.guarded || !recorded && at.guard != nil
 		s.snap.sites[at.key] = site
 	}
+}
+
+// assumeTermsOf is for a tunnel that no survey has seen with its pluto, as in a new pod. Its connection tells what can be told of it.
+func (r *keptRecord) assumeTermsOf(c whack.Connection, k *kept) {
+	r.terms.peer.ID = cmp.Or(r.terms.peer.ID, c.PeerID)
+	if r.terms.lifetime == 0 && c.Lifetime > 0 && len(k.outSAs) > 0 {
+		r.terms.lifetime = uint64(c.Lifetime.Seconds())
+		r.endBy(time.Unix(int64(k.outSAs[0].Added), 0).Add(c.Lifetime))
+	}
+}
+
+// endBy reports whether that brings the end of the SAs forward.
+func (r *keptRecord) endBy(latest time.Time) (sooner bool) {
+	if sooner = r.ends.IsZero() || latest.Before(r.ends); sooner {
+		r.ends = latest
+	}
+	return sooner
 }
 
 func (s *surveyor) verdictOn(at *site, k *kept, record *keptRecord) verdict {

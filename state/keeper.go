@@ -178,7 +178,7 @@ func (k *Keeper) moved(sa xfrm.SA) bool {
 	return seen && sa.Packets != before
 }
 
-func (k *Keeper) clock() clock { return clock{time.Now(), k.config.KeepFor} }
+func (k *Keeper) clock() clock { return clock{now: time.Now(), keepFor: k.config.KeepFor} }
 
 // finish applies a plan, and takes stock.
 func (k *Keeper) finish(v *view, p plan) error {

@@ -363,6 +363,7 @@ func TestPoliciesBesidePlutosAreNeverTouched(t *testing.T) {
 				}
 				foreign.Priority = 7
 				m.Place(foreign)
+				foreign = m.Policies[2]
 				m.After = func() {
 					sameKey := func(p xfrm.Policy) bool { return withUser(p.Key, 0) != foreign.Key }
 					if have := slices.DeleteFunc(slices.Clone(m.Policies), sameKey); !reflect.DeepEqual(have, []xfrm.Policy{foreign}) {

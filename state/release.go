@@ -151,7 +151,7 @@ func (k *Keeper) Limit() error {
 			p.add(put{guardFor(s.key)})
 		}
 		k.snap.sites[s.key] = record
-		p.add(b.limitAll(t)...)
+		p.add(b.within(record.terms.lifetime).limitAll(t)...)
 	}
 	k.save()
 	return p.apply(k.config.Kernel)

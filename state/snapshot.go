@@ -14,6 +14,7 @@ import (
 	"time"
 
 	"pluto-supervisor/internal/rundir"
+	"pluto-supervisor/internal/whack"
 	"pluto-supervisor/internal/xfrm"
 )
 
@@ -36,6 +37,7 @@ type snapshot struct {
 type siteRecord struct {
 	name    string
 	sas     []xfrm.SAID
+	terms   terms
 	guarded bool
 	// expires is when pluto would remove an opportunistic shunt, in seconds of the wall clock. Such a record has no name.
 	expires uint64
@@ -53,7 +55,8 @@ type siteRecord struct {
 
 // A keptRecord is a tunnel, trap or shunt of a dead pluto's.
 type keptRecord struct {
-	name string
+	name  string
+	terms terms
 	// presumed are its objects that have no tag in the kernel: they only look like pluto's, or the kernel refused the tag.
 	presumed presumedObjects
 
@@ -73,6 +76,13 @@ type keptRecord struct {
 	// discarded is set once it is to go.
 	discarded bool
 	progress  progress
+}
+
+// terms are what a tunnel was negotiated with, and only its pluto knew. What is not known is zero.
+type terms struct {
+	peer whack.Identity
+	// lifetime is that of its SAs, in seconds from their creation.
+	lifetime uint64
 }
 
 type presumedObjects struct {
@@ -160,6 +170,12 @@ type (
 		Guarded  bool        `json:"guarded,omitempty"`
 		Untagged bool        `json:"untagged,omitempty"`
 		Expires  uint64      `json:"expires,omitempty"`
+		Terms    termsEntry  `json:"terms,omitzero"`
+	}
+	termsEntry struct {
+		ID       string `json:"id,omitempty"`
+		User     string `json:"user,omitempty"`
+		Lifetime uint64 `json:"lifetime,omitempty"`
 	}
 	keptEntry struct {
 		Tag         tag             `json:"tag"`
@@ -168,8 +184,17 @@ type (
 		Discarded   bool            `json:"discarded,omitempty"`
 		UpSinceDown bool            `json:"up_since_down,omitempty"`
 		Ends        time.Time       `json:"ends,omitzero"`
+		Terms       termsEntry      `json:"terms,omitzero"`
 	}
 )
+
+func (t terms) entry() termsEntry {
+	return termsEntry{escape(t.peer.ID), escape(t.peer.User), t.lifetime}
+}
+
+func (e termsEntry) terms() terms {
+	return terms{whack.Identity{ID: unescape(e.ID), User: unescape(e.User)}, e.Lifetime}
+}
 
 // loadSnapshot always returns a snapshot, which is empty if the file is missing, of another epoch or unreadable.
 func loadSnapshot(path, epoch string) (*snapshot, error) {
@@ -194,11 +219,11 @@ func loadSnapshot(path, epoch string) (*snapshot, error) {
 	s.queueing = file.Queueing
 	for _, e := range file.Sites {
 		if e.Key.Src.IsValid() && e.Key.Dst.IsValid() {
-			s.sites[e.Key] = siteRecord{name: unescape(e.Name), sas: e.SAs, guarded: e.Guarded, mayBeLeft: e.Untagged, expires: e.Expires}
+			s.sites[e.Key] = siteRecord{name: unescape(e.Name), sas: e.SAs, guarded: e.Guarded, mayBeLeft: e.Untagged, expires: e.Expires, terms: e.Terms.terms()}
 		}
 	}
 	for _, e := range file.Kept {
-		s.kept[e.Tag] = &keptRecord{name: unescape(e.Name), presumed: e.Presumed, discarded: e.Discarded, upSinceDown: e.UpSinceDown, ends: e.Ends}
+		s.kept[e.Tag] = &keptRecord{name: unescape(e.Name), presumed: e.Presumed, discarded: e.Discarded, upSinceDown: e.UpSinceDown, ends: e.Ends, terms: e.Terms.terms()}
 	}
 	for _, id := range file.Listed {
 		s.listed[id] = true
@@ -214,14 +239,14 @@ func (s *snapshot) save(path, epoch string) error {
 	file := snapshotFile{Version: snapshotVersion, Epoch: epoch, Sites: make([]siteEntry, 0, len(s.sites)), Kept: make([]keptEntry, 0, len(s.kept))}
 	file.Queueing = s.queueing
 	for key, r := range s.sites {
-		file.Sites = append(file.Sites, siteEntry{key, escape(r.name), r.sas, r.guarded, r.mayBeLeft, r.expires})
+		file.Sites = append(file.Sites, siteEntry{key, escape(r.name), r.sas, r.guarded, r.mayBeLeft, r.expires, r.terms.entry()})
 	}
 	slices.SortFunc(file.Sites, func(a, b siteEntry) int {
 		return cmp.Or(cmp.Compare(a.Name, b.Name), a.Key.Dst.Compare(b.Key.Dst), a.Key.Src.Compare(b.Key.Src))
 	})
 	for _, id := range slices.Sorted(maps.Keys(s.kept)) {
 		r := s.kept[id]
-		file.Kept = append(file.Kept, keptEntry{id, escape(r.name), r.presumed, r.discarded, r.upSinceDown, r.ends})
+		file.Kept = append(file.Kept, keptEntry{id, escape(r.name), r.presumed, r.discarded, r.upSinceDown, r.ends, r.terms.entry()})
 	}
 	bySPI := func(a, b xfrm.SAID) int { return cmp.Or(cmp.Compare(a.SPI, b.SPI), a.Dst.Compare(b.Dst)) }
 	file.Listed, file.Foreign = slices.SortedFunc(maps.Keys(s.listed), bySPI), slices.SortedFunc(maps.Keys(s.foreign), bySPI)

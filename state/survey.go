@@ -3,6 +3,7 @@ package state
 import (
 	"fmt"
 	"slices"
+	"strings"
 	"time"
 
 	"pluto-supervisor/internal/whack"
@@ -27,6 +28,8 @@ type Observation struct {
 	BehindNAT bool
 	// Policy is set if the kernel has an outbound policy for it.
 	Policy bool
+	// Tunnel is the same for as long as its tunnel stands, through any rekey. It is another for one that came after that had ended.
+	Tunnel uint32
 	Usage  []Usage
 }
 
@@ -50,7 +53,7 @@ type Drift struct {
 type Findings struct {
 	Connections map[string]*Observation
 	Drift       []Drift
-	// Removed has the connections that have had a policy which another process has flushed or deleted, without fencing them.
+	// Removed has the connections that lack a policy for certain, and are not fenced: we have seen it go, or pluto says that it should be there.
 	Removed map[string]bool
 	// RosterInDoubt is set if a policy has gone that the roster says is there. Pluto may have unrouted its connection by itself.
 	RosterInDoubt bool
@@ -86,6 +89,7 @@ type surveyor struct {
 	// placed has the flows that a connection's own policy uses.
 	placed map[flow]bool
 	sas    map[flow][]xfrm.SAID
+	terms  map[flow]terms
 	// stripped has the SAs whose policy another process has removed.
 	stripped map[xfrm.SAID]bool
 	// established has the connections for which pluto lists SAs.
@@ -98,6 +102,7 @@ func (s *surveyor) run(states []whack.State) {
 	s.found.Connections, s.found.Removed = map[string]*Observation{}, map[string]bool{}
 	s.listed, s.owners, s.sas = map[xfrm.SAID]bool{}, map[flow]string{}, map[flow][]xfrm.SAID{}
 	s.established, s.stripped, s.forgotten = map[string]bool{}, map[xfrm.SAID]bool{}, map[xfrm.Key]siteRecord{}
+	s.terms = map[flow]terms{}
 	for _, st := range states {
 		s.state(st)
 	}
@@ -115,16 +120,45 @@ func (s *surveyor) run(states []whack.State) {
 	for _, at := range s.view.sites {
 		s.site(at)
 	}
-	for f, name := range s.owners {
-		if sa := s.view.sas[s.sas[f][0]]; !s.condemned[sa.SPI] && (!s.observe(name).Policy || s.stripped[sa.SAID]) {
-			s.found.Drift = append(s.found.Drift, Drift{Name: name, Kind: "policy", Missing: fmt.Sprint("the outbound policy for ", sa.SAID)})
-		}
-	}
+	s.findTunnelsWithoutPolicy(states)
 	for id, record := range s.snap.kept {
 		if k := s.view.kept[id]; k != nil && len(k.sites) > 0 {
 			s.judge(k, record)
 		} else if k != nil {
 			s.judgeDraining(k, record)
+		}
+	}
+}
+
+// findTunnelsWithoutPolicy finds the Child SAs that no packet can leave on.
+func (s *surveyor) findTunnelsWithoutPolicy(states []whack.State) {
+	inUse, tunnelled := map[flow]bool{}, map[string]bool{}
+	for _, at := range s.view.sites {
+		if at.live == nil || !isTunnel(*at.live) {
+			continue
+		}
+		for _, f := range flowsOf(*at.live) {
+			inUse[f] = true
+		}
+		// Connections that share a selector have one policy between them, whoever's tunnel that is.
+		for _, c := range s.roster.at(at.key) {
+			tunnelled[c.Name] = true
+		}
+	}
+
+	for _, st := range states {
+		if len(st.SAs) == 0 || !s.view.has(st.SAs[0]) || s.condemned[st.SAs[0].SPI] {
+			continue
+		}
+		out := s.view.sas[st.SAs[0]]
+		c, _ := s.roster.Get(st.Name)
+		// A labelled connection has one policy for all its Child SAs, and one instance of a template may take another's.
+		hasPolicyOfItsOwn := st.OwnsPolicy && !c.Labelled && !c.Template()
+		displaced := hasPolicyOfItsOwn && !inUse[flowOf(out)] && !tunnelled[st.Name]
+		if displaced || !s.observe(st.Name).Policy || s.stripped[out.SAID] {
+			missing := fmt.Sprint("the outbound policy for ", out.SAID)
+			s.found.Drift = append(s.found.Drift, Drift{Name: st.Name, Kind: "policy", Missing: missing})
+			s.found.Removed[st.Name] = s.found.Removed[st.Name] || displaced
 		}
 	}
 }
@@ -158,10 +192,15 @@ func (s *surveyor) state(st whack.State) {
 		}
 	}
 	s.owners[flowOf(out)], s.sas[flowOf(out)] = st.Name, append(s.sas[flowOf(out)], st.SAs...)
+	c, _ := s.roster.Get(st.Name)
+	s.terms[flowOf(out)] = terms{st.Peer, uint64(c.Lifetime.Seconds())}
 	if !whole || s.condemned[out.SPI] {
 		return
 	}
 	role := Role("")
+	if strings.HasSuffix(st.Phase, "QUICK_R2") { // IKEv1 logs no role, and has it in the name of the state
+		role = Responder
+	}
 	if hint, ok := s.hints[out.SPI]; ok {
 		role = Responder
 		if hint.Initiator {
@@ -174,7 +213,7 @@ func (s *surveyor) state(st whack.State) {
 	}
 	o.Role = role
 	const natTPort = 4500
-	if c, _ := s.roster.Get(st.Name); out.DstPort != 0 && role != Initiator && (c.Template() || out.DstPort != natTPort) {
+	if out.DstPort != 0 && role != Initiator && (c.Template() || out.DstPort != natTPort) {
 		o.BehindNAT = true
 	}
 	if !slices.Contains(o.Peers, Peering{st.Name, out.Src, out.Dst}) {

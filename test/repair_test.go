@@ -5,10 +5,12 @@ import (
 	"regexp"
 	"slices"
 	"strings"
+	"syscall"
 	"testing"
 	"time"
 
 	"pluto-supervisor/health"
+	"pluto-supervisor/internal/libreswan"
 	"pluto-supervisor/test/lab"
 )
 
@@ -140,5 +142,59 @@ func (g *gateway) awaitTunnel(name string) {
 			return fmt.Errorf("%s: %s is not up:\n%s", g.Name, name, states)
 		}
 		return nil
+	})
+}
+
+// "ipsec stop" flushes the SAs and then the policies. Under traffic pluto may negotiate in between, as it is made to here.
+func TestAFlushOfThePoliciesAloneIsRepairedWhateverCameBefore(t *testing.T) {
+	longOnly(t)
+	eachVersion(t, func(t *testing.T, v lab.System) {
+		p := newPair(t, v)
+		flow := p.configure("start", p.subnets(0)...).start().flow(0)
+		for range 4 {
+			p.a.settled()
+			p.a.Shell("ip xfrm state flush; ip xfrm policy flush")
+			flow.Begin()
+		}
+
+		p.a.settled()
+		p.a.daemon.Signal(syscall.SIGSTOP)
+		p.a.Run("ip", "xfrm", "state", "flush")
+		p.a.Run(whackPath, "--ctlsocket", p.a.rundir+"/child/pluto.ctl", "--name", "c", libreswan.Version(v.Name).Quirks().RekeyOption)
+		p.a.Run("ip", "xfrm", "policy", "flush")
+		p.a.daemon.Signal(syscall.SIGCONT)
+		flow.Begin()
+		p.a.await("converged")
+	})
+}
+
+// Libreswan 5.2 refuses the peer's call for the second connection, and leaves a trap in the place of the first's policy.
+func TestATunnelWhosePolicyPlutoHasDisplacedIsRepaired(t *testing.T) {
+	longOnly(t)
+	eachVersion(t, func(t *testing.T, v lab.System) {
+		p := newPair(t, v)
+		onLink := func(name, link, auto string) string {
+			return p.section(name, "leftsubnet=0.0.0.0/0", "rightsubnet=0.0.0.0/0", "leftid=@a-"+name, "rightid=@b-"+name, "ipsec-interface="+link, "auto="+auto)
+		}
+		p.b.Write(configPath, onLink("first", "1", "add"))
+		third := newGateway(t, p.Host("c", v))
+		second := strings.ReplaceAll(onLink("second", "2", "add"), p.b.Addr.String(), third.Addr.String())
+		p.a.Write(configPath, onLink("first", "1", "start")+second)
+		third.Write(configPath, second)
+		p.start().a.await("converged")
+		for g, peer := range map[*gateway]*gateway{p.a: p.b, p.b: p.a} {
+			g.Run("ip", "route", "add", peer.Subnet(0).String(), "dev", "ipsec1")
+		}
+		flow := p.flow(0)
+
+		third.stock()
+		third.tryWhack("--name", "second", "--initiate")
+		third.tryWhack("--name", "second", "--delete")
+		t.Log(p.a.Kernel())
+		flow.Begin()
+		p.a.awaitStatus("convergence", func(s health.Status) bool {
+			return s.Converged.OK && connection(s, "first").Traffic == health.Protected
+		})
+		t.Log(p.a.repairs())
 	})
 }

@@ -98,6 +98,7 @@ func Learn(ctx context.Context, clients Clients) (*Protocol, error) {
 	p.auto = p.learnAuto(ctx, clients)
 	p.learnKeys(ctx, clients)
 	p.learnOptions(ctx, clients, s)
+	p.learnDismissals(ctx, clients)
 	// Those samples may fail one by one, so the end of the context would pass for a build that lacks their options.
 	if err := ctx.Err(); err != nil {
 		return nil, err
@@ -138,13 +139,9 @@ func (s samples) protocol() (*Protocol, error) {
 	p.nameSlot = p.first(func(i int) bool { return int(s.longerName[i]-route[i]) == len(sampleLongerName)-len(sampleName) })
 	p.hostSlot = p.first(func(i int) bool { return int(s.longerHost[i]-s.host[i]) == len(sampleLongerHost)-len(sampleHost) })
 
-	// An operation's mark is the first byte that it sets and others don't: a flag up to 5.2, a number since.
 	markOf := func(op Op, data []byte, others ...[]byte) {
-		at := p.first(func(i int) bool {
-			return data[i] != 0 && !slices.ContainsFunc(others, func(other []byte) bool { return other[i] == data[i] })
-		})
-		if at != 0 {
-			p.marks[op] = []mark{{at, data[at]}}
+		if m, found := p.markIn(data, others); found {
+			p.marks[op] = []mark{m}
 		}
 	}
 	for op, data := range p.templates {
@@ -186,6 +183,14 @@ func (s samples) protocol() (*Protocol, error) {
 		}
 	}
 	return p, s.verify(p)
+}
+
+// markIn finds an operation's mark: the first byte that its sample sets and others don't. That is a flag up to 5.2, and a number since.
+func (p *Protocol) markIn(sample []byte, others [][]byte) (_ mark, found bool) {
+	at := p.first(func(i int) bool {
+		return sample[i] != 0 && !slices.ContainsFunc(others, func(other []byte) bool { return other[i] == sample[i] })
+	})
+	return mark{at, sample[at]}, at != 0
 }
 
 // first returns the first position of the fixed part for which found is true, or zero.

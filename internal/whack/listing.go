@@ -56,6 +56,11 @@ type Connection struct {
 	Opportunistic, Group bool
 	// GivesUp is set if keyingtries= limits its attempts to come up.
 	GivesUp bool
+	// PeerID is as in an Identity, and empty if peers with different identities may fit. XAuth is set if its peers have user names.
+	PeerID string
+	XAuth  bool
+	// Lifetime is that of its Child SAs.
+	Lifetime time.Duration
 }
 
 // A State is an IKE or Child SA, or a Child SA that waits for its IKE SA.
@@ -67,6 +72,10 @@ type State struct {
 	// Parent is a Child SA's IKE SA, if pluto says.
 	Parent         int
 	Retransmitting bool
+	// OwnsPolicy is set for the Child SA whose policy pluto has put in the kernel for the connection.
+	OwnsPolicy bool
+	// Peer is that of a Child SA. No listing of states has it.
+	Peer Identity
 	// Port is the peer's, if pluto says.
 	Port uint16
 	// SAs are an established Child SA's, the outbound one first. Their IDs have no mark.
@@ -82,6 +91,9 @@ func (s State) Settled() bool {
 func (s State) Opening() bool {
 	return s.in("PARENT_I0", "PARENT_I1", "IKE_SA_INIT_I0", "IKE_SA_INIT_I", "MAIN_I1", "AGGR_I1")
 }
+
+// Answering reports whether the state is an exchange that the peer has begun, and that is not over.
+func (s State) Answering() bool { return !s.Settled() && s.in("_R", "_R0", "_R1", "_R2") }
 
 // IsIKE reports whether the state is an IKE SA that is established.
 func (s State) IsIKE() bool { return s.Settled() && len(s.SAs) == 0 }
@@ -173,10 +185,14 @@ func (c *Connection) addDetail(detail string) {
 		flags := strings.Split(strings.TrimSuffix(value, ";"), "+")
 		c.Up, c.Shunt = slices.Contains(flags, "UP"), slices.Contains(flags, "NEVER_NEGOTIATE")
 		c.Opportunistic, c.Group = slices.Contains(flags, "OPPORTUNISTIC"), slices.Contains(flags, "GROUP")
+		c.XAuth = slices.Contains(flags, "XAUTH")
 	case "modecfg info":
 		c.Leases = strings.HasPrefix(value, "us:server")
 	case "ike_life":
 		c.GivesUp = strings.Contains(value, "keyingtries: ") && !strings.Contains(value, "keyingtries: 0;")
+		c.Lifetime = parseLifetime(value)
+	case "our idtype":
+		c.PeerID = fixedID(value)
 	case "aliases":
 		c.Aliases = strings.Fields(strings.Clone(value))
 	case "nflog-group":
@@ -184,6 +200,14 @@ func (c *Connection) addDetail(detail string) {
 	case "conn_prio":
 		c.IfID = parseIfID(value)
 	}
+}
+
+// parseLifetime finds "ipsec_life: 28800s;".
+func parseLifetime(text string) time.Duration {
+	_, text, _ = strings.Cut(text, "ipsec_life: ")
+	text, _, _ = strings.Cut(text, ";")
+	lifetime, _ := time.ParseDuration(text) // zero stands for one that is not known
+	return lifetime
 }
 
 // parseMark finds the second of "mark: IN, OUT". Pluto leaves a mark out of its policies if the value or the mask is zero.
@@ -230,6 +254,7 @@ func (l *Listing) addState(line string) {
 		return
 	}
 	s := State{Serial: serial, Name: m[2], Retransmitting: strings.Contains(m[4], "RETRANSMIT")}
+	s.OwnsPolicy = strings.Contains(m[4], "; eroute owner")
 	port, _ := strconv.ParseUint(m[3], 10, 16)
 	s.Port = uint16(port)
 	s.Phase, _, _ = strings.Cut(m[4], ";")

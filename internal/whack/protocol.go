@@ -39,6 +39,11 @@ const (
 	TrafficStatus
 	ConnectionStatus
 	Shutdown
+	// These four are a Dismissal.
+	DeleteID
+	DeleteUser
+	Crash
+	DeleteSAs
 	// The rest qualify another operation.
 	LeaveState
 	Async
@@ -48,12 +53,14 @@ const (
 	Set
 	endOfOps
 
-	// Changes are the operations that the ledger follows.
-	Changes = Delete | Add | Key | Route | Unroute | Initiate | Down | Listen | Unlisten | Debug | Set
+	// Dismissals end peers' tunnels, and Changes are all the operations that the supervisor follows.
+	Dismissals = DeleteID | DeleteUser | Crash | DeleteSAs
+	Changes    = Delete | Add | Key | Route | Unroute | Initiate | Down | Listen | Unlisten | Debug | Set | Dismissals
 )
 
 var opNames = strings.Fields(`delete add key route unroute initiate down listen unlisten debug rereadsecrets status
-	briefstatus showstates processstatus trafficstatus connectionstatus shutdown leave-state asynchronous replace set`)
+	briefstatus showstates processstatus trafficstatus connectionstatus shutdown deleteid deleteuser crash delete-sas
+	leave-state asynchronous replace set`)
 
 // Has reports whether any of ops is in the set.
 func (o Op) Has(ops Op) bool { return o&ops != 0 }
@@ -120,6 +127,7 @@ type Protocol struct {
 	nuls      int // how many strings even an empty request has
 	nameSlot  int // where the name's length is, or zero
 	hostSlot  int
+	crashSlot int   // where the address of --crash is, or zero
 	pointers  []int // words that differ from run to run: most builds send some of the client's own addresses
 	marks     map[Op][]mark
 	templates map[Op][]byte

@@ -107,6 +107,8 @@ type Policy struct {
 	Lifetime  Lifetime
 	// Added is when it was put, in seconds of the wall clock.
 	Added uint64
+	// Index is the kernel's number for it. A policy that replaces another inherits that, and one that is put after a delete doesn't.
+	Index uint32
 	// Unserved is for whoever reads a dump, to note that neither an SA nor an inbound policy goes with the template. The kernel has no such flag.
 	Unserved bool
 

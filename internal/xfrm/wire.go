@@ -191,7 +191,7 @@ func parsePolicy(data []byte) (Policy, bool, error) {
 	w, attrs, err := split[wirePolicy](data)
 	p := Policy{
 		Key: Key{Selector: w.Selector.selector(), Dir: Dir(w.Dir)}, Priority: w.Priority, Block: w.Action != 0,
-		Lifetime: w.Lifetime, Added: w.Usage.Added, flags: w.Flags, share: w.Share,
+		Lifetime: w.Lifetime, Added: w.Usage.Added, Index: w.Index, flags: w.Flags, share: w.Share,
 	}
 	wanted := p.Dir <= Forward
 	for _, attr := range attrs {

@@ -62,6 +62,8 @@ type News struct {
 	GivenUp map[string]time.Time
 	// Ignored has the kept tunnels whose peers go on using the old SAs although there are new ones.
 	Ignored []state.Peering
+	// Dismissed has the kept tunnels that a client has ended, and whose peers are not to be called for them.
+	Dismissed []state.Peering
 	// Listened is set if a client has told pluto to listen, which may have made it drop connections.
 	Listened bool
 	// Reloaded has the sections whose connections a reload has left only loaded, as a new pluto has them.
@@ -89,6 +91,8 @@ type Action struct {
 	step step
 	// restarts is set if the connection is to be initiated after the action.
 	restarts bool
+	// lends is set for the initiate of a connection that is not meant to be up.
+	lends bool
 }
 
 // A Lack is what a connection has yet to get before it is loaded and routed as it is meant to be.
@@ -107,6 +111,8 @@ type Plan struct {
 	Lacks map[string]Lack
 	// Owed has the connections that we have undertaken to bring up, and that are not up yet.
 	Owed map[string]bool
+	// OnLoan has the connections that pluto means to keep up only because we have initiated them.
+	OnLoan map[string]bool
 	// Wedged says since when each wedged connection has been so.
 	Wedged map[string]time.Time
 	// HeldBack is why pluto is not told to listen on an address that a connection is waiting for.
@@ -191,7 +197,7 @@ func (p *Planner) newRound(intent Intent, facts Facts, now time.Time) *round {
 	r := &round{
 		planner: p, options: p.options, intent: intent, facts: facts, now: now, isNew: facts.Survey != p.last.Survey,
 		states: map[string][]whack.State{}, kept: map[string][]state.Kept{}, drift: map[string]state.Drift{},
-		serials: map[int]bool{}, peersWithIKE: map[netip.Addr]bool{}, plan: Plan{Lacks: map[string]Lack{}, Owed: map[string]bool{}},
+		serials: map[int]bool{}, peersWithIKE: map[netip.Addr]bool{}, plan: Plan{Lacks: map[string]Lack{}, Owed: map[string]bool{}, OnLoan: map[string]bool{}},
 	}
 	for _, s := range facts.States {
 		r.states[s.Name] = append(r.states[s.Name], s)
@@ -234,7 +240,9 @@ func (r *round) planConnection(s subject) {
 	if r.loading() || s.conn.Unoriented {
 		return
 	}
+	r.noteDismissals(s)
 	if !r.intent.Unread {
+		r.planHangUp(s)
 		r.planDrift(s)
 		r.planOrphan(s)
 	}

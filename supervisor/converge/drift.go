@@ -16,7 +16,7 @@ const driftVariant = 1
 func (r *round) planDrift(s subject) {
 	name := s.entry.Name
 	drift, drifted := r.drift[name]
-	// A policy that we have never seen may be one that pluto doesn't mean to have. And an old SA is not missed beside a newer one.
+	// Any other policy may be one that pluto doesn't mean to have. And an old SA is not missed beside a newer one.
 	proven := r.facts.Found.Removed[name] || drift.Kind == "sa" && !r.isUp(name, s.conn.Remote.Host)
 	if !drifted || !proven {
 		return

@@ -23,6 +23,7 @@ type connection struct {
 	bridged, closed   bool
 	keptPeers         []state.Peering
 	negotiating, owed bool
+	onLoan            bool
 	wedged            time.Time
 	unanswered        gate.Unanswered
 	lack              converge.Lack
@@ -97,7 +98,7 @@ func (c *connection) isWanted() bool {
 	if c.awaitsCallers() {
 		return c.owed || len(e.Targets) > 0
 	}
-	return c.owed || e.WantsUp() || c.conn.Up && e.Up != state.No
+	return c.owed || e.WantsUp() || c.conn.Up && e.Up != state.No && !c.onLoan
 }
 
 func (c *connection) state() (_ health.ConnectionState, detail string) {

@@ -215,7 +215,7 @@ func (r *Reporter) gather(entries []state.Entry) map[string]*connection {
 	for _, e := range entries {
 		c := &connection{
 			entry: e, surveyed: facts.Roster != nil && e.Serial <= facts.RosterSerial, outdated: len(e.Requests) > 0 && e.Build != r.survey.Build,
-			owed: plan.Owed[e.Name], wedged: plan.Wedged[e.Name], lack: plan.Lacks[e.Name], refusal: r.survey.Refusals[e.Name],
+			owed: plan.Owed[e.Name], onLoan: plan.OnLoan[e.Name], wedged: plan.Wedged[e.Name], lack: plan.Lacks[e.Name], refusal: r.survey.Refusals[e.Name],
 		}
 		c.conn, c.loaded = facts.Roster.Get(e.Name)
 		if o := facts.Found.Connections[e.Name]; o != nil {

@@ -41,8 +41,13 @@ func (s *Session) Vet(ctx context.Context, r whack.Request, err error) (whack.Re
 // Prepare lets a client declare once more what we have already replayed for it, and delete what we could not.
 func (s *Session) Prepare(ctx context.Context, r whack.Request) (whack.Reply, error) {
 	ledger := s.config.Store.Ledger
-	if r.Ops.Has(whack.Delete|whack.Down) && !r.Ops.Has(whack.Add) && s.mayHaveUnclaimed() {
+	if r.Ops.Has(whack.Delete|whack.Down|whack.Dismissals) && !r.Ops.Has(whack.Add) && s.mayHaveUnclaimed() {
 		_, _ = s.survey(ctx) // if pluto has died, the request finds that out
+	}
+	if r.Ops.Has(whack.Dismissals) {
+		if reply, err := s.dismiss(ctx, r); reply != "" || err != nil {
+			return reply, err
+		}
 	}
 	e, known := ledger.Get(r.Name)
 	missing := known && !e.Deleted && e.Serial <= s.facts.RosterSerial && !s.facts.Roster.Loaded(r.Name)
@@ -131,6 +136,7 @@ func (s *Session) Commit(ctx context.Context, r whack.Request, from gate.Caller,
 	Enact(s.config, told)
 	if r.Ops.Has(whack.Replace) && reply.Err() == nil {
 		s.noteClientsAdd(r.Name)
+		s.endReplacedBridges(r.Name)
 	}
 	if told.Supersedes {
 		s.resumeWishes(ctx, r.Name)

@@ -80,6 +80,8 @@ type Session struct {
 	refusals map[string]error
 	// reread has the last definition that we have read from the config and sent, for each section.
 	reread map[string]reading
+	// identities has the peers of the Child SAs, by serial number, as pluto last listed them.
+	identities map[int]whack.Identity
 	// suspect is the connection that pluto is loading or routing for us.
 	suspect string
 }

@@ -30,6 +30,9 @@ func (s *Session) survey(ctx context.Context) (converge.Plan, error) {
 		} else {
 			listing, listErr = s.pluto.List(ctx, whack.ShowStates)
 		}
+		if listErr == nil {
+			listErr = s.identifyPeers(ctx, listing.States)
+		}
 		return s.facts.Roster, listing.States, listErr
 	}, s.standing)
 	if errors.Is(err, state.ErrOutdated) {
@@ -87,6 +90,7 @@ func (s *Session) standing(name string) state.Standing {
 // returning names the connections that are on their way back to how they were last seen.
 func returning(plan converge.Plan, kept []state.Kept) map[string]bool {
 	names := maps.Clone(plan.Owed)
+	maps.Copy(names, plan.OnLoan) // a trap that pluto puts for one of these is no part of how it was
 	for name := range plan.Lacks {
 		names[name] = true
 	}

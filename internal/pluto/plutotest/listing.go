@@ -56,7 +56,7 @@ func (d *Daemon) states() (states []whack.State) {
 			for _, child := range t.children {
 				states = append(states,
 					whack.State{Serial: child.serial - 1, Name: c.name, Phase: "ESTABLISHED_IKE_SA"},
-					whack.State{Serial: child.serial, Name: c.name, Phase: "ESTABLISHED_CHILD_SA", Parent: child.serial - 1, SAs: []xfrm.SAID{child.out, child.in}})
+					whack.State{Serial: child.serial, Name: c.name, Phase: "ESTABLISHED_CHILD_SA", Parent: child.serial - 1, OwnsPolicy: child == t.children[len(t.children)-1], SAs: []xfrm.SAID{child.out, child.in}})
 			}
 		}
 	}

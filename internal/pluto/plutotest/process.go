@@ -142,7 +142,7 @@ func (p *process) carryOut(d *Daemon, r whack.Request) whack.Reply {
 		return d.Down(r.Name)
 	case whack.Listen:
 		return d.Listen()
-	case whack.RereadSecrets:
+	case whack.RereadSecrets, whack.TrafficStatus:
 		return ""
 	default:
 		return whack.Line(whack.CodeClientProblem, "the model doesn't know "+r.String())

@@ -33,6 +33,7 @@ var commands = []string{
 	"--name c --delete", "--name c --route", "--name c --unroute", "--name c --terminate",
 	"--name c --initiate", "--name c --initiate --asynchronous", "--name c --initiate --asynchronous --remote-host 2001:db8::1",
 	"--debug base", "--ddos-auto", "--global-redirect-to 192.0.2.7", "--deletestate 1", "--fipsstatus",
+	"--name c --deleteid", "--name c --deleteuser", "--crash 198.18.0.2", "--crash 2001:db8::1",
 }
 
 // section is a config with the one connection "c".

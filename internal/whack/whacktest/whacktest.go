@@ -73,6 +73,11 @@ func (b *Build) Whack(command string) []byte {
 	return b.renamed(request, name)
 }
 
+// Calibrating is the request for an option that takes a name, as calibration has sampled it.
+func (b *Build) Calibrating(option string) []byte {
+	return must(b.tape.Whack(context.Background(), []string{"--name", "calibration", option}))[0]
+}
+
 // Add is whack's request to load a connection.
 func (b *Build) Add(name string) []byte { return b.renamed(b.Whack(commands[0]), name) }
 

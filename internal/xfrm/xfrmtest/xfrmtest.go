@@ -25,6 +25,8 @@ type Kernel struct {
 	Spared xfrm.Pardon
 	// Queues is set while outbound packets without an SA are not dropped.
 	Queues bool
+
+	lastIndex uint32
 }
 
 // ErrRefused is for Before to return.
@@ -62,8 +64,11 @@ func (k *Kernel) Dump() (xfrm.Dump, error) {
 func (k *Kernel) Place(p xfrm.Policy) {
 	p.Added = uint64(time.Now().Unix())
 	if i := slices.IndexFunc(k.Policies, func(old xfrm.Policy) bool { return old.Key == p.Key }); i >= 0 {
+		p.Index = k.Policies[i].Index
 		k.Policies[i] = p
 	} else {
+		k.lastIndex++
+		p.Index = k.lastIndex
 		k.Policies = append(k.Policies, p)
 	}
 }
