@@ -106,6 +106,7 @@ func (s *surveyor) run(states []whack.State) {
 	for _, st := range states {
 		s.state(st)
 	}
+	s.findMissingSAs(states)
 	s.found.Crossings = s.crossings(states)
 	s.snap.listed, s.snap.foreign = s.listed, map[xfrm.SAID]bool{}
 	for id, sa := range s.view.sas {
@@ -130,8 +131,29 @@ func (s *surveyor) run(states []whack.State) {
 	}
 }
 
-// findTunnelsWithoutPolicy finds the Child SAs that no packet can leave on.
+// findMissingSAs passes over a Child SA that a newer one has replaced. Pluto lists that until it would have expired, and nobody misses it.
+func (s *surveyor) findMissingSAs(states []whack.State) {
+	for _, st := range states {
+		for _, id := range st.SAs {
+			withItsPeer := func(up Peering) bool { return up.Peer == st.SAs[0].Dst }
+			if s.view.has(id) || !st.OwnsPolicy && slices.ContainsFunc(s.observe(st.Name).Peers, withItsPeer) {
+				continue
+			}
+			s.found.Drift = append(s.found.Drift, Drift{Name: st.Name, Kind: "sa", Missing: id.String()})
+		}
+	}
+}
+
+// findTunnelsWithoutPolicy finds the Child SAs that no packet can leave on, or come in on.
 func (s *surveyor) findTunnelsWithoutPolicy(states []whack.State) {
+	admitted := map[uint32]bool{} // by reqid
+	for _, policies := range s.view.inbound {
+		for _, in := range policies {
+			for _, template := range in.Templates {
+				admitted[template.Reqid] = admitted[template.Reqid] || in.Dir == xfrm.In
+			}
+		}
+	}
 	inUse, tunnelled := map[flow]bool{}, map[string]bool{}
 	for _, at := range s.view.sites {
 		if at.live == nil || !isTunnel(*at.live) {
@@ -155,11 +177,16 @@ func (s *surveyor) findTunnelsWithoutPolicy(states []whack.State) {
 		// A labelled connection has one policy for all its Child SAs, and one instance of a template may take another's.
 		hasPolicyOfItsOwn := st.OwnsPolicy && !c.Labelled && !c.Template()
 		displaced := hasPolicyOfItsOwn && !inUse[flowOf(out)] && !tunnelled[st.Name]
-		if displaced || !s.observe(st.Name).Policy || s.stripped[out.SAID] {
-			missing := fmt.Sprint("the outbound policy for ", out.SAID)
-			s.found.Drift = append(s.found.Drift, Drift{Name: st.Name, Kind: "policy", Missing: missing})
-			s.found.Removed[st.Name] = s.found.Removed[st.Name] || displaced
+		// Libreswan 4 puts only the outbound policy again when it replaces the SAs that a flush has taken.
+		deaf := hasPolicyOfItsOwn && inUse[flowOf(out)] && !admitted[out.Reqid]
+		missing := "the outbound policy for "
+		if deaf {
+			missing = "the inbound policy for "
+		} else if !displaced && s.observe(st.Name).Policy && !s.stripped[out.SAID] {
+			continue
 		}
+		s.found.Drift = append(s.found.Drift, Drift{Name: st.Name, Kind: "policy", Missing: fmt.Sprint(missing, out.SAID)})
+		s.found.Removed[st.Name] = s.found.Removed[st.Name] || displaced || deaf
 	}
 }
 
@@ -178,9 +205,7 @@ func (s *surveyor) state(st whack.State) {
 	o, whole := s.observe(st.Name), true
 	for _, id := range st.SAs {
 		s.listed[id] = true
-		if !s.view.has(id) {
-			s.found.Drift, whole = append(s.found.Drift, Drift{Name: st.Name, Kind: "sa", Missing: id.String()}), false
-		}
+		whole = whole && s.view.has(id)
 	}
 	out, ok := s.view.sas[st.SAs[0]]
 	if !ok {

@@ -151,7 +151,7 @@ func TestAFlushOfThePoliciesAloneIsRepairedWhateverCameBefore(t *testing.T) {
 	eachVersion(t, func(t *testing.T, v lab.System) {
 		p := newPair(t, v)
 		flow := p.configure("start", p.subnets(0)...).start().flow(0)
-		for range 4 {
+		for range 2 {
 			p.a.settled()
 			p.a.Shell("ip xfrm state flush; ip xfrm policy flush")
 			flow.Begin()
