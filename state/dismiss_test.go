@@ -9,8 +9,8 @@ import (
 	"pluto-supervisor/internal/xfrm"
 )
 
-// surveyAs is survey for one connection whose SAs last that long, and whose tunnel, if it has one, is with that peer.
-func surveyAs(t *testing.T, k *Keeper, c conn, lifetime time.Duration, peer *whack.Identity) Findings {
+// surveyWithPeer is survey for one connection whose SAs last that long, and whose tunnel, if it has one, is with that peer.
+func surveyWithPeer(t *testing.T, k *Keeper, c conn, lifetime time.Duration, peer *whack.Identity) Findings {
 	t.Helper()
 	listed := c.listed()
 	listed.Lifetime = lifetime
@@ -32,7 +32,7 @@ func TestADismissalEndsOnlyThePeerThatItNames(t *testing.T) {
 	} {
 		m, c, dir := &model{}, conn{priority: 100}, t.TempDir()
 		m.establish(&c, 16389, 100)
-		surveyAs(t, newKeeper(m, dir), c, 0, &whack.Identity{ID: "@alice", User: "al"})
+		surveyWithPeer(t, newKeeper(m, dir), c, 0, &whack.Identity{ID: "@alice", User: "al"})
 		k := newKeeper(m, dir) // who the peer was outlasts the supervisor
 		_, err := k.Bridge()
 		must(t, err)
@@ -52,14 +52,14 @@ func TestABridgeEndsWithItsSAsLifetime(t *testing.T) {
 			m, c := &model{}, conn{priority: 100}
 			m.establish(&c, 16389, 100)
 			k := newKeeper(m, "")
-			surveyAs(t, k, c, lifetime, &whack.Identity{})
+			surveyWithPeer(t, k, c, lifetime, &whack.Identity{})
 			if !surveyed {
 				k = newKeeper(m, "")
 			}
 			time.Sleep(time.Minute)
 			_, err := k.Bridge()
 			must(t, err)
-			surveyAs(t, k, c, lifetime, nil)
+			surveyWithPeer(t, k, c, lifetime, nil)
 
 			for _, step := range []struct {
 				wait    time.Duration
@@ -85,8 +85,8 @@ func TestATunnelThatLacksAPolicyIsDriftThoughNobodySawItGo(t *testing.T) {
 		m.establish(&c, 16389, 100)
 		harm(m, c)
 		k := newKeeper(m, "")
-		surveyAs(t, k, c, 0, &whack.Identity{})
-		if found := surveyAs(t, k, c, 0, &whack.Identity{}); len(found.Drift) != 1 || !found.Removed[c.name()] {
+		surveyWithPeer(t, k, c, 0, &whack.Identity{})
+		if found := surveyWithPeer(t, k, c, 0, &whack.Identity{}); len(found.Drift) != 1 || !found.Removed[c.name()] {
 			t.Errorf("%s: have %+v", name, found)
 		}
 	}
