@@ -155,6 +155,12 @@ func (l *loop) start(ctx context.Context, asked bool) {
 // advance enters the phase that the attempt has reached.
 func (l *loop) advance(next phase) {
 	first := !l.lifecycle.everReady
+	// A restart that was asked for during this attempt has ended it, and is served by the next.
+	// Only the loop knows of that in time, so it is the loop that takes an order for carried out.
+	served := next == running && !l.attempt.superseded
+	if served {
+		l.shared.Store.Ledger.UpdateGlobals(func(g *state.Globals) { g.Reload, g.Applying = false, false })
+	}
 	l.step(event{phase: next})
 	l.attempt.entered <- struct{}{}
 	if first && l.lifecycle.unready == 0 {
@@ -169,8 +175,7 @@ func (l *loop) advance(next phase) {
 	if first && l.config.Started != nil {
 		l.config.Started()
 	}
-	// A restart that was asked for during this attempt has ended it, and is served by the next.
-	if !l.attempt.superseded {
+	if served {
 		l.answerWaiters(nil)
 	}
 }

@@ -126,6 +126,10 @@ func (s *simulation) run(moves []move) {
 	}
 	s.heal()
 	s.checkAtRest()
+	s.shutDown()
+}
+
+func (s *simulation) shutDown() {
 	s.note("shutdown")
 	s.forgiveAll()
 	s.request(s.build.Whack("--shutdown"))

@@ -1,6 +1,7 @@
 package session
 
 import (
+	"cmp"
 	"context"
 	"errors"
 	"fmt"
@@ -38,8 +39,7 @@ func (s *Session) Load(ctx context.Context) bool {
 }
 
 func (s *Session) load(ctx context.Context) error {
-	ledger := s.config.Store.Ledger
-	globals := ledger.Globals()
+	globals := s.config.Store.Ledger.Globals()
 	for _, stage := range []func(context.Context) error{s.awaitConfig, s.replaySettings, s.loadDefinitions, s.loadWishes} {
 		if err := stage(ctx); err != nil {
 			return err
@@ -53,14 +53,14 @@ func (s *Session) load(ctx context.Context) error {
 	if err := s.pluto.Probe(ctx); err != nil {
 		return err
 	}
-	if s.editIsOrdered() {
-		// An operator who has edited the config must find what it no longer covers gone when the restart returns.
-		if s.config.Store.Keeper.Busy() {
-			_, _ = s.survey(ctx) // the next one makes up for it
-		}
-		ledger.UpdateGlobals(func(g *state.Globals) { g.Reload, g.Applying = false, false })
-	}
 	s.config.Board.Update(func(f *health.Facts) { f.Deaf = globals.Deaf })
+	// An operator who has edited the config must find what it no longer covers gone when the restart returns.
+	if s.editIsOrdered() && s.config.Store.Keeper.Busy() {
+		if _, err := s.survey(ctx); err != nil {
+			// If pluto is ending, the order is left to the next one. An error of the kernel must not keep a sound one from its clients.
+			return cmp.Or(ctx.Err(), s.pluto.Probe(ctx))
+		}
+	}
 	return nil
 }
 

@@ -1,0 +1,65 @@
+package supervisor
+
+import (
+	"context"
+	"os"
+	"path/filepath"
+	"sync"
+	"testing"
+	"testing/synctest"
+
+	"pluto-supervisor/internal/libreswan"
+	"pluto-supervisor/internal/xfrm"
+)
+
+// The second order comes at each step of the first in turn.
+func TestARestartDuringAnotherIsCarriedOut(t *testing.T) {
+	for _, version := range []libreswan.Version{"4.10", "5.2"} {
+		for step, reached := 1, true; reached; step++ {
+			var failure string
+			dir := t.TempDir()
+			synctest.Test(t, func(*testing.T) { reached, failure = removeAmidRestart(version, dir, step) })
+			if failure != "" {
+				t.Errorf("on %s at step %d: %s", version, step, failure)
+			}
+		}
+	}
+}
+
+// removeAmidRestart removes a section and restarts, at that step of an earlier restart. It reports whether that has so many.
+func removeAmidRestart(version libreswan.Version, dir string, step int) (reached bool, failure string) {
+	const site, second, autoStart, leftOut = 0, 2, 0, 5
+	s := newSimulation(version, dir, history{sections: []section{{site, autoStart}, {second, autoStart}}, traffic: true})
+	first := filepath.Join(dir, "0")
+	if err := os.Mkdir(first, 0o700); err != nil {
+		return false, err.Error()
+	}
+	s.startSupervisor(first)
+	s.awaitCalm()
+	orders := s.awaitSupervisor().supervisor.orders
+	subnet := cast[second].definition(autoStart).RemoteSubnet
+	var others sync.WaitGroup
+	removeAndRestart := func() {
+		err := orders.restart(context.Background())
+		s.locked(func() {
+			policy := s.world.Kernel.Lookup(xfrm.Out, packetTo(subnet.Addr().Next()))
+			if carries := policy != nil && !policy.Block && len(policy.Templates) > 0; err != nil || carries {
+				s.fail("the restart returns %v, and the removed section has the policy %v", err, policy)
+			}
+		})
+	}
+	s.locked(func() {
+		s.fuse, s.fault = step, func() {
+			reached = true
+			s.editSection(cast[second], leftOut)
+			s.takeConfig()
+			others.Go(removeAndRestart)
+		}
+	})
+	s.restart(cast[site], move{verb: restart})
+	s.locked(func() { s.fuse = 0 })
+	others.Wait()
+	s.awaitCalm()
+	s.shutDown()
+	return reached, s.failure
+}
