@@ -7,7 +7,6 @@ import (
 	"fmt"
 	"io"
 	"net/http"
-	"time"
 
 	"github.com/prometheus/client_golang/prometheus/promhttp"
 )
@@ -36,7 +35,9 @@ func Handler(board *Board, restart func(context.Context) error) http.Handler {
 	}))
 	if restart != nil {
 		mux.HandleFunc("POST /restart", func(w http.ResponseWriter, r *http.Request) {
-			_ = http.NewResponseController(w).SetWriteDeadline(time.Time{})
+			if !admitOrder(w, r) {
+				return
+			}
 			if err := restart(r.Context()); err != nil {
 				http.Error(w, err.Error(), http.StatusConflict)
 				return

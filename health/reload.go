@@ -8,7 +8,6 @@ import (
 	"io"
 	"net/http"
 	"strings"
-	"time"
 )
 
 // A Reload is what a reload has done, or with DryRun would do. Its JSON is an interface: fields may be added, never changed.
@@ -142,7 +141,9 @@ func WithReload(others http.Handler, reload func(ctx context.Context, dryRun boo
 			http.Error(w, "the only query is ?"+dryRunQuery, http.StatusBadRequest)
 			return
 		}
-		_ = http.NewResponseController(w).SetWriteDeadline(time.Time{})
+		if !admitOrder(w, r) {
+			return
+		}
 		result := reload(r.Context(), dryRun)
 		w.Header().Set("Content-Type", "application/json")
 		if len(result.Refused) > 0 {

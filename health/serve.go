@@ -20,6 +20,9 @@ func Serve(listener net.Listener, handler http.Handler, limit int, log hclog.Log
 	clients := &crowd{limit: limit}
 	server := &http.Server{
 		Handler: handler, ConnState: clients.note, ReadTimeout: 5 * time.Second, WriteTimeout: 30 * time.Second, IdleTimeout: 5 * time.Second,
+		ConnContext: func(ctx context.Context, conn net.Conn) context.Context {
+			return context.WithValue(ctx, seatKey{}, seat{clients, conn})
+		},
 		MaxHeaderBytes: 16 << 10, ErrorLog: log.StandardLogger(&hclog.StandardLoggerOptions{ForceLevel: hclog.Warn}),
 	}
 	go func() { _ = server.Serve(listener) }() // it ends only with stop
@@ -30,8 +33,8 @@ func Serve(listener net.Listener, handler http.Handler, limit int, log hclog.Log
 	}
 }
 
-// A crowd is a server's connections. When it is full, the oldest makes room for the next: the routes answer from memory,
-// so an old connection is one that stalls. If the newcomer had to wait instead, stallers could fail the liveness probe at will.
+// A crowd is a server's connections. When it is full, the oldest that awaits no order makes room for the next: the other routes
+// answer from memory, so such a connection is one that stalls. If the newcomer had to wait instead, stallers could fail the liveness probe at will.
 type crowd struct {
 	limit int
 
@@ -42,6 +45,48 @@ type crowd struct {
 type member struct {
 	conn  net.Conn
 	since time.Time
+	// awaitsOrder is set from when it has asked for a restart or a reload until it has been sent the answer.
+	awaitsOrder bool
+}
+
+// A seat is one connection's place in its crowd. A request has it in its context.
+type seat struct {
+	crowd *crowd
+	conn  net.Conn
+}
+
+type seatKey struct{}
+
+// admitOrder lets a request wait for its answer for as long as that takes. If too many do so already, it refuses the request.
+func admitOrder(w http.ResponseWriter, r *http.Request) (admitted bool) {
+	if s, ok := r.Context().Value(seatKey{}).(seat); ok && !s.crowd.noteOrder(s.conn) {
+		http.Error(w, "too many restarts and reloads are waiting already: try again", http.StatusServiceUnavailable)
+		return false
+	}
+	_ = http.NewResponseController(w).SetWriteDeadline(time.Time{}) // fails only if the client has gone
+	return true
+}
+
+// noteOrder leaves half of the places to the probes.
+func (c *crowd) noteOrder(conn net.Conn) (admitted bool) {
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	orders := 0
+	for _, m := range c.members {
+		if m.awaitsOrder {
+			orders++
+		}
+	}
+	at := c.find(conn)
+	if at < 0 || orders >= max(1, c.limit/2) {
+		return false
+	}
+	c.members[at].awaitsOrder = true
+	return true
+}
+
+func (c *crowd) find(conn net.Conn) int {
+	return slices.IndexFunc(c.members, func(m member) bool { return m.conn == conn })
 }
 
 // leastStay is time enough to be served, so that a burst of proper clients queues instead of driving each other out.
@@ -54,23 +99,29 @@ func (c *crowd) note(conn net.Conn, state http.ConnState) {
 			time.Sleep(leastStay / 20)
 		}
 	}
-	if state == http.StateClosed {
-		c.mu.Lock()
-		defer c.mu.Unlock()
-		c.members = slices.DeleteFunc(c.members, func(m member) bool { return m.conn == conn })
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	switch at := c.find(conn); {
+	case at < 0:
+	case state == http.StateIdle:
+		c.members[at].awaitsOrder = false
+	case state == http.StateClosed:
+		c.members = slices.Delete(c.members, at, at+1)
 	}
 }
 
 func (c *crowd) tryAdd(conn net.Conn) bool {
 	c.mu.Lock()
 	defer c.mu.Unlock()
-	if len(c.members) >= c.limit {
-		if time.Since(c.members[0].since) < leastStay {
+	// Where the limit is one, an order can have the only place. The newcomer then gets another.
+	oldest := slices.IndexFunc(c.members, func(m member) bool { return !m.awaitsOrder })
+	if len(c.members) >= c.limit && oldest >= 0 {
+		if time.Since(c.members[oldest].since) < leastStay {
 			return false
 		}
-		c.members[0].conn.Close()
-		c.members = slices.Delete(c.members, 0, 1)
+		c.members[oldest].conn.Close()
+		c.members = slices.Delete(c.members, oldest, oldest+1)
 	}
-	c.members = append(c.members, member{conn, time.Now()})
+	c.members = append(c.members, member{conn: conn, since: time.Now()})
 	return true
 }

@@ -1,6 +1,7 @@
 package health
 
 import (
+	"context"
 	"fmt"
 	"io"
 	"net"
@@ -49,4 +50,51 @@ func TestStalledClientsDoNotSilenceTheProbes(t *testing.T) {
 	if _, err := io.ReadAll(stallers[0]); os.IsTimeout(err) {
 		t.Error("the oldest staller is still connected")
 	}
+}
+
+func TestAnOrderGetsItsAnswerInACrowd(t *testing.T) {
+	const limit = 8
+	listener, err := net.Listen("tcp", "127.0.0.1:0")
+	if err != nil {
+		t.Fatal(err)
+	}
+	begun, finish := make(chan struct{}), make(chan struct{})
+	work := func() {
+		begun <- struct{}{}
+		<-finish
+	}
+	restart := func(context.Context) error { work(); return nil }
+	reload := func(context.Context, bool) Reload { work(); return Reload{} }
+	defer Serve(listener, WithReload(Handler(NewBoard("test"), restart), reload), limit, hclog.NewNullLogger())()
+	client := http.Client{Timeout: time.Minute, Transport: &http.Transport{DisableKeepAlives: true}}
+	want := func(method, path string, code int) {
+		request, _ := http.NewRequestWithContext(t.Context(), method, "http://"+listener.Addr().String()+path, nil)
+		response, err := client.Do(request)
+		if err != nil {
+			t.Errorf("%s: %v", path, err)
+			return
+		}
+		response.Body.Close()
+		if response.StatusCode != code {
+			t.Errorf("%s: want %d, have %s", path, code, response.Status)
+		}
+	}
+	var orders sync.WaitGroup
+	for _, path := range []string{"/restart", "/reload", "/restart", "/reload"} {
+		orders.Go(func() { want(http.MethodPost, path, http.StatusOK) })
+		<-begun
+	}
+	for range 2 * limit {
+		conn, err := net.Dial("tcp", listener.Addr().String())
+		if err != nil {
+			t.Fatal(err)
+		}
+		defer conn.Close()
+	}
+	want(http.MethodGet, "/livez", http.StatusOK)
+	if !t.Failed() {
+		want(http.MethodPost, "/restart", http.StatusServiceUnavailable)
+	}
+	close(finish)
+	orders.Wait()
 }
