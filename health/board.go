@@ -142,7 +142,7 @@ func (b *Board) Recoveries() []Recovery {
 	return b.recoveries()
 }
 
-// recoveries drops takeovers and operators' restarts first, so that a run of those doesn't push out the evidence of a crash.
+// recoveries drops takeovers and planned restarts first, so that a run of those doesn't push out the evidence of a crash.
 func (b *Board) recoveries() []Recovery {
 	all := append(append([]Recovery{}, b.earlier...), b.facts.Recoveries...)
 	for len(all) > keptRecoveries {

@@ -49,7 +49,7 @@ func newMetrics(board *Board) *Metrics {
 			histogram("recovery_duration_seconds", "Time from the end of one pluto until the next was ready, or converged.", 0.025), []string{"until"}),
 	}
 	// A series that is there from the start lets increase() see its first event.
-	for _, cause := range []Cause{CauseCrash, CauseExit, CauseHang, CauseStuck, CauseOperator} {
+	for _, cause := range RestartCauses {
 		m.restarts.WithLabelValues(string(cause))
 	}
 	for _, action := range Actions {

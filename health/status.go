@@ -73,7 +73,18 @@ const (
 	CauseStuck    Cause = "stuck"
 	CauseOperator Cause = "operator"
 	CauseTakeover Cause = "takeover"
+	// CauseCertificate is a renewal of the files in --cert-dir.
+	CauseCertificate Cause = "certificate"
+	// CauseReload is an edit that a running pluto can't take, and CauseReloadFailed one that it has taken only a part of.
+	CauseReload       Cause = "reload"
+	CauseReloadFailed Cause = "reload_failed"
 )
+
+// RestartCauses lists all but CauseTakeover.
+var RestartCauses = []Cause{CauseCrash, CauseExit, CauseHang, CauseStuck, CauseOperator, CauseCertificate, CauseReload, CauseReloadFailed}
+
+// Planned reports whether there was nothing wrong with the pluto that was replaced.
+func (c Cause) Planned() bool { return c == CauseOperator || c == CauseCertificate || c == CauseReload }
 
 // Status is all that the supervisor tells about itself. Its JSON is an interface: fields may be added, never changed.
 type Status struct {

@@ -4,6 +4,7 @@ import (
 	"context"
 	"errors"
 	"fmt"
+	"slices"
 	"sync"
 	"time"
 
@@ -32,7 +33,7 @@ type attempt struct {
 	// The attempt sends each phase that it reaches, and goes on once the loop has entered it.
 	reached chan phase
 	entered chan struct{}
-	// superseded is set by the loop when an operator has asked for another attempt.
+	// superseded is set by the loop when it has been ordered to make another attempt.
 	superseded bool
 	// ended is closed when nothing of the attempt runs any more.
 	ended chan struct{}
@@ -176,7 +177,7 @@ func judge(cause error, process pluto.Process) outcome {
 		out.Detail += ": " + ending.Fatal
 	}
 	out.Evidence.Requests, out.Evidence.Log = ending.Requests, ending.Log
-	if out.Cause == health.CauseOperator {
+	if out.Cause.Planned() {
 		out.Evidence = nil
 	}
 	return out
@@ -185,8 +186,8 @@ func judge(cause error, process pluto.Process) outcome {
 // blame counts strikes against the connections that may have ended pluto.
 func (a *attempt) blame() {
 	out := a.outcome
-	if out.Cause == health.CauseOperator || out.Cause == health.CauseStuck {
-		return
+	if !slices.Contains([]health.Cause{health.CauseCrash, health.CauseExit, health.CauseHang}, out.Cause) {
+		return // pluto was still answering when we ended it
 	}
 	fromOutside := out.Cause != health.CauseHang && (out.exit.Signal == unix.SIGKILL || out.exit == proc.Exit{})
 	a.session.Blame(!fromOutside)

@@ -106,7 +106,9 @@ func (in certifiedInstallation) follow(ctx context.Context, orders *orders, watc
 // restartUnlessStopping doesn't wait for a loop that has ended: the stop waits for the chores, and only then answers orders.
 func restartUnlessStopping(ctx context.Context, orders *orders) error {
 	done := make(chan error, 1)
-	go func() { done <- orders.restart(ctx) }()
+	go func() {
+		done <- orders.replacePluto(ctx, health.CauseCertificate, "the certificate's files have changed")
+	}()
 	select {
 	case err := <-done:
 		return err

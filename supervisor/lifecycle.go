@@ -60,8 +60,7 @@ type event struct {
 
 // An ending is how one attempt at a pluto went, as far as the next start depends on it.
 type ending struct {
-	// asked is set if an operator ended it.
-	asked bool
+	cause health.Cause
 	// refusal is Libreswan's, if it would not start. Otherwise detail says what happened.
 	refusal error
 	detail  string
@@ -88,16 +87,19 @@ func (l lifecycle) step(e event) lifecycle {
 // after works out how long to wait for the next start, and whether clients should be refused meanwhile.
 func (l lifecycle) after(e ending) lifecycle {
 	l.delay, l.refusal = 0, e.refusal
-	if e.asked {
+	if e.cause == health.CauseOperator || e.readyFor >= stableAfter {
 		l.quick, l.unready = 0, 0
-		return l
 	}
-	l.quick, l.unready = l.quick+1, l.unready+1
 	if e.readyFor > 0 {
 		l.unready = 0
 	}
-	if e.readyFor >= stableAfter {
-		l.quick = 1
+	// A planned end is no failure, and but for an operator's it makes no earlier one good either.
+	if e.cause.Planned() {
+		return l
+	}
+	l.quick++
+	if e.readyFor == 0 {
+		l.unready++
 	}
 	doubled := func(first, limit time.Duration, times int) time.Duration { return min(first<<min(times, 10), limit) }
 	if e.refusal != nil { // a change of its files ends this wait early

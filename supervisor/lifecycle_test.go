@@ -2,6 +2,7 @@ package supervisor
 
 import (
 	"errors"
+	"os"
 	"strings"
 	"testing"
 	"time"
@@ -14,7 +15,7 @@ import (
 func TestLifecycleOverAnyHistory(t *testing.T) {
 	rapid.Check(t, func(t *rapid.T) {
 		kinds := map[string]ending{
-			"stable": {readyFor: time.Hour}, "brief": {readyFor: time.Second}, "unready": {}, "refused": {refusal: errors.New("bad config")}, "asked": {asked: true},
+			"stable": {readyFor: time.Hour}, "brief": {readyFor: time.Second}, "unready": {}, "refused": {refusal: errors.New("bad config")}, "asked": {cause: health.CauseOperator},
 		}
 		var l lifecycle
 		last, unready := "asked", 0
@@ -43,6 +44,40 @@ func TestLifecycleOverAnyHistory(t *testing.T) {
 	})
 }
 
+func TestAPlannedEndNeitherWaitsNorEndsABackOff(t *testing.T) {
+	end := func(l lifecycle, cause health.Cause) lifecycle {
+		return l.step(event{phase: bridging, ending: ending{cause: cause, readyFor: time.Second}})
+	}
+	crashedTwice := end(end(lifecycle{}, health.CauseCrash), health.CauseCrash)
+	for cause, want := range map[health.Cause][2]time.Duration{
+		health.CauseOperator:     {0, 0},
+		health.CauseCertificate:  {0, 200 * time.Millisecond},
+		health.CauseReload:       {0, 200 * time.Millisecond},
+		health.CauseReloadFailed: {200 * time.Millisecond, 400 * time.Millisecond},
+	} {
+		l := end(crashedTwice, cause)
+		if have := [2]time.Duration{l.delay, end(l, health.CauseCrash).delay}; have != want {
+			t.Errorf("%s and the next crash wait %v; want %v", cause, have, want)
+		}
+	}
+}
+
+func TestTheShippedAlertIgnoresJustThePlannedCauses(t *testing.T) {
+	rules, err := os.ReadFile("../packaging/prometheus/alerts.yml")
+	if err != nil {
+		t.Fatal(err)
+	}
+	var planned []string
+	for _, cause := range health.RestartCauses {
+		if cause.Planned() {
+			planned = append(planned, string(cause))
+		}
+	}
+	if want := `restarts_total{cause!~"` + strings.Join(planned, "|") + `"}`; !strings.Contains(string(rules), want) {
+		t.Errorf("want %s in the alerts", want)
+	}
+}
+
 func TestACrashLoopIsAProblem(t *testing.T) {
 	var loop crashLoop
 	start := time.Now()
@@ -51,7 +86,8 @@ func TestACrashLoopIsAProblem(t *testing.T) {
 		cause   health.Cause
 		problem bool
 	}{
-		{0, health.CauseCrash, false}, {1, health.CauseHang, false}, {2, health.CauseExit, true}, {3, health.CauseExit, true},
+		{0, health.CauseCrash, false}, {0, health.CauseCertificate, false}, {0, health.CauseReload, false}, {1, health.CauseHang, false},
+		{2, health.CauseReloadFailed, true}, {3, health.CauseExit, true}, {3, health.CauseCertificate, true}, {3, health.CauseReload, true},
 		{4, health.CauseOperator, false}, {5, health.CauseExit, false}, {12, health.CauseExit, false}, {19, health.CauseExit, false},
 	} {
 		err := loop.after(health.Recovery{Time: start.Add(time.Duration(end.minute) * time.Minute), Cause: end.cause, Detail: "FATAL ERROR: why"})
@@ -59,7 +95,13 @@ func TestACrashLoopIsAProblem(t *testing.T) {
 			t.Errorf("in minute %d, have %v", end.minute, err)
 		}
 	}
-	if loop.outlasted(13*time.Minute) || !loop.outlasted(14*time.Minute) {
+	if loop.after(health.Recovery{Time: start.Add(20 * time.Minute), Cause: health.CauseCrash}) == nil {
+		t.Error("three ends within eight minutes are no problem")
+	}
+	if loop.whileReady(13*time.Minute) == nil || loop.whileReady(14*time.Minute) != nil {
 		t.Error("after ends that were seven minutes apart, a pluto should have to last for fourteen")
+	}
+	if err := loop.after(health.Recovery{Time: start.Add(35 * time.Minute), Cause: health.CauseCertificate}); err != nil {
+		t.Errorf("a renewal has brought the problem back: %v", err)
 	}
 }

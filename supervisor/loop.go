@@ -72,8 +72,8 @@ func (l *loop) run(ctx context.Context) exit {
 			l.start(ctx, false)
 		case <-l.mended:
 			l.start(ctx, false)
-		case done := <-l.orders.restarts:
-			l.restart(ctx, done)
+		case order := <-l.orders.restarts:
+			l.restart(ctx, order)
 		case done := <-l.orders.readies:
 			l.awaitReady(ctx, done)
 		case request := <-l.orders.shutdowns:
@@ -85,8 +85,8 @@ func (l *loop) run(ctx context.Context) exit {
 		case <-tick.C:
 			l.beat()
 			tick.Reset(wait.UntilPulse(interval))
-			if l.lifecycle.phase == running && l.crashes.outlasted(time.Since(l.readyAt)) {
-				l.shared.Report.Problem(health.ProblemCrashLoop, nil)
+			if l.lifecycle.phase == running {
+				l.shared.Report.Problem(health.ProblemCrashLoop, l.crashes.whileReady(time.Since(l.readyAt)))
 			}
 			if l.host.runDirectory.Gone() {
 				return exit{keepTunnels: l.config.OnStop == OnStopKeep, err: fmt.Errorf("the run directory %s has been removed", l.config.Dir)}
@@ -191,7 +191,7 @@ func (l *loop) answerWaiters(err error) {
 func (l *loop) recover(ctx context.Context) (exit, bool) {
 	a, before := l.attempt, l.lifecycle
 	out := a.outcome
-	e := ending{asked: out.Cause == health.CauseOperator, refusal: out.refusal, detail: out.Detail}
+	e := ending{cause: out.Cause, refusal: out.refusal, detail: out.Detail}
 	if before.phase == running {
 		e.readyFor = max(1, time.Since(l.readyAt))
 	}
@@ -272,22 +272,25 @@ func (l *loop) awaitReady(ctx context.Context, done chan error) {
 	}
 }
 
-// restart is an operator's. It makes the config the truth again, and gives what was fenced or set aside another chance.
-func (l *loop) restart(ctx context.Context, done chan error) {
-	l.waiters = append(l.waiters, done)
-	ledger := l.shared.Store.Ledger
-	ledger.UpdateGlobals(func(g *state.Globals) { g.Reload = true })
-	ledger.Revise(func(e *state.Entry) bool {
-		e.Fenced, e.Strikes = false, 0
-		return true
-	})
+// restart replaces pluto. Only an operator's makes the config the truth again, and gives what was fenced or set aside another chance.
+func (l *loop) restart(ctx context.Context, order restartOrder) {
+	l.waiters = append(l.waiters, order.done)
+	byOperator := order.why.cause == health.CauseOperator
+	if byOperator {
+		ledger := l.shared.Store.Ledger
+		ledger.UpdateGlobals(func(g *state.Globals) { g.Reload = true })
+		ledger.Revise(func(e *state.Entry) bool {
+			e.Fenced, e.Strikes = false, 0
+			return true
+		})
+	}
 	if l.attempt == nil {
-		l.start(ctx, true)
+		l.start(ctx, byOperator)
 		return
 	}
-	if l.lifecycle.phase == running {
+	if byOperator && l.lifecycle.phase == running {
 		l.attempt.session.ForgetLostSettings()
 	}
 	l.attempt.superseded = true
-	l.attempt.end(&verdict{health.CauseOperator, "an operator asked for a restart", nil})
+	l.attempt.end(order.why)
 }

@@ -20,8 +20,9 @@ type orders struct {
 
 	signals chan os.Signal
 	// restarts ask for a new pluto. readies take the one that there is, and only cut a back-off short.
-	restarts, readies chan chan error
-	shutdowns         chan whack.Request
+	restarts  chan restartOrder
+	readies   chan chan error
+	shutdowns chan whack.Request
 
 	stopping atomic.Bool
 	// stopped is closed once all is cleaned up. farewell is then pluto's answer to its shutdown.
@@ -29,30 +30,51 @@ type orders struct {
 	farewell whack.Reply
 }
 
+// A restartOrder's done gets one value, and must have room for that.
+type restartOrder struct {
+	why  *verdict
+	done chan error
+}
+
 func newOrders() *orders {
 	return &orders{
-		signals: make(chan os.Signal, 8), restarts: make(chan chan error), readies: make(chan chan error),
+		signals: make(chan os.Signal, 8), restarts: make(chan restartOrder), readies: make(chan chan error),
 		shutdowns: make(chan whack.Request), stopped: make(chan struct{}),
 	}
 }
 
-// restart is an operator's. It refuses if the next pluto could not start, and otherwise returns when that is ready.
+// restart is an operator's.
 func (o *orders) restart(ctx context.Context) error {
+	return o.replacePluto(ctx, health.CauseOperator, "an operator asked for a restart")
+}
+
+// replacePluto refuses if the next pluto could not start, and otherwise returns when that is ready.
+func (o *orders) replacePluto(ctx context.Context, cause health.Cause, reason string) error {
 	hasPlutoToLose := o.shared.Board.Shared().State == health.Running
 	if err := o.shared.Installation.Check(ctx, hasPlutoToLose); err != nil {
 		return fmt.Errorf("not restarting, because the next pluto could not start: %w", err)
 	}
-	return o.await(ctx, o.restarts)
-}
-
-// await gives the loop an order, and returns when pluto is ready, or why it can't start.
-func (o *orders) await(ctx context.Context, kind chan<- chan error) error {
-	done := make(chan error, 1)
+	order := restartOrder{&verdict{cause, reason, nil}, make(chan error, 1)}
 	select {
-	case kind <- done:
+	case o.restarts <- order:
+		return awaitAnswer(ctx, order.done)
 	case <-o.stopped:
 		return errStopping
 	}
+}
+
+// awaitReady returns when pluto is ready, or why it can't start.
+func (o *orders) awaitReady(ctx context.Context) error {
+	done := make(chan error, 1)
+	select {
+	case o.readies <- done:
+		return awaitAnswer(ctx, done)
+	case <-o.stopped:
+		return errStopping
+	}
+}
+
+func awaitAnswer(ctx context.Context, done <-chan error) error {
 	select {
 	case err := <-done:
 		return err

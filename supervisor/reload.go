@@ -91,7 +91,7 @@ func (r *reloader) seeThrough(ctx context.Context) (result health.Reload, err er
 			result = preview
 		}
 		if !known && r.isRunning() {
-			return result, r.orders.restart(ctx)
+			return result, r.applyByRestart(ctx, preview.Restart)
 		}
 		if len(preview.Setup) > 0 {
 			if err := r.shared.Installation.Check(ctx, r.isRunning()); err != nil {
@@ -117,13 +117,24 @@ func (r *reloader) seeThrough(ctx context.Context) (result health.Reload, err er
 	return result, errors.New(`pluto or the config's files keep changing under the reload: see "pluto-supervisor status"`)
 }
 
+// applyByRestart is for an edit that can't be told from the rest of the config.
+func (r *reloader) applyByRestart(ctx context.Context, reason string) error {
+	ledger := r.shared.Store.Ledger
+	ledger.UpdateGlobals(func(g *state.Globals) { g.Applying = true })
+	err := r.orders.replacePluto(ctx, health.CauseReload, "a reload needs a new pluto, because "+reason)
+	if err != nil && r.isRunning() { // the restart was refused, so a later crash is not to finish this reload
+		ledger.UpdateGlobals(func(g *state.Globals) { g.Applying = false })
+	}
+	return err
+}
+
 func (r *reloader) isRunning() bool { return r.shared.Board.Shared().State == health.Running }
 
 // order gives the last review to a session, and reports whether it had to wait for one. It fails if pluto can't start.
 func (r *reloader) order(ctx context.Context) (_ session.Reloaded, waited bool, err error) {
 	order := session.ReloadOrder{Review: r.last, Done: make(chan session.Reloaded, 1)}
 	for waited = !r.isRunning(); ; waited = true {
-		if err := r.orders.await(ctx, r.orders.readies); err != nil {
+		if err := r.orders.awaitReady(ctx); err != nil {
 			return session.Reloaded{}, waited, err
 		}
 		select {

@@ -14,6 +14,8 @@ tests:
   - input_series:
       - {series: 'pluto_supervisor_restarts_total{cause="crash"}', values: '0 1x30 2+1x5'}
       - {series: 'pluto_supervisor_restarts_total{cause="operator"}', values: '0+1x40'}
+      - {series: 'pluto_supervisor_restarts_total{cause="certificate"}', values: '0+1x40'}
+      - {series: 'pluto_supervisor_restarts_total{cause="reload"}', values: '0+1x40'}
     alert_rule_test:
       - {alertname: PlutoRestartingOften, eval_time: 30m}
       - alertname: PlutoRestartingOften

@@ -31,7 +31,7 @@ func (s *Session) apply(ctx context.Context, review pluto.Review, edit converge.
 		return err
 	}
 	if result.Restart != "" {
-		s.restartForReload(ctx, "a reload needs a new pluto, because "+result.Restart)
+		s.replacePluto(ctx, health.CauseReload, "a reload needs a new pluto, because "+result.Restart)
 		return nil
 	}
 	if err := s.letGo(ctx, handover); err != nil {
@@ -43,6 +43,12 @@ func (s *Session) apply(ctx context.Context, review pluto.Review, edit converge.
 	s.settleEdit(edit)
 	s.noteSections(review, edit)
 	return s.resume(ctx, slices.Concat(edit.Defined(), handover.Siblings))
+}
+
+// replacePluto returns once the session is ending, so that no client gets its turn with this pluto any more.
+func (s *Session) replacePluto(ctx context.Context, cause health.Cause, reason string) {
+	s.start.Restart(cause, reason)
+	<-ctx.Done()
 }
 
 func (s *Session) noteSections(review pluto.Review, edit converge.Edit) {

@@ -34,15 +34,16 @@ func RefreshLedger(ctx context.Context, config Config, build *pluto.Build, setup
 		return
 	}
 	r := refresh{config: config, build: build, setup: setup, restart: ledger.Globals().Reload}
+	anyMayBeEdited := false
 	if ledger.Globals().Applying {
-		edit, _ := compare(ledger, configAtStart(setup), nil)
-		r.edited = edit.Sections()
+		edit, known := compare(ledger, configAtStart(setup), nil)
+		r.edited, anyMayBeEdited = edit.Sections(), !known
 	}
 	byFile := map[string][]state.Entry{}
 	for _, e := range ledger.Entries() {
 		switch outdated := e.Build != protocol.Build; {
 		case len(e.Requests) == 0:
-		case e.Origin == state.FromAddconn && !e.Elsewhere && (outdated || r.yields(e)):
+		case e.Origin == state.FromAddconn && !e.Elsewhere && (outdated || anyMayBeEdited || r.yields(e)):
 			file := cmp.Or(e.Config, setup.Config)
 			byFile[file] = append(byFile[file], e)
 		case outdated:
