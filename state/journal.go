@@ -78,6 +78,7 @@ type journal struct {
 	weight      int // of what the file holds, in entries, settings and sections
 	// size is the file's, and wholeSize what that was when it was last written whole.
 	size, wholeSize int64
+	room            room
 }
 
 // bloated reports whether the file is mostly what later lines have replaced, given how many of those are in force.
@@ -107,6 +108,7 @@ func (j *journal) encode(r record) ([]byte, error) {
 }
 
 // read returns what is readable. If something isn't, it sets the file aside and says so.
+// A sound file of our own format stays open for more lines, in case there is no room for another.
 func (j *journal) read() ([]record, error) {
 	text, err := os.ReadFile(j.path)
 	if errors.Is(err, fs.ErrNotExist) {
@@ -115,6 +117,9 @@ func (j *journal) read() ([]record, error) {
 	var records []record
 	if err == nil {
 		records, err = j.parse(text)
+	}
+	if err == nil && bytes.HasPrefix(text, j.header()) && bytes.HasSuffix(text, []byte("\n")) {
+		_ = j.open(len(records), len(text)) // the rewrite that follows says what is wrong
 	}
 	if err != nil {
 		aside := j.path + ".damaged"
@@ -161,15 +166,17 @@ func (j *journal) append(r record) error {
 	j.weight += max(1, len(r.Put)+len(r.Set)+len(r.Sections))
 	j.size += int64(len(line))
 	if err != nil {
-		j.close() // it may end in half a line, so only a rewrite will do now
+		j.closeFile() // it may end in half a line, so only a rewrite will do now
+		return err
 	}
-	return err
+	j.reserve()
+	return nil
 }
 
 // rewrite replaces the file with one line for each of records, so that damage to a line loses no more than that.
+// If it can't, a file that was open stays so.
 func (j *journal) rewrite(records []record) error {
-	j.close()
-	text := fmt.Appendf(nil, headerFormat, ledgerVersion, j.epoch)
+	text := j.header()
 	for _, r := range records {
 		line, err := j.encode(r)
 		if err != nil {
@@ -177,15 +184,32 @@ func (j *journal) rewrite(records []record) error {
 		}
 		text = append(text, line...)
 	}
-	err := rundir.WriteFile(j.path, text, 0o600)
-	if err == nil {
-		j.file, err = os.OpenFile(j.path, os.O_WRONLY|os.O_APPEND, 0)
-		j.weight, j.size, j.wholeSize = len(records), int64(len(text)), int64(len(text))
+	j.room.dropBallast()
+	if err := rundir.WriteFile(j.path, text, 0o600); err != nil {
+		return err
 	}
-	return err
+	return j.open(len(records), len(text))
+}
+
+func (j *journal) header() []byte { return fmt.Appendf(nil, headerFormat, ledgerVersion, j.epoch) }
+
+// open goes on with the file at the path, which has that weight and size.
+func (j *journal) open(weight, size int) (err error) {
+	j.closeFile()
+	if j.file, err = os.OpenFile(j.path, os.O_WRONLY|os.O_APPEND, 0); err != nil {
+		return err
+	}
+	j.weight, j.size, j.wholeSize, j.room.ahead = weight, int64(size), int64(size), 0
+	j.reserve()
+	return nil
 }
 
 func (j *journal) close() {
+	j.closeFile()
+	j.room.dropBallast()
+}
+
+func (j *journal) closeFile() {
 	if j.file != nil {
 		j.file.Close()
 		j.file = nil

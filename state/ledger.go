@@ -130,6 +130,9 @@ func (l *Ledger) compact() {
 		records = append(records, record{Sections: []storedSection{{Name: name, Settings: string(settings)}}})
 	}
 	l.err = l.journal.rewrite(records)
+	if l.journal.file != nil {
+		l.err = nil // a file that is still open has every change, and is at worst longer than it need be
+	}
 }
 
 func (l *Ledger) sorted() []Entry {
@@ -176,8 +179,14 @@ func (l *Ledger) reach(name string) []Entry {
 func (l *Ledger) EnsureStored() error {
 	l.mu.Lock()
 	defer l.mu.Unlock()
-	if l.err != nil || l.journal.disturbed() {
+	disturbed := l.journal.disturbed()
+	if disturbed {
+		l.journal.closeFile()
+	}
+	if l.err != nil || disturbed {
 		l.compact()
+	} else if l.journal.file != nil {
+		l.journal.reserve()
 	}
 	return l.err
 }

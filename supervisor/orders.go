@@ -45,7 +45,10 @@ func newOrders() *orders {
 
 // restart is an operator's.
 func (o *orders) restart(ctx context.Context) error {
-	return o.replacePluto(ctx, health.CauseOperator, "an operator asked for a restart")
+	if err := o.replacePluto(ctx, health.CauseOperator, "an operator asked for a restart"); err != nil {
+		return err
+	}
+	return o.Stored()
 }
 
 // replacePluto refuses if the next pluto could not start, and otherwise returns when that is ready.
@@ -92,6 +95,19 @@ func (o *orders) Offline(r whack.Request) bool {
 	session.Enact(o.shared, state.Told{Ops: r.Ops, Name: r.Name})
 	o.shared.Report.Publish()
 	return true
+}
+
+// Stored comes before anybody is told that a change of the intent has succeeded.
+func (o *orders) Stored() error {
+	select {
+	case <-o.stopped:
+		return errStopping // the file may be the next supervisor's by now
+	default:
+	}
+	if err := o.shared.Store.Ledger.EnsureStored(); err != nil {
+		return fmt.Errorf("this is in force but not stored, so it would end with the supervisor: %w: make that directory writable, with room to spare", err)
+	}
+	return nil
 }
 
 // Shutdown stops the supervisor.

@@ -72,6 +72,11 @@ func (r *reloader) reload(ctx context.Context, dryRun bool) (result health.Reloa
 		r.shared.Log.Error("a reload has not applied all of the config", "error", r.refusal)
 	}
 	r.showPending()
+	if r.refusal == nil {
+		if err := r.orders.Stored(); err != nil {
+			result.Refused = session.Refused(err).Refused
+		}
+	}
 	return result
 }
 

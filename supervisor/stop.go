@@ -66,6 +66,10 @@ func (l *loop) teardown(ctx context.Context) error {
 	var kernelErr, hostErr error
 	l.workOnKernel(func() { _, kernelErr = l.shared.Store.Keeper.Teardown(false) })
 	ledgerErr := l.shared.Store.Ledger.Clear()
+	if ledgerErr != nil {
+		const warning = "pluto-supervisor: the shutdown is not stored, so the next start would bring the connections back: %v: remove that file"
+		l.orders.farewell += whack.Line(whack.CodeClientProblem, fmt.Sprintf(warning, ledgerErr))
+	}
 	l.awaitProcess(func() { hostErr = l.shared.Installation.Leave(ctx) })
 	return errors.Join(kernelErr, ledgerErr, hostErr)
 }

@@ -344,14 +344,13 @@ func TestFullStateDirectoryStopsNoTunnel(t *testing.T) {
 	longOnly(t)
 	t.Parallel()
 	p := newPair(t, lab.V5)
-	p.a.Shell("mkdir -p /run/pluto/state; mount -t tmpfs -o size=16k tmpfs /run/pluto/state")
-	p.start().a.Try("sh", "-c", "cat /dev/zero >/run/pluto/state/filler")
+	p.a.mountSmallState()
+	p.start().a.fillState()
 	flows := []*lab.Flow{p.connect(cable{}), p.connect(cable{subnet: 1})}
 	p.a.awaitStatus("the problem", func(s health.Status) bool { return hasProblem(s, health.ProblemUnwritable) })
 	p.survivesCrash(flows...)
 
-	p.a.Remove("/run/pluto/state/filler")
-	p.a.Shell("mount -o remount,size=1m /run/pluto/state")
+	p.a.Remove(fillerPath)
 	p.a.awaitStatus("no problem", func(s health.Status) bool { return len(s.Problems) == 0 })
 	before := p.a.settled()
 	p.a.daemon.Stop(syscall.SIGKILL)

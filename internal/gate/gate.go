@@ -2,6 +2,7 @@
 //
 // Invariants:
 //   - Requests reach pluto one at a time, and the Session hears of them in the same order.
+//   - A client hears of success only once what its request has changed is stored.
 //   - Pluto never waits for a client: it gets whole requests, and its replies are buffered.
 //   - The last of a client's bytes stay unread until its answer is whole. Closing a socket with unread data resets
 //     it, so whatever goes wrong, the death of this process included, the client fails and sees no silent end.
@@ -32,6 +33,8 @@ type Caller struct {
 type Owner interface {
 	// Offline carries out a request while there is no pluto, if it can. It is called for one request at a time.
 	Offline(r whack.Request) bool
+	// Stored fails if a change that has been carried out would be lost with this process.
+	Stored() error
 	// Shutdown stops the supervisor, and returns pluto's last words once that is done.
 	Shutdown(r whack.Request) whack.Reply
 	// Observe reports a finished request.

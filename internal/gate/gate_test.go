@@ -26,12 +26,15 @@ type rig struct {
 	*Gate
 	t    *testing.T
 	path string
+	// unstored is why no change can be stored.
+	unstored error
 
 	mu        sync.Mutex
 	committed []string
 }
 
 func (*rig) Offline(r whack.Request) bool          { return r.Ops == whack.Delete }
+func (r *rig) Stored() error                       { return r.unstored }
 func (*rig) Shutdown(whack.Request) whack.Reply    { return "" }
 func (*rig) Observe(whack.Op, time.Duration, bool) {}
 
@@ -324,4 +327,17 @@ func TestSpoolLimits(t *testing.T) {
 	if all.total != 0 || len(all.long) != 0 {
 		t.Errorf("%d bytes of %d replies are still counted", all.total, len(all.long))
 	}
+}
+
+func TestAChangeThatIsNotStoredIsCarriedOutAndFails(t *testing.T) {
+	r := newRig(t)
+	r.unstored = errors.New("the disk is full")
+	r.open(func(conn net.Conn, _ whack.Request) bool { return say(conn, "002 done\n") })
+	wantAnswer(t, r.send("--status"), "002 done\n")
+	if text, clean := answer(t, r.send("--name c --route")); clean || !strings.HasPrefix(text, "002 done\n") || !strings.Contains(text, "the disk is full") {
+		t.Errorf("have %q, clean: %v", text, clean)
+	}
+	r.wantCommitted("c")
+	r.Refuse(errors.New("pluto can't start"))
+	wantReset(t, r.send("--name c --delete"))
 }

@@ -99,10 +99,14 @@ func (g *Gate) answer(client Client, place *place, request whack.Request) error 
 	if err == nil && x.call != nil {
 		err = g.follow(x)
 	}
-	if err != nil {
-		return err
+	if err == nil {
+		err = x.spool.flush(client, true)
 	}
-	return x.spool.flush(client, true)
+	// This comes last, so that a full disk keeps nothing from pluto, and none of pluto's answer from the client.
+	if err == nil && x.request.Ops.Has(whack.Changes) {
+		err = g.Owner.Stored()
+	}
+	return err
 }
 
 // dispatch waits for the request's turn and for a pluto, and has the request carried out.
