@@ -78,13 +78,17 @@ const (
 	// CauseReload is an edit that a running pluto can't take, and CauseReloadFailed one that it has taken only a part of.
 	CauseReload       Cause = "reload"
 	CauseReloadFailed Cause = "reload_failed"
+	// CausePeerMoved is a name's new address, for a connection that would lose its routes by being defined anew.
+	CausePeerMoved Cause = "peer_moved"
 )
 
 // RestartCauses lists all but CauseTakeover.
-var RestartCauses = []Cause{CauseCrash, CauseExit, CauseHang, CauseStuck, CauseOperator, CauseCertificate, CauseReload, CauseReloadFailed}
+var RestartCauses = []Cause{CauseCrash, CauseExit, CauseHang, CauseStuck, CauseOperator, CauseCertificate, CauseReload, CauseReloadFailed, CausePeerMoved}
 
 // Planned reports whether there was nothing wrong with the pluto that was replaced.
-func (c Cause) Planned() bool { return c == CauseOperator || c == CauseCertificate || c == CauseReload }
+func (c Cause) Planned() bool {
+	return c == CauseOperator || c == CauseCertificate || c == CauseReload || c == CausePeerMoved
+}
 
 // Status is all that the supervisor tells about itself. Its JSON is an interface: fields may be added, never changed.
 type Status struct {

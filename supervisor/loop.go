@@ -237,7 +237,7 @@ func (l *loop) noteRecovery(out outcome, delay time.Duration) {
 	if out.refusal != nil {
 		return
 	}
-	if out.Cause == health.CauseStuck {
+	if out.Cause == health.CauseStuck || out.Cause == health.CausePeerMoved {
 		l.lastRestart = out.Time
 	}
 	l.shared.Board.Recover(out.Recovery)

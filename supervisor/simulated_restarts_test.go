@@ -2,12 +2,12 @@ package supervisor
 
 import (
 	"context"
-	"os"
-	"path/filepath"
+	"slices"
 	"sync"
 	"testing"
 	"testing/synctest"
 
+	"pluto-supervisor/health"
 	"pluto-supervisor/internal/libreswan"
 	"pluto-supervisor/internal/xfrm"
 )
@@ -30,11 +30,7 @@ func TestARestartDuringAnotherIsCarriedOut(t *testing.T) {
 func removeAmidRestart(version libreswan.Version, dir string, step int) (reached bool, failure string) {
 	const site, second, autoStart, leftOut = 0, 2, 0, 5
 	s := newSimulation(version, dir, history{sections: []section{{site, autoStart}, {second, autoStart}}, traffic: true})
-	first := filepath.Join(dir, "0")
-	if err := os.Mkdir(first, 0o700); err != nil {
-		return false, err.Error()
-	}
-	s.startSupervisor(first)
+	s.startSupervisor(dir)
 	s.awaitCalm()
 	orders := s.awaitSupervisor().supervisor.orders
 	subnet := cast[second].definition(autoStart).RemoteSubnet
@@ -62,4 +58,28 @@ func removeAmidRestart(version libreswan.Version, dir string, step int) (reached
 	s.awaitCalm()
 	s.shutDown()
 	return reached, s.failure
+}
+
+// Pluto's socket fails at each step of a reload in turn.
+func TestAReloadThatCannotBeFinishedHasItsOwnCause(t *testing.T) {
+	const site, autoStart, otherSubnet = 0, 0, 3
+	causes := map[health.Cause]int{}
+	for step := range stepsOfAReload {
+		dir := t.TempDir()
+		synctest.Test(t, func(t *testing.T) {
+			s := newSimulation("5.2", dir, history{sections: []section{{site, autoStart}}, traffic: true})
+			s.startSupervisor(dir)
+			s.play(move{verb: reloadAmid, role: site, variant: otherSubnet, mishap: step*len(mishaps) + slices.Index(mishaps, socketFails)})
+			s.awaitCalm()
+			for _, r := range s.status().Recoveries {
+				causes[r.Cause]++
+			}
+			if s.shutDown(); s.failure != "" {
+				t.Errorf("at step %d: %s", step, s.failure)
+			}
+		})
+	}
+	if len(causes) != 1 || causes[health.CauseReloadFailed] == 0 {
+		t.Errorf("have the causes %v", causes)
+	}
 }

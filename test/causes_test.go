@@ -2,6 +2,7 @@ package test
 
 import (
 	"fmt"
+	"os/exec"
 	"testing"
 
 	"pluto-supervisor/health"
@@ -21,10 +22,21 @@ func (g *gateway) awaitReplacement(restarts int, cause health.Cause) {
 	wantText(g.t, g.metrics(), fmt.Sprintf(`restarts_total{cause=%q} 1`, cause))
 }
 
+// borrowOpenSSL gives the host the lab's own, with its libraries. The guest has none beside Libreswan 4.
+func (g *gateway) borrowOpenSSL() {
+	g.t.Helper()
+	const script = `mkdir -p "$1"; cp -L /usr/bin/openssl $(ldd /usr/bin/openssl | grep -o '/[^ ]*') "$1"`
+	if said, err := exec.CommandContext(g.t.Context(), "sh", "-ec", script, "sh", g.Path("/opt/openssl")).CombinedOutput(); err != nil {
+		g.t.Fatalf("%v: %s", err, said)
+	}
+	g.Write("/usr/local/bin/openssl", "#!/bin/sh\nexec /opt/openssl/ld-linux*.so.2 --library-path /opt/openssl /opt/openssl/openssl \"$@\"\n")
+}
+
 func TestOnlyAnOperatorsRestartUndoesDeletesAndFences(t *testing.T) {
 	withoutESP(t)
 	eachVersion(t, func(t *testing.T, v lab.System) {
 		p := newPair(t, v)
+		p.a.borrowOpenSSL()
 		ca := nsstest.Issue(t, nsstest.Request{Name: "ca", CA: true})
 		renew := func() {
 			own := nsstest.Issue(t, nsstest.Request{Name: "a", Issuer: ca})

@@ -76,7 +76,7 @@ func TestARequestThatCannotBeStoredFails(t *testing.T) {
 		} {
 			wantFailure(t, p.a.tryWhack(strings.Fields(command)...), why)
 		}
-		wantFailure(t, p.a.Try(addconnPath, "--config", "/etc/ipsec.conf", "d"), why)
+		wantFailure(t, p.a.Try(addconnPath, "--config", "/etc/ipsec.conf", "d")) // Libreswan 4's prints none of the answer
 		// Pluto has carried them out all the same, as it would by itself.
 		listed := p.a.whack("--status")
 		wantText(t, listed, added.name())

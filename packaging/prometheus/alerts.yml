@@ -54,7 +54,7 @@ groups:
         annotations:
           summary: Pluto is not running or not answering, so no tunnel can be made or rekeyed.
       - alert: PlutoRestartingOften
-        expr: sum without (cause) (increase(pluto_supervisor_restarts_total{cause!~"operator|certificate|reload"}[30m])) > 3
+        expr: sum without (cause) (increase(pluto_supervisor_restarts_total{cause!~"operator|certificate|reload|peer_moved"}[30m])) > 3
         labels: {severity: warning}
         annotations:
           summary: Pluto keeps crashing or hanging. The status has the evidence.

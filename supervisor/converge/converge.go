@@ -54,6 +54,8 @@ type Facts struct {
 	Kept         []state.Kept
 	Host         Host
 	News         News
+	// Lookups has the addresses that names have now, for those of the last plan that have been answered.
+	Lookups map[NamedPeer][]netip.Addr
 }
 
 // News is what has happened since the last survey, and shows in no listing.
@@ -77,6 +79,8 @@ type Action struct {
 	Reason string
 	// Addr is the peer of an initiate or a renegotiation, or the address to listen on.
 	Addr netip.Addr
+	// MovedTo is set for a load that follows a peer from Addr to one of these.
+	MovedTo []netip.Addr
 	// Quiet is set for an initiate towards a peer whose bridged tunnels carry nothing just now.
 	Quiet bool
 	// Requests are the recorded ones of a load. Without them, the connection is to be read from the config again.
@@ -111,6 +115,8 @@ type Plan struct {
 	Wedged map[string]time.Time
 	// HeldBack is why pluto is not told to listen on an address that a connection is waiting for.
 	HeldBack error
+	// Lookups has the peers whose names are to be looked up, again and again until a plan no longer has them.
+	Lookups []NamedPeer
 }
 
 // A Planner plans for one pluto. It remembers only what has been tried, and when.
@@ -118,9 +124,10 @@ type Planner struct {
 	options Options
 	ladders map[string]*ladder
 	// last are the facts of the last plan.
-	last   Facts
-	rounds int
-	wedges wedgeWatch
+	last       Facts
+	rounds     int
+	wedges     wedgeWatch
+	namedPeers map[NamedPeer]peerWatch
 }
 
 // New makes the planner for a pluto that has just started.
@@ -163,6 +170,7 @@ type subject struct {
 // Plan may be called any number of times. An action that is not carried out is planned again.
 func (p *Planner) Plan(intent Intent, facts Facts, now time.Time) Plan {
 	r := p.newRound(intent, facts, now)
+	r.watchNamedPeers()
 	for _, e := range intent.Entries {
 		s := subject{entry: e, reloaded: r.isNew && facts.News.Reloaded[state.Section(e.Name)]}
 		if s.reloaded {
@@ -227,7 +235,7 @@ func (r *round) planConnection(s subject) {
 		return
 	}
 	r.planUndoing(s)
-	if s.entry.Idle() {
+	if s.entry.Idle() || r.planMove(s) {
 		return
 	}
 	r.planRoute(s)

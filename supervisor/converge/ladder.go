@@ -174,6 +174,9 @@ func (p *Planner) Took(action Action, now time.Time, failure error) {
 	switch action.Op {
 	case health.ActionLoad:
 		l.rereads.note(action, now)
+		if failure == nil {
+			l.restartAfter(action)
+		}
 	case health.ActionInitiate:
 		if failure == nil {
 			l.toTell = cause{}

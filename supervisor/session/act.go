@@ -21,11 +21,13 @@ func (s *Session) carryOut(ctx context.Context, actions []converge.Action, other
 		return nil
 	}
 	began, onBridge := time.Now(), patient(s.config.Store.Keeper)
-	var rereads []converge.Action
+	var rereads, moves []converge.Action
 	holdInitiates := false
 	for _, a := range actions {
 		switch {
 		case ctx.Err() != nil:
+		case a.MovedTo != nil:
+			moves = append(moves, a)
 		case a.Op == health.ActionLoad && a.Requests == nil:
 			rereads = append(rereads, a)
 		case a.Op == health.ActionInitiate && (holdInitiates || othersUnderWay && !a.Quiet):
@@ -42,6 +44,7 @@ func (s *Session) carryOut(ctx context.Context, actions []converge.Action, other
 		}
 	}
 	s.rereadConfig(ctx, rereads)
+	s.followMoves(ctx, moves)
 	if holdInitiates {
 		return nil
 	}

@@ -40,6 +40,7 @@ func (s *Session) Attend(ctx context.Context) {
 	}
 	helpers.Go(func() { s.keepLedgerTidy(ctx) })
 	helpers.Go(func() { s.serveReloads(ctx) })
+	helpers.Go(func() { s.lookups.serve(ctx) })
 	helpers.Go(func() {
 		if s.config.Installation.AwaitUpgrade(ctx, s.start.Build) {
 			s.config.Report.Problem(health.ProblemUpgrade, errUpgraded)

@@ -16,6 +16,7 @@ import (
 	"pluto-supervisor/health"
 	"pluto-supervisor/internal/libreswan"
 	"pluto-supervisor/internal/pluto"
+	"pluto-supervisor/internal/wait"
 	"pluto-supervisor/internal/whack"
 	"pluto-supervisor/state"
 	"pluto-supervisor/supervisor/converge"
@@ -65,6 +66,7 @@ type Session struct {
 	planner  *converge.Planner
 	pacer    pacer
 	courtesy courtesy
+	lookups  *lookups
 
 	// facts are the latest. Their roster is outdated while rosterStale is set.
 	facts       converge.Facts
@@ -94,6 +96,7 @@ func New(config Config, start Start) *Session {
 	return &Session{
 		config: config, start: start, pluto: start.Process.Pluto(), protocol: protocol, planner: converge.New(options),
 		pacer: pacer{added: config.Inbox.saAdded}, replayed: map[string]whack.Reply{}, refusals: map[string]error{}, reread: map[string]reading{},
+		lookups: &lookups{moved: config.Inbox.survey, more: wait.NewNudge()},
 	}
 }
 
@@ -117,7 +120,10 @@ func (s *Session) plan() converge.Plan {
 	intent := converge.Intent{Entries: ledger.Entries(), Deaf: ledger.Globals().Deaf, Unread: !s.protocol.Calibrated()}
 	s.toldSincePlan = false
 	s.facts.Kept = s.config.Store.Keeper.Kept()
-	return s.planner.Plan(intent, s.facts, time.Now())
+	s.facts.Lookups = s.lookups.answers()
+	plan := s.planner.Plan(intent, s.facts, time.Now())
+	s.lookups.want(plan.Lookups)
+	return plan
 }
 
 // bridged has the names of the connections whose traffic is on a bridge.
