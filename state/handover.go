@@ -3,6 +3,7 @@ package state
 import (
 	"cmp"
 	"errors"
+	"fmt"
 	"slices"
 	"time"
 
@@ -11,6 +12,32 @@ import (
 )
 
 // This file carries tunnels from one definition of their connection to the next.
+
+// CheckHandOver says why HandOver would lose the SAs of one of these connections, if it would.
+func (k *Keeper) CheckHandOver(names map[string]bool) error {
+	if len(names) == 0 {
+		return nil
+	}
+	k.mu.Lock()
+	defer k.mu.Unlock()
+	v, err := k.look()
+	if err != nil {
+		return fmt.Errorf("the SAs can't be read: %w", err)
+	}
+	for _, s := range v.sites {
+		name := k.snap.sites[s.key].name
+		if !names[name] {
+			continue
+		}
+		t := v.tunnelAt(s)
+		for _, sa := range slices.Concat(t.outSAs, t.inSAs) {
+			if sa.Unrestorable != nil {
+				return fmt.Errorf("an SA of connection %q could not be put back: %w", name, sa.Unrestorable)
+			}
+		}
+	}
+	return nil
+}
 
 // HandOver gives the tunnels of these connections bridges, and keeps their SAs in the kernel while letGo has the running pluto forget them.
 // From then on they are kept like those of a pluto that has died. After an error, only the end of this pluto makes sure of that.

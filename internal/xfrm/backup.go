@@ -29,8 +29,13 @@ func sequenceJump(unseen time.Duration) (uint32, error) {
 	return max(least, uint32(packets)), nil
 }
 
-// ErrKeysBlanked means that the kernel hides SAs' keys, so that they can't be put back.
-var ErrKeysBlanked = errors.New("the kernel blanks SA keys (lockdown=confidentiality)")
+// The reasons why an SA can't be put back.
+var (
+	// ErrKeysBlanked means that the kernel hides SAs' keys.
+	ErrKeysBlanked = errors.New("the kernel blanks SA keys (lockdown=confidentiality)")
+	// ErrOffloaded means that the kernel's sequence numbers stand still. A copy would begin again with those, and so use nonces twice.
+	ErrOffloaded = errors.New("only the network card knows its sequence numbers (nic-offload=packet)")
+)
 
 // A Backup is every SA, with its keys, and every policy. It is never written anywhere, and serves one Restore.
 type Backup struct {
@@ -129,8 +134,11 @@ func (k *Kernel) Restore(b *Backup) error {
 	return errors.Join(errs...)
 }
 
-// marshal encodes the SA with its sequence number moved on, and with what remains of its time limit.
+// marshal encodes the SA with its sequence number moved on. Its age and its counts go with it, so its limits end it when they would have.
 func (sa savedSA) marshal() ([]byte, error) {
+	if sa.Unrestorable != nil {
+		return nil, sa.Unrestorable
+	}
 	const dirIn, flagESN = 1, 128
 	inbound := slices.ContainsFunc(sa.attrs, func(a netlink.Attribute) bool {
 		return a.Type == attrSADir && bytes.Equal(a.Data, []byte{dirIn})
@@ -141,8 +149,6 @@ func (sa savedSA) marshal() ([]byte, error) {
 	}
 	for _, attr := range sa.attrs {
 		switch {
-		case blanked(attr):
-			err = ErrKeysBlanked
 		case inbound:
 		case attr.Type == attrReplay && len(attr.Data) >= 4:
 			err = jump(attr.Data[:4], nil, ahead)
@@ -155,10 +161,7 @@ func (sa savedSA) marshal() ([]byte, error) {
 			return nil, err
 		}
 	}
-	if limit := sa.head.Lifetime.HardAdd; limit != 0 {
-		sa.head.Lifetime.HardAdd = uint64(max(1, int64(sa.head.Usage.Added+limit)-time.Now().Unix()))
-	}
-	return join(sa.head, sa.attrs)
+	return join(sa.head, append(slices.Clip(sa.attrs), sa.head.Usage.attribute()))
 }
 
 func jump(low, high []byte, ahead uint32) error {
@@ -171,10 +174,4 @@ func jump(low, high []byte, ahead uint32) error {
 	}
 	binary.NativeEndian.PutUint32(low, uint32(sum))
 	return nil
-}
-
-// blanked reports whether attr is an algorithm whose key is all zeros.
-func blanked(attr netlink.Attribute) bool {
-	start, ok := map[uint16]int{attrAuth: 68, attrCrypt: 68, attrAuthTrunc: 72, attrAEAD: 72}[attr.Type]
-	return ok && len(attr.Data) > start && len(bytes.TrimLeft(attr.Data[start:], "\x00")) == 0
 }

@@ -5,7 +5,6 @@ import (
 	"fmt"
 	"net"
 	"os"
-	"slices"
 	"sync"
 	"sync/atomic"
 	"time"
@@ -172,26 +171,4 @@ func (k *Kernel) getSA(id SAID) ([]byte, error) {
 		return nil, errors.Join(err, unix.ESRCH)
 	}
 	return replies[0].Data, nil
-}
-
-// SetLifetime changes an SA's limits. Its sequence numbers and its traffic are not affected.
-func (k *Kernel) SetLifetime(id SAID, lifetime Lifetime) error {
-	err := k.change(msgUpdSA, func() ([]byte, error) {
-		message, err := k.getSA(id)
-		if err != nil {
-			return nil, err
-		}
-		defer clear(message)
-		sa, attrs, err := split[wireSA](message)
-		if err != nil {
-			return nil, err
-		}
-		sa.Lifetime = lifetime
-		// The kernel builds a whole SA from an update before it copies the limits: keep that one off the NIC.
-		return join(sa, slices.DeleteFunc(attrs, func(a netlink.Attribute) bool { return a.Type == attrOffload }))
-	})
-	if err != nil {
-		return fmt.Errorf("limiting SA %v: %w", id, err)
-	}
-	return nil
 }

@@ -156,6 +156,8 @@ type SA struct {
 	Bytes, Packets   uint64
 	// Added is when it was installed, in seconds of the wall clock.
 	Added uint64
+	// Unrestorable says why it can't be put back once it has been deleted, and is nil if it can.
+	Unrestorable error
 }
 
 // A Dump is the kernel's state, newest first whatever the wall clock did.

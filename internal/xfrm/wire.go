@@ -34,6 +34,7 @@ const (
 	attrSA         = 6
 	attrPolicy     = 7
 	attrLabel      = 8
+	attrUsage      = 9
 	attrReplay     = 10
 	attrPolicyType = 16
 	attrAEAD       = 18
@@ -111,7 +112,7 @@ type (
 )
 
 type wireStruct interface {
-	wirePolicy | wirePolicyID | wireTemplate | wireSA | wireSAID | Mark | uint32
+	wirePolicy | wirePolicyID | wireTemplate | wireSA | wireSAID | wireUsage | Mark | uint32
 }
 
 // memory is a structure's own bytes. They are the kernel's layout, since all padding is spelt out.
@@ -215,13 +216,15 @@ func parsePolicy(data []byte) (Policy, bool, error) {
 	return p, wanted, err
 }
 
+// The place of the flags in a struct xfrm_user_offload, and two of them.
+const offloadFlagsAt, offloadInbound, offloadPacket = 4, 2, 4
+
 // offloadRequest turns a policy's offload, as the kernel reports it, into the request for the same.
 // The report of an inbound policy has a flag for its direction, which the kernel refuses in a request.
 func offloadRequest(report []byte) string {
-	const flagsAt, inboundFlag = 4, 2
 	request := slices.Clone(report)
-	if len(request) > flagsAt {
-		request[flagsAt] &^= inboundFlag
+	if len(request) > offloadFlagsAt {
+		request[offloadFlagsAt] &^= offloadInbound
 	}
 	return string(request)
 }
@@ -240,6 +243,11 @@ func parseTemplates(data []byte) ([]Template, error) {
 		data = rest
 	}
 	return templates, nil
+}
+
+// attribute gives a new SA this usage. The kernel ignores the one in the SA's own structure.
+func (u wireUsage) attribute() netlink.Attribute {
+	return netlink.Attribute{Type: attrUsage, Data: encode(u)}
 }
 
 func (m Mark) attributes() []netlink.Attribute {
@@ -309,6 +317,7 @@ func (p Policy) marshal() ([]byte, error) {
 }
 
 // parseSA reports false for an SA with no algorithm: a larval one, or the kernel's own companion of an IPComp SA.
+// So it does for the dummy that SetLifetime may leave for a moment.
 func parseSA(data []byte) (SA, bool, error) {
 	w, attrs, err := split[wireSA](data)
 	sa := SA{
@@ -320,8 +329,15 @@ func parseSA(data []byte) (SA, bool, error) {
 	for _, attr := range attrs {
 		switch attr.Type {
 		case attrAuth, attrAuthTrunc, attrCrypt, attrAEAD, attrComp:
-			mature = true
+			mature = w.Usage.Bytes != spent.Bytes
+			if key := keyOf(attr); len(key) > 0 && len(bytes.TrimLeft(key, "\x00")) == 0 {
+				sa.Unrestorable = ErrKeysBlanked
+			}
 			clear(attr.Data)
+		case attrOffload:
+			if len(attr.Data) > offloadFlagsAt && attr.Data[offloadFlagsAt]&offloadPacket != 0 {
+				sa.Unrestorable = ErrOffloaded
+			}
 		case attrMark:
 			var markErr error
 			sa.Mark, _, markErr = decode[Mark](attr.Data)
@@ -333,6 +349,18 @@ func parseSA(data []byte) (SA, bool, error) {
 		}
 	}
 	return sa, mature, err
+}
+
+// keyOf is the part of an attribute that is a key, which is empty for all but algorithms.
+func keyOf(attr netlink.Attribute) []byte {
+	start := len(attr.Data)
+	switch attr.Type {
+	case attrAuth, attrCrypt:
+		start = 68
+	case attrAuthTrunc, attrAEAD:
+		start = 72
+	}
+	return attr.Data[min(start, len(attr.Data)):]
 }
 
 func (id SAID) marshal() ([]byte, error) {

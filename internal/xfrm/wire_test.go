@@ -7,6 +7,7 @@ import (
 	"net/netip"
 	"reflect"
 	"runtime"
+	"slices"
 	"strings"
 	"sync"
 	"sync/atomic"
@@ -40,6 +41,16 @@ func sampleSA(key byte, flags uint8, sequence uint32) []byte {
 		{Type: attrAEAD, Data: append(make([]byte, 72), bytes.Repeat([]byte{key}, 36)...)}, {Type: attrReplayESN, Data: replay},
 	})
 	return data
+}
+
+// asReported is the kernel's message for an SA that has been put back, which has no attribute for the usage.
+func asReported(sa savedSA) ([]byte, error) {
+	request, err := sa.marshal()
+	if err != nil {
+		return nil, err
+	}
+	head, attrs, _ := split[wireSA](request)
+	return join(head, slices.DeleteFunc(attrs, func(a netlink.Attribute) bool { return a.Type == attrUsage }))
 }
 
 func FuzzNetlink(f *testing.F) {
@@ -82,7 +93,7 @@ func TestRestoredSequenceNumbers(t *testing.T) {
 	} {
 		saved, _, parseErr := parseSaved(tt.sa)
 		saved.goneBy = saved.seen.Add(time.Second)
-		data, err := saved.marshal()
+		data, err := asReported(saved)
 		if err = errors.Join(parseErr, err); err != nil || tt.err != "" {
 			if err == nil || tt.err == "" || !strings.Contains(err.Error(), tt.err) {
 				t.Errorf("%s: have %v", name, err)
@@ -116,7 +127,7 @@ func TestAnSAOutlastsACrashLoop(t *testing.T) {
 		backup.update(nil, now.Add(time.Minute))
 		before := binary.NativeEndian.Uint32(inKernel[len(inKernel)-20:])
 		var err error
-		if inKernel, err = backup.sas[0].marshal(); err != nil {
+		if inKernel, err = asReported(backup.sas[0]); err != nil {
 			t.Fatalf("restart %d: %v", restart, err)
 		}
 		if jumped := binary.NativeEndian.Uint32(inKernel[len(inKernel)-20:]) - before; jumped != 1_000_000 {
