@@ -98,7 +98,7 @@ func HoldThenCleanup(ctx context.Context, log hclog.Logger, keepFor time.Duratio
 	}
 
 	log.Info("told to stop; waiting for another hold, or for the gateway to stay or go", "cleanup_after", patience)
-	last := departure{patience, ours.yield, func() bool { return xfrm.IKEListening() || supervisorAnswers(dir) }}.isLast()
+	last := departure{patience, ours.yield, func() bool { return xfrm.IKERunning() || supervisorAnswers(dir) }}.isLast()
 	stopHolding()
 	if err := <-held; err != nil || !last {
 		log.Info("leaving the tunnels as they are")

@@ -4,11 +4,13 @@ import (
 	"context"
 	"fmt"
 	"sync"
+	"sync/atomic"
 	"time"
 
 	"github.com/hashicorp/go-hclog"
 	"golang.org/x/sys/unix"
 
+	"pluto-supervisor/health"
 	"pluto-supervisor/internal/wait"
 	"pluto-supervisor/internal/xfrm"
 	"pluto-supervisor/state"
@@ -27,18 +29,16 @@ func Hold(ctx context.Context, log hclog.Logger, keepFor time.Duration) error {
 	log.Info("holding", "keep_for", keepFor)
 	go returnMemory(ctx)
 	var filter tunnelEvents
+	reportWatcher := logOutages(log)
 	for lastErr := ""; ctx.Err() == nil; {
 		// One event is reason enough for the next round. To hear no more of them saves thousands of wakings in a large recovery.
 		unchanged, noteChange := context.WithCancel(ctx)
-		err := xfrm.Watch(unchanged, func(event xfrm.Event) {
+		handle := func(event xfrm.Event) {
 			if filter.takes(event) {
 				noteChange()
 			}
-		})
-		if err != nil {
-			noteChange()
-			return err
 		}
+		xfrm.Watch(unchanged, handle, reportWatcher)
 		spent := ownCPUTime()
 		limited, err := hold.Watch(kernel, keepFor, abandoned)
 		if limited > 0 {
@@ -56,8 +56,21 @@ func Hold(ctx context.Context, log hclog.Logger, keepFor time.Duration) error {
 	return nil
 }
 
+// logOutages stands in for the status, which the hold lacks. It logs once when the watcher goes down, and once when it is back.
+func logOutages(log hclog.Logger) func(error) {
+	var down atomic.Bool
+	return func(err error) {
+		wasDown := down.Swap(err != nil)
+		if err != nil && !wasDown {
+			log.Warn(err.Error(), "problem", string(health.ProblemWatcher))
+		} else if err == nil && wasDown {
+			log.Info("changes of SAs and policies are heard again")
+		}
+	}
+}
+
 // abandoned needs only one look: a pluto that is just starting has no socket yet, and no SA either.
-func abandoned() bool { return !xfrm.IKEListening() }
+func abandoned() bool { return !xfrm.IKERunning() }
 
 // restAfter keeps the hold to a twentieth of a core, since a pluto that brings up many tunnels needs the CPU more.
 // Without a pluto, though, keepalives are due however slow the host is.

@@ -19,7 +19,7 @@ func Cleanup(ctx context.Context, reaper *proc.Reaper, dir rundir.Dir, dryRun bo
 		return nil, err
 	}
 	defer kernel.Close()
-	config := state.KeeperConfig{Kernel: kernel, OtherIKE: xfrm.IKEListening}
+	config := state.KeeperConfig{Kernel: kernel, OtherIKE: xfrm.IKERunning}
 	if _, err := os.Stat(string(dir)); err == nil {
 		lock, err := rundir.Acquire(dir, false)
 		if err != nil {
@@ -28,7 +28,7 @@ func Cleanup(ctx context.Context, reaper *proc.Reaper, dir rundir.Dir, dryRun bo
 		defer lock.Close()
 		config.Dir = dir.State()
 	}
-	if xfrm.IKEListening() {
+	if xfrm.IKERunning() {
 		return nil, errors.New("an IKE daemon is listening in this network namespace, and the tunnels may be its own: stop it first")
 	}
 	if config.Epoch, err = state.Epoch(); err != nil {

@@ -114,9 +114,7 @@ func (r *realHost) run(orders *orders, shares descriptorShares) error {
 
 	ctx, cancel := context.WithCancel(context.Background())
 	defer cancel()
-	if err := r.watchKernel(ctx, s); err != nil {
-		return err
-	}
+	r.watchKernel(ctx, s)
 	config.Log.Info("supervising pluto", "version", config.Version, "rundir", string(config.Dir))
 	r.replaceLeftoverCurtain(ctx, store.Keeper)
 	directory.saveEvidence = r.saveEvidence
@@ -166,23 +164,10 @@ func (r *realHost) openStore(hold *state.Hold) (state.Store, error) {
 	dir := r.config.Dir.State()
 	ledger, ledgerErr := state.OpenLedger(dir, epoch)
 	keeper, snapshotErr := state.NewKeeper(state.KeeperConfig{
-		Kernel: r.kernel, Dir: dir, Epoch: epoch, KeepFor: r.config.KeepFor, ClaimTimeout: r.config.ClaimTimeout, OtherIKE: xfrm.IKEListening, Hold: hold,
+		Kernel: r.kernel, Dir: dir, Epoch: epoch, KeepFor: r.config.KeepFor, ClaimTimeout: r.config.ClaimTimeout, OtherIKE: xfrm.IKERunning, Hold: hold,
 	})
 	r.problem(health.ProblemDamaged, errors.Join(ledgerErr, snapshotErr))
 	return state.Store{Ledger: ledger, Keeper: keeper}, nil
-}
-
-func (r *realHost) watchKernel(ctx context.Context, s *supervisor) error {
-	err := xfrm.Watch(ctx, func(event xfrm.Event) {
-		if event.Kind == xfrm.SAsFlushed {
-			r.sasFlushed.Send()
-		}
-		s.kernelEvent(event)
-	})
-	if err != nil || !r.config.WatchAddresses {
-		return err
-	}
-	return xfrm.WatchAddresses(ctx, s.shared.Inbox.HostChanged)
 }
 
 // replaceLeftoverCurtain is for a supervisor that was killed between pluto's flush and the restore. The SAs and policies are

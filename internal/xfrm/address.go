@@ -1,13 +1,13 @@
 package xfrm
 
 import (
+	"cmp"
 	"context"
-	"encoding/binary"
 	"fmt"
 	"net"
 	"net/netip"
-	"strings"
 
+	"github.com/jsimonetti/rtnetlink/v2"
 	"github.com/mdlayher/netlink"
 	"golang.org/x/sys/unix"
 )
@@ -22,25 +22,29 @@ type Address struct {
 func (a Address) String() string { return fmt.Sprintf("%v on %s", a.Addr, a.Device) }
 
 // WatchAddresses calls changed whenever the local addresses or the default routes may have changed, until ctx ends.
-func WatchAddresses(ctx context.Context, changed func()) error {
+// Report is as for Watch.
+func WatchAddresses(ctx context.Context, changed func(), report func(error)) {
 	const groups = unix.RTMGRP_IPV4_IFADDR | unix.RTMGRP_IPV6_IFADDR | unix.RTMGRP_LINK | unix.RTMGRP_IPV4_ROUTE | unix.RTMGRP_IPV6_ROUTE
-	conn, err := netlink.Dial(unix.NETLINK_ROUTE, &netlink.Config{Groups: groups})
-	if err != nil {
-		return fmt.Errorf("watching addresses: %w", err)
-	}
-	listen(ctx, conn, func(m netlink.Message) {
-		if !isSpecificRoute(m) {
-			changed()
-		}
-	})
-	return nil
+	watcher{
+		subject: "addresses",
+		open: func() (*netlink.Conn, error) {
+			return netlink.Dial(unix.NETLINK_ROUTE, &netlink.Config{Groups: groups})
+		},
+		handle: func(m netlink.Message) {
+			if !isSpecificRoute(m) {
+				changed()
+			}
+		},
+		lost:   changed,
+		report: report,
+	}.start(ctx)
 }
 
 // isSpecificRoute reports whether a message is about a route other than a default one. A router may change thousands of those a second.
 func isSpecificRoute(m netlink.Message) bool {
-	const atPrefixLength = 1 // in a struct rtmsg
+	var route rtnetlink.RouteMessage
 	isRoute := m.Header.Type == unix.RTM_NEWROUTE || m.Header.Type == unix.RTM_DELROUTE
-	return isRoute && len(m.Data) > atPrefixLength && m.Data[atPrefixLength] != 0
+	return isRoute && route.UnmarshalBinary(m.Data) == nil && route.DstLength != 0
 }
 
 // Addresses maps each address that pluto would listen on now to its device. Pluto leaves out those of links that are down,
@@ -56,19 +60,21 @@ func Addresses() (map[netip.Addr]string, error) {
 			up[uint32(link.Index)] = link.Name
 		}
 	}
-	messages, err := request(unix.NETLINK_ROUTE, unix.RTM_GETADDR, netlink.Dump, make([]byte, unix.SizeofIfAddrmsg))
-	if err != nil {
-		return nil, fmt.Errorf("listing addresses: %w", err)
-	}
 	devices := map[netip.Addr]string{}
 	var doubled []netip.Addr
-	for _, m := range messages {
-		if a, usable := parseAddress(m.Data, up); usable {
-			if devices[a.Addr] != "" {
-				doubled = append(doubled, a.Addr)
-			}
-			devices[a.Addr] = a.Device
+	err = eachAddress(func(address rtnetlink.AddressMessage, _ []byte) {
+		addr := ownAddr(address)
+		link, isUp := up[address.Index]
+		if !isUp || address.Flags&unix.IFA_F_TENTATIVE != 0 {
+			return
 		}
+		if devices[addr] != "" {
+			doubled = append(doubled, addr)
+		}
+		devices[addr] = cmp.Or(address.Attributes.Label, link)
+	})
+	if err != nil {
+		return nil, err
 	}
 	for _, addr := range doubled {
 		delete(devices, addr)
@@ -76,23 +82,20 @@ func Addresses() (map[netip.Addr]string, error) {
 	return devices, nil
 }
 
-// parseAddress reads a struct ifaddrmsg and its attributes. up has the names of the links that are up, by index.
-func parseAddress(data []byte, up map[uint32]string) (a Address, usable bool) {
-	const atFlags, atIndex = 2, 4
-	if len(data) < unix.SizeofIfAddrmsg || data[atFlags]&unix.IFA_F_TENTATIVE != 0 {
-		return a, false
-	}
-	a.Device, usable = up[binary.NativeEndian.Uint32(data[atIndex:])]
-	attrs, _ := netlink.UnmarshalAttributes(data[unix.SizeofIfAddrmsg:]) // without them there is no address
-	for _, attr := range attrs {
-		switch {
-		// On a point-to-point link IFA_ADDRESS is the other end's.
-		case attr.Type == unix.IFA_LOCAL, attr.Type == unix.IFA_ADDRESS && !a.Addr.IsValid():
-			a.Addr, _ = netip.AddrFromSlice(attr.Data)
-		case attr.Type == unix.IFA_LABEL:
-			a.Device = strings.TrimRight(string(attr.Data), "\x00")
+// eachAddress visits the host's addresses, but for IPv6's link-local ones.
+func eachAddress(visit func(address rtnetlink.AddressMessage, raw []byte)) error {
+	err := dumpIP(unix.RTM_GETADDR, func(address rtnetlink.AddressMessage, raw []byte) {
+		if address.Attributes != nil && ownAddr(address).IsValid() && !isLinkLocal6(ownAddr(address)) {
+			visit(address, raw)
 		}
+	})
+	if err != nil {
+		return fmt.Errorf("listing addresses: %w", err)
 	}
-	linkLocal6 := a.Addr.Is6() && a.Addr.IsLinkLocalUnicast()
-	return a, usable && a.Addr.IsValid() && !linkLocal6
+	return nil
+}
+
+// ownAddr prefers the attribute Local, since on a point-to-point link Address is the other end's.
+func ownAddr(address rtnetlink.AddressMessage) netip.Addr {
+	return cmp.Or(addrOf(address.Attributes.Local), addrOf(address.Attributes.Address))
 }

@@ -3,10 +3,14 @@ package xfrm
 import (
 	"context"
 	"errors"
+	"fmt"
 	"net/netip"
+	"time"
 
 	"github.com/mdlayher/netlink"
 	"golang.org/x/sys/unix"
+
+	"pluto-supervisor/internal/wait"
 )
 
 // An Event says that it is time for a new Dump. Nobody keeps state by events, so losing some costs only time.
@@ -27,58 +31,95 @@ const (
 	PoliciesFlushed
 	SAsFlushed
 	SAAdded
-	// Lost says that the socket has overflowed, so that any of the others may have been missed.
+	// Lost says that the socket has overflowed or failed, so that any of the others may have been missed.
 	Lost
 )
 
 // The kernel's broadcast groups.
-const groupExpiries, groupSAs, groupPolicies = 1 << 1, 1 << 2, 1 << 3
+const groupAcquires, groupExpiries, groupSAs, groupPolicies = 1 << 0, 1 << 1, 1 << 2, 1 << 3
 
-// overflowed is the type of the empty message by which listen reports an overflow.
-const overflowed = 0
+var events = map[netlink.HeaderType]EventKind{MsgFlushPolicy: PoliciesFlushed, MsgFlushSA: SAsFlushed, msgNewSA: SAAdded}
 
-var events = map[netlink.HeaderType]EventKind{MsgFlushPolicy: PoliciesFlushed, MsgFlushSA: SAsFlushed, msgNewSA: SAAdded, overflowed: Lost}
-
-// Watch calls handle, on one goroutine, for every change to SAs and policies until ctx ends.
-func Watch(ctx context.Context, handle func(Event)) error {
-	conn, err := dial(groupExpiries | groupSAs | groupPolicies)
-	if err != nil {
-		return err
-	}
-	listen(ctx, conn, func(message netlink.Message) {
-		event := Event{Kind: events[message.Header.Type]}
-		if event.Kind == SAAdded {
-			if sa, _, err := decode[wireSA](message.Data); err == nil {
-				event.Dst = sa.ID.Dst.addr(sa.Family)
-			}
-		}
-		// Each of these messages begins with the selector.
-		if kind := message.Header.Type; kind == msgNewPolicy || kind == msgUpdPolicy || kind == msgDelPolicy {
-			if policy, _, err := decode[wirePolicyID](message.Data); err == nil {
-				event.Selector = policy.Selector.selector()
-			}
-		}
-		handle(event)
-	})
-	return nil
+// Watch calls handle, on one goroutine, for every change to SAs and policies from its return until ctx ends.
+// If its socket fails, it tells report why and opens another. Report gets nil whenever one has been opened.
+func Watch(ctx context.Context, handle func(Event), report func(error)) {
+	watcher{
+		subject: "SAs and policies",
+		open:    func() (*netlink.Conn, error) { return dial(groupExpiries | groupSAs | groupPolicies) },
+		handle:  func(message netlink.Message) { handle(parseEvent(message)) },
+		lost:    func() { handle(Event{Kind: Lost}) },
+		report:  report,
+	}.start(ctx)
 }
 
-// listen reports each broadcast before it wipes it, and an empty one when the socket has overflowed.
-func listen(ctx context.Context, conn *netlink.Conn, handle func(netlink.Message)) {
-	_ = conn.SetReadBuffer(1 << 20) // the default works too, with more overflows
-	context.AfterFunc(ctx, func() { conn.Close() })
+func parseEvent(message netlink.Message) Event {
+	event := Event{Kind: events[message.Header.Type]}
+	if event.Kind == SAAdded {
+		if sa, _, err := decode[wireSA](message.Data); err == nil {
+			event.Dst = sa.ID.Dst.addr(sa.Family)
+		}
+	}
+	// Each of these messages begins with the selector.
+	if kind := message.Header.Type; kind == msgNewPolicy || kind == msgUpdPolicy || kind == msgDelPolicy {
+		if policy, _, err := decode[wirePolicyID](message.Data); err == nil {
+			event.Selector = policy.Selector.selector()
+		}
+	}
+	return event
+}
+
+// reopenPause is the time between two tries at a watcher's socket.
+const reopenPause = time.Second
+
+// A watcher follows the kernel's broadcasts, through any failure of its socket.
+type watcher struct {
+	subject string
+	open    func() (*netlink.Conn, error)
+	// handle gets each broadcast before that is wiped.
+	handle func(netlink.Message)
+	// lost says that broadcasts may have been missed. While there is no socket it comes after each try, so that its owner polls.
+	lost   func()
+	report func(error)
+}
+
+// start returns after the first try at a socket, so that its caller misses nothing that it does next.
+func (w watcher) start(ctx context.Context) {
+	conn, err := w.open()
 	go func() {
 		for {
-			messages, err := conn.Receive()
-			if errors.Is(err, unix.ENOBUFS) {
-				handle(netlink.Message{})
-			} else if err != nil {
+			if err == nil {
+				w.report(nil)
+				err = w.listen(ctx, conn)
+			}
+			if ctx.Err() != nil {
 				return
 			}
-			for _, message := range messages {
-				handle(message)
-				clear(message.Data)
+			w.report(fmt.Errorf("changes of %s are not heard, and are looked for each second until they are: %w", w.subject, err))
+			if !wait.Sleep(ctx, reopenPause) {
+				return
 			}
+			conn, err = w.open()
+			w.lost()
 		}
 	}()
+}
+
+// listen returns when the socket fails or ctx ends, and closes the socket.
+func (w watcher) listen(ctx context.Context, conn *netlink.Conn) error {
+	defer conn.Close()
+	stop := context.AfterFunc(ctx, func() { conn.Close() })
+	defer stop()
+	_ = conn.SetReadBuffer(1 << 20) // the default works too, with more overflows
+	for {
+		messages, err := conn.Receive()
+		if errors.Is(err, unix.ENOBUFS) {
+			w.lost()
+		} else if err != nil {
+			return err
+		}
+		for _, message := range messages {
+			w.handle(message)
+			clear(message.Data)
+		}
+	}
 }

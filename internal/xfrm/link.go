@@ -2,12 +2,12 @@ package xfrm
 
 import (
 	"cmp"
-	"encoding/binary"
 	"errors"
 	"fmt"
 	"net"
 	"slices"
 
+	"github.com/jsimonetti/rtnetlink/v2"
 	"github.com/mdlayher/netlink"
 	"golang.org/x/sys/unix"
 )
@@ -20,7 +20,7 @@ func RenameLink(from, to string) error {
 	}
 	index := uint32(link.Index)
 	rename := func() error {
-		return setLink(index, 0, 0, netlink.Attribute{Type: unix.IFLA_IFNAME, Data: append([]byte(to), 0)})
+		return setLink(rtnetlink.LinkMessage{Index: index, Attributes: &rtnetlink.LinkAttributes{Name: to}})
 	}
 	if err := rename(); !errors.Is(err, unix.EBUSY) {
 		return err
@@ -28,21 +28,18 @@ func RenameLink(from, to string) error {
 	return whileDown(index, rename)
 }
 
-// setLink sends a struct ifinfomsg, which gives the flags of the mask those values.
-func setLink(index, flags, mask uint32, attrs ...netlink.Attribute) error {
-	head := make([]byte, 4, unix.SizeofIfInfomsg)
-	for _, field := range []uint32{index, flags, mask} {
-		head = binary.NativeEndian.AppendUint32(head, field)
+func setLink(change rtnetlink.LinkMessage) error {
+	conn, err := rtnetlink.Dial(nil)
+	if err != nil {
+		return err
 	}
-	rest, err := netlink.MarshalAttributes(attrs)
-	if err == nil {
-		_, err = request(unix.NETLINK_ROUTE, unix.RTM_SETLINK, netlink.Acknowledge, append(head, rest...))
-	}
-	return err
+	defer conn.Close()
+	return conn.Link.Set(&change)
 }
 
 // whileDown runs f with the link down. The kernel then forgets the link's routes and IPv6 addresses, so they are put back.
 // Meanwhile a blackhole stands behind each route, or its traffic would take another, in the clear.
+// They go back in the kernel's own bytes: the library would leave out an address's lifetime, and most of a route's metrics.
 func whileDown(index uint32, f func() error) error {
 	routes, routesErr := routesThrough(index)
 	addresses, addressesErr := ipv6AddressesOf(index)
@@ -65,12 +62,12 @@ func whileDown(index uint32, f func() error) error {
 			return errors.Join(fmt.Errorf("closing a route of the link: %w", err), lift())
 		}
 	}
-	if err := setLink(index, 0, unix.IFF_UP); err != nil {
+	if err := setLink(rtnetlink.LinkMessage{Index: index, Change: unix.IFF_UP}); err != nil {
 		return errors.Join(err, lift())
 	}
 	result := f()
 
-	restoreErr := setLink(index, unix.IFF_UP, unix.IFF_UP)
+	restoreErr := setLink(rtnetlink.LinkMessage{Index: index, Change: unix.IFF_UP, Flags: unix.IFF_UP})
 	restore := func(kind netlink.HeaderType, message []byte) {
 		if err := create(kind, message); !errors.Is(err, unix.EEXIST) {
 			restoreErr = errors.Join(restoreErr, err)
@@ -95,9 +92,6 @@ func create(kind netlink.HeaderType, message []byte) error {
 	return err
 }
 
-// Offsets in a struct rtmsg.
-const rtmProtocol, rtmScope, rtmType, rtmFlags = 5, 6, 7, 8
-
 // A linkRoute has the requests that make a route, and a blackhole one step of metric behind it.
 type linkRoute struct {
 	message, blackhole []byte
@@ -106,78 +100,51 @@ type linkRoute struct {
 }
 
 // routesThrough lists a link's unicast routes in all tables, those that need no gateway first.
-func routesThrough(index uint32) (routes []linkRoute, err error) {
-	messages, err := request(unix.NETLINK_ROUTE, unix.RTM_GETROUTE, netlink.Dump, make([]byte, unix.SizeofRtMsg))
-	if err != nil {
-		return nil, fmt.Errorf("listing routes: %w", err)
-	}
+func routesThrough(index uint32) ([]linkRoute, error) {
 	var direct, viaGateway []linkRoute
-	for _, m := range messages {
-		if len(m.Data) < unix.SizeofRtMsg || m.Data[rtmType] != unix.RTN_UNICAST {
-			continue
+	var encodeErr error
+	err := eachRoute(func(route rtnetlink.RouteMessage, raw []byte) {
+		if route.Attributes.OutIface != index || isLinkLocal6(addrOf(route.Attributes.Dst)) {
+			return
 		}
-		attrs, _ := netlink.UnmarshalAttributes(m.Data[unix.SizeofRtMsg:]) // without them it has no link
-		if number(attrs, unix.RTA_OIF) != index || isLinkLocal6(attrs, unix.RTA_DST) {
-			continue
-		}
-		// The other flags report a state, and the kernel refuses them in a request.
-		binary.NativeEndian.PutUint32(m.Data[rtmFlags:], binary.NativeEndian.Uint32(m.Data[rtmFlags:])&unix.RTNH_F_ONLINK)
-		r := linkRoute{message: m.Data, blackhole: blackholeBehind(m.Data, attrs), byKernel: m.Data[rtmProtocol] == unix.RTPROT_KERNEL}
-		if slices.ContainsFunc(attrs, func(a netlink.Attribute) bool { return a.Type == unix.RTA_GATEWAY || a.Type == unix.RTA_VIA }) {
+		r, err := newLinkRoute(route, raw[unix.SizeofRtMsg:])
+		encodeErr = errors.Join(encodeErr, err)
+		if route.Attributes.Gateway != nil || route.Attributes.Via != nil {
 			viaGateway = append(viaGateway, r)
 		} else {
 			direct = append(direct, r)
 		}
-	}
-	return append(direct, viaGateway...), nil
+	})
+	return append(direct, viaGateway...), errors.Join(err, encodeErr)
 }
 
-func blackholeBehind(route []byte, attrs []netlink.Attribute) []byte {
-	head := slices.Clone(route[:unix.SizeofRtMsg])
-	head[rtmProtocol], head[rtmScope], head[rtmType] = unix.RTPROT_STATIC, unix.RT_SCOPE_UNIVERSE, unix.RTN_BLACKHOLE
-	clear(head[rtmFlags:])
-	metric := number(attrs, unix.RTA_PRIORITY)
-	own := []netlink.Attribute{{Type: unix.RTA_PRIORITY, Data: encode(cmp.Or(metric+1, metric))}}
-	for _, a := range attrs {
-		if a.Type == unix.RTA_DST || a.Type == unix.RTA_SRC || a.Type == unix.RTA_TABLE {
-			own = append(own, a)
-		}
+func newLinkRoute(route rtnetlink.RouteMessage, rawAttributes []byte) (linkRoute, error) {
+	bare := route
+	bare.Attributes = rtnetlink.RouteAttributes{}
+	bare.Flags &= unix.RTNH_F_ONLINK // the other flags report a state, and the kernel refuses them in a request
+	head, headErr := bare.MarshalBinary()
+
+	metric := route.Attributes.Priority
+	behind := rtnetlink.RouteMessage{
+		Family: route.Family, DstLength: route.DstLength, SrcLength: route.SrcLength, Tos: route.Tos, Table: route.Table,
+		Protocol: unix.RTPROT_STATIC, Type: unix.RTN_BLACKHOLE,
+		Attributes: rtnetlink.RouteAttributes{Dst: route.Attributes.Dst, Table: route.Attributes.Table, Priority: cmp.Or(metric+1, metric)},
 	}
-	rest, _ := netlink.MarshalAttributes(own) // the kernel has just sent them
-	return append(head, rest...)
+	blackhole, blackholeErr := behind.MarshalBinary()
+	// The library has no field for the sources that an IPv6 route may be confined to.
+	attrs, splitErr := netlink.UnmarshalAttributes(rawAttributes)
+	sources, joinErr := netlink.MarshalAttributes(slices.DeleteFunc(attrs, func(a netlink.Attribute) bool { return a.Type != unix.RTA_SRC }))
+
+	r := linkRoute{message: append(head, rawAttributes...), blackhole: append(blackhole, sources...), byKernel: route.Protocol == unix.RTPROT_KERNEL}
+	return r, errors.Join(headErr, blackholeErr, splitErr, joinErr)
 }
 
 // ipv6AddressesOf gives the requests that make a link's IPv6 addresses, but for the link-local one, which comes back by itself.
 func ipv6AddressesOf(index uint32) (addresses [][]byte, err error) {
-	const atIndex = 4 // in a struct ifaddrmsg
-	question := make([]byte, unix.SizeofIfAddrmsg)
-	question[0] = unix.AF_INET6
-	messages, err := request(unix.NETLINK_ROUTE, unix.RTM_GETADDR, netlink.Dump, question)
-	for _, m := range messages {
-		if len(m.Data) < unix.SizeofIfAddrmsg || m.Data[0] != unix.AF_INET6 || binary.NativeEndian.Uint32(m.Data[atIndex:]) != index {
-			continue
+	err = eachAddress(func(address rtnetlink.AddressMessage, raw []byte) {
+		if address.Family == unix.AF_INET6 && address.Index == index {
+			addresses = append(addresses, slices.Clone(raw))
 		}
-		if attrs, _ := netlink.UnmarshalAttributes(m.Data[unix.SizeofIfAddrmsg:]); !isLinkLocal6(attrs, unix.IFA_ADDRESS) {
-			addresses = append(addresses, m.Data)
-		}
-	}
+	})
 	return addresses, err
-}
-
-func attribute(attrs []netlink.Attribute, kind uint16) []byte {
-	if i := slices.IndexFunc(attrs, func(a netlink.Attribute) bool { return a.Type == kind }); i >= 0 {
-		return attrs[i].Data
-	}
-	return nil
-}
-
-// number is zero for an attribute that is not there.
-func number(attrs []netlink.Attribute, kind uint16) uint32 {
-	value, _, _ := decode[uint32](attribute(attrs, kind))
-	return value
-}
-
-func isLinkLocal6(attrs []netlink.Attribute, kind uint16) bool {
-	addr := attribute(attrs, kind)
-	return len(addr) == net.IPv6len && net.IP(addr).IsLinkLocalUnicast()
 }
