@@ -102,7 +102,7 @@ func (r *realHost) run(orders *orders, shares descriptorShares) error {
 	r.inheritEvidence()
 	s := newSupervisor(config, host{
 		installation: installation, store: store, runDirectory: directory, systemd: r.systemd, kernelAnswers: r.kernel.Answers,
-		addresses: xfrm.Addresses, defaultSource: xfrm.DefaultSource, recovered: recovered,
+		addresses: xfrm.Addresses, defaultSource: xfrm.DefaultSource, addedRoutes: xfrm.AddedRoutes, recovered: recovered,
 	}, r.board, orders, shares.gate)
 	routes := health.WithReload(health.Handler(r.board, orders.restart), s.reloader.reload)
 	directory.serve = func(listener net.Listener) func() { return health.Serve(listener, routes, shares.http, config.Log) }

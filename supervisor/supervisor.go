@@ -30,6 +30,8 @@ type host struct {
 	// addresses maps the host's addresses to their devices.
 	addresses     func() (map[netip.Addr]string, error)
 	defaultSource func(ipv6 bool) netip.Addr
+	// addedRoutes, which may be nil, lists the destinations of the routes that programs have added.
+	addedRoutes func() ([]netip.Prefix, error)
 	// recovered, which may be nil, hears when there is new evidence to store.
 	recovered wait.Nudge
 }
@@ -68,7 +70,7 @@ func newSupervisor(config Config, host host, board *health.Board, orders *orders
 		},
 		Repair: config.Repair, WatchSecrets: config.WatchSecrets, RequestTimeout: config.RequestTimeout,
 	}
-	shared.DefaultSource = host.defaultSource
+	shared.DefaultSource, shared.AddedRoutes = host.defaultSource, host.addedRoutes
 	if config.WatchAddresses {
 		shared.Addresses = host.addresses
 	}

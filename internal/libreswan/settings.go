@@ -37,11 +37,3 @@ func (s Settings) Differences(edited Settings) (differences []Difference) {
 	}
 	return differences
 }
-
-// HasOwnRoutes reports whether the connection's traffic depends on routes or addresses that the updown script makes,
-// and removes again when the connection ends.
-func (s Settings) HasOwnRoutes() bool {
-	values := s.values()
-	return slices.ContainsFunc([]string{"leftsourceip", "rightsourceip", "ipsec-interface", "vti-interface", "leftmodecfgclient", "rightmodecfgclient"},
-		func(key string) bool { return values[key] != "" && values[key] != "no" })
-}

@@ -5,6 +5,7 @@ import (
 	"context"
 	"fmt"
 	"maps"
+	"net/netip"
 	"slices"
 	"time"
 
@@ -99,9 +100,11 @@ func (s *Session) reload(ctx context.Context, review pluto.Review) (Reloaded, er
 	edit = edit.Without(t.refused)
 	handover := converge.PlanHandover(edit, s.facts, state.NewHeirs(t.listed))
 	result := describe(ledger, edit, review.Text)
+	routeOwners, routesErr := s.routeOwners(handover)
 	if result.Restart == "" {
-		result.Restart = s.needForRestart(handover)
+		result.Restart = s.needForRestart(handover, routeOwners, routesErr)
 	}
+	handover.KeepRoutesOf(routeOwners, s.facts)
 	if result.Restart != "" && wouldBeLost {
 		result = Refused(fmt.Errorf("nothing is applied: pluto must be restarted because %s, and would lose a connection whose section it rejects", result.Restart))
 		edit, handover = converge.Edit{}, converge.Handover{}
@@ -140,13 +143,26 @@ func (s *Session) hasTraffic(sections []string) bool {
 	})
 }
 
-// needForRestart is for connections whose routes the updown script removes when pluto lets go of them. No policy could keep their
-// traffic from taking another route, in the clear. A pluto that is killed runs no script.
-func (s *Session) needForRestart(handover converge.Handover) (reason string) {
-	for _, c := range handover.Interrupted {
-		if settings, _ := s.config.Store.Ledger.Section(state.Section(c.Name)); c.IfID != 0 || settings.HasOwnRoutes() {
-			return fmt.Sprintf("the routes of connection %q would go with its old definition", c.Name)
-		}
+// routeOwners names the connections whose traffic is to go on, and whose routes the updown script may remove.
+func (s *Session) routeOwners(handover converge.Handover) (names []string, err error) {
+	var routes []netip.Prefix
+	if len(handover.Interrupted) > 0 && s.config.AddedRoutes != nil {
+		routes, err = s.config.AddedRoutes()
+	}
+	return converge.RouteOwners(handover.Interrupted, s.facts, routes), err
+}
+
+// needForRestart is for what would not outlast pluto's letting go of a connection. Without its routes, its traffic would take others, with
+// a source address that no policy covers. And some SAs can't be put back. A pluto that is killed runs no script, and deletes no SA.
+func (s *Session) needForRestart(handover converge.Handover, routeOwners []string, routesErr error) (reason string) {
+	if routesErr != nil {
+		return fmt.Sprint("routes may go with the old definitions: ", routesErr)
+	}
+	if len(routeOwners) > 0 {
+		return fmt.Sprintf("the routes of connection %q would go with its old definition", routeOwners[0])
+	}
+	if err := s.config.Store.Keeper.CheckHandOver(handover.Bridged); err != nil {
+		return err.Error()
 	}
 	return ""
 }

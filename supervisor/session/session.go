@@ -38,6 +38,8 @@ type Config struct {
 	Addresses func() (map[netip.Addr]string, error)
 	// DefaultSource is the address that the host's default route sends from, if it has one.
 	DefaultSource func(ipv6 bool) netip.Addr
+	// AddedRoutes lists the destinations of the routes that programs have added. It is nil for a host that has none.
+	AddedRoutes func() ([]netip.Prefix, error)
 
 	Repair, WatchSecrets bool
 	// RequestTimeout limits a run of whack.

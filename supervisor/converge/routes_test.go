@@ -1,0 +1,60 @@
+package converge
+
+import (
+	"net/netip"
+	"slices"
+	"strings"
+	"testing"
+
+	"pluto-supervisor/internal/whack"
+	"pluto-supervisor/state"
+)
+
+func connectionTo(name, subnet string) whack.Connection {
+	c := whack.Connection{Name: name, Parsed: true, Local: whack.End{Host: netip.MustParseAddr("192.0.2.1")}}
+	if subnet != "" {
+		c.Remote.Subnets = []whack.Subnet{{Prefix: netip.MustParsePrefix(subnet)}}
+	}
+	return c
+}
+
+func factsWithPeerOf(name string) Facts {
+	up := &state.Observation{Peers: []state.Peering{{Name: name, Peer: netip.MustParseAddr("192.0.2.2")}}}
+	return Facts{Found: state.Findings{Connections: map[string]*state.Observation{name: up}}}
+}
+
+func TestWhichRoutesMayGoWithAConnection(t *testing.T) {
+	for name, tt := range map[string]struct {
+		subnet, routes string
+		want           bool
+	}{
+		"the subnet's":             {"10.2.0.0/24", "10.3.0.0/24 10.2.0.0/24 0.0.0.0/0", true},
+		"a part's":                 {"10.2.0.0/24", "10.2.0.0/16 10.2.0.128/25", true},
+		"the halves of everything": {"0.0.0.0/0", "128.0.0.0/1 0.0.0.0/1", true},
+		"all of global IPv6":       {"::/0", "10.0.0.0/8 2000::/3", true},
+		"a template's peer's":      {"", "192.0.2.2/32", true},
+		"wider ones":               {"10.2.0.0/24", "10.2.0.0/16 10.2.0.0/23 0.0.0.0/0", false},
+		"the neighbours'":          {"10.2.1.0/24", "10.2.0.0/24 10.2.2.0/24", false},
+		"the other family's":       {"0.0.0.0/0", "::/0", false},
+		"the one to the gateway":   {"10.2.0.0/24", "192.0.2.2/32", false},
+		"none":                     {"10.2.0.0/24", "", false},
+	} {
+		var routes []netip.Prefix
+		for route := range strings.FieldsSeq(tt.routes) {
+			routes = append(routes, netip.MustParsePrefix(route))
+		}
+		if owners := RouteOwners([]whack.Connection{connectionTo("c", tt.subnet)}, factsWithPeerOf("c"), routes); (len(owners) == 1) != tt.want {
+			t.Errorf("%s: have %v", name, owners)
+		}
+	}
+}
+
+func TestAConnectionWithRoutesIsTakenDownOnlyForAPeersSake(t *testing.T) {
+	facts := factsWithPeerOf("up")
+	facts.Roster = state.NewRoster([]whack.Connection{connectionTo("up", ""), connectionTo("calling", ""), connectionTo("plain", "")})
+	h := Handover{Told: []string{"calling", "plain", "up"}}
+	h.KeepRoutesOf([]string{"calling", "up"}, facts)
+	if want := []string{"plain", "up"}; !slices.Equal(h.Told, want) {
+		t.Errorf("have %v, want %v", h.Told, want)
+	}
+}
