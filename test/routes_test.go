@@ -31,7 +31,8 @@ func TestAReloadKeepsTheRoutesOfTheUpdownScript(t *testing.T) {
 			"leftsourceip": {"leftsubnet=10.1.0.0/28", "leftsourceip=10.1.0.2"},
 		}
 		if v == lab.V5 {
-			spellings["sourceip"] = []string{"leftsubnet=10.1.0.0/28", "rightsubnet=10.0.0.0/8", "sourceip=10.1.0.2"} // it goes for both ends
+			// Without a side it is the right end's.
+			spellings["sourceip"] = []string{"left=192.0.2.2", "leftsubnet=10.2.0.0/28", "right=192.0.2.1", "rightsubnet=10.1.0.0/28", "sourceip=10.1.0.2"}
 			spellings["left-sourceip"] = []string{"leftsubnet=10.1.0.0/28", "left-sourceip=10.1.0.2"}
 		}
 		for name, lines := range spellings {
