@@ -27,6 +27,7 @@ build:
 	$(BUILD) -o '$(BIN)/pluto-supervisor' ./cmd/pluto-supervisor
 
 # The drop-in goes below share/: it takes over ipsec.service only once it is linked into place.
+# Its former name, pluto-supervisor.conf, sorted after override.conf. A link of that name in the usual place is renamed, and any other goes on working.
 install: build
 	install -D bin/pluto-supervisor '$(DESTDIR)$(PREFIX)/bin/pluto-supervisor'
 	install -Dm644 packaging/pluto-supervisor.8 '$(DESTDIR)$(PREFIX)/share/man/man8/pluto-supervisor.8'
@@ -36,8 +37,13 @@ install: build
 	install -Dm644 -t '$(DESTDIR)$(PREFIX)/share/pluto-supervisor' packaging/prometheus/alerts.yml packaging/grafana/dashboard.json
 	sed 's|/usr/bin/pluto-supervisor|$(PREFIX)/bin/pluto-supervisor|' packaging/selinux/pluto-supervisor.cil \
 		>'$(DESTDIR)$(PREFIX)/share/pluto-supervisor/pluto-supervisor.cil'
-	sed 's|/usr/bin/pluto-supervisor|$(PREFIX)/bin/pluto-supervisor|' packaging/systemd/pluto-supervisor.conf \
-		>'$(DESTDIR)$(PREFIX)/share/pluto-supervisor/pluto-supervisor.conf'
+	sed 's|/usr/bin/pluto-supervisor|$(PREFIX)/bin/pluto-supervisor|' packaging/systemd/0-pluto-supervisor.conf \
+		>'$(DESTDIR)$(PREFIX)/share/pluto-supervisor/0-pluto-supervisor.conf'
+	ln -sf 0-pluto-supervisor.conf '$(DESTDIR)$(PREFIX)/share/pluto-supervisor/pluto-supervisor.conf'
+	cd '$(DESTDIR)/etc/systemd/system/ipsec.service.d' 2>/dev/null || exit 0; \
+		if [ "$$(readlink pluto-supervisor.conf)" = '$(PREFIX)/share/pluto-supervisor/pluto-supervisor.conf' ]; then \
+		ln -sf '$(PREFIX)/share/pluto-supervisor/0-pluto-supervisor.conf' . && rm pluto-supervisor.conf; \
+		echo 'The link to the drop-in is now 0-pluto-supervisor.conf: run "systemctl daemon-reload", and then "pluto-supervisor doctor"'; fi
 	install -d '$(DESTDIR)$(PREFIX)/lib/systemd/system'
 	for unit in packaging/systemd/*.service; do \
 		sed 's|/usr/bin/pluto-supervisor|$(PREFIX)/bin/pluto-supervisor|' $$unit >'$(DESTDIR)$(PREFIX)/lib/systemd/system/'$${unit##*/}; done

@@ -70,7 +70,11 @@ func (d *Doctor) Examine(ctx context.Context) []Finding {
 			d.note("restore", "", Warn, xfrm.ErrKeysBlanked, "make the veto work: no SA can be restored here")
 		}
 	}
-	d.flushers(ctx)
+	dropIns := parseDropIns(d.unitProperties(ctx, "ipsec.service", "DropInPaths"))
+	d.flushers(ctx, dropIns)
+	if remedy, err := dropIns.checkOrder(); err != nil {
+		d.note("drop-in", "", Warn, err, remedy)
+	}
 	d.holdUnit(ctx)
 	d.selinux()
 	d.note("run directory", fmt.Sprintf("%s is short enough for its sockets", d.Dir), Fail, d.Dir.CheckLength(), "choose a shorter --rundir")
@@ -104,6 +108,9 @@ func (d *Doctor) libreswan(ctx context.Context) (release libreswan.Release, setu
 		return release, setup
 	}
 	setup = checkup.Setup
+	if err := (&libreswan.Tree{Root: setup.Secrets}).Check(); err != nil {
+		d.note("secrets", "", Fail, err, "correct the file")
+	}
 	if checkup.Shortfall != nil {
 		d.note("config", "", Warn, checkup.Shortfall, "install addconn and pluto from one package")
 	}
@@ -177,13 +184,11 @@ func (d *Doctor) unitProperties(ctx context.Context, unit, properties string) st
 }
 
 // flushers looks for what would wipe the kept SAs behind our back.
-func (d *Doctor) flushers(ctx context.Context) {
+func (d *Doctor) flushers(ctx context.Context, dropIns dropIns) {
 	before := len(d.findings)
-	unit := d.unitProperties(ctx, "ipsec.service", "ExecStartPre,ExecStart,ExecStop,ExecStopPost")
-	if strings.Contains(unit, "ExecStart=") &&
-		(!strings.Contains(unit, "pluto-supervisor") || strings.Contains(unit, "_stackmanager") || strings.Contains(unit, " flush")) {
-		d.note("flush", "", Warn, errors.New("ipsec.service has the stock commands, which flush XFRM when it starts or stops"),
-			`install the package, or else its drop-in and then run "systemctl daemon-reload"; if the supervisor is not to run as that unit, mask it`)
+	remedy, err := checkCommands(d.unitProperties(ctx, "ipsec.service", "ExecStartPre,ExecStart,ExecStop,ExecStopPost"), dropIns)
+	if err != nil {
+		d.note("flush", "", Warn, err, remedy)
 	}
 	for _, p := range proc.All() {
 		if !proc.SameFile(fmt.Sprintf("/proc/%d/ns/net", p.Pid), "/proc/self/ns/net") {

@@ -22,7 +22,7 @@ func buildPackages(checkout, files string) error {
 		git clone -q "file://$1" "$clone/src"; cd "$clone/src"
 		make -s install PREFIX=/opt/ps DESTDIR="$clone/stage"
 		(cd /; "$clone/stage/opt/ps/bin/pluto-supervisor" version)
-		grep -q '^ExecStart=/opt/ps/bin/' "$clone/stage/opt/ps/share/pluto-supervisor/pluto-supervisor.conf"
+		grep -q '^ExecStart=/opt/ps/bin/' "$clone/stage/opt/ps/share/pluto-supervisor/0-pluto-supervisor.conf"
 		grep -q '^ExecStart=/opt/ps/bin/' "$clone/stage/opt/ps/lib/systemd/system/pluto-supervisor-hold.service"
 		make -s dist VERSION=1.0 >/dev/null; cp dist/SHA256SUMS "$clone/sums"; cp dist/*amd64.deb "$2/old.deb"
 		sleep 1; find . -name .git -prune -o -type f -exec touch {} +
