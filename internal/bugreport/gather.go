@@ -1,6 +1,7 @@
 package bugreport
 
 import (
+	"cmp"
 	"context"
 	"encoding/json"
 	"fmt"
@@ -13,6 +14,7 @@ import (
 	"time"
 
 	"pluto-supervisor/health"
+	"pluto-supervisor/internal/bounded"
 	"pluto-supervisor/internal/libreswan"
 	"pluto-supervisor/internal/proc"
 	"pluto-supervisor/internal/rundir"
@@ -39,12 +41,13 @@ func (s Source) Gather(ctx context.Context) *Report {
 	}
 	args := s.argsOf(status.Pluto.Pid)
 	setup := libreswan.ParseSetup(args, "")
+	config := &libreswan.Tree{Root: setup.Config}
 	install, installErr := libreswan.Locate(s.Reaper, s.ExecDir)
-	if installErr == nil {
+	if installErr == nil && config.Check() == nil {
 		setup, _ = install.ReadSetup(ctx, args) // the doctor says why not
 	}
-	secrets := (&libreswan.Tree{Root: setup.Secrets}).Files()
-	r := &Report{secrets: blankingSecretsOf(secrets)}
+	secrets := &libreswan.Tree{Root: setup.Secrets}
+	r := &Report{secrets: blankingSecretsOf(filesWithinLimits(secrets))}
 
 	r.add("status.json", string(statusJSON), statusErr)
 	if statusErr == nil {
@@ -59,7 +62,7 @@ func (s Source) Gather(ctx context.Context) *Report {
 		text, err := endOfLog(setup.LogFile)
 		r.add("pluto/log.txt", text, err)
 	}
-	r.addConfig(setup.Config, secrets)
+	r.addConfig(config, secrets)
 	r.add("versions.txt", s.versions(ctx, install, status, args), installErr)
 	doctor := health.Doctor{Reaper: s.Reaper, ExecDir: s.ExecDir, Dir: s.Dir, PlutoArgs: args}
 	r.add("doctor.txt", printed(func(w io.Writer) { health.WriteFindings(w, doctor.Examine(ctx)) }), nil)
@@ -89,8 +92,8 @@ func (s Source) versions(ctx context.Context, install libreswan.Install, status 
 	if install.Pluto != "" {
 		installed, _ = s.Reaper.Run(ctx, install.Pluto, "--version") // what it says of a failure will do
 	}
-	kernel, _ := readRegular("/proc/version")
-	system, _ := readRegular("/etc/os-release")
+	kernel, _ := bounded.Note.Read("/proc/version")
+	system, _ := bounded.Note.Read("/etc/os-release")
 	return fmt.Sprintf("time: %s\nthis pluto-supervisor: %s, %s, %s\nthe running one: %s\nthe running pluto: %s\npluto's arguments: %q\nthe installed pluto: %s\nkernel: %s\n%s",
 		time.Now().Format(time.RFC3339), s.Version, runtime.Version(), runtime.GOARCH, status.Version, status.Pluto.Version, args, strings.TrimSpace(installed), kernel, system)
 }
@@ -125,12 +128,12 @@ func (r *Report) addEvidence(stored *evidence.Store) {
 
 // endOfLog leaves out the debugging lines, which can hold keys.
 func endOfLog(path string) (string, error) {
-	const end = 4 << 20
+	const end = bounded.LogEnd
 	info, err := os.Stat(path)
 	if err != nil || !info.Mode().IsRegular() {
 		return "", err
 	}
-	file, err := os.Open(path)
+	file, err := bounded.Open(path, os.O_RDONLY, 0)
 	if err != nil {
 		return "", err
 	}
@@ -145,12 +148,31 @@ func endOfLog(path string) (string, error) {
 }
 
 // addConfig leaves out a file that a wide pattern has in common with the secrets.
-func (r *Report) addConfig(root string, secrets []string) {
-	for _, path := range (&libreswan.Tree{Root: root}).Files() {
-		if slices.ContainsFunc(secrets, func(secret string) bool { return proc.SameFile(secret, path) }) {
+func (r *Report) addConfig(config, secrets *libreswan.Tree) {
+	// Past a limit we may not know all the secrets, and a comment in the config may have one of them.
+	if err := cmp.Or(config.Check(), secrets.Check()); err != nil {
+		r.add("config", "", err)
+		return
+	}
+	secretFiles := secrets.Files()
+	for _, path := range config.Files() {
+		if info, err := os.Stat(path); err == nil && !info.Mode().IsRegular() {
 			continue
 		}
-		text, err := readRegular(path)
-		r.add(filepath.Join("config", filepath.Clean("/"+path)), text, err)
+		if slices.ContainsFunc(secretFiles, func(secret string) bool { return proc.SameFile(secret, path) }) {
+			continue
+		}
+		text, err := bounded.Included.Read(path)
+		r.add(filepath.Join("config", filepath.Clean("/"+path)), string(text), err)
 	}
+}
+
+// filesWithinLimits lists the files that have something in them, as far as the tree's limits go.
+func filesWithinLimits(tree *libreswan.Tree) (files []string) {
+	for path, content := range tree.Contents() {
+		if content == libreswan.Filled || content == libreswan.OnlyComments {
+			files = append(files, path)
+		}
+	}
+	return files
 }

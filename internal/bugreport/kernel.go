@@ -5,14 +5,15 @@ import (
 	"strings"
 	"time"
 
+	"pluto-supervisor/internal/bounded"
 	"pluto-supervisor/internal/xfrm"
 	"pluto-supervisor/state"
 )
 
 // addKernel prints from a dump, which has no keys to leave out.
 func (r *Report) addKernel() {
-	counters, err := readRegular("/proc/self/net/xfrm_stat")
-	r.add("kernel/xfrm_stat.txt", counters, err)
+	counters, err := bounded.Note.Read("/proc/self/net/xfrm_stat")
+	r.add("kernel/xfrm_stat.txt", string(counters), err)
 	kernel, err := xfrm.Open()
 	if err != nil {
 		r.add("the kernel's policies and SAs", "", err)

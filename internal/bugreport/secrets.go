@@ -2,10 +2,11 @@ package bugreport
 
 import (
 	"cmp"
-	"os"
 	"regexp"
 	"slices"
 	"strings"
+
+	"pluto-supervisor/internal/bounded"
 )
 
 // No file of a report is made from the secrets. But people note keys in a config's comments, and scripts print them.
@@ -37,8 +38,8 @@ var kindPattern = regexp.MustCompile(`(?i):\s*(?:PSK|XAUTH|PPKS?)\b`)
 func blankingSecretsOf(paths []string) *strings.Replacer {
 	var secrets []string
 	for _, path := range paths {
-		text, _ := readRegular(path) // one that we can't read has nothing to look for
-		secrets = append(secrets, secretsIn(text)...)
+		text, _ := bounded.Included.Read(path) // one that we can't read has nothing to look for
+		secrets = append(secrets, secretsIn(string(text))...)
 	}
 	// One secret may begin with another.
 	slices.SortFunc(secrets, func(a, b string) int { return cmp.Compare(len(b), len(a)) })
@@ -47,13 +48,4 @@ func blankingSecretsOf(paths []string) *strings.Replacer {
 		pairs = append(pairs, secret, "(secret)")
 	}
 	return strings.NewReplacer(pairs...)
-}
-
-// readRegular gives nothing for a directory, a pipe or a device.
-func readRegular(path string) (string, error) {
-	if info, err := os.Stat(path); err != nil || !info.Mode().IsRegular() {
-		return "", err
-	}
-	text, err := os.ReadFile(path)
-	return string(text), err
 }

@@ -10,7 +10,8 @@ import (
 
 // A Checkup is what the installed programs make of the config. A start, a restart and the doctor all go by it, so they agree.
 type Checkup struct {
-	// Refusal is Libreswan's own verdict that the config is broken, with its message. Nothing else here keeps pluto from starting.
+	// Refusal is Libreswan's own verdict that the config is broken, with its message, or ours that it is past a limit.
+	// Nothing else here keeps pluto from starting.
 	Refusal error
 	// Warnings is what it says of a config that it accepts.
 	Warnings string
@@ -51,12 +52,16 @@ type Verdict struct {
 	Failure error
 }
 
-// Judge asks Libreswan only whether it accepts the config.
+// Judge asks Libreswan only whether it accepts the config. One that is past a limit is refused without asking.
 func (in Install) Judge(ctx context.Context, args Args) Verdict {
 	if in.Openswan && !args.Has(OptConfig) {
 		return Verdict{}
 	}
-	said, err := in.Reaper.Run(ctx, in.Addconn, "--config", args.Value(OptConfig, DefaultConfig), "--checkconfig")
+	config := &Tree{Root: args.Value(OptConfig, DefaultConfig)}
+	if err := config.Check(); err != nil {
+		return Verdict{Refusal: err}
+	}
+	said, err := in.Reaper.Run(ctx, in.Addconn, "--config", config.Root, "--checkconfig")
 	if failure, ran := errors.AsType[*proc.Failure](err); ran && failure.Exit.Signal == 0 {
 		return Verdict{Refusal: err}
 	}

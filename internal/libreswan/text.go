@@ -5,10 +5,11 @@ import (
 	"fmt"
 	"maps"
 	"os"
-	"path/filepath"
 	"regexp"
 	"slices"
 	"strings"
+
+	"pluto-supervisor/internal/bounded"
 )
 
 // This file tells which sections of a config have been edited. It never says what a section means: Libreswan alone decides whether
@@ -70,11 +71,15 @@ type textReader struct {
 	unusual        bool
 }
 
-// ReadText reads a config with all that it includes. A file that can't be read adds nothing.
+// ReadText reads a config with all that it includes. A file that can't be read adds nothing, and a tree past its limits is not read at all.
 func ReadText(tree *Tree) *Text {
 	text := &Text{Stamp: tree.Stamp(), Sections: map[string]Settings{}, Places: map[string]string{}, Repeats: map[string]string{}}
 	r := textReader{seen: map[string]bool{}}
-	r.read(tree.Root)
+	if tree.Check() == nil {
+		r.read(tree.Root)
+	} else {
+		r.unusual = true
+	}
 	var setup []setting
 	byName := make(map[string][]*rawSection, len(r.sections))
 	for _, section := range r.sections {
@@ -124,9 +129,9 @@ func (r *textReader) read(path string) {
 		return
 	}
 	r.seen[path] = true
-	data, err := os.ReadFile(path)
+	data, err := bounded.Included.Read(path)
 	content := string(data)
-	if strings.TrimSpace(content) == "" {
+	if contentOf(data) == Blank {
 		r.blank = append(r.blank, path)
 	}
 	if strings.Contains(content, "\r\n") {
@@ -178,18 +183,13 @@ func (r *textReader) begin(line, path string, number int) *rawSection {
 func (r *textReader) include(path, line string) {
 	r.unusual = r.unusual || !plainInclude.MatchString(line) && !versionLine.MatchString(line)
 	for _, pattern := range included(path, line) {
-		matches, _ := filepath.Glob(pattern)
+		matches := matching(pattern)
 		r.unusual = r.unusual || len(matches) == 0 && !strings.Contains(pattern, "*")
 		for _, match := range matches {
-			// Unlike Go's, the wildcards of the C library pass over hidden files, such as an editor's copies.
-			if !isHidden(match) || isHidden(pattern) {
-				r.read(match)
-			}
+			r.read(match)
 		}
 	}
 }
-
-func isHidden(path string) bool { return strings.HasPrefix(filepath.Base(path), ".") }
 
 func (s *rawSection) add(line string) {
 	key, value, _ := strings.Cut(line, "=")

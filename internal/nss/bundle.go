@@ -7,10 +7,11 @@ import (
 	"encoding/pem"
 	"errors"
 	"fmt"
-	"os"
 	"path/filepath"
 	"slices"
 	"time"
+
+	"pluto-supervisor/internal/bounded"
 )
 
 // The files are named as in a Kubernetes Secret of the type kubernetes.io/tls.
@@ -33,9 +34,9 @@ type bundle struct {
 // readBundle refuses what pluto would fail on only later, when the last good certificate has gone.
 func readBundle(dir string, now time.Time) (bundle, error) {
 	sum := sha256.New()
-	chain, chainErr := os.ReadFile(filepath.Join(dir, certFile))
-	key, keyErr := os.ReadFile(filepath.Join(dir, keyFile))
-	authorities, caErr := os.ReadFile(filepath.Join(dir, caFile))
+	chain, chainErr := bounded.Certificate.Read(filepath.Join(dir, certFile))
+	key, keyErr := bounded.Certificate.Read(filepath.Join(dir, keyFile))
+	authorities, caErr := bounded.Certificate.Read(filepath.Join(dir, caFile))
 	if err := errors.Join(chainErr, keyErr, caErr); err != nil {
 		return bundle{}, err
 	}

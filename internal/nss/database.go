@@ -14,6 +14,7 @@ import (
 	"sync"
 	"time"
 
+	"pluto-supervisor/internal/bounded"
 	"pluto-supervisor/internal/proc"
 	"pluto-supervisor/internal/watch"
 )
@@ -55,7 +56,7 @@ func (d *Database) Stamp() string { return watch.Stamp(d.Paths()) }
 func next(dir string) string { return dir + ".next" }
 
 func digestOf(dir string) string {
-	digest, _ := os.ReadFile(filepath.Join(dir, digestFile)) // none matches no source
+	digest, _ := bounded.Note.Read(filepath.Join(dir, digestFile)) // none matches no source
 	return string(digest)
 }
 

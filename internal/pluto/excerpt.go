@@ -73,8 +73,12 @@ func (in *installation) ReadSections(ctx context.Context, build *Build, config s
 			done = err == nil && len(requests) >= len(names) && isSilent(said)
 		})
 	}
-	if !done {
-		requests, said, _ = in.recorder(build).Addconn(ctx, config, names...) // what it can't read is missing from the result
+	if done {
+		return requests, said
 	}
+	if err := (&libreswan.Tree{Root: config}).Check(); err != nil {
+		return nil, err.Error()
+	}
+	requests, said, _ = in.recorder(build).Addconn(ctx, config, names...) // what it can't read is missing from the result
 	return requests, said
 }

@@ -47,6 +47,9 @@ func (in *installation) Prepare(ctx context.Context, build *Build, doubts Doubts
 		}
 	}
 	if err == nil {
+		err = (&libreswan.Tree{Root: in.setup.Secrets}).Check()
+	}
+	if err == nil {
 		in.Accept(Review{Text: text, Warnings: in.warnings, Autos: in.autos})
 		err = in.config.Install.EnsureNSS(ctx, in.setup)
 	}

@@ -12,6 +12,7 @@ import (
 
 	"golang.org/x/sys/unix"
 
+	"pluto-supervisor/internal/bounded"
 	"pluto-supervisor/internal/proc"
 )
 
@@ -86,7 +87,10 @@ func Acquire(dir Dir, ownGate bool) (*Lock, error) {
 func flock(file *os.File) error { return unix.Flock(int(file.Fd()), unix.LOCK_EX|unix.LOCK_NB) }
 
 func (l *Lock) lockTheFile() error {
-	file, err := os.OpenFile(l.lockFile(), os.O_RDWR|os.O_CREATE|unix.O_NOFOLLOW, 0o600)
+	file, err := bounded.Open(l.lockFile(), os.O_RDWR|os.O_CREATE|unix.O_NOFOLLOW, 0o600)
+	if _, refused := errors.AsType[*bounded.Refusal](err); refused {
+		return fmt.Errorf("locking the run directory: %w", err)
+	}
 	if err != nil {
 		return fmt.Errorf("locking the run directory: %w: run as root, or choose a writable --rundir", err)
 	}
@@ -132,10 +136,7 @@ func rundirOf(args []string) string {
 
 // namedPid is the number in the pid file, or zero.
 func (d Dir) namedPid() int {
-	if info, err := os.Lstat(d.PidFile()); err != nil || !info.Mode().IsRegular() || info.Size() > 32 {
-		return 0
-	}
-	text, _ := os.ReadFile(d.PidFile())
+	text, _ := bounded.Note.Read(d.PidFile()) // what can't be read names no process
 	return parsePid(string(text))
 }
 
@@ -169,7 +170,7 @@ func listener(path string) (pid int, alive bool) {
 // EndLeftover kills the pluto of an earlier supervisor if it is provably that, and returns its pid, or zero.
 func (l *Lock) EndLeftover() (int, error) {
 	var id proc.Identity
-	if text, err := os.ReadFile(l.childFile()); err == nil && json.Unmarshal(text, &id) == nil {
+	if text, err := bounded.Note.Read(l.childFile()); err == nil && json.Unmarshal(text, &id) == nil {
 		if killed, err := id.Kill(); killed {
 			return id.Pid, err
 		}

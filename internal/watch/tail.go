@@ -8,6 +8,8 @@ import (
 	"time"
 
 	"golang.org/x/sys/unix"
+
+	"pluto-supervisor/internal/bounded"
 )
 
 // A Tail reads what one writer adds to a log file that it keeps open, for one goroutine.
@@ -43,7 +45,7 @@ func (t *Tail) open() bool {
 		return true
 	}
 	if info, err := os.Stat(t.path); err == nil && info.Mode().IsRegular() {
-		t.file, _ = os.Open(t.path) // it is tried again at the next look
+		t.file, _ = bounded.Open(t.path, os.O_RDONLY, 0) // it is tried again at the next look
 	}
 	return t.file != nil
 }

@@ -13,6 +13,7 @@ import (
 	"sync"
 
 	"pluto-supervisor/health"
+	"pluto-supervisor/internal/bounded"
 	"pluto-supervisor/internal/rundir"
 	"pluto-supervisor/internal/whack"
 )
@@ -91,7 +92,7 @@ func (s *Store) saveLog() error {
 			return err
 		}
 	}
-	file, err := os.OpenFile(s.path("log"), os.O_WRONLY|os.O_CREATE|os.O_APPEND, 0o600)
+	file, err := bounded.Open(s.path("log"), os.O_WRONLY|os.O_CREATE|os.O_APPEND, 0o600)
 	if err != nil {
 		return err
 	}
@@ -101,7 +102,7 @@ func (s *Store) saveLog() error {
 
 // Recoveries returns those that are stored.
 func (s *Store) Recoveries() ([]health.Recovery, error) {
-	text, err := os.ReadFile(s.path("recoveries"))
+	text, err := bounded.Evidence.Read(s.path("recoveries"))
 	if errors.Is(err, fs.ErrNotExist) {
 		return nil, nil
 	}
@@ -120,7 +121,7 @@ func (s *Store) Recoveries() ([]health.Recovery, error) {
 
 // Log returns what is stored of it.
 func (s *Store) Log() (string, error) {
-	older, _ := os.ReadFile(s.path("log.older")) // there is one only after a while
-	newer, err := os.ReadFile(s.path("log"))
+	older, _ := bounded.Evidence.Read(s.path("log.older")) // there is one only after a while
+	newer, err := bounded.Evidence.Read(s.path("log"))
 	return string(older) + string(newer), err
 }
