@@ -40,6 +40,9 @@ type Config struct {
 	// Pause runs a function while nothing else reads or changes the kernel's state. HeldPorts lists the NAT-T ports in use.
 	Pause     func(func())
 	HeldPorts func() []uint16
+
+	// lastSecrets is set by New, and shared by all plutos of the installation.
+	lastSecrets *lastSecrets
 }
 
 type installation struct {
@@ -66,6 +69,7 @@ type installation struct {
 
 // New returns the Libreswan that is installed on this host.
 func New(config Config) Installation {
+	config.lastSecrets = &lastSecrets{}
 	in := &installation{config: config, vetoCheck: sync.OnceValue(veto.Check), setup: libreswan.ParseSetup(config.Args, "")}
 	in.files.tree.Root = in.setup.Config
 	return in
@@ -112,6 +116,9 @@ func (in *installation) Check(ctx context.Context, hasPlutoToLose bool) error {
 	if err := c.Install.Judge(ctx, c.Args).Refusal; err != nil || !hasPlutoToLose {
 		return err
 	}
+	if err := c.lastSecrets.checkForRestart(ctx); err != nil {
+		return err
+	}
 	build, err := in.installed(ctx)
 	if err != nil {
 		return err
@@ -128,6 +135,9 @@ var ErrNoConfig = errors.New("the file does not exist")
 
 func (in *installation) Sections(ctx context.Context, config string) (map[string]bool, error) {
 	tree := &libreswan.Tree{Root: config}
+	if err := tree.Check(); err != nil {
+		return nil, err
+	}
 	stamp := tree.Stamp()
 	sections, err := in.config.Install.Sections(ctx, config)
 	if _, statErr := os.Stat(config); errors.Is(statErr, fs.ErrNotExist) {

@@ -163,10 +163,12 @@ type Process interface {
 type Secrets interface {
 	// AwaitChange returns true once they differ from what pluto has, and are whole.
 	AwaitChange(ctx context.Context) bool
-	// Reread has pluto read them, if they are still whole. If not, the reply is empty.
-	Reread(ctx context.Context) (whack.Reply, error)
-	// Check fails if pluto would lose keys by reading them now.
+	// Reread has pluto read them, if they are still whole and Check passes. It fails if pluto can't be reached.
+	Reread(ctx context.Context) error
+	// Check fails if pluto would lose keys, or hang, by reading them now. A cause that won't pass by itself shows as a problem.
 	Check() error
+	// NoteReply takes the reply to a request that may have made pluto read them. It shows and returns what pluto has skipped.
+	NoteReply(reply whack.Reply) (skipped []error)
 }
 
 // An Ending is how a pluto has ended.

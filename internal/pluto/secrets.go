@@ -5,52 +5,137 @@ import (
 	"errors"
 	"fmt"
 	"io/fs"
+	"maps"
 	"os"
+	"slices"
+	"sync"
 
 	"github.com/hashicorp/go-hclog"
 
+	"pluto-supervisor/health"
 	"pluto-supervisor/internal/libreswan"
 	"pluto-supervisor/internal/watch"
 	"pluto-supervisor/internal/whack"
 )
 
+// Pluto forgets all the keys that it has before it reads its secrets. So it is not told to while they look like an accident.
+
+var errOpenForWriting = errors.New("open for writing: let it finish")
+
+// A secretsReading is what the files were like when pluto read them.
+type secretsReading struct {
+	tree     *libreswan.Tree
+	stamp    string
+	contents map[string]libreswan.Content
+	// A gateway that has only certificates may never have a main file.
+	hasRoot bool
+	// lost says which keys pluto did not get.
+	lost error
+}
+
+func readingOf(tree *libreswan.Tree) secretsReading {
+	_, err := os.Stat(tree.Root)
+	return secretsReading{tree: tree, stamp: tree.Stamp(), contents: tree.Contents(), hasRoot: !errors.Is(err, fs.ErrNotExist)}
+}
+
+// emptiedSince fails if a file that had keys or includes has nothing at all now.
+func (r secretsReading) emptiedSince(before secretsReading) error {
+	for _, file := range slices.Sorted(maps.Keys(r.contents)) {
+		if r.contents[file] == libreswan.Blank && before.contents[file] == libreswan.Filled {
+			return fmt.Errorf(`%s is empty, as after a write that was cut short: write it again; to remove its keys, put a comment in it or run "ipsec whack --rereadsecrets"`, file)
+		}
+	}
+	return nil
+}
+
+// lastSecrets has the last reading, from one pluto to the next. Any goroutine may call it.
+type lastSecrets struct {
+	mu      sync.Mutex
+	reading secretsReading
+}
+
+func (l *lastSecrets) get() secretsReading {
+	l.mu.Lock()
+	defer l.mu.Unlock()
+	return l.reading
+}
+
+func (l *lastSecrets) set(reading secretsReading) {
+	l.mu.Lock()
+	defer l.mu.Unlock()
+	l.reading = reading
+}
+
+// checkForRestart fails if the next pluto would not start on the running one's secrets, or would lack the keys of an emptied file.
+func (l *lastSecrets) checkForRestart(ctx context.Context) error {
+	last := l.get()
+	if last.tree == nil {
+		return nil
+	}
+	awaitWhole(ctx, last.tree)
+	return errors.Join(last.tree.Check(), readingOf(last.tree).emptiedSince(last))
+}
+
 // secretFiles are a real pluto's Secrets.
 type secretFiles struct {
 	log      hclog.Logger
+	problem  func(health.ProblemCode, error)
 	pluto    whack.Pluto
 	protocol *whack.Protocol
 	tree     *libreswan.Tree
 	follower *watch.Follower
-	// known is the stamp of what pluto has, and changed that of the last change which AwaitChange has seen.
+	last     *lastSecrets
+	// known is the stamp of the last change that has been dealt with, and changed that of the last which AwaitChange has seen.
 	known, changed string
-	// rootExisted is set once the main file has been seen. A gateway that has only certificates may never have one.
-	rootExisted bool
 }
 
 // newSecretFiles comes just before pluto's start.
 func newSecretFiles(config Config, tree *libreswan.Tree, pluto whack.Pluto, protocol *whack.Protocol) *secretFiles {
-	s := &secretFiles{log: config.Log, pluto: pluto, protocol: protocol, tree: tree, follower: config.Watcher.Follow(tree), known: tree.Stamp()}
-	s.rootExisted = !s.rootIsMissing()
-	return s
+	before, now := config.lastSecrets.get(), readingOf(tree)
+	now.lost = errors.Join(garbledSecrets(tree)...)
+	if now.stamp == before.stamp {
+		now.lost = before.lost
+	} else if err := now.emptiedSince(before); err != nil {
+		now.lost = fmt.Errorf("the last pluto has ended, and this one lacks some of its keys, because %w", err)
+	}
+	config.lastSecrets.set(now)
+	config.Problem(health.ProblemSecrets, now.lost)
+	return &secretFiles{
+		log: config.Log, problem: config.Problem, pluto: pluto, protocol: protocol,
+		tree: tree, follower: config.Watcher.Follow(tree), last: config.lastSecrets, known: now.stamp,
+	}
 }
 
-func (s *secretFiles) rootIsMissing() bool {
-	_, err := os.Stat(s.tree.Root)
-	return errors.Is(err, fs.ErrNotExist)
-}
-
-// Check is needed because pluto forgets all the keys that it has before it reads.
 func (s *secretFiles) Check() error {
-	s.tree.Stamp() // which finds the includes
-	missing := s.rootIsMissing()
-	if missing && s.rootExisted {
-		return fmt.Errorf("%s is missing: put it back", s.tree.Root)
+	before, now := s.last.get(), readingOf(s.tree)
+	if watch.BeingWritten(s.tree) { // which will pass, and so is no problem
+		return fmt.Errorf("a process has %s, or a file that it includes, %w", s.tree.Root, errOpenForWriting)
 	}
-	s.rootExisted = !missing
-	if watch.BeingWritten(s.tree) {
-		return fmt.Errorf("a process has %s, or a file that it includes, open for writing: let it finish", s.tree.Root)
+	err := errors.Join(s.tree.Check(), now.emptiedSince(before))
+	if before.hasRoot && !now.hasRoot {
+		err = fmt.Errorf("%s is missing: put it back", s.tree.Root)
 	}
+	if err != nil {
+		s.problem(health.ProblemSecrets, fmt.Errorf("pluto keeps the secrets that it has, because %w", err))
+		return err
+	}
+	// The caller may now have pluto listen, and so read the files.
+	before.contents, before.hasRoot = now.contents, now.hasRoot
+	s.last.set(before)
+	s.problem(health.ProblemSecrets, before.lost)
 	return nil
+}
+
+func (s *secretFiles) NoteReply(reply whack.Reply) (skipped []error) {
+	if !hasReadSecrets(reply) {
+		return nil
+	}
+	now := readingOf(s.tree)
+	skipped = append(garbledSecrets(s.tree), skippedSecrets(reply)...)
+	now.lost = errors.Join(skipped...)
+	s.last.set(now)
+	s.problem(health.ProblemSecrets, now.lost)
+	return skipped
 }
 
 func (s *secretFiles) AwaitChange(ctx context.Context) (changed bool) {
@@ -59,20 +144,20 @@ func (s *secretFiles) AwaitChange(ctx context.Context) (changed bool) {
 }
 
 // Reread leaves the change unknown unless it succeeds, so that it comes round again.
-func (s *secretFiles) Reread(ctx context.Context) (whack.Reply, error) {
+func (s *secretFiles) Reread(ctx context.Context) error {
+	refusal := s.Check()
 	// The wait for the gate's turn may have been long.
-	if s.tree.Stamp() != s.changed || watch.BeingWritten(s.tree) {
-		return "", nil
+	if s.tree.Stamp() != s.changed || errors.Is(refusal, errOpenForWriting) {
+		return nil
 	}
-	if err := s.Check(); err != nil {
-		s.log.Warn("pluto keeps the secrets that it has", "reason", err)
-		s.known = s.changed
-		return "", nil
+	if refusal == nil {
+		s.log.Info("the secrets have changed", "request", whack.RereadSecrets.String())
+		reply, err := s.pluto.Submit(ctx, s.protocol.Request(whack.RereadSecrets, "", ""))
+		if err != nil {
+			return err
+		}
+		s.NoteReply(reply)
 	}
-	s.log.Info("the secrets have changed", "request", whack.RereadSecrets.String())
-	reply, err := s.pluto.Submit(ctx, s.protocol.Request(whack.RereadSecrets, "", ""))
-	if err == nil {
-		s.known = s.changed
-	}
-	return reply, err
+	s.known = s.changed
+	return nil
 }

@@ -2,23 +2,19 @@ package session
 
 import (
 	"context"
-	"errors"
 	"fmt"
+	"io"
+	"strings"
 
 	"pluto-supervisor/health"
+	"pluto-supervisor/internal/pluto"
 	"pluto-supervisor/internal/whack"
 )
 
 func (s *Session) followSecrets(ctx context.Context) {
 	secrets := s.start.Process.Secrets()
 	for secrets.AwaitChange(ctx) {
-		err := s.config.Exclusive(ctx, func() error {
-			reply, err := secrets.Reread(ctx)
-			if reply != "" {
-				s.config.Report.Problem(health.ProblemSecrets, errors.Join(badSecrets(reply)...))
-			}
-			return err
-		})
+		err := s.config.Exclusive(ctx, func() error { return secrets.Reread(ctx) })
 		if err != nil && ctx.Err() == nil {
 			s.config.Log.Warn("pluto may not have reread its secrets; trying again", "error", err)
 		}
@@ -37,17 +33,29 @@ func (s *Session) reloadSecrets(ctx context.Context) (refusals []health.Refusal,
 	if err != nil {
 		return nil, err
 	}
-	bad := badSecrets(reply)
-	s.config.Report.Problem(health.ProblemSecrets, errors.Join(bad...))
-	for _, err := range bad {
-		refusals = append(refusals, Refused(err).Refused...)
+	for _, skipped := range s.start.Process.Secrets().NoteReply(reply) {
+		refusals = append(refusals, Refused(skipped).Refused...)
 	}
 	return refusals, nil
 }
 
-func badSecrets(reply whack.Reply) (bad []error) {
-	for _, place := range reply.BadSecrets() {
-		bad = append(bad, fmt.Errorf(`%s: pluto can't read this secret: "ipsec whack --rereadsecrets" says why`, place))
+// clientsPluto is pluto as the gate gets it. A client that has pluto read its secrets means them as they are, even if it has emptied them.
+// So from then on they are no accident to guard against.
+type clientsPluto struct {
+	whack.Pluto
+	secrets pluto.Secrets
+}
+
+// Begin goes by the reply, since calibration doesn't know every request that reads the secrets, and on the basic tier knows none.
+func (p clientsPluto) Begin(ctx context.Context, r whack.Request, sink io.Writer) (whack.Exchange, error) {
+	mayRead := r.Name == "" && (r.Ops == 0 || r.Ops.Has(whack.RereadSecrets|whack.Listen))
+	if !mayRead {
+		return p.Pluto.Begin(ctx, r, sink)
 	}
-	return bad
+	var reply strings.Builder
+	exchange, err := p.Pluto.Begin(ctx, r, io.MultiWriter(sink, &reply))
+	if err == nil {
+		p.secrets.NoteReply(whack.Reply(reply.String()))
+	}
+	return exchange, err
 }

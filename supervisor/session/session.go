@@ -98,7 +98,7 @@ func New(config Config, start Start) *Session {
 }
 
 // Pluto implements gate.Session.
-func (s *Session) Pluto() whack.Pluto { return s.pluto }
+func (s *Session) Pluto() whack.Pluto { return clientsPluto{s.pluto, s.start.Process.Secrets()} }
 
 // Protocol implements gate.Session.
 func (s *Session) Protocol() *whack.Protocol { return s.protocol }

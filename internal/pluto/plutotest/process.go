@@ -216,12 +216,13 @@ func (p *process) Pluto() whack.Pluto     { return p }
 func (p *process) Done() <-chan struct{}  { return p.daemon.dead }
 func (p *process) Secrets() pluto.Secrets { return p }
 
-func (*process) AwaitChange(context.Context) bool            { return false }
-func (*process) Reread(context.Context) (whack.Reply, error) { return "", nil }
-func (*process) Check() error                                { return nil }
-func (*process) BeforeLoad()                                 {}
-func (*process) AfterLoad()                                  {}
-func (*process) Release()                                    {}
+func (*process) AwaitChange(context.Context) bool { return false }
+func (*process) Reread(context.Context) error     { return nil }
+func (*process) NoteReply(whack.Reply) []error    { return nil }
+func (*process) Check() error                     { return nil }
+func (*process) BeforeLoad()                      {}
+func (*process) AfterLoad()                       {}
+func (*process) Release()                         {}
 
 func (p *process) Heard() time.Time {
 	p.world.Lock()
