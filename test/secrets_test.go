@@ -62,7 +62,13 @@ func TestAnEmptiedSecretsFileIsNotApplied(t *testing.T) {
 			g.awaitNoProblem()
 		}
 
-		g.Shell(": >" + secretsPath + "; ip addr add 192.0.2.103/24 dev eth0")
+		// This edit needs a new pluto, which would start without the keys.
+		g.Shell(": >" + secretsPath)
+		g.Write(configPath, "config setup\n\tuniqueids=no\n"+late)
+		wantFailure(t, g.Try("pluto-supervisor", "reload"), secretsPath+" is empty")
+		g.Write(configPath, late)
+
+		g.Shell("ip addr add 192.0.2.103/24 dev eth0")
 		g.awaitProblemWith(health.ProblemAddress, secretsPath+" is empty")
 		g.wantKeys(1)
 		g.wantSamePluto(pid)

@@ -108,8 +108,13 @@ type scan struct {
 	refusal  error
 }
 
+func (s *scan) hasSeen(path string) bool {
+	_, seen := s.contents[path]
+	return seen
+}
+
 func (s *scan) read(path string) error {
-	if _, seen := s.contents[path]; seen {
+	if s.hasSeen(path) {
 		return nil
 	}
 	s.contents[path] = 0
@@ -148,7 +153,11 @@ func (s *scan) follow(pattern string) error {
 	}
 	s.followed[pattern] = true
 	s.patterns = append(s.patterns, pattern)
-	for _, match := range matching(pattern) {
+	matches := slices.DeleteFunc(matching(pattern), s.hasSeen)
+	if len(s.contents)+len(matches) > bounded.MostFiles {
+		return pastTheLimit(pattern, fmt.Sprint(bounded.MostFiles, " files"))
+	}
+	for _, match := range matches {
 		if err := s.read(match); err != nil {
 			return err
 		}
@@ -160,17 +169,16 @@ func (s *scan) follow(pattern string) error {
 func (s *scan) count(path string, text []byte) error {
 	s.bytes += int64(len(text))
 	s.lines += bytes.Count(text, []byte("\n"))
-	var limit string
-	switch {
-	case s.bytes > bounded.Included.Bytes:
-		limit = bounded.Included.String()
-	case s.lines > bounded.MostLines:
-		limit = fmt.Sprint(bounded.MostLines, " lines")
-	case len(s.contents) > bounded.MostFiles:
-		limit = fmt.Sprint(bounded.MostFiles, " files")
-	default:
-		return nil
+	if s.bytes > bounded.Included.Bytes {
+		return pastTheLimit(path, bounded.Included.String())
 	}
+	if s.lines > bounded.MostLines {
+		return pastTheLimit(path, fmt.Sprint(bounded.MostLines, " lines"))
+	}
+	return nil
+}
+
+func pastTheLimit(path, limit string) error {
 	return &bounded.Refusal{
 		Path: path, Reason: "takes the main file and all that it includes past the limit of " + limit,
 		Remedy: "shorten the files, or narrow the include lines",

@@ -35,12 +35,15 @@ func TestTheLimitsAreForAWholeTree(t *testing.T) {
 }
 
 func TestTheNumberOfFilesHasALimit(t *testing.T) {
-	s := scan{contents: map[string]Content{}}
-	for i := range bounded.MostFiles {
+	s := scan{contents: map[string]Content{}, followed: map[string]bool{}}
+	for i := range bounded.MostFiles - 1 {
 		s.contents[fmt.Sprint(i)] = Blank
 	}
-	s.contents["last"] = Blank
-	if have := fmt.Sprint(s.count("last", nil)); !strings.Contains(have, "100000 files") {
+	dir := t.TempDir()
+	if err := errors.Join(os.WriteFile(dir+"/a", nil, 0o600), os.WriteFile(dir+"/b", nil, 0o600), s.follow(dir+"/a"), s.follow(dir+"/a*")); err != nil {
+		t.Fatal(err)
+	}
+	if have := fmt.Sprint(s.follow(dir + "/*")); !strings.HasPrefix(have, dir+"/* ") || !strings.Contains(have, "100000 files") {
 		t.Errorf("have %q", have)
 	}
 }
