@@ -82,12 +82,14 @@ func listOf[T interface{ String() string }](items []T) health.List {
 // noteState fills in since when the connection has been as it is.
 func (p *past) noteState(line *health.Connection, facts converge.Facts, now time.Time) {
 	hasSAs := line.State == health.Up || line.State == health.Bridged
+	// A bridge that hears nothing doesn't count as up, and is handed over like any other.
+	hadSAs := p.up || p.state == health.Bridged
 	// A bridge goes as soon as there are new SAs, which only the next survey finds. And one that is unsure may have missed an SA.
 	mayBeOutdated := facts.Roster != nil && (p.state == health.Bridged || facts.Found.Unsure)
 	switch {
 	case hasSAs, !p.doubted.IsZero() && (facts.Roster == nil || facts.Time.After(p.doubted)):
 		p.doubted = time.Time{}
-	case p.up && p.doubted.IsZero() && mayBeOutdated:
+	case hadSAs && p.doubted.IsZero() && mayBeOutdated:
 		p.doubted = now
 	}
 	// Until that survey, a tunnel that has been handed over would seem to have nothing in the kernel.
@@ -95,7 +97,7 @@ func (p *past) noteState(line *health.Connection, facts converge.Facts, now time
 	if !p.doubted.IsZero() && p.state == health.Bridged && lacksOnlySAs && line.Traffic == health.Protected {
 		line.State = health.Bridged
 	}
-	up := hasSAs && line.SilentSince.IsZero() || !p.doubted.IsZero()
+	up := hasSAs && line.SilentSince.IsZero() || p.up && !p.doubted.IsZero()
 	if up != p.up || p.upChanged.IsZero() {
 		p.up, p.upChanged = up, now
 	}

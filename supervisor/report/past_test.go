@@ -1,8 +1,11 @@
 package report
 
 import (
+	"strings"
 	"testing"
 	"time"
+
+	"github.com/hashicorp/go-hclog"
 
 	"pluto-supervisor/health"
 	"pluto-supervisor/state"
@@ -40,5 +43,35 @@ func TestAHandoverShowsAsBridgedUntilASurveyHasSeenIt(t *testing.T) {
 				t.Errorf("after the survey: have %s, want %s", have, c.surveyed)
 			}
 		})
+	}
+}
+
+func TestABridgeThatOnlySendsIsHandedOverLikeAnyOther(t *testing.T) {
+	var p past
+	var out strings.Builder
+	s := story{log: hclog.New(&hclog.LoggerOptions{Output: &out, DisableTime: true})}
+	at := func(second int) time.Time { return time.Unix(int64(second), 0) }
+	for _, step := range []struct {
+		now, surveyedAt int
+		seeming, shown  health.ConnectionState
+		silentSince     time.Time
+		up              bool
+	}{
+		{now: 2, surveyedAt: 1, seeming: health.Bridged, shown: health.Bridged, up: true},
+		{now: 20, surveyedAt: 19, seeming: health.Bridged, shown: health.Bridged, silentSince: at(3)},
+		{now: 21, surveyedAt: 19, seeming: health.Loaded, shown: health.Bridged},
+		{now: 22, surveyedAt: 19, seeming: health.Loaded, shown: health.Bridged},
+		{now: 24, surveyedAt: 23, seeming: health.Up, shown: health.Up, up: true},
+	} {
+		line := health.Connection{Name: "c", Wanted: true, State: step.seeming, Traffic: health.Protected, SilentSince: step.silentSince}
+		p.noteState(&line, converge.Facts{Roster: &state.Roster{}, Time: at(step.surveyedAt)}, at(step.now))
+		if line.State != step.shown || line.Up != step.up {
+			t.Errorf("at %d s: have %s, up: %v; want %s, up: %v", step.now, line.State, line.Up, step.shown, step.up)
+		}
+		s.follow(&p.told, line)
+		s.tell(health.Status{}, at(step.now))
+	}
+	if told := out.String(); !strings.Contains(told, handedOver.one) || strings.Contains(told, "tunnel down") {
+		t.Errorf("have\n%s", told)
 	}
 }
