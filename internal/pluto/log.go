@@ -2,14 +2,15 @@ package pluto
 
 import (
 	"context"
-	"os"
 	"slices"
 	"strings"
 	"sync"
 	"time"
 
 	"github.com/hashicorp/go-hclog"
+	"golang.org/x/sys/unix"
 
+	"pluto-supervisor/internal/proc"
 	"pluto-supervisor/internal/watch"
 	"pluto-supervisor/internal/whack"
 )
@@ -48,24 +49,15 @@ func newPlutoLog(log hclog.Logger, listener LogListener, debugsFromStart bool) *
 }
 
 // follow reads the pipe, and until pluto has ended its log file too, unless that is nil. The file's lines are logged already.
-func (log *plutoLog) follow(pipe *os.File, file *watch.Tail, ended <-chan struct{}) {
+func (log *plutoLog) follow(pipe logPipe, file *watch.Tail, ended <-chan struct{}) {
 	defer close(log.done)
 	var reading sync.WaitGroup
 	defer reading.Wait()
-	reading.Go(func() {
-		var severity whack.Severity
-		readPipe(pipe, func(part string, continued bool) {
-			if !continued {
-				part = whack.WithoutTimestamp(part)
-				severity = log.take(part)
-			}
-			log.relay(severity, part)
-		})
-	})
+	reading.Go(func() { pipe.read(func(m message) { log.relay(log.take(m), m.text) }) })
 	if file != nil {
 		ctx, cancel := context.WithCancel(context.Background())
 		defer cancel()
-		reading.Go(func() { readFile(ctx, file, func(line string) { log.take(whack.WithoutTimestamp(line)) }) })
+		reading.Go(func() { readFile(ctx, file, func(m message) { log.take(m) }) })
 		<-ended
 	}
 }
@@ -83,50 +75,64 @@ func (log *plutoLog) relay(severity whack.Severity, line string) {
 	out.Log(levels[severity], line)
 }
 
-// take learns all that a line tells.
-func (log *plutoLog) take(line string) whack.Severity {
+// take learns all that a message tells, as far as it is known to be pluto's.
+func (log *plutoLog) take(m message) whack.Severity {
 	log.mu.Lock()
 	defer log.mu.Unlock()
-	severity := log.severities.Of(line)
-	if severity == whack.Debugging || strings.TrimSpace(line) == "" {
+	severity := log.severities.Of(m.text)
+	if severity == whack.Debugging || strings.TrimSpace(m.text) == "" {
 		return severity
 	}
-	log.passOn(log.roles.Complete(line))
-	line = whack.WithoutSecrets(line)
+	log.passOn(m)
+	line := whack.WithoutSecrets(m.text)
 	line = strings.Clone(line[:min(len(line), keptLineBytes)])
+	log.lines = append(log.lines[max(0, len(log.lines)-keptLines+1):], line)
+	if m.origin == doubtful {
+		return severity
+	}
 	if severity != whack.Routine {
 		if f, failed := log.failures.Read(line, time.Now()); failed {
 			log.listener.Failed(f)
 		}
 	}
-	log.lines = append(log.lines[max(0, len(log.lines)-keptLines+1):], line)
 	if whack.IsFatal(line) {
 		log.fatal = line
 	}
 	return severity
 }
 
-// passOn tells the listener of a line about a tunnel's SAs.
-func (log *plutoLog) passOn(line string) {
+// passOn tells the listener of a message about a tunnel's SAs. The less else there is to bear it out, the better its origin must be known.
+func (log *plutoLog) passOn(m message) {
+	line := m.text
+	if m.origin != doubtful {
+		line = log.roles.Complete(line)
+	}
+	// This counts only for an SA that the kernel has, by an SPI that no stranger knows beforehand.
 	if e, ok := whack.ParseEstablished(line); ok {
 		log.listener.Established(e)
-	} else if name, ok := whack.ParseAbandoned(line); ok {
-		log.listener.GivenUp(name)
 	}
-	if name, news := whack.ParseInstalling(line); news {
+	// This counts only once the kernel has new SAs for the connection. To end it too early costs no more than a wait.
+	if name, news := whack.ParseInstalling(line); news && (name == "" || m.origin != doubtful) {
 		log.listener.Installing(name)
+	}
+	if name, ok := whack.ParseAbandoned(line); ok && m.origin == certain {
+		log.listener.GivenUp(name)
 	}
 }
 
 // ending waits for a dead pluto's last lines, but not for a daemon that has inherited the pipe. It fills in what the log tells.
-func (log *plutoLog) ending() Ending {
+func (log *plutoLog) ending(exit proc.Exit) Ending {
 	select {
 	case <-log.done:
 	case <-time.After(100 * time.Millisecond):
 	}
 	log.mu.Lock()
 	defer log.mu.Unlock()
-	e := Ending{Fatal: log.fatal, LastWords: log.fatal, Log: slices.Clone(log.lines)}
+	e := Ending{Exit: exit, Log: slices.Clone(log.lines)}
+	// After a fatal line pluto exits or aborts. An end by any other signal has another cause.
+	if exit.Signal == 0 || exit.Signal == unix.SIGABRT {
+		e.Fatal, e.LastWords = log.fatal, log.fatal
+	}
 	if e.Fatal == "" {
 		e.LastWords = strings.Join(e.Log[max(0, len(e.Log)-3):], "; ")
 	}

@@ -8,6 +8,7 @@ import (
 
 	"github.com/hashicorp/go-hclog"
 
+	"pluto-supervisor/internal/proc"
 	"pluto-supervisor/internal/watch"
 	"pluto-supervisor/internal/whack"
 )
@@ -39,7 +40,7 @@ func logged(t *testing.T, l *listener, piped, filed string) (ending Ending, rela
 	must(err)
 	defer watcher.Close()
 	tail := watcher.Tail(path)
-	reader, writer, err := logPipe()
+	reader, writer, err := newLogPipe(path)
 	must(err)
 
 	var out strings.Builder
@@ -52,7 +53,7 @@ func logged(t *testing.T, l *listener, piped, filed string) (ending Ending, rela
 	writer.Close()
 	close(ended)
 	<-log.done
-	return log.ending(), out.String()
+	return log.ending(proc.Exit{}), out.String()
 }
 
 func TestTheFatalLineOutlastsTheTeardown(t *testing.T) {

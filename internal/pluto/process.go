@@ -73,7 +73,7 @@ func (in *installation) Start(ctx context.Context, build *Build, launch Launch) 
 }
 
 func (p *process) spawn(listener LogListener) error {
-	reader, writer, err := logPipe()
+	reader, writer, err := newLogPipe(p.setup.LogFile)
 	if err != nil {
 		return err
 	}
@@ -95,7 +95,7 @@ func (p *process) spawn(listener LogListener) error {
 		logFile = p.config.Watcher.Tail(p.setup.LogFile)
 	}
 	if p.child, err = install.Reaper.Start(spec); err != nil {
-		reader.Close()
+		reader.close()
 		if logFile != nil {
 			logFile.Close()
 		}
@@ -168,9 +168,8 @@ func (p *process) Shutdown(ctx context.Context, request whack.Request) (farewell
 }
 
 func (p *process) Ending() Ending {
-	exit := p.child.Wait()
-	ending := p.log.ending()
-	ending.Exit, ending.Requests = exit, p.client.Recent()
+	ending := p.log.ending(p.child.Wait())
+	ending.Requests = p.client.Recent()
 	return ending
 }
 

@@ -15,6 +15,8 @@ type Call struct {
 	client *Client
 	socket *socket
 	ended  bool
+	// mayPrompt is not set for a listing, in which the words of a prompt are a stranger's.
+	mayPrompt bool
 	// prompted is set while the last that pluto said is a prompt, and onPrompt, which may be nil, is called when it has said one.
 	prompted bool
 	onPrompt func()
@@ -158,7 +160,7 @@ type listener struct {
 func (l listener) Write(p []byte) (int, error) {
 	call := l.call
 	call.client.hear()
-	call.prompted = endsInPrompt(p)
+	call.prompted = call.mayPrompt && endsInPrompt(p)
 	// Until the reply pauses there is no file, and Begin sees to the prompt.
 	if call.prompted && call.socket.file != nil {
 		call.prompt.open(call.client, call.socket.file)

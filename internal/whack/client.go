@@ -131,7 +131,7 @@ func (c *Client) send(ctx context.Context, r Request, byClient bool) (*Call, err
 		return nil, fmt.Errorf("%w: %w", ErrUnsent, err)
 	}
 	c.note(r, byClient)
-	return &Call{client: c, socket: socket}, nil
+	return &Call{client: c, socket: socket, mayPrompt: !r.Ops.Has(listsStrangers)}, nil
 }
 
 // Do sends a request that pluto answers at once, and returns the reply.
@@ -199,11 +199,11 @@ func checkProbe(reply Reply, err error) error {
 
 // List implements Pluto.
 func (c *Client) List(ctx context.Context, op Op) (Listing, error) {
-	reply, err := c.ask(ctx, op)
+	listing, err := ReadListing(ctx, op, c.ask)
 	if err == nil {
 		err = c.Probe(ctx)
 	}
-	return ParseListing(reply), err
+	return listing, err
 }
 
 // Submit implements Pluto.

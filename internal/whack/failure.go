@@ -1,6 +1,7 @@
 package whack
 
 import (
+	"cmp"
 	"regexp"
 	"slices"
 	"strconv"
@@ -61,22 +62,6 @@ func (f Failure) With(states []State) Failure {
 	return f
 }
 
-// The name ends at the first quote that fits, since what follows may quote a peer, who could then blame any connection.
-var subjectPattern = regexp.MustCompile(`^(?:ERROR: )?"(.*?)"(?:\[\d+\][^"#]*?)?(?: #(\d+))?: `)
-
-// splitSubject takes apart a line about a connection. The message of any other line is all of it.
-func splitSubject(line string) (name string, serial int, message string) {
-	if !strings.HasPrefix(strings.TrimPrefix(line, "ERROR: "), `"`) {
-		return "", 0, line
-	}
-	m := subjectPattern.FindStringSubmatch(line)
-	if m == nil {
-		return "", 0, line
-	}
-	serial, _ = strconv.Atoi(m[2])
-	return m[1], serial, line[len(m[0]):]
-}
-
 // tellingWords are the parts of pluto's messages that give a reason away, in IKEv2 and IKEv1 of Libreswan 4.6 to 5.4. The first that fits counts.
 var tellingWords = []struct {
 	reason Reason
@@ -93,12 +78,20 @@ var tellingWords = []struct {
 	{PeerRefused, []string{"response missing v2SA"}},
 }
 
-// reasonIn is empty for a message that gives none.
+// reasonIn is empty for a message that gives none. What it quotes counts only if pluto's words before that tell nothing.
 func reasonIn(message string) Reason {
-	// A success may quote the peer's identity, and that can be any text.
-	if strings.Contains(message, "established") {
+	if tellsOfSuccess(message) {
 		return ""
 	}
+	if own := ownWords(message); own != message {
+		return cmp.Or(firstReasonIn(own), firstReasonIn(message))
+	}
+	return firstReasonIn(message)
+}
+
+func tellsOfSuccess(message string) bool { return strings.Contains(ownWords(message), "established") }
+
+func firstReasonIn(message string) Reason {
 	for _, telling := range tellingWords {
 		if slices.ContainsFunc(telling.words, func(words string) bool { return strings.Contains(message, words) }) {
 			return telling.reason
@@ -141,11 +134,12 @@ type Failures struct {
 // Read takes the next line of the log, and reports whether that tells of a new failure.
 func (fs *Failures) Read(line string, now time.Time) (Failure, bool) {
 	const sameBreath = time.Second
-	name, serial, message := splitSubject(line)
+	about, message := splitSubject(line)
+	name, serial := about.name, about.serial
 	if name == "" {
 		return Failure{}, false
 	}
-	if strings.HasPrefix(message, "initiating ") || strings.Contains(message, "established") {
+	if strings.HasPrefix(message, "initiating ") || tellsOfSuccess(message) {
 		delete(fs.last, name)
 		return Failure{}, false
 	}
@@ -156,7 +150,7 @@ func (fs *Failures) Read(line string, now time.Time) (Failure, bool) {
 		if failed && last.Reason != NoAnswer && now.Sub(last.Time) < sameBreath {
 			return Failure{}, false
 		}
-	case !tellsOfSilence(message), failed && (last.Reason != NoAnswer || last.serial == serial):
+	case !tellsOfSilence(ownWords(message)), failed && (last.Reason != NoAnswer || last.serial == serial):
 		return Failure{}, false
 	case strings.Contains(message, "PARENT_I2"), strings.Contains(message, "IKE_AUTH"):
 		f.Reason, f.onPort500 = NoAnswer, NoAnswer

@@ -62,11 +62,12 @@ func (f Forking) Whack(ctx context.Context, args ...string) (string, error) {
 
 // List implements Pluto.
 func (f Forking) List(ctx context.Context, op Op) (Listing, error) {
-	reply, err := f.Submit(ctx, Request{Ops: op})
+	ask := func(ctx context.Context, op Op) (Reply, error) { return f.Submit(ctx, Request{Ops: op}) }
+	listing, err := ReadListing(ctx, op, ask)
 	if err == nil {
 		err = f.Probe(ctx)
 	}
-	return ParseListing(reply), err
+	return listing, err
 }
 
 // Probe implements Pluto.

@@ -102,9 +102,10 @@ func (s State) in(phases ...string) bool {
 	return slices.ContainsFunc(phases, func(phase string) bool { return strings.HasSuffix(s.Phase, phase) })
 }
 
-// Pluto doesn't escape names, so the patterns take the last quote that fits.
+// Pluto doesn't escape names. A connection's ends at the first quote that its ends follow, since the peer's ID among those may have
+// any others. A state's line has no such text once the user's name is cut off, so there it is the last quote that fits.
 var (
-	connectionPattern = regexp.MustCompile(`(?s)^("(.*)"(\[\d+\][^"]*?)?:) (\S.*)$`)
+	connectionPattern = regexp.MustCompile(`(?s)^("(.*?)"(\[\d+\][^"]*?)?:) ([^"\s]*(?:\.\.\.|\[).*)$`)
 	statePattern      = regexp.MustCompile(`(?s)^#(\d+): "(.*)"(?:(?:\[\d+\])+(?: \S+?)??)?(?::(\d+)\S*)? ([A-Za-z].*)$`)
 	pendingPattern    = regexp.MustCompile(`(?s)^#(\d+): pending .*? for "(.*)"`)
 	parentPattern     = regexp.MustCompile(`(?:IKE SA |ISAKMP SA |isakmp)#(\d+)`)
@@ -115,34 +116,72 @@ var (
 )
 
 // ParseListing reads the reply to Status or ShowStates. It skips what is not about connections, and keeps none of the reply alive.
-func ParseListing(reply Reply) Listing {
+func ParseListing(reply Reply) Listing { return parseListing(reply, nil) }
+
+// parseListing also takes what pluto's traffic status says of XAUTH's users.
+func parseListing(reply Reply, users userNames) Listing {
 	var l Listing
-	prefix := ""
-	for _, line := range reply.Lines() {
-		if detail, ok := strings.CutPrefix(line, prefix); ok && prefix != "" {
+	prefix, coded := "", hasCode(string(reply))
+	for rest := string(reply); rest != ""; {
+		_, line, after := cutLine(rest, coded)
+		detail, isDetail := strings.CutPrefix(line, prefix)
+		isDetail = isDetail && prefix != ""
+		switch {
+		case isDetail && tellsOfIDs(detail):
+			var ids string
+			ids, after = cutIDs(rest, prefix, coded)
+			l.Connections[len(l.Connections)-1].addAliases(Reply(ids), prefix)
+		case isDetail:
 			l.Connections[len(l.Connections)-1].addDetail(strings.TrimSpace(detail))
-		} else if strings.HasPrefix(line, "interface ") {
+		case strings.HasPrefix(line, "interface "):
 			l.addInterface(line)
-		} else if strings.HasPrefix(line, "#") {
+		case strings.HasPrefix(line, "#"):
+			if m := userPattern.FindStringSubmatch(line); m != nil {
+				_, name, _ := strings.Cut(rest, m[0])
+				line, after = m[0], users.skip(m[1], name)
+			}
 			l.addState(line)
-		} else if m := connectionPattern.FindStringSubmatch(line); m != nil && strings.Contains(m[4], "...") {
-			c := Connection{Name: strings.Clone(m[2]), Instance: m[3] != ""}
-			if !c.parseTopology(m[4]) {
-				l.Unread = append(l.Unread, strings.Clone(line))
-			}
-			if prefix == m[1]+"  " {
-				// Libreswan 5 gives a connection one such line for each pair of its subnets.
-				l.Connections[len(l.Connections)-1].addSubnets(c)
-				continue
-			}
-			l.Connections, prefix = append(l.Connections, c), m[1]+"  "
-		} else if strings.HasPrefix(line, `"`) {
-			l.Unread = append(l.Unread, strings.Clone(line))
-		} else {
+		case strings.HasPrefix(line, `"`):
+			prefix = l.addConnection(line, prefix)
+		default:
 			l.addShuntLine(line)
 		}
+		rest = after
 	}
 	return l
+}
+
+// addConnection reads the line with a connection's ends. It takes and returns what the latest connection's details begin with.
+func (l *Listing) addConnection(line, prefix string) string {
+	m := connectionPattern.FindStringSubmatch(line)
+	if m == nil || !strings.Contains(m[4], "...") {
+		l.Unread = append(l.Unread, strings.Clone(line))
+		return prefix
+	}
+	c := Connection{Name: strings.Clone(m[2]), Instance: m[3] != ""}
+	switch {
+	case c.Instance && wasCutShort(line):
+		// All that follows the peer's ID is missing, and what looks like it is a part of that ID. The template stands for its instance.
+	case wasCutShort(line), !c.parseTopology(withoutPeerID(m[4])):
+		l.Unread = append(l.Unread, strings.Clone(line))
+	}
+	if prefix == m[1]+"  " {
+		// Libreswan 5 gives a connection one such line for each pair of its subnets.
+		l.Connections[len(l.Connections)-1].addSubnets(c)
+	} else {
+		l.Connections = append(l.Connections, c)
+	}
+	return m[1] + "  "
+}
+
+// addAliases takes the one detail that we need of those behind the IDs. An instance has its template's, and its peer could add any.
+func (c *Connection) addAliases(details Reply, prefix string) {
+	for _, line := range details.Lines() {
+		detail, own := strings.CutPrefix(line, prefix)
+		if own && !c.Instance && strings.HasPrefix(detail, " aliases: ") {
+			c.addDetail(strings.TrimSpace(detail))
+		}
+	}
 }
 
 // addInterface reads "interface eth0 UDP 192.0.2.1:500" on 4.x, and "interface eth0 192.0.2.1:UDP/500" on 5.x.

@@ -36,21 +36,27 @@ func (r Reply) Lines() iter.Seq2[int, string] {
 	return func(yield func(int, string) bool) {
 		coded := hasCode(string(r))
 		for rest := string(r); rest != ""; {
-			end := 0
-			for end == 0 || coded && end < len(rest) && !hasCode(rest[end:]) {
-				line, _, _ := strings.Cut(rest[end:], "\n")
-				end = min(end+len(line)+1, len(rest))
-			}
-			line, code := strings.TrimSuffix(rest[:end], "\n"), 0
-			if rest = rest[end:]; hasCode(line) {
-				code, _ = strconv.Atoi(line[:3])
-				line = line[min(4, len(line)):]
-			}
-			if !yield(code, line) {
+			code, line, after := cutLine(rest, coded)
+			if rest = after; !yield(code, line) {
 				return
 			}
 		}
 	}
+}
+
+// cutLine takes the first of the Lines off a reply, or off what is left of one.
+func cutLine(text string, coded bool) (code int, line, rest string) {
+	end := 0
+	for end == 0 || coded && end < len(text) && !hasCode(text[end:]) {
+		line, _, _ = strings.Cut(text[end:], "\n")
+		end = min(end+len(line)+1, len(text))
+	}
+	line, rest = strings.TrimSuffix(text[:end], "\n"), text[end:]
+	if hasCode(line) {
+		code, _ = strconv.Atoi(line[:3])
+		line = line[min(4, len(line)):]
+	}
+	return code, line, rest
 }
 
 func hasCode(text string) bool {

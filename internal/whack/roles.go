@@ -2,7 +2,6 @@ package whack
 
 import (
 	"regexp"
-	"strconv"
 	"strings"
 )
 
@@ -13,22 +12,22 @@ type Roles struct {
 	responding [1 << 14]uint32
 }
 
-var rolelessPattern = regexp.MustCompile(`^(".*?"(?:(?:\[\d+\])+ \S+)? #(\d+): )(?:(proposal) |established Child SA |established IKE SA; )`)
+var rolelessPattern = regexp.MustCompile(`^(?:(proposal) |established Child SA |established IKE SA; )`)
 
 // Complete returns the next line of the log, with the role if it lacks one.
 func (r *Roles) Complete(line string) string {
 	if !strings.Contains(line, ": established ") && !strings.Contains(line, " chosen from remote proposals ") {
 		return line
 	}
-	m := rolelessPattern.FindStringSubmatch(line)
-	if m == nil {
+	about, message := splitSubject(line)
+	m := rolelessPattern.FindStringSubmatch(message)
+	if m == nil || about.serial == 0 {
 		return line
 	}
-	number, _ := strconv.ParseUint(m[2], 10, 32) // one that is too long is the largest
-	serial, prefix := uint32(number), m[1]
+	serial, prefix := uint32(about.serial), strings.TrimSuffix(line, message)
 	slot := &r.responding[serial%uint32(len(r.responding))]
 	switch {
-	case m[3] != "":
+	case m[1] != "":
 		*slot = serial
 		return line
 	case *slot == serial:
