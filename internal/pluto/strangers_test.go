@@ -83,6 +83,9 @@ func tell(t *testing.T, b *whacktest.Build, carry carrier, id string) (heard []s
 	t.Helper()
 	var messages []string
 	for line := range strings.Lines(b.File("log.txt")) {
+		if strings.Contains(line, "'@caller'") {
+			messages = append(messages, whacktest.Fitted("|       id: "+id+" -> @gateway"))
+		}
 		messages = append(messages, whacktest.Fitted(strings.Replace(strings.TrimSuffix(line, "\n"), "'@caller'", "'@"+id+"'", 1)))
 	}
 	messages = append(messages, `"second" #4: IKE_AUTH response rejected Child SA with TS_UNACCEPTABLE`)

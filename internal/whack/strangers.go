@@ -42,14 +42,15 @@ func tellsOfIDs(detail string) bool { return strings.HasPrefix(detail, " our idt
 // Pluto always puts some behind the ID, so the last of them is pluto's own, whatever the ID imitates. And the next connection's ID
 // can't imitate it, being more than that length away.
 func cutIDs(text, prefix string, coded bool) (details, rest string) {
-	const code = "000 "
-	start := "\n" + prefix
-	if coded {
-		start = "\n" + code + prefix
+	reach, last := len("000 ")+LongestMessage, 0
+	for at := 0; at <= reach && at < len(text); {
+		_, line, after := cutLine(text[at:], coded)
+		if strings.HasPrefix(line, prefix) {
+			last = len(text) - len(after)
+		}
+		at = len(text) - len(after)
 	}
-	reach := text[:min(len(text), len(code)+LongestMessage+len(start))]
-	_, _, rest = cutLine(text[strings.LastIndex(reach, start)+1:], coded)
-	return text[:len(text)-len(rest)], rest
+	return text[:last], text[last:]
 }
 
 var (

@@ -48,7 +48,9 @@ func escaped(id string) string {
 func listedWith(t *testing.T, messages []string, id, user string) (_ whack.Listing, cutShort bool) {
 	t.Helper()
 	replies := map[whack.Op]*strings.Builder{whack.Status: {}, whack.TrafficStatus: {}}
-	say := func(op whack.Op, message string) { replies[op].WriteString("000 " + whacktest.Fitted(message) + "\n") }
+	// The code differs between versions, and the recordings of 5.x lack it.
+	code := []string{"000 ", "002 "}[len(id)%2]
+	say := func(op whack.Op, message string) { replies[op].WriteString(code + whacktest.Fitted(message) + "\n") }
 	user, _, _ = strings.Cut(user[:min(len(user), 127)], "\x00")
 	for _, message := range messages {
 		switch ofInstance := strings.HasPrefix(message, `"template"[1]`); {

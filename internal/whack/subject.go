@@ -45,13 +45,13 @@ func SubjectOf(line string) string {
 
 var exchangePattern = regexp.MustCompile(` #\d+: |packet from `)
 
-// isAboutAnExchange reports whether a line is about a state or a packet. Only such a one can have a stranger's text in it.
+// isAboutAnExchange reports whether a line is about a state or a packet.
 func isAboutAnExchange(line string) bool { return exchangePattern.MatchString(line) }
 
-// MayQuoteAPeer reports whether a stranger's text may begin in a line of the log. Pluto puts a quote or an @ before that, but in
-// one message of Aggressive Mode.
+// MayQuoteAPeer reports whether a stranger's text may begin in a line of the log. Pluto puts a quote or an @ before that, but in one
+// message of Aggressive Mode, and in its debugging. Debian's 5.2 has IDs in the debugging that it writes unasked.
 func MayQuoteAPeer(line string) bool {
-	return (strings.ContainsAny(line, "'@") || strings.Contains(line, "claiming to be from ")) && isAboutAnExchange(line)
+	return strings.ContainsAny(line, "'@") || strings.Contains(line, "claiming to be from ") || IsDebugging(line)
 }
 
 // ownWords is a message up to its first quotation or ID, with the mark that opens that.
