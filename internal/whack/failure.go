@@ -78,20 +78,13 @@ var tellingWords = []struct {
 	{PeerRefused, []string{"response missing v2SA"}},
 }
 
-// reasonIn is empty for a message that gives none. What it quotes counts only if pluto's words before that tell nothing.
+func tellsOfSuccess(message string) bool { return strings.Contains(ownWords(message), "established") }
+
+// reasonIn is empty for a message that gives none.
 func reasonIn(message string) Reason {
 	if tellsOfSuccess(message) {
 		return ""
 	}
-	if own := ownWords(message); own != message {
-		return cmp.Or(firstReasonIn(own), firstReasonIn(message))
-	}
-	return firstReasonIn(message)
-}
-
-func tellsOfSuccess(message string) bool { return strings.Contains(ownWords(message), "established") }
-
-func firstReasonIn(message string) Reason {
 	for _, telling := range tellingWords {
 		if slices.ContainsFunc(telling.words, func(words string) bool { return strings.Contains(message, words) }) {
 			return telling.reason
@@ -145,6 +138,9 @@ func (fs *Failures) Read(line string, now time.Time) (Failure, bool) {
 	}
 	last, failed := fs.last[name]
 	f := Failure{Name: name, Reason: reasonIn(message), Line: line, Time: now, serial: serial}
+	if serial != 0 { // what such a line quotes is the peer's, and counts only if pluto's words before it tell nothing
+		f.Reason = cmp.Or(reasonIn(ownWords(message)), f.Reason)
+	}
 	switch {
 	case f.Reason != "":
 		if failed && last.Reason != NoAnswer && now.Sub(last.Time) < sameBreath {

@@ -31,6 +31,8 @@ func TestTheLineThatTellsTheMostCounts(t *testing.T) {
 		"the peer's kernel":      {[]string{`"c" #5: IKE_AUTH response missing v2SA, v2TSi or v2TSr: not attempting to setup CHILD SA`}, "c peer_refused;"},
 		"a peer blames another":  {[]string{`"c" #1: authentication failed: no PSK found for '@x" #2: y'`}, "c authentication;"},
 		"a peer's odd identity":  {[]string{`"c" #1: responder established IKE SA; authenticated peer '@NO_PROPOSAL_CHOSEN'`}, ""},
+		"a peer picks a reason":  {[]string{`"c" #1: authentication failed: no PSK found for '@name lookup failed, established'`}, "c authentication;"},
+		"a quote of the config":  {[]string{`"c": failed to add connection: left certificate 'none' not found in the NSS database`}, "c certificate;"},
 		"about no connection":    {[]string{`packet from 192.0.2.1:500: sending notification NO_PROPOSAL_CHOSEN`}, ""},
 		"an echo of the addconn": {[]string{`addconn: "c": failed to add connection: x`}, ""},
 	} {

@@ -136,9 +136,9 @@ func parseListing(reply Reply, users userNames) Listing {
 		case strings.HasPrefix(line, "interface "):
 			l.addInterface(line)
 		case strings.HasPrefix(line, "#"):
-			if m := userPattern.FindStringSubmatch(line); m != nil {
-				_, name, _ := strings.Cut(rest, m[0])
-				line, after = m[0], users.skip(m[1], name)
+			if serial, toUser, found := findUser(line); found {
+				_, fromUser, _ := strings.Cut(rest, toUser)
+				line, after = toUser, users.skip(serial, fromUser)
 			}
 			l.addState(line)
 		case strings.HasPrefix(line, `"`):

@@ -59,6 +59,18 @@ var (
 	trafficUserPattern = regexp.MustCompile(`(?m)^(?:\d{3} )?#(\d+): .*?, username=`)
 )
 
+// findUser gives a Child SA's serial number, and its line up to the user's name, if it has one.
+func findUser(line string) (serial, toUser string, found bool) {
+	if !strings.Contains(line, " username=") {
+		return "", "", false
+	}
+	m := userPattern.FindStringSubmatch(line)
+	if m == nil {
+		return "", "", false
+	}
+	return m[1], m[0], true
+}
+
 // userNames has the rest of pluto's traffic status from each user's name on, by the Child SA's serial number.
 // A serial has several only if one name imitates another's line.
 type userNames map[string][]string
