@@ -168,13 +168,14 @@ const (
 	ProblemConfig       ProblemCode = "config_pending"
 	ProblemCertificate  ProblemCode = "certificate"
 	ProblemSecrets      ProblemCode = "secrets"
+	ProblemWatcher      ProblemCode = "watcher"
 )
 
 // ProblemCodes lists them.
 var ProblemCodes = []ProblemCode{
 	ProblemCalibration, ProblemPreserve, ProblemRestore, ProblemPreflight, ProblemKernel, ProblemDamaged, ProblemUnwritable, ProblemUpgrade,
 	ProblemCapabilities, ProblemCrashLoop, ProblemAddress, ProblemResources, ProblemReplay, ProblemRunDirectory, ProblemListing, ProblemConfig,
-	ProblemCertificate, ProblemSecrets,
+	ProblemCertificate, ProblemSecrets, ProblemWatcher,
 }
 
 // A Recovery is one replacement of pluto. The seconds count from its time, and are absent until they are known.

@@ -12,6 +12,7 @@ import (
 	"strings"
 	"unicode/utf8"
 
+	"pluto-supervisor/internal/bounded"
 	"pluto-supervisor/internal/proc"
 	"pluto-supervisor/internal/rundir"
 	"pluto-supervisor/internal/xfrm"
@@ -110,7 +111,7 @@ func (j *journal) encode(r record) ([]byte, error) {
 // read returns what is readable. If something isn't, it sets the file aside and says so.
 // A sound file of our own format stays open for more lines, in case there is no room for another.
 func (j *journal) read() ([]record, error) {
-	text, err := os.ReadFile(j.path)
+	text, err := bounded.State.Read(j.path)
 	if errors.Is(err, fs.ErrNotExist) {
 		return nil, nil
 	}

@@ -58,6 +58,7 @@ type Keeper struct {
 		logged
 		flushed bool
 		losses  int
+		deaf    bool
 	}
 }
 
@@ -142,9 +143,20 @@ func (k *Keeper) NoteLostEvents() {
 	k.news.losses++
 }
 
+// NoteDeaf says whether the watcher of events is down.
+func (k *Keeper) NoteDeaf(deaf bool) {
+	k.news.Lock()
+	defer k.news.Unlock()
+	k.news.deaf = deaf
+}
+
+// losses grows whenever events may have been lost, which without a watcher is between any two calls.
 func (k *Keeper) losses() int {
 	k.news.Lock()
 	defer k.news.Unlock()
+	if k.news.deaf {
+		k.news.losses++
+	}
 	return k.news.losses
 }
 

@@ -13,6 +13,7 @@ import (
 	"slices"
 	"time"
 
+	"pluto-supervisor/internal/bounded"
 	"pluto-supervisor/internal/rundir"
 	"pluto-supervisor/internal/whack"
 	"pluto-supervisor/internal/xfrm"
@@ -199,7 +200,7 @@ func (e termsEntry) terms() terms {
 // loadSnapshot always returns a snapshot, which is empty if the file is missing, of another epoch or unreadable.
 func loadSnapshot(path, epoch string) (*snapshot, error) {
 	s := newSnapshot()
-	text, err := os.ReadFile(path)
+	text, err := bounded.State.Read(path)
 	if errors.Is(err, fs.ErrNotExist) {
 		return s, nil
 	}

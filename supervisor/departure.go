@@ -12,6 +12,7 @@ import (
 	"github.com/hashicorp/go-hclog"
 	"golang.org/x/sys/unix"
 
+	"pluto-supervisor/internal/bounded"
 	"pluto-supervisor/internal/proc"
 	"pluto-supervisor/internal/rundir"
 	"pluto-supervisor/internal/xfrm"
@@ -50,7 +51,7 @@ func announce(dir rundir.Dir) (presence, error) {
 	if err := os.MkdirAll(string(dir), 0o755); err != nil {
 		return presence{}, err
 	}
-	file, err := os.OpenFile(filepath.Join(string(dir), "hold.lock"), os.O_RDWR|os.O_CREATE|unix.O_NOFOLLOW, 0o600)
+	file, err := bounded.Open(filepath.Join(string(dir), "hold.lock"), os.O_RDWR|os.O_CREATE|unix.O_NOFOLLOW, 0o600)
 	if err != nil {
 		return presence{}, err
 	}

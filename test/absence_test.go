@@ -345,8 +345,12 @@ func TestFullStateDirectoryStopsNoTunnel(t *testing.T) {
 	t.Parallel()
 	p := newPair(t, lab.V5)
 	p.a.mountSmallState()
-	p.start().a.fillState()
-	flows := []*lab.Flow{p.connect(cable{}), p.connect(cable{subnet: 1})}
+	p.start().a.await("converged")
+	var flows []*lab.Flow
+	for subnet := range 2 {
+		p.a.fillState() // a file that was being replaced during the last filling has left room
+		flows = append(flows, p.connect(cable{subnet: subnet}))
+	}
 	p.a.awaitStatus("the problem", func(s health.Status) bool { return hasProblem(s, health.ProblemUnwritable) })
 	p.survivesCrash(flows...)
 

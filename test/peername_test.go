@@ -174,5 +174,6 @@ func TestATunnelFollowsItsPeerOnlyOnceThatHasGone(t *testing.T) {
 		})
 		t.Logf("up again after %v, by %v", time.Since(moved).Round(time.Second), p.a.repairs())
 		flow.Measure()
+		sealed(t, flow)
 	})
 }

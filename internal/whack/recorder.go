@@ -7,6 +7,7 @@ import (
 	"os"
 	"time"
 
+	"pluto-supervisor/internal/bounded"
 	"pluto-supervisor/internal/libreswan"
 )
 
@@ -43,7 +44,7 @@ func (r Recorder) Printed(ctx context.Context, args ...string) (string, error) {
 func (r Recorder) SocketType() string { return r.Network }
 
 // Program implements Clients.
-func (r Recorder) Program() ([]byte, error) { return os.ReadFile(r.Install.Whack) }
+func (r Recorder) Program() ([]byte, error) { return bounded.Program.Read(r.Install.Whack) }
 
 // Addconn returns what addconn sends for connections of a config file, and what it prints, even if it then fails over some.
 func (r Recorder) Addconn(ctx context.Context, config string, names ...string) (requests [][]byte, said string, err error) {

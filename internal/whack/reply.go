@@ -5,8 +5,6 @@ import (
 	"errors"
 	"fmt"
 	"iter"
-	"regexp"
-	"slices"
 	"strconv"
 	"strings"
 )
@@ -103,15 +101,3 @@ func (r Reply) Failure() string {
 
 // Added reports whether pluto says that it has loaded a connection.
 func (r Reply) Added() bool { return strings.Contains(string(r), `": added `) }
-
-var badSecret = regexp.MustCompile(`^(?:ERROR:? )?"(.+?)" line (\d+): `)
-
-// BadSecrets gives the file and line of each secret that pluto could not read. It leaves out pluto's reason, which may quote the secret.
-func (r Reply) BadSecrets() (places []string) {
-	for _, text := range r.Lines() {
-		if match := badSecret.FindStringSubmatch(text); match != nil && !strings.Contains(strings.ToLower(text), "warning") {
-			places = append(places, match[1]+":"+match[2])
-		}
-	}
-	return slices.Compact(places)
-}

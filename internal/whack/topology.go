@@ -14,6 +14,8 @@ import (
 type End struct {
 	// Host is invalid for %any.
 	Host netip.Addr
+	// Name is what Host was looked up by, if it was. Only a remote end has it.
+	Name string
 	// Subnets is empty if the end stands for its host alone, or for whatever address it is given.
 	Subnets []Subnet
 }
@@ -44,6 +46,7 @@ var (
 // It reports false if a part of that is in a form that we don't know.
 func (c *Connection) parseTopology(text string) (read bool) {
 	text = decorationPattern.ReplaceAllString(text, "$1")
+	name := remoteName(text)
 	if strings.Contains(text, "<") {
 		text = hostNamePattern.ReplaceAllString(text, "")
 	}
@@ -67,6 +70,9 @@ func (c *Connection) parseTopology(text string) (read bool) {
 	c.Unresolved = right == "%dns"
 	read = leftRead && rightRead
 	c.Parsed = read && c.Local.Host.IsValid()
+	if c.Parsed {
+		c.Remote.Name = name
+	}
 	return read
 }
 

@@ -62,14 +62,8 @@ func (s *Session) abandon(ctx context.Context, why error) {
 	select {
 	case <-ctx.Done():
 	case <-time.After(time.Second):
-		s.restartForReload(ctx, fmt.Sprint("a reload could not be finished: ", why))
+		s.replacePluto(ctx, health.CauseReloadFailed, fmt.Sprint("a reload could not be finished: ", why))
 	}
-}
-
-// restartForReload returns once the session is ending, so that no client gets its turn with this pluto any more.
-func (s *Session) restartForReload(ctx context.Context, reason string) {
-	s.start.Restart(health.CauseOperator, reason)
-	<-ctx.Done()
 }
 
 // reload is for whoever has the gate's turn.
@@ -105,6 +99,12 @@ func (s *Session) reload(ctx context.Context, review pluto.Review) (Reloaded, er
 		result.Restart = s.needForRestart(handover, routeOwners, routesErr)
 	}
 	handover.KeepRoutesOf(routeOwners, s.facts)
+	if result.Restart != "" && !edit.Setup { // for an edited "config setup" the reloader has checked
+		if err := s.start.Process.Secrets().Check(); err != nil {
+			result = Refused(fmt.Errorf("nothing is applied: pluto must be restarted because %s, and %w", result.Restart, err))
+			return Reloaded{Result: &result}, nil
+		}
+	}
 	if result.Restart != "" && wouldBeLost {
 		result = Refused(fmt.Errorf("nothing is applied: pluto must be restarted because %s, and would lose a connection whose section it rejects", result.Restart))
 		edit, handover = converge.Edit{}, converge.Handover{}
