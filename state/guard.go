@@ -49,9 +49,11 @@ func (s *surveyor) occupied(at *site, last siteRecord, recorded bool) {
 		o.Policy = true
 		// Pluto replaces the inbound policies in a rekey, and deletes them when the tunnel ends. The outbound one may give way to a trap.
 		if len(record.sas) > 0 {
+			tunnel := o.Tunnels[record.sas[0].Dst]
 			for _, in := range s.view.tunnelAt(at).inbound {
-				o.Tunnel = max(o.Tunnel, in.Index)
+				tunnel.ID = max(tunnel.ID, in.Index)
 			}
+			o.Tunnels[record.sas[0].Dst] = tunnel
 		}
 	}
 	if record.guarded && at.guard == nil {

@@ -2,6 +2,7 @@ package state
 
 import (
 	"fmt"
+	"net/netip"
 	"slices"
 	"strings"
 	"time"
@@ -28,9 +29,17 @@ type Observation struct {
 	BehindNAT bool
 	// Policy is set if the kernel has an outbound policy for it.
 	Policy bool
-	// Tunnel is the same for as long as its tunnel stands, through any rekey. It is another for one that came after that had ended.
-	Tunnel uint32
-	Usage  []Usage
+	// Tunnels has its tunnel with each peer.
+	Tunnels map[netip.Addr]Tunnel
+	Usage   []Usage
+}
+
+// A Tunnel is a connection's SAs with one peer, from their first negotiation to their end.
+type Tunnel struct {
+	// ID stays the same through any rekey. It is another for a tunnel that came after this one had ended, and zero if that can't be told.
+	ID uint32
+	// Answered is set if the peer has begun the exchange for the SAs in use.
+	Answered bool
 }
 
 // Usage is what one SA has carried.
@@ -192,7 +201,7 @@ func (s *surveyor) findTunnelsWithoutPolicy(states []whack.State) {
 
 func (s *surveyor) observe(name string) *Observation {
 	if s.found.Connections[name] == nil {
-		s.found.Connections[name] = &Observation{}
+		s.found.Connections[name] = &Observation{Tunnels: map[netip.Addr]Tunnel{}}
 	}
 	return s.found.Connections[name]
 }
@@ -231,6 +240,9 @@ func (s *surveyor) state(st whack.State) {
 		if hint.Initiator {
 			role = Initiator
 		}
+	}
+	if st.OwnsPolicy {
+		o.Tunnels[out.Dst] = Tunnel{Answered: role == Responder}
 	}
 	// SAs of both roles mean that the two ends crossed, and that neither can count on the other to wait.
 	if len(o.Peers) > 0 && o.Role != role {

@@ -86,15 +86,23 @@ func awaitAnswer(ctx context.Context, done <-chan error) error {
 	}
 }
 
-// Offline deletes or takes down a connection while pluto can't start.
-func (o *orders) Offline(r whack.Request) bool {
-	op := r.Ops &^ whack.Async
-	if op != whack.Delete && op != whack.Down || len(o.shared.Store.Ledger.Reach(r.Name)) == 0 || o.stopping.Load() {
-		return false
+// Offline deletes or takes down a connection, or ends a peer's bridges, while pluto can't start.
+func (o *orders) Offline(r whack.Request) (reply whack.Reply, done bool) {
+	switch op := r.Ops &^ whack.Async; {
+	case o.stopping.Load():
+		return "", false
+	case op != 0 && op&^whack.Dismissals == 0:
+		var err error
+		reply, _, err = session.Dismiss(o.shared, r.Dismissal())
+		done = err == nil
+	case (op == whack.Delete || op == whack.Down) && len(o.shared.Store.Ledger.Reach(r.Name)) > 0:
+		session.Enact(o.shared, state.Told{Ops: r.Ops, Name: r.Name})
+		done = true
 	}
-	session.Enact(o.shared, state.Told{Ops: r.Ops, Name: r.Name})
-	o.shared.Report.Publish()
-	return true
+	if done {
+		o.shared.Report.Publish()
+	}
+	return reply, done
 }
 
 // Stored comes before anybody is told that a change of the intent has succeeded.

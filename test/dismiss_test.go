@@ -111,35 +111,42 @@ func TestNoBridgeOutlivesItsSAsLifetime(t *testing.T) {
 func TestAConnectionThatIsOnlyLoadedStaysSoWhenItsPeerHangsUp(t *testing.T) {
 	longOnly(t)
 	eachVersion(t, func(t *testing.T, v lab.System) {
-		besideBare(t, func(t *testing.T, r runner) {
-			p := newPair(t, v)
-			p.configure("add", p.subnets(0)...).b.stock()
-			r.start(p.a)
-			p.b.whack("--name", "c", "--initiate")
-			if r.supervised {
-				p.a.awaitState("c", health.Up)
-				before := p.a.settled()
-				p.a.crash()
-				p.a.handedOver(before)
-			}
-
-			p.b.whack("--name", "c", "--terminate")
-			onlyLoaded := func() error {
-				status := p.a.whack("--status")
-				if strings.Contains(status, "+UP") || strings.Contains(status, "Child SA") {
-					return fmt.Errorf("pluto is at work on the connection:\n%s", p.a.whack("--showstates"))
-				}
-				// Libreswan 4 leaves a trap after any tunnel.
-				if k := p.a.Kernel(); len(k.SAs) > 0 || v != lab.V4 && !k.Empty() {
-					return fmt.Errorf("the kernel has\n%v", k)
-				}
-				return nil
-			}
-			lab.Eventually(t, onlyLoaded)
-			lab.Throughout(t, 7*time.Second, onlyLoaded)
-			if r.supervised {
-				p.a.await("converged")
-			}
-		})
+		for kind, right := range map[string]string{"one peer": "192.0.2.2", "any peer": "%any"} {
+			t.Run(kind, func(t *testing.T) {
+				t.Parallel()
+				besideBare(t, func(t *testing.T, r runner) { hangUpOnALoadedConnection(newPair(t, v), r, right) })
+			})
+		}
 	})
+}
+
+func hangUpOnALoadedConnection(p pair, r runner, right string) {
+	p.configure("add", p.subnets(0)...).b.stock()
+	p.a.Write(configPath, p.section("c", p.subnets(0, "right="+right)...))
+	r.start(p.a)
+	p.b.whack("--name", "c", "--initiate")
+	if r.supervised {
+		p.a.awaitState("c", health.Up)
+		before := p.a.settled()
+		p.a.crash()
+		p.a.handedOver(before)
+	}
+
+	p.b.whack("--name", "c", "--terminate")
+	onlyLoaded := func() error {
+		status := p.a.whack("--status")
+		if strings.Contains(status, "+UP") || strings.Contains(status, "Child SA") {
+			return fmt.Errorf("pluto is at work on the connection:\n%s", p.a.whack("--showstates"))
+		}
+		// Libreswan 4 leaves a trap after any tunnel.
+		if k := p.a.Kernel(); len(k.SAs) > 0 || p.a.System != lab.V4 && !k.Empty() {
+			return fmt.Errorf("the kernel has\n%v", k)
+		}
+		return nil
+	}
+	lab.Eventually(p.t, onlyLoaded)
+	lab.Throughout(p.t, 7*time.Second, onlyLoaded)
+	if r.supervised {
+		p.a.await("converged")
+	}
 }

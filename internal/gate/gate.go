@@ -31,8 +31,8 @@ type Caller struct {
 
 // An Owner is what the gate needs whether or not there is a pluto.
 type Owner interface {
-	// Offline carries out a request while there is no pluto, if it can. It is called for one request at a time.
-	Offline(r whack.Request) bool
+	// Offline carries out a request while there is no pluto, if it can, and says what to answer. It is called for one request at a time.
+	Offline(r whack.Request) (reply whack.Reply, done bool)
 	// Stored fails if a change that has been carried out would be lost with this process.
 	Stored() error
 	// Shutdown stops the supervisor, and returns pluto's last words once that is done.

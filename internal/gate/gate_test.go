@@ -33,10 +33,10 @@ type rig struct {
 	committed []string
 }
 
-func (*rig) Offline(r whack.Request) bool          { return r.Ops == whack.Delete }
-func (r *rig) Stored() error                       { return r.unstored }
-func (*rig) Shutdown(whack.Request) whack.Reply    { return "" }
-func (*rig) Observe(whack.Op, time.Duration, bool) {}
+func (*rig) Offline(r whack.Request) (whack.Reply, bool) { return "", r.Ops == whack.Delete }
+func (r *rig) Stored() error                             { return r.unstored }
+func (*rig) Shutdown(whack.Request) whack.Reply          { return "" }
+func (*rig) Observe(whack.Op, time.Duration, bool)       {}
 
 // A session notes in its rig what is committed.
 type session struct {

@@ -199,7 +199,8 @@ func (g *Gate) attempt(x *exchange, m *mode) error {
 		return whack.ErrUnsent
 	}
 	if m.refusal != nil {
-		if g.Owner.Offline(x.request) {
+		if reply, done := g.Owner.Offline(x.request); done {
+			_, _ = x.spool.Write([]byte(reply))
 			return nil
 		}
 		return errors.New(m.refusal.Error()) // as text: what it wraps is not this request's fate

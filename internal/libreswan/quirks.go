@@ -21,6 +21,8 @@ type Quirks struct {
 	// ResolvesHost is set if pluto, and not addconn, works out what left=%defaultroute stands for, as from 5.3 on.
 	// An add is then the same whatever the host's addresses are.
 	ResolvesHost bool
+	// NamesByState is set if a request can name a connection, and so one instance of a template, as "#N" by a state of its own, as on 5.x.
+	NamesByState bool
 	// RekeyOption is whack's option for rekeying a Child SA.
 	RekeyOption string
 }
@@ -29,7 +31,7 @@ type Quirks struct {
 func (v Version) Quirks() Quirks {
 	if !v.before5() {
 		return Quirks{
-			Flushes: true, BlocksOnAddconn: true, UnrouteTakesDown: true, IgnoresRouteInFlight: true,
+			Flushes: true, BlocksOnAddconn: true, UnrouteTakesDown: true, IgnoresRouteInFlight: true, NamesByState: true,
 			ResolvesHost: v.AtLeast(5, 3), RekeyOption: "--rekey-child",
 		}
 	}

@@ -66,7 +66,7 @@ func (p *Protocol) learnDismissals(ctx context.Context, clients Clients) {
 }
 
 // Dismissal is the zero one for a request that is none.
-func (p *Protocol) Dismissal(r Request) (d Dismissal) {
+func (r Request) Dismissal() (d Dismissal) {
 	if r.Ops.Has(DeleteID) {
 		d.ID = r.Name
 	}
@@ -76,8 +76,8 @@ func (p *Protocol) Dismissal(r Request) (d Dismissal) {
 	if r.Ops.Has(DeleteSAs) {
 		d.Connection = r.Name
 	}
-	if r.Ops.Has(Crash) && p.crashSlot != 0 {
-		d.Addr = addressIn([16]byte(r.Bytes[p.crashSlot:]))
+	if r.Ops.Has(Crash) && r.layout.crashSlot != 0 {
+		d.Addr = addressIn([16]byte(r.Bytes[r.layout.crashSlot:]))
 	}
 	return d
 }

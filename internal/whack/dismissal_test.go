@@ -21,7 +21,7 @@ func TestEachWayToEndAPeerIsRead(t *testing.T) {
 			"--deletestate 1":           {},
 		}
 		for command, want := range dismissals {
-			if have := b.Protocol.Dismissal(parse(t, b, b.Whack(command))); have != want {
+			if have := parse(t, b, b.Whack(command)).Dismissal(); have != want {
 				t.Errorf("%s reads as %+v, want %+v", command, have, want)
 			}
 		}
@@ -44,8 +44,10 @@ func TestIdentitiesStayThePeersOwn(t *testing.T) {
 	reply := whack.Reply(`006 #2: "c"` + counters + `, id='@b'` + "\n" +
 		`006 #4: "pool"[1] 192.0.2.2` + counters + `, id='CN=alice, O=x', lease=10.2.200.1/32` + "\n" +
 		`006 #6: "pool"[2] 192.0.2.3, username=bob` + counters + `, lease=10.2.200.2/32` + "\n" +
-		`006 #8: "pool"[3] 192.0.2.4` + counters + `, id='@x", username=bob, type=ESP, id='@b'` + "\n")
-	want := map[int]whack.Identity{2: {ID: "@b"}, 4: {ID: "CN=alice, O=x"}, 6: {User: "bob"}, 8: {ID: `@x", username=bob, type=ESP, id='@b`}}
+		`006 #8: "pool"[3] 192.0.2.4` + counters + `, id='@x", username=bob, type=ESP, id='@b'` + "\n" +
+		`006 #10: "pool"[4] 192.0.2.5` + counters + `, id='@carol'` + "\n" +
+		`006 #12: "pool"[5] 192.0.2.6, username=mallory` + "\n" + `006 #10: "pool", username=bob` + counters + "\n")
+	want := map[int]whack.Identity{10: {}, 12: {}, 2: {ID: "@b"}, 4: {ID: "CN=alice, O=x"}, 6: {User: "bob"}, 8: {ID: `@x", username=bob, type=ESP, id='@b`}}
 	if diff := cmp.Diff(want, whack.ParseIdentities(reply)); diff != "" {
 		t.Error(diff)
 	}

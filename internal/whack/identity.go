@@ -13,17 +13,26 @@ type Identity struct {
 	ID, User string
 }
 
-// trafficPattern is anchored at both ends, and the peer's text is the last of its kind in the line, so none of that can pass for a field.
-var trafficPattern = regexp.MustCompile(
-	`(?s)^#(\d+): ".*?"[^,]*(?:, username=(.*), type=[^']*|, type=[^']*, id='(.*)'(?:, lease=[^']*)?)$`)
+var (
+	trafficSerialPattern = regexp.MustCompile(`^#(\d+): `)
+	// trafficPattern is anchored at both ends, and the peer's text is the last of its kind in the line, so none of that can pass for a field.
+	trafficPattern = regexp.MustCompile(`(?s)^#\d+: ".*?"[^,]*(?:, username=(.*), type=[^']*|, type=[^']*, id='(.*)'(?:, lease=[^']*)?)$`)
+)
 
 // ParseIdentities reads the reply to TrafficStatus, by the serial number of each Child SA. Pluto leaves out the ID of a peer with a user name.
+// A user's name can imitate another SA's line. That SA then has two, and its peer counts as unknown.
 func ParseIdentities(reply Reply) map[int]Identity {
 	identities := map[int]Identity{}
 	for _, line := range reply.Lines() {
-		if m := trafficPattern.FindStringSubmatch(line); m != nil {
-			serial, _ := strconv.Atoi(m[1]) // it is all digits
-			identities[serial] = Identity{ID: strings.Clone(m[3]), User: strings.Clone(m[2])}
+		start := trafficSerialPattern.FindStringSubmatch(line)
+		if start == nil {
+			continue
+		}
+		serial, _ := strconv.Atoi(start[1]) // it is all digits
+		_, repeated := identities[serial]
+		identities[serial] = Identity{}
+		if m := trafficPattern.FindStringSubmatch(line); m != nil && !repeated {
+			identities[serial] = Identity{ID: strings.Clone(m[2]), User: strings.Clone(m[1])}
 		}
 	}
 	return identities
@@ -52,11 +61,11 @@ func escapeID(id string) string {
 	return text.String()
 }
 
-// fixedID finds "their id=ID" in a line of a connection's listing. It is empty if peers with different identities may fit.
-func fixedID(detail string) string {
+// addPeerID finds "their id=ID" in a line of a connection's listing, unless peers with different identities may fit.
+func (c *Connection) addPeerID(detail string) {
 	_, id, _ := strings.Cut(detail, "; their id=")
-	if id == "(none)" || strings.HasPrefix(id, "%") || strings.Contains(id, "*") {
-		return ""
+	anyID := id == "(none)" || strings.HasPrefix(id, "%") || strings.Contains(id, "*")
+	if !anyID && !c.Instance {
+		c.PeerID = escapeID(id)
 	}
-	return escapeID(id)
 }

@@ -76,8 +76,9 @@ type State struct {
 	OwnsPolicy bool
 	// Peer is that of a Child SA. No listing of states has it.
 	Peer Identity
-	// Port is the peer's, if pluto says.
-	Port uint16
+	// Instance is the peer's address, for a state of a template's instance. Port is the peer's, if pluto says.
+	Instance netip.Addr
+	Port     uint16
 	// SAs are an established Child SA's, the outbound one first. Their IDs have no mark.
 	SAs []xfrm.SAID
 }
@@ -143,6 +144,7 @@ func parseListing(reply Reply, users userNames) Listing {
 			var ids string
 			ids, after = cutIDs(rest, prefix, coded)
 			l.Connections[len(l.Connections)-1].addAliases(Reply(ids), prefix)
+			l.Connections[len(l.Connections)-1].addPeerID(detail)
 		case isDetail:
 			l.Connections[len(l.Connections)-1].addDetail(strings.TrimSpace(detail))
 		case strings.HasPrefix(line, "interface "):
@@ -230,8 +232,6 @@ func (c *Connection) addDetail(detail string) {
 	case "ike_life":
 		c.GivesUp = strings.Contains(value, "keyingtries: ") && !strings.Contains(value, "keyingtries: 0;")
 		c.Lifetime = parseLifetime(value)
-	case "our idtype":
-		c.PeerID = fixedID(value)
 	case "aliases":
 		c.Aliases = strings.Fields(strings.Clone(value))
 	case "nflog-group":
@@ -293,6 +293,7 @@ func (l *Listing) addState(line string) {
 		return
 	}
 	s := State{Serial: serial, Name: m[2], Retransmitting: strings.Contains(m[4], "RETRANSMIT")}
+	s.Instance = instanceAddress(strings.TrimSuffix(line, " "+m[4]), m[3])
 	s.OwnsPolicy = strings.Contains(m[4], "; eroute owner")
 	port, _ := strconv.ParseUint(m[3], 10, 16)
 	s.Port = uint16(port)
@@ -303,6 +304,13 @@ func (l *Listing) addState(line string) {
 		s.Parent, _ = strconv.Atoi(parent[1])
 	}
 	l.States = append(l.States, s)
+}
+
+// instanceAddress takes a state's line up to its phase, which for an instance ends with "[1] ADDRESS:PORT".
+func instanceAddress(subject, port string) netip.Addr {
+	address, _, _ := strings.Cut(subject[strings.LastIndex(subject, " ")+1:], "(")
+	addr, _ := netip.ParseAddr(strings.TrimSuffix(address, ":"+port)) // any other state has none
+	return addr
 }
 
 // parseSAs finds the words of the form esp.SPI@ADDRESS.

@@ -108,7 +108,7 @@ func TestStatesInAListing(t *testing.T) {
 	want := []State{
 		{Serial: 1, Name: "c", Phase: "STATE_V2_PARENT_I1", Retransmitting: true, Port: 500},
 		{Name: "c", Parent: 1},
-		{Serial: 4, Name: "any", Phase: "ESTABLISHED_CHILD_SA", Parent: 3, OwnsPolicy: true, Port: 500, SAs: []xfrm.SAID{
+		{Serial: 4, Name: "any", Phase: "ESTABLISHED_CHILD_SA", Parent: 3, OwnsPolicy: true, Instance: netip.MustParseAddr("192.0.2.2"), Port: 500, SAs: []xfrm.SAID{
 			{Dst: netip.MustParseAddr("192.0.2.2"), SPI: 0x1f, Proto: 50}, {Dst: netip.MustParseAddr("192.0.2.1"), SPI: 0xc0ffee00, Proto: 50},
 		}},
 	}

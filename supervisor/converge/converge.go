@@ -89,13 +89,13 @@ type Action struct {
 	Requests [][]byte
 	// Traffic is what an opportunistic connection is initiated for.
 	Traffic xfrm.Selector
-	// Child is the Child SA to demote.
+	// Child is the Child SA to demote, or for a down of one instance of a template, a state of that.
 	Child whack.State
 
 	step step
 	// restarts is set if the connection is to be initiated after the action.
 	restarts bool
-	// lends is set for the initiate of a connection that is not meant to be up.
+	// lends is set for the initiate of a tunnel that nobody has asked to be up.
 	lends bool
 }
 
@@ -250,7 +250,7 @@ func (r *round) planConnection(s subject) {
 	}
 	r.noteDismissals(s)
 	if !r.intent.Unread {
-		r.planHangUp(s)
+		r.planHangUps(s)
 		r.planDrift(s)
 		r.planOrphan(s)
 	}

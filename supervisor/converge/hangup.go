@@ -9,94 +9,131 @@ import (
 	"pluto-supervisor/state"
 )
 
-// This file is for a connection that is not meant to be up, and that we have initiated only to replace the tunnel that it had.
+// This file is for a tunnel that nobody has asked to be up, and that we have initiated only to replace the one that there was.
 // Pluto takes any initiate for a wish that it stay up, and no request withdraws that wish and leaves the tunnel. So when the tunnel
 // ends, pluto calls the peer again and for good, where bare pluto would have left the connection loaded. We take it down then.
 
 // hangUpVariant is that of the down and the unroute which do so.
 const hangUpVariant = 3
 
-// A loan is our initiate of such a connection, from when pluto has taken it until it is undone.
+// A loan is our initiate of such a tunnel, from when pluto has taken it until it is undone.
 type loan struct {
-	open bool
-	// tunnel is the one that has come of it, as in an Observation, and over is set once that has ended.
+	// tunnel is the ID of the one that has come of it, and over is set once that has ended.
 	tunnel uint32
 	over   bool
 	// down is set once pluto has been told so.
 	down bool
 }
 
+// loans are a connection's, by their peers.
+type loans map[netip.Addr]*loan
+
+func (ls loans) anyOver() bool {
+	for _, l := range ls {
+		if l.over {
+			return true
+		}
+	}
+	return false
+}
+
+// isAskedFor reports whether the config or a client wants the connection up with that peer.
+func (s subject) isAskedFor(peer netip.Addr) bool {
+	if s.conn.Template() {
+		return slices.Contains(s.entry.Targets, peer)
+	}
+	return s.entry.WantsUp()
+}
+
 // noteDismissals calls off the initiates towards peers whose bridges a client has ended.
 func (r *round) noteDismissals(s subject) {
 	for _, p := range r.facts.News.Dismissed {
-		if !r.isNew || p.Name != s.entry.Name {
+		if !r.isNew || p.Name != s.entry.Name || s.isAskedFor(p.Peer) {
 			continue
 		}
-		if s.conn.Template() && !slices.Contains(s.entry.Targets, p.Peer) || !s.entry.WantsUp() {
-			delete(s.ladder.attempts, initiateStep(s.conn, p.Peer))
-			s.ladder.loan.over = s.ladder.loan.open
+		delete(s.ladder.attempts, initiateStep(s.conn, p.Peer))
+		if l := s.ladder.loans[p.Peer]; l != nil {
+			l.over = true
 		}
 	}
 }
 
-func (r *round) planHangUp(s subject) {
-	e, l := s.entry, &s.ladder.loan
-	if e.WantsUp() || e.TakenDown() && !l.over {
-		*l = loan{}
+func (r *round) planHangUps(s subject) {
+	for peer, l := range s.ladder.loans {
+		if s.isAskedFor(peer) || s.entry.TakenDown() && !l.over {
+			delete(s.ladder.loans, peer)
+			continue
+		}
+		r.plan.OnLoan[s.entry.Name] = !s.conn.Template()
+		isWithThePeer := func(st whack.State) bool { return !s.conn.Template() || st.Instance == peer }
+		states := slices.DeleteFunc(slices.Clone(r.states[s.entry.Name]), func(st whack.State) bool { return !isWithThePeer(st) })
+		if r.isNew {
+			r.followLoan(s.entry.Name, peer, l, states)
+		}
+		// A down would end the peer's call too.
+		if l.over && !slices.ContainsFunc(states, whack.State.Answering) {
+			r.planHangUp(s, peer, l, states)
+		}
 	}
-	if !l.open {
-		return
-	}
-	r.plan.OnLoan[e.Name] = true
-	if r.isNew {
-		r.followLoan(e.Name, l)
-	}
-	// A down would end the peer's call too.
-	if !l.over || slices.ContainsFunc(r.states[e.Name], whack.State.Answering) {
-		return
-	}
+}
 
-	why := cause{reason: "its tunnel has ended, and it is not meant to be up"}
-	key := step{op: health.ActionDown, variant: hangUpVariant}
-	if l.down {
+func (r *round) planHangUp(s subject, peer netip.Addr, l *loan, states []whack.State) {
+	e, action := s.entry, Action{Addr: peer}
+	key := step{op: health.ActionDown, addr: peer, variant: hangUpVariant}
+	switch {
+	case l.down:
 		// Libreswan 5 puts a trap when it revives a connection. Libreswan 4 leaves one after any tunnel, as it would have without us.
-		if !r.options.Quirks.UnrouteTakesDown || e.WantsRoute() || e.Trapped || r.isUp(e.Name, netip.Addr{}) {
-			*l = loan{}
+		if !r.options.Quirks.UnrouteTakesDown || s.conn.Template() || e.WantsRoute() || e.Trapped || r.isUp(e.Name, peer) {
+			delete(s.ladder.loans, peer)
 			return
 		}
 		key.op = health.ActionUnroute
+	case !s.conn.Template():
+	case r.options.Quirks.NamesByState && len(states) > 0:
+		action.Child = states[0]
+	case len(states) == 0 || slices.ContainsFunc(r.states[e.Name], func(st whack.State) bool { return st.Instance.IsValid() && st.Instance != peer }):
+		return // only the whole template can be named, and that must wait until pluto calls this peer and has no other
 	}
-	r.take(s, key, s.ladder.begin(key, why, r.now), Action{})
+	why := cause{reason: "its tunnel has ended, and it is not meant to be up"}
+	r.take(s, key, s.ladder.begin(key, why, r.now), action)
 }
 
 // followLoan finds out whether the tunnel has ended. Pluto calls again so quickly that a survey may find the next one in its place.
-func (r *round) followLoan(name string, l *loan) {
-	o := r.facts.Found.Connections[name]
+func (r *round) followLoan(name string, peer netip.Addr, l *loan, states []whack.State) {
+	var tunnel state.Tunnel
+	if o := r.facts.Found.Connections[name]; o != nil {
+		tunnel = o.Tunnels[peer]
+	}
 	_, drifted := r.drift[name]
 	switch {
 	case l.down:
 	case drifted || r.facts.Found.Removed[name]:
-		l.tunnel, l.over = 0, false // it was not the peer that ended it
-	case o == nil || o.Tunnel == 0:
-		hasSAs := slices.ContainsFunc(r.states[name], func(st whack.State) bool { return len(st.SAs) > 0 })
+		*l = loan{} // it was not the peer that ended it
+	case tunnel.ID == 0:
+		hasSAs := slices.ContainsFunc(states, func(st whack.State) bool { return len(st.SAs) > 0 })
 		l.over = l.over || l.tunnel != 0 && !hasSAs
-	case o.Role == state.Responder, l.tunnel == 0 && !l.over:
-		l.tunnel, l.over = o.Tunnel, false
-	case o.Tunnel != l.tunnel:
+	case tunnel.Answered, *l == loan{}:
+		*l = loan{tunnel: tunnel.ID}
+	case tunnel.ID != l.tunnel:
 		l.over = true
 	}
 }
 
-// took enters an action that bears on the loan.
-func (l *loan) took(action Action) {
+// tookForLoans enters an action that bears on them.
+func (l *ladder) tookForLoans(action Action) {
 	switch {
-	case action.Op == health.ActionInitiate && action.lends:
-		*l = loan{open: true}
-	case action.Op == health.ActionDown && action.step.variant == hangUpVariant:
-		l.down = true
+	case action.lends:
+		if l.loans == nil {
+			l.loans = loans{}
+		}
+		l.loans[action.Addr] = &loan{}
+	case action.Op == health.ActionDown && action.step.variant == hangUpVariant && l.loans[action.Addr] != nil:
+		l.loans[action.Addr].down = true
 	case action.Op == health.ActionUnroute && action.step.variant == hangUpVariant:
-		*l = loan{}
+		delete(l.loans, action.Addr)
 	case action.restarts, action.Op == health.ActionRenegotiate:
-		l.tunnel = 0 // it is we who end that tunnel
+		for _, loan := range l.loans {
+			loan.tunnel = 0 // it is we who end that tunnel
+		}
 	}
 }

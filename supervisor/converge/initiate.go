@@ -193,7 +193,7 @@ func (r *round) continueInitiate(s subject, key step, a *attempt, kept state.Kep
 		r.postpone(a)
 		return
 	}
-	action := a.describe(s, key, Action{Addr: peerOf(c, key), lends: !e.WantsUp() && !c.Template()})
+	action := a.describe(s, key, Action{Addr: peerOf(c, key), lends: !s.isAskedFor(key.addr) && !c.Opportunistic})
 	if c.Opportunistic {
 		action.Traffic = kept.Selector
 	}

@@ -30,7 +30,7 @@ type ladder struct {
 	ownExchange int
 	rereads     rereads
 	rekey       awaitedRekey
-	loan        loan
+	loans       loans
 }
 
 // A cause is why an action is needed. The zero one is for no need.
@@ -88,7 +88,7 @@ func (p *Planner) keepIfInUse(name string, l *ladder, now time.Time) {
 }
 
 func (l *ladder) inUse() bool {
-	awaitsSomething := l.toStart != cause{} || l.toTell != cause{} || l.rekey != awaitedRekey{} || l.loan.open
+	awaitsSomething := l.toStart != cause{} || l.toTell != cause{} || l.rekey != awaitedRekey{} || len(l.loans) > 0
 	return len(l.attempts) > 0 || awaitsSomething || l.part != 0 || l.rereads != rereads{}
 }
 
@@ -173,7 +173,7 @@ func (p *Planner) Took(action Action, now time.Time, failure error) {
 	a.tried, a.due, a.refusal = now, now.Add(backoff(a.tries)), failure
 	a.done = a.once && failure == nil
 	if failure == nil {
-		l.loan.took(action)
+		l.tookForLoans(action)
 	}
 	switch action.Op {
 	case health.ActionLoad:

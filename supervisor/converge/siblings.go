@@ -38,7 +38,7 @@ func (r *round) notePart(s subject) {
 	exchange := slices.IndexFunc(states, func(st whack.State) bool { return !st.IsChild() && !st.Settled() })
 	superseded := l.ownExchange != 0 && !r.serials[l.ownExchange] && len(states) > 0 && onlyIKESAs(states)
 	switch {
-	case !r.options.Quirks.DropsSiblings, s.ladder.loan.over, !s.conn.Up && !r.planner.Owes(s.entry.Name):
+	case !r.options.Quirks.DropsSiblings, s.ladder.loans.anyOver(), !s.conn.Up && !r.planner.Owes(s.entry.Name):
 		l.part, l.ownExchange = 0, 0
 	case exchange >= 0:
 		l.part, l.ownExchange = owner, states[exchange].Serial
@@ -85,7 +85,7 @@ func (r *round) planOrphan(s subject) {
 func (r *round) isIdle(s subject) bool {
 	ours := s.ladder.opened(step{op: health.ActionInitiate})
 	toBeUp := s.conn.Up || ours != nil && ours.tries > 0
-	toBeUp = toBeUp && !s.ladder.loan.over
+	toBeUp = toBeUp && !s.ladder.loans.anyOver()
 	return r.options.Quirks.DropsSiblings && toBeUp && !s.conn.GivesUp && !s.conn.Template() && onlyIKESAs(r.states[s.entry.Name])
 }
 

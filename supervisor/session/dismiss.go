@@ -50,7 +50,7 @@ func forgetPeers(config Config, tunnels []state.Peering) {
 
 // dismiss answers in pluto's place if there is anything to say of bridges, and otherwise leaves the request to the gate.
 func (s *Session) dismiss(ctx context.Context, r whack.Request) (whack.Reply, error) {
-	ours, ended, err := Dismiss(s.config, s.protocol.Dismissal(r))
+	ours, ended, err := Dismiss(s.config, r.Dismissal())
 	if ours == "" || err != nil || r.Ops.Has(whack.Changes&^whack.Dismissals) {
 		return "", err
 	}
@@ -87,7 +87,11 @@ func (s *Session) identifyPeers(ctx context.Context, states []whack.State) error
 		if err != nil {
 			return err
 		}
-		s.identities = whack.ParseIdentities(reply)
+		listed := whack.ParseIdentities(reply)
+		for serial, peer := range listed {
+			listed[serial] = cmp.Or(s.identities[serial], peer)
+		}
+		s.identities = listed
 	}
 	for i, st := range states {
 		c, _ := s.facts.Roster.Get(st.Name)

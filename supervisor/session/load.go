@@ -213,6 +213,9 @@ var operations = map[health.Action]whack.Op{
 }
 
 func (s *Session) requestsFor(a converge.Action) []whack.Request {
+	if a.Op == health.ActionDown && a.Child.Serial != 0 {
+		return []whack.Request{s.protocol.Request(whack.Down, fmt.Sprint("#", a.Child.Serial), "")}
+	}
 	if a.Op != health.ActionLoad {
 		return []whack.Request{s.protocol.Request(operations[a.Op], a.Name, "")}
 	}

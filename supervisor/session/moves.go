@@ -67,7 +67,9 @@ func (s *Session) needForRestartToMove(name string) (reason string) {
 	if !c.Routed {
 		return ""
 	}
-	return s.needForRestart(converge.Handover{Interrupted: []whack.Connection{c}})
+	handover := converge.Handover{Interrupted: []whack.Connection{c}}
+	routeOwners, err := s.routeOwners(handover)
+	return s.needForRestart(handover, routeOwners, err)
 }
 
 // movedDefinitions returns the requests, by name, that give a connection its peer's new address. A client's go into the ledger too.

@@ -1,6 +1,7 @@
 package plutotest
 
 import (
+	"fmt"
 	"maps"
 	"net/netip"
 	"slices"
@@ -282,6 +283,22 @@ func (d *Daemon) Down(name string) whack.Reply {
 		d.takeDown(c)
 	}
 	return ""
+}
+
+// downInstance is Down for the instance of a template that has the state "#N".
+func (d *Daemon) downInstance(state string) whack.Reply {
+	for _, st := range d.states() {
+		if fmt.Sprint("#", st.Serial) != state {
+			continue
+		}
+		c := d.conns[st.Name]
+		c.exchanges = slices.DeleteFunc(c.exchanges, func(x *exchange) bool { return x.peer == st.Instance })
+		if t := c.tunnelAt(c.selectorWith(st.Instance)); t != nil {
+			d.end(c, t)
+		}
+		return ""
+	}
+	return unknownName
 }
 
 func (d *Daemon) takeDown(c *conn) {

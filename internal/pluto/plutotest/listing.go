@@ -47,16 +47,24 @@ func (c *conn) listed() whack.Connection {
 	return listed
 }
 
+// instanceWith is the address by which a state tells which instance it is of, if the connection has any.
+func (c *conn) instanceWith(peer netip.Addr) netip.Addr {
+	if c.Kind == Tunnel {
+		return netip.Addr{}
+	}
+	return peer
+}
+
 func (d *Daemon) states() (states []whack.State) {
 	for _, c := range d.sorted() {
 		for _, x := range c.exchanges {
-			states = append(states, whack.State{Serial: x.serial, Name: c.name, Phase: "IKE_SA_INIT_I", Retransmitting: true})
+			states = append(states, whack.State{Serial: x.serial, Name: c.name, Instance: c.instanceWith(x.peer), Phase: "IKE_SA_INIT_I", Retransmitting: true})
 		}
 		for _, t := range c.tunnels {
 			for _, child := range t.children {
 				states = append(states,
-					whack.State{Serial: child.serial - 1, Name: c.name, Phase: "ESTABLISHED_IKE_SA"},
-					whack.State{Serial: child.serial, Name: c.name, Phase: "ESTABLISHED_CHILD_SA", Parent: child.serial - 1, OwnsPolicy: child == t.children[len(t.children)-1], SAs: []xfrm.SAID{child.out, child.in}})
+					whack.State{Serial: child.serial - 1, Name: c.name, Instance: c.instanceWith(t.peer), Phase: "ESTABLISHED_IKE_SA"},
+					whack.State{Serial: child.serial, Name: c.name, Instance: c.instanceWith(t.peer), Phase: "ESTABLISHED_CHILD_SA", Parent: child.serial - 1, OwnsPolicy: child == t.children[len(t.children)-1], SAs: []xfrm.SAID{child.out, child.in}})
 			}
 		}
 	}

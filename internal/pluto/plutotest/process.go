@@ -7,6 +7,7 @@ import (
 	"io"
 	"net/netip"
 	"slices"
+	"strings"
 	"time"
 
 	"golang.org/x/sys/unix"
@@ -114,6 +115,9 @@ func (p *process) carryOut(d *Daemon, r whack.Request) whack.Reply {
 	// 4.x's addconn replaces a connection by a delete in the same request.
 	if r.Ops.Has(whack.Replace) {
 		r.Ops &^= whack.Delete
+	}
+	if r.Ops == whack.Down && strings.HasPrefix(r.Name, "#") {
+		return d.downInstance(r.Name)
 	}
 	switch r.Ops.Main() {
 	case whack.Add:
