@@ -168,6 +168,7 @@ const (
 	ProblemConfig       ProblemCode = "config_pending"
 	ProblemCertificate  ProblemCode = "certificate"
 	ProblemSecrets      ProblemCode = "secrets"
+	ProblemStateDir     ProblemCode = "state_dir"
 	ProblemWatcher      ProblemCode = "watcher"
 )
 
@@ -175,7 +176,7 @@ const (
 var ProblemCodes = []ProblemCode{
 	ProblemCalibration, ProblemPreserve, ProblemRestore, ProblemPreflight, ProblemKernel, ProblemDamaged, ProblemUnwritable, ProblemUpgrade,
 	ProblemCapabilities, ProblemCrashLoop, ProblemAddress, ProblemResources, ProblemReplay, ProblemRunDirectory, ProblemListing, ProblemConfig,
-	ProblemCertificate, ProblemSecrets, ProblemWatcher,
+	ProblemCertificate, ProblemSecrets, ProblemStateDir, ProblemWatcher,
 }
 
 // A Recovery is one replacement of pluto. The seconds count from its time, and are absent until they are known.

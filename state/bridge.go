@@ -7,36 +7,58 @@ import (
 	"slices"
 	"time"
 
+	"pluto-supervisor/internal/whack"
 	"pluto-supervisor/internal/xfrm"
 )
 
-// A bridger plans what must happen between the death of one pluto and the start of the next.
-// It enters what it finds in the snapshot.
-type bridger struct {
-	clock
-	view *view
-	snap *snapshot
-	// roster is the dead pluto's, or nil.
-	roster *Roster
+// A Death is a Look for when pluto has gone, or is to let go of some connections.
+type Death struct {
+	Look
+	// latest may be newer than the roster, and is there even if the kernel could never be read.
+	latest *Roster
+	// sighted has the traps and shunts that the last survey has looked into, be they pluto's or not.
+	sighted map[sighting]bool
 	// adopt allows taking on what the snapshot doesn't know.
 	adopt bool
-	// owner names the dead pluto's connection for a policy that it made too late for the snapshot.
-	owner func(*site, tunnel) string
-	// condemned has the SPIs of connections that a client has taken down.
-	condemned map[uint32]bool
-	// logged has the SAs that the dead pluto has told of only in its log.
-	logged []xfrm.SAID
-	// moved reports whether an SA has carried a packet since we last looked.
-	moved func(xfrm.SA) bool
-	// placed has the SAs whose policies the last survey found.
-	placed map[xfrm.SAID]bool
+	// unexplained has the selectors whose guards an earlier supervisor has left, and for which the intent has no reason.
+	unexplained map[xfrm.Key]bool
+}
 
-	plan plan
+// A Bridging is what must happen between the death of one pluto and the start of the next.
+type Bridging struct {
+	Result
+	// fenced names the connections whose policies another process has deleted.
+	fenced []string
 	// tunnels has the tunnel that each sequence of the plan is for, if it is for one.
 	tunnels map[int]bridgedTunnel
-	fenced  []string
-	shared  map[netip.Addr]bool
-	tags    map[xfrm.SAID]tag // of the SAs handled so far; one SA can serve several selectors
+}
+
+// Build makes a dead pluto's tunnels safe from the next one.
+func Build(d Death) Bridging {
+	b := newBridger(d)
+	b.run()
+	return b.Bridging
+}
+
+// BuildFor is Build for the tunnels of some connections, which a running pluto is about to forget.
+func BuildFor(d Death, names map[string]bool) Result {
+	b := newBridger(d)
+	for _, s := range b.view.sites {
+		if names[b.snap.sites[s.key].name] && b.view.tunnelAt(s).whole {
+			b.site(s)
+		}
+	}
+	return b.Result
+}
+
+type bridger struct {
+	Death
+	Bridging
+
+	// placed has the SAs whose policies the last survey found.
+	placed map[xfrm.SAID]bool
+	shared map[netip.Addr]bool
+	tags   map[xfrm.SAID]tag // of the SAs handled so far; one SA can serve several selectors
 	// ranks has each bridge's priority, by the key of the policy that it is a copy of.
 	ranks map[xfrm.Key]uint32
 	// byRank has all policies but bridges and guards.
@@ -48,7 +70,14 @@ type rank struct {
 	priority uint32
 }
 
-func (b *bridger) index() {
+func newBridger(d Death) *bridger {
+	b := &bridger{Death: d, Bridging: Bridging{Result: d.begin(), tunnels: map[int]bridgedTunnel{}}}
+	b.placed = make(map[xfrm.SAID]bool, len(b.snap.sites))
+	for _, record := range b.snap.sites {
+		for _, id := range record.sas {
+			b.placed[id] = true
+		}
+	}
 	b.shared, b.tags = b.view.sharedPeers(), make(map[xfrm.SAID]tag, len(b.view.sas))
 	b.ranks, b.byRank = make(map[xfrm.Key]uint32, len(b.view.policies)), map[rank][]*xfrm.Policy{}
 	for i := range b.view.policies {
@@ -58,16 +87,15 @@ func (b *bridger) index() {
 			b.byRank[rank{p.Dir, p.Priority}] = append(b.byRank[rank{p.Dir, p.Priority}], p)
 		}
 	}
+	return b
 }
 
 func (b *bridger) run() {
-	b.index()
-	b.tunnels = map[int]bridgedTunnel{}
 	b.view.addHalfMade()
 	for key := range b.snap.sites {
 		b.view.site(key)
 	}
-	orphans, surveyed := slices.AppendSeq(b.logged, maps.Keys(b.snap.listed)), len(b.snap.sites) > 0 || b.roster != nil
+	orphans, surveyed := slices.AppendSeq(loggedSAs(b.view, b.hints), maps.Keys(b.snap.listed)), len(b.snap.sites) > 0 || b.roster != nil
 	b.snap.listed = map[xfrm.SAID]bool{}
 	for _, s := range b.view.sites {
 		orphans = append(orphans, b.site(s)...)
@@ -127,17 +155,6 @@ func (b *bridger) halfInstalled() []xfrm.SAID {
 	return found
 }
 
-// addHalfMade makes a site for each inbound tunnel policy that has none.
-func (v *view) addHalfMade() {
-	for _, policies := range v.inbound {
-		for _, in := range policies {
-			if isTunnel(*in) {
-				v.site(mirror(in.Key))
-			}
-		}
-	}
-}
-
 // site plans for one selector, and returns the SAs that are of no use unless another selector has them.
 func (b *bridger) site(s *site) []xfrm.SAID {
 	t := b.view.tunnelAt(s)
@@ -150,7 +167,7 @@ func (b *bridger) site(s *site) []xfrm.SAID {
 	}
 	mark := b.tagFor(s, t)
 	b.clock = b.within(record.terms.lifetime)
-	inherited := s.guard != nil || s.stale != nil || s.bridge != nil && !tagOf(s.bridge.Lifetime).has(tagPresumed)
+	inherited := b.isMarkedByItsGuard(s) || s.stale != nil || s.bridge != nil && !tagOf(s.bridge.Lifetime).has(tagPresumed)
 	orphans := slices.Concat(ids(t.outSAs), ids(t.inSAs))
 	switch {
 	case s.stale != nil && tagOf(s.stale.Lifetime).has(tagPresumed):
@@ -173,9 +190,6 @@ func (b *bridger) site(s *site) []xfrm.SAID {
 
 	var changes []change
 	record.guarded = s.live == nil && (s.stale == nil || protects(*s.stale)) || s.live != nil && protects(*s.live)
-	if record.guarded && s.guard == nil {
-		changes = append(changes, put{guardFor(s.key)})
-	}
 	if s.bridge != nil || s.live != nil && isTunnel(*s.live) || s.live == nil && s.stale == nil && (!recorded || len(record.sas) > 0) {
 		mark |= tagTunnel
 	}
@@ -189,7 +203,7 @@ func (b *bridger) site(s *site) []xfrm.SAID {
 		b.tunnels[len(b.plan)] = bridgedTunnel{t, mark, s.live}
 	}
 	b.plan.add(append(changes, b.closures(s, t, mark, record.expires)...)...)
-	b.snap.sites[s.key] = siteRecord{name: record.name, guarded: record.guarded, expires: record.expires}
+	b.snap.sites[s.key] = siteRecord{name: record.name, guarded: record.guarded, carries: t.whole || s.bridge != nil, expires: record.expires}
 	kept := b.snap.keep(mark, record.name)
 	kept.discarded = kept.discarded && s.live == nil
 	if t.whole {
@@ -204,165 +218,48 @@ func (b *bridger) site(s *site) []xfrm.SAID {
 // borrows reports whether a site is an administrator's, which sends more traffic through the SAs of one of pluto's tunnels.
 func (b *bridger) borrows(s *site, t tunnel) bool {
 	_, recorded := b.snap.sites[s.key]
-	if recorded || s.guard != nil || s.stale != nil || s.bridge != nil || len(b.roster.at(s.key)) > 0 {
+	if recorded || b.isMarkedByItsGuard(s) || s.stale != nil || s.bridge != nil || len(b.roster.at(s.key)) > 0 {
 		return false
 	}
 	return slices.ContainsFunc(t.outSAs, func(sa xfrm.SA) bool { return b.placed[unmarked(sa.SAID)] })
 }
 
-func (v *view) has(id xfrm.SAID) bool {
-	_, ok := v.sas[unmarked(id)]
-	return ok
+// isMarkedByItsGuard reports whether a guard shows that a selector is pluto's. One that the intent has put says nothing of
+// a selector where pluto has never had a policy, or of another program's shunt there.
+func (b *bridger) isMarkedByItsGuard(s *site) bool {
+	_, recorded := b.snap.sites[s.key]
+	isTunnelOrTrap := s.live != nil && len(s.live.Templates) > 0
+	return s.guard != nil && !b.lostGuards[s.key] && (recorded || isTunnelOrTrap || b.unexplained[s.key])
 }
 
-func ids(sas []xfrm.SA) []xfrm.SAID {
-	var all []xfrm.SAID
-	for _, sa := range sas {
-		all = append(all, sa.SAID)
-	}
-	return all
-}
-
-func (b *bridger) tagFor(s *site, t tunnel) tag {
-	switch {
-	case s.bridge != nil:
-		return tagOf(s.bridge.Lifetime).id()
-	case s.stale != nil:
-		return tagOf(s.stale.Lifetime) &^ tagPresumed
-	case len(t.outSAs) > 0 && b.tags[t.outSAs[0].SAID] != 0:
-		return b.tags[t.outSAs[0].SAID]
-	}
-	return newTag(s.key)
-}
-
-// bridges copies a tunnel's policies to where the next pluto's traps and blocks can't displace them.
-func (b *bridger) bridges(s *site, t tunnel, mark tag) []change {
-	outSAs, inSAs := t.outSAs, t.inSAs
-	if older := b.view.kept[mark.id()]; older != nil {
-		outSAs, inSAs = slices.Concat(outSAs, older.outSAs), slices.Concat(inSAs, older.inSAs)
-	}
-	b.tags[t.outSAs[0].SAID] = mark.id()
-	generation, _ := inUse(outSAs, inSAs, b.moved)
-	lifetime := mark.lifetime()
-	lifetime.HardAdd = b.bridgeSeconds(generationOf(carriers(outSAs), generation))
-
-	var changes []change
-	for _, p := range append(slices.Clone(t.inbound), s.live) {
-		bridge := *p
-		bridge.User, bridge.Lifetime = bridgeUser, lifetime
-		if p.Dir == xfrm.Out {
-			bridge.Templates = pinned(p.Templates, outSAs, generation)
-		} else {
-			bridge.Templates = inboundTemplates(p.Templates, inSAs, generation, b.shared[t.peer])
-		}
-		if existing, ok := b.ranks[p.Key]; ok && existing <= p.Priority {
-			bridge.Priority = existing
-		} else if p.Priority > 0 && (mark.has(tagPresumed) || !b.tiesAhead(p)) {
-			bridge.Priority--
-		}
-		b.ranks[p.Key] = bridge.Priority
-		changes = append(changes, put{bridge})
-	}
-	return changes
-}
-
-// tiesAhead reports whether a copy of p one step ahead would tie with a policy that now takes precedence over it.
-func (b *bridger) tiesAhead(p *xfrm.Policy) bool {
-	return slices.ContainsFunc(b.byRank[rank{p.Dir, p.Priority - 1}], func(ahead *xfrm.Policy) bool { return p.Overlaps(ahead.Selector) })
-}
-
-// inUse says which generation of a tunnel's SAs the peer is known to have, counting back from the newest. That is the newest,
-// unless its inbound SA is unused while an older one still receives. It isn't sure if none shows any sign.
-func inUse(outSAs, inSAs []xfrm.SA, moved func(xfrm.SA) bool) (generation int, sure bool) {
-	for i, in := range carriers(inSAs) {
-		if i == 0 && in.Packets > 0 || i > 0 && i < len(carriers(outSAs)) && moved(in) {
-			return i, true
+// owner names the dead pluto's connection for a policy that it made too late for the snapshot.
+func (b *bridger) owner(s *site, t tunnel) string {
+	if s.live != nil && !b.sighted[sightingOf(*s.live)] {
+		if name, found := installer(b.latest, *s.live); found {
+			return name
 		}
 	}
-	return 0, false
+	for _, sa := range t.outSAs {
+		if hint, ok := b.hints[sa.SPI]; ok {
+			return hint.Name
+		}
+	}
+	if sas := slices.Concat(t.outSAs, t.inSAs); len(sas) > 0 && inSeries(sas[0].Reqid) {
+		return b.roster.claimant(s.key, t.local, t.peer, "")
+	}
+	return ""
 }
 
-func generationOf(sas []xfrm.SA, generation int) xfrm.SA {
-	if len(sas) == 0 {
-		return xfrm.SA{}
+// loggedSAs finds the SAs of the Child SAs in pluto's log.
+func loggedSAs(v *view, hints map[uint32]whack.Established) (found []xfrm.SAID) {
+	spis := map[uint32]bool{}
+	for _, hint := range hints {
+		spis[hint.Out], spis[hint.In] = true, true
 	}
-	return sas[min(generation, len(sas)-1)]
-}
-
-// pinned ties templates to one generation of SAs by SPI, since the next pluto deals the reqids anew.
-func pinned(templates []xfrm.Template, sas []xfrm.SA, generation int) []xfrm.Template {
-	templates = slices.Clone(templates)
-	for i, t := range templates {
-		sa := generationOf(slices.DeleteFunc(slices.Clone(sas), func(sa xfrm.SA) bool { return sa.Proto != t.Proto }), generation)
-		if sa.SPI == 0 {
-			continue
-		}
-		templates[i].SPI, templates[i].Reqid = sa.SPI, sa.Reqid
-		if !t.Dst.IsUnspecified() {
-			templates[i].Src, templates[i].Dst = sa.Src, sa.Dst
+	for id, sa := range v.sas {
+		if spis[id.SPI] && inSeries(sa.Reqid) {
+			found = append(found, id)
 		}
 	}
-	return templates
-}
-
-// inboundTemplates lets in any SA from the peer's address, so that the old and the new both pass.
-// Where several identities may share that address, they could then spoof each other, so it lets in only the old.
-func inboundTemplates(templates []xfrm.Template, inSAs []xfrm.SA, generation int, shared bool) []xfrm.Template {
-	if shared {
-		return pinned(templates, inSAs, generation)
-	}
-	templates = slices.Clone(templates)
-	for i := range templates {
-		templates[i].Reqid = 0
-	}
-	return templates
-}
-
-// tagSAs gives the SAs their tag and time limit, and soft-expires them: the kernel then prefers
-// any new SA with the same reqid, whatever the wall clock does.
-func (b *bridger) tagSAs(t tunnel, mark tag) []change {
-	var changes []change
-	for i, sa := range slices.Concat(t.inSAs, t.outSAs) {
-		l := b.limit(sa)
-		l.SoftAdd, l.SoftPackets, l.SoftUse = 1, 1, uint64(mark.id())
-		if i < len(t.inSAs) {
-			l.SoftUse |= uint64(tagInbound)
-		}
-		b.tags[sa.SAID] = mark.id()
-		changes = append(changes, limitSA{sa.SAID, l})
-	}
-	return changes
-}
-
-// closures tags the dead pluto's policies as stale. Those of a tunnel become blocks, or their reqid would
-// match another connection's new SA. A trap or a shunt does no harm, and stays what it is.
-// An opportunistic shunt gets the time limit that its pluto would have kept.
-func (b *bridger) closures(s *site, t tunnel, mark tag, expires uint64) []change {
-	policies := slices.Clone(t.inbound)
-	if s.live != nil {
-		policies = append(policies, s.live)
-	} else if s.stale == nil {
-		policies = append(policies, &xfrm.Policy{Key: s.key, Priority: guardPriority, Block: true})
-	}
-	var changes []change
-	for _, found := range policies {
-		p := withoutReqid(*found)
-		p.Lifetime = mark.lifetime()
-		if isTunnel(p) {
-			p.Block, p.Templates = true, nil
-		} else if expires != 0 {
-			p.Lifetime.HardAdd = uint64(max(1, int64(expires)-b.now.Unix()))
-		}
-		// Pluto may have put its policy for an edited definition ahead of the bridge from the earlier one.
-		if bridge, ok := b.ranks[p.Key]; ok && bridge > p.Priority && protects(p) {
-			p.Priority = bridge + 1
-		}
-		// Among equals with one selector the kernel takes the first, and a replacement inherits its place.
-		// So where the bridge could not go a step ahead, the policy leaves and comes back behind it.
-		if bridge, ok := b.ranks[p.Key]; ok && bridge == p.Priority {
-			changes = append(changes, deletePolicy{p.Key})
-		}
-		changes = append(changes, put{p})
-	}
-	return changes
+	return found
 }

@@ -4,7 +4,6 @@ import (
 	"errors"
 	"fmt"
 	"slices"
-	"time"
 
 	"golang.org/x/sys/unix"
 
@@ -87,18 +86,25 @@ func (p *plan) add(changes ...change) {
 	}
 }
 
-// apply ends a sequence at its first failure, and goes on with the others.
-func (p plan) apply(k Kernel) error { return p.applyNoting(k, func(int, []change) {}) }
+// refusals has the changes that were not made, by the number of their sequence in the plan.
+type refusals map[int][]change
 
-// applyNoting is apply, and tells failed of each sequence that it has ended, with the changes that were not made.
-func (p plan) applyNoting(k Kernel, failed func(sequence int, undone []change)) error {
+// apply ends a sequence at its first failure, and goes on with the others.
+func (p plan) apply(k Kernel) error {
+	_, err := p.try(k)
+	return err
+}
+
+// try is apply, and also says what is left undone.
+func (p plan) try(k Kernel) (refusals, error) {
 	const reported = 3
 	var errs []error
+	refused := refusals{}
 	for i, sequence := range p {
 		for at, c := range sequence {
 			if err := c.apply(k); err != nil {
 				errs = append(errs, err)
-				failed(i, sequence[at:])
+				refused[i] = sequence[at:]
 				break
 			}
 		}
@@ -106,7 +112,7 @@ func (p plan) applyNoting(k Kernel, failed func(sequence int, undone []change)) 
 	if len(errs) > reported {
 		errs = append(errs[:reported], fmt.Errorf("and %d more", len(errs)-reported))
 	}
-	return errors.Join(errs...)
+	return refused, errors.Join(errs...)
 }
 
 func deletePolicies(policies ...*xfrm.Policy) []change {
@@ -141,36 +147,4 @@ func deleteSAs(lists ...[]xfrm.SA) []change {
 		}
 	}
 	return changes
-}
-
-// A clock turns --keep-for into the kernel's limits, which count from an object's creation.
-type clock struct {
-	now     time.Time
-	keepFor time.Duration
-	// lifetime is the one that the tunnel at hand was negotiated with, in seconds, or zero.
-	lifetime uint64
-}
-
-// within is the clock for a tunnel whose SAs have that lifetime.
-func (c clock) within(lifetime uint64) clock {
-	c.lifetime = lifetime
-	return c
-}
-
-// limit is an SA's lifetime once its pluto has gone. A limit that it already has stands, and none is beyond the SA's own lifetime.
-func (c clock) limit(sa xfrm.SA) xfrm.Lifetime {
-	l := sa.Lifetime
-	if l.HardAdd == 0 {
-		l.HardAdd = uint64(max(0, c.now.Unix()-int64(sa.Added)) + int64(max(1, c.keepFor.Seconds())))
-	}
-	if c.lifetime != 0 {
-		l.HardAdd = min(l.HardAdd, c.lifetime)
-	}
-	return l
-}
-
-// bridgeSeconds is how long a bridge over that SA may live: a little less, since a bridge without its SA is a black hole.
-func (c clock) bridgeSeconds(sa xfrm.SA) uint64 {
-	const margin = 2
-	return uint64(max(1, int64(sa.Added+c.limit(sa).HardAdd)-c.now.Unix()-margin))
 }

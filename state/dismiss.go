@@ -21,7 +21,7 @@ func (k *Keeper) Dismiss(d whack.Dismissal) (result Dismissed, err error) {
 	if len(k.snap.kept) == 0 {
 		return result, nil
 	}
-	v, err := k.look()
+	v, err := k.view()
 	if err != nil {
 		return result, err
 	}

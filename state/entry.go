@@ -2,11 +2,10 @@ package state
 
 import (
 	"net/netip"
-	"regexp"
 	"slices"
-	"strings"
 
 	"pluto-supervisor/internal/libreswan"
+	"pluto-supervisor/state/guard"
 )
 
 // An Origin is who declared a connection.
@@ -67,6 +66,9 @@ type Entry struct {
 	Role    Role         `json:"role,omitempty"`
 	Trapped bool         `json:"trapped,omitempty"`
 
+	// Traffic is as pluto last listed it with this host as one of its ends.
+	Traffic guard.Traffic `json:"traffic,omitzero"`
+
 	// Deleted marks a connection that a client deleted and that pluto would load again.
 	Deleted bool `json:"deleted,omitempty"`
 	// Shadows is set if the config may have another connection of this name.
@@ -84,17 +86,6 @@ func (e Entry) SetAside() bool { return e.Strikes >= strikeLimit }
 
 // Idle reports whether the connection is to be neither routed nor initiated.
 func (e Entry) Idle() bool { return e.Deleted || e.Fenced || e.SetAside() }
-
-var expansionPattern = regexp.MustCompile(`/\d+x\d+$|#[0-9a-f:.]+/\d+(-\(.*\))?$`)
-
-// Section is the name of the config section behind a connection: subnets= makes "name/1x2" of "name",
-// and a policy group makes "name#192.0.2.0/24".
-func Section(name string) string {
-	if !strings.Contains(name, "/") {
-		return name
-	}
-	return expansionPattern.ReplaceAllString(name, "")
-}
 
 // groups lists the other names by which a request can reach the connection.
 func (e Entry) groups() []string {

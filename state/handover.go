@@ -1,13 +1,11 @@
 package state
 
 import (
-	"cmp"
 	"errors"
 	"fmt"
 	"slices"
 	"time"
 
-	"pluto-supervisor/internal/whack"
 	"pluto-supervisor/internal/xfrm"
 )
 
@@ -20,7 +18,7 @@ func (k *Keeper) CheckHandOver(names map[string]bool) error {
 	}
 	k.mu.Lock()
 	defer k.mu.Unlock()
-	v, err := k.look()
+	v, err := k.view()
 	if err != nil {
 		return fmt.Errorf("the SAs can't be read: %w", err)
 	}
@@ -79,17 +77,12 @@ func (k *Keeper) beginHandOver(names map[string]bool) (handedOver, error) {
 	k.mu.Lock()
 	defer k.mu.Unlock()
 	k.handingOver = true
-	b, err := k.bridger()
+	d, err := k.death()
 	if err != nil {
 		return handedOver{}, err
 	}
-	b.index()
-	b.tunnels = map[int]bridgedTunnel{}
-	for _, s := range b.view.sites {
-		if names[k.snap.sites[s.key].name] && b.view.tunnelAt(s).whole {
-			b.site(s)
-		}
-	}
+	b := BuildFor(d, names)
+	k.snap = b.snap
 	k.outdated++
 	k.snap.queueing = k.snap.queueing || k.config.Kernel.DropsWithoutSA()
 	k.save()
@@ -134,7 +127,7 @@ func (k *Keeper) endHandOver(tagged handedOver) error {
 	defer k.mu.Unlock()
 	k.handingOver = false
 	k.stopQueueing()
-	v, err := k.look()
+	v, err := k.view()
 	if err != nil {
 		return err
 	}
@@ -147,46 +140,7 @@ func (k *Keeper) endHandOver(tagged handedOver) error {
 	return k.finish(v, rest)
 }
 
-// Heirs are the connections that an edit has added or changed. One of them may take over traffic from a definition that is no more.
-type Heirs struct {
-	byName    map[string]whack.Connection
-	selectors []xfrm.Selector
-	// names has the connection for each of the selectors.
-	names []string
-	// exact has the first connection with each of them.
-	exact map[xfrm.Selector]string
-}
-
-// NewHeirs indexes the connections.
-func NewHeirs(connections []whack.Connection) Heirs {
-	h := Heirs{byName: map[string]whack.Connection{}, exact: map[xfrm.Selector]string{}}
-	for _, c := range connections {
-		h.byName[c.Name] = c
-		for _, oriented := range c.Orientations() {
-			for _, selector := range oriented.Selectors() {
-				h.selectors, h.names = append(h.selectors, selector), append(h.names, c.Name)
-				h.exact[selector] = cmp.Or(h.exact[selector], c.Name)
-			}
-		}
-	}
-	return h
-}
-
-// Of names the connection that has some of a policy's traffic, if any does: the one of the same name, or else one with that very selector.
-func (h Heirs) Of(name string, key xfrm.Key) string {
-	if c, same := h.byName[name]; same && (c.Spans(key) || len(ownKeys(c, key)) > 0) {
-		return name
-	}
-	if heir := h.exact[key.Selector]; heir != "" {
-		return heir
-	}
-	if at := slices.IndexFunc(h.selectors, key.Overlaps); at >= 0 {
-		return h.names[at]
-	}
-	return ""
-}
-
-// Reassign is for the guards and all that is kept of the connections whose definition has ended. What an heir has traffic of
+// Reassign is for the selectors and all that is kept of the connections whose definition has ended. What an heir has traffic of
 // passes to that, and the rest goes at once.
 func (k *Keeper) Reassign(ended func(name string) bool, heirs Heirs) error {
 	k.mu.Lock()
@@ -200,7 +154,7 @@ func (k *Keeper) Reassign(ended func(name string) bool, heirs Heirs) error {
 		return nobody
 	}
 	if len(k.snap.kept) > 0 {
-		v, err := k.look()
+		v, err := k.view()
 		if err != nil {
 			return err
 		}

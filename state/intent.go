@@ -39,22 +39,6 @@ func (e Entry) Replayable(build string) bool {
 	return len(e.Requests) > 0 && e.Build == build && !e.SetAside()
 }
 
-// A Standing is a connection's intent, as far as its guards and what is kept for it depend on that.
-type Standing struct {
-	// Known is false for a connection that was deleted or never declared, and so is all else then.
-	Known, FromConfig bool
-	// Routed and Up are what it is meant to be. Both are false while it is Fenced.
-	Routed, Up, Fenced bool
-	// Automatic is set if its auto= has each new pluto do more than load it.
-	Automatic bool
-	// WasUp and Trapped are how it was last seen. TakenDown, Pending and DownAt are as for an Entry.
-	WasUp, Trapped, TakenDown, Pending bool
-	DownAt                             uint64
-}
-
-// closed reports whether the connection's traffic must not leave in the clear, whatever pluto removes.
-func (s Standing) closed() bool { return s.Routed || s.Up }
-
 // Standing is that of a connection, or else of the section that it was made from.
 func (l *Ledger) Standing(name string) Standing {
 	e, ok := l.Get(name)
@@ -65,7 +49,7 @@ func (l *Ledger) Standing(name string) Standing {
 		return Standing{}
 	}
 	return Standing{
-		Known: true, FromConfig: e.Origin == FromConfig, Automatic: e.Auto == libreswan.AutoRoute || e.Auto == libreswan.AutoStart,
+		Known: true, FromConfig: e.Origin == FromConfig, Automatic: e.isAutomatic(),
 		Routed: e.WantsRoute() && !e.Fenced, Up: e.WantsUp() && !e.Fenced, Fenced: e.Fenced,
 		WasUp: len(e.Peers) > 0 && !e.Fenced, Trapped: e.Trapped, TakenDown: e.TakenDown(), Pending: e.Pending, DownAt: e.DownAt,
 	}

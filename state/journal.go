@@ -7,15 +7,12 @@ import (
 	"fmt"
 	"hash/crc32"
 	"io/fs"
-	"net/url"
 	"os"
-	"strings"
-	"unicode/utf8"
 
 	"pluto-supervisor/internal/bounded"
-	"pluto-supervisor/internal/proc"
+	"pluto-supervisor/internal/jsontext"
 	"pluto-supervisor/internal/rundir"
-	"pluto-supervisor/internal/xfrm"
+	"pluto-supervisor/state/guard"
 )
 
 // The ledger's file is a header line, then one line for each change: a CRC-32 in hex, a space, and JSON.
@@ -26,13 +23,6 @@ const (
 	headerFormat  = "pluto-supervisor ledger %d %s\n"
 )
 
-// Epoch names this boot and this network namespace. State from any other is void.
-func Epoch() (string, error) {
-	boot, bootErr := proc.BootID()
-	namespace, namespaceErr := xfrm.NamespaceID()
-	return boot + "/" + namespace, errors.Join(bootErr, namespaceErr)
-}
-
 // A record is one change, which is in the file whole or not at all.
 type record struct {
 	Drop    []string       `json:"drop,omitempty"`
@@ -42,12 +32,19 @@ type record struct {
 	Globals *storedGlobals `json:"globals,omitempty"`
 
 	Sections []storedSection `json:"sections,omitempty"`
+	// Closed replaces all that is left closed under each of its names.
+	Closed []storedClosed `json:"closed,omitempty"`
 }
 
 type storedSection struct {
 	Name     string `json:"name"`
 	Settings string `json:"settings,omitempty"`
 	Gone     bool   `json:"gone,omitempty"`
+}
+
+type storedClosed struct {
+	Name    string          `json:"name"`
+	Traffic []guard.Traffic `json:"traffic,omitempty"`
 }
 
 type storedGlobals struct {
@@ -104,7 +101,7 @@ func (j *journal) checksum(body []byte) []byte {
 }
 
 func (j *journal) encode(r record) ([]byte, error) {
-	body, err := json.Marshal(r.mapText(escape))
+	body, err := json.Marshal(r.mapText(jsontext.Escape))
 	return fmt.Appendf(nil, "%s %s\n", j.checksum(body), body), err
 }
 
@@ -146,7 +143,7 @@ func (j *journal) parse(text []byte) ([]record, error) {
 		var r record
 		switch {
 		case bytes.Equal(sum, j.checksum(body)) && json.Unmarshal(body, &r) == nil:
-			records = append(records, r.mapText(unescape))
+			records = append(records, r.mapText(jsontext.Unescape))
 		case headerErr == nil && (bytes.Equal(line, header) || !whole):
 			// A last line without its end is a write that was cut short, and that no client was told about.
 		default:
@@ -164,7 +161,7 @@ func (j *journal) append(r record) error {
 	if err == nil {
 		_, err = j.file.Write(line)
 	}
-	j.weight += max(1, len(r.Put)+len(r.Set)+len(r.Sections))
+	j.weight += max(1, len(r.Put)+len(r.Set)+len(r.Sections)+len(r.Closed))
 	j.size += int64(len(line))
 	if err != nil {
 		j.closeFile() // it may end in half a line, so only a rewrite will do now
@@ -177,19 +174,28 @@ func (j *journal) append(r record) error {
 // rewrite replaces the file with one line for each of records, so that damage to a line loses no more than that.
 // If it can't, a file that was open stays so.
 func (j *journal) rewrite(records []record) error {
-	text := j.header()
-	for _, r := range records {
-		line, err := j.encode(r)
-		if err != nil {
-			return err
-		}
-		text = append(text, line...)
+	text, err := j.encodeAll(records)
+	if err != nil {
+		return err
 	}
 	j.room.dropBallast()
 	if err := rundir.WriteFile(j.path, text, 0o600); err != nil {
 		return err
 	}
 	return j.open(len(records), len(text))
+}
+
+// encodeAll gives a whole file.
+func (j *journal) encodeAll(records []record) ([]byte, error) {
+	text := j.header()
+	for _, r := range records {
+		line, err := j.encode(r)
+		if err != nil {
+			return nil, err
+		}
+		text = append(text, line...)
+	}
+	return text, nil
 }
 
 func (j *journal) header() []byte { return fmt.Appendf(nil, headerFormat, ledgerVersion, j.epoch) }
@@ -217,21 +223,6 @@ func (j *journal) closeFile() {
 	}
 }
 
-// escape makes any bytes safe for JSON, which would replace those that aren't UTF-8.
-func escape(text string) string {
-	if utf8.ValidString(text) {
-		return strings.ReplaceAll(text, "%", "%25")
-	}
-	return url.PathEscape(text)
-}
-
-func unescape(text string) string {
-	if plain, err := url.PathUnescape(text); err == nil {
-		return plain
-	}
-	return text
-}
-
 // mapText returns a copy with f applied to all the text that users chose.
 func (r record) mapText(f func(string) string) record {
 	each := func(texts []string) (mapped []string) {
@@ -254,6 +245,9 @@ func (r record) mapText(f func(string) string) record {
 	}
 	for _, s := range r.Sections {
 		mapped.Sections = append(mapped.Sections, storedSection{f(s.Name), f(s.Settings), s.Gone})
+	}
+	for _, c := range r.Closed {
+		mapped.Closed = append(mapped.Closed, storedClosed{f(c.Name), c.Traffic})
 	}
 	if r.Globals != nil {
 		mapped.Globals = &storedGlobals{r.Globals.Globals, settings(r.Globals.Settings)}

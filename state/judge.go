@@ -37,6 +37,9 @@ func (s *surveyor) judge(k *kept, record *keptRecord) {
 	var going []*site
 	for _, at := range k.sites {
 		v := s.verdictOn(at, k, record)
+		if v == awaitsOwner && at.bridge == nil && !record.claimed && s.isClosed(at.key) {
+			v = goes // all that it does is to close what the intent closes anyway
+		}
 		best = max(best, v)
 		if v == goes {
 			going = append(going, at)
@@ -58,7 +61,7 @@ func (s *surveyor) judge(k *kept, record *keptRecord) {
 	}
 	for _, at := range going {
 		if at.live == nil {
-			changes = append(changes, s.guardByIntent(at)...)
+			s.keepWhatStaysClosed(at)
 		}
 	}
 	s.plan.add(changes...)
@@ -102,7 +105,7 @@ func (s *surveyor) claim(k *kept, record *keptRecord) {
 	}
 	record.name = name
 	if c, _ := s.roster.Get(name); k.tunnel {
-		record.assumeTermsOf(c, k)
+		assumeTerms(record, c, k)
 	}
 	for _, at := range k.sites {
 		site, recorded := s.snap.sites[at.key]
@@ -110,31 +113,18 @@ func (s *surveyor) claim(k *kept, record *keptRecord) {
 			continue
 		}
 		// A tunnel that was only presumed to be pluto's is known to be from now on.
-		if !recorded && k.tunnel && at.guard == nil {
-			guard := guardFor(at.key)
-			at.guard = &guard
-			s.plan.add(put{guard})
-		}
-		site.name, site.guarded = name, site.guarded || !recorded && at.guard != nil
+		site.name, site.guarded, site.carries = name, site.guarded || !recorded && k.tunnel, at.bridge != nil
 		s.snap.sites[at.key] = site
 	}
 }
 
-// assumeTermsOf is for a tunnel that no survey has seen with its pluto, as in a new pod. Its connection tells what can be told of it.
-func (r *keptRecord) assumeTermsOf(c whack.Connection, k *kept) {
+// assumeTerms is for a tunnel that no survey has seen with its pluto, as in a new pod. Its connection tells what can be told of it.
+func assumeTerms(r *keptRecord, c whack.Connection, k *kept) {
 	r.terms.peer.ID = cmp.Or(r.terms.peer.ID, c.PeerID)
 	if r.terms.lifetime == 0 && c.Lifetime > 0 && len(k.outSAs) > 0 {
 		r.terms.lifetime = uint64(c.Lifetime.Seconds())
 		r.endBy(time.Unix(int64(k.outSAs[0].Added), 0).Add(c.Lifetime))
 	}
-}
-
-// endBy reports whether that brings the end of the SAs forward.
-func (r *keptRecord) endBy(latest time.Time) (sooner bool) {
-	if sooner = r.ends.IsZero() || latest.Before(r.ends); sooner {
-		r.ends = latest
-	}
-	return sooner
 }
 
 func (s *surveyor) verdictOn(at *site, k *kept, record *keptRecord) verdict {
@@ -158,7 +148,7 @@ func (s *surveyor) verdictOn(at *site, k *kept, record *keptRecord) verdict {
 		return awaitsOwner
 	case !loaded || !c.Parsed:
 		return stays // there is nothing to judge it by until the connection is whole
-	case !fitsKind(c, at, k) || !c.Spans(at.key):
+	case !fitsKind(c, at, k) || !c.Spans(at.key), c.FailsOpen && k.tunnel && at.bridge == nil:
 		return goes
 	}
 	wider := widerKey(c, at.key)
@@ -179,11 +169,6 @@ func (s *surveyor) verdictOn(at *site, k *kept, record *keptRecord) verdict {
 		return goes
 	}
 	return awaitsOwner // the client that has declared the connection may be about to route it
-}
-
-// isYoungerThan reports whether a kept tunnel has an SA from after a time, which is zero if it is not known.
-func (k *kept) isYoungerThan(seconds uint64) bool {
-	return seconds != 0 && slices.ContainsFunc(k.outSAs, func(sa xfrm.SA) bool { return sa.Added > seconds })
 }
 
 // isShunted reports whether a client has put a passthrough or drop connection on a selector, or pluto an opportunistic shunt.
@@ -224,15 +209,4 @@ func widerKey(c whack.Connection, key xfrm.Key) xfrm.Key {
 		}
 	}
 	return key
-}
-
-// discard plans the removal of all that is kept under the record, but for guards. If the kernel refuses, the keeper tries again.
-// Of a tunnel that was only presumed to be pluto's and never claimed, just our bridges go.
-func (r *keptRecord) discard(k *kept) []change {
-	r.discarded, r.unfinished = true, nil
-	if k.presumed && !r.claimed {
-		r.presumed = presumedObjects{}
-		return k.unbridge()
-	}
-	return k.remove()
 }

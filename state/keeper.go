@@ -1,16 +1,21 @@
+// Package state keeps the kernel and the stored intent in step, with and without a pluto.
+//
+// The packages below it decide: intent has what was asked for, guard says what must be closed, and bridge what to keep and retire.
+// The Keeper gives them what they need to know, and has package kernel carry out their plans.
+// All that we keep in the kernel is tagged there, so any step can be cut short and begun again,
+// also by a process that has nothing but the kernel to go by.
 package state
 
 import (
 	"errors"
-	"fmt"
-	"maps"
 	"path/filepath"
-	"slices"
 	"sync"
 	"time"
 
+	"pluto-supervisor/internal/proc"
 	"pluto-supervisor/internal/whack"
 	"pluto-supervisor/internal/xfrm"
+	"pluto-supervisor/state/guard"
 )
 
 // KeeperConfig is what a Keeper needs.
@@ -21,6 +26,8 @@ type KeeperConfig struct {
 	KeepFor, ClaimTimeout time.Duration
 	// OtherIKE reports whether some IKE daemon listens in the namespace. It is asked only while we have no pluto.
 	OtherIKE func() bool
+	// Intent, which may be nil, gives the connections that the guards follow.
+	Intent func() []guard.Connection
 	// Hold, which may be nil, is told of the paths of NAT-T tunnels.
 	Hold *Hold
 }
@@ -43,6 +50,7 @@ type Keeper struct {
 	// groups is what is kept, as of the last summary, or nil if we may have added to that since. Nobody else does.
 	groups  map[tag]*kept
 	saveErr error
+	guards  guards
 	// outdated counts the events that outdate a dump.
 	outdated int
 	// sighted has the traps and shunts that the last survey has looked into, be they pluto's or not.
@@ -60,18 +68,6 @@ type Keeper struct {
 		losses  int
 		deaf    bool
 	}
-}
-
-// logged is what pluto's log has said of SAs that no listing has shown yet.
-type logged struct {
-	// hints are by outbound SPI.
-	hints      map[uint32]whack.Established
-	installing string
-}
-
-// initiated reports that our own pluto began the exchange which made this SA, so that the peer is sure to have it.
-func (l logged) initiated(name string, sa xfrm.SA) bool {
-	return l.hints[sa.SPI].Initiator || name != "" && name == l.installing
 }
 
 // Kept is a tunnel, trap or shunt of a dead pluto's that has not been replaced.
@@ -98,6 +94,7 @@ type Kept struct {
 // NewKeeper loads the snapshot. An error says that it was of no use; the keeper works all the same.
 func NewKeeper(config KeeperConfig) (*Keeper, error) {
 	k := &Keeper{config: config, snap: newSnapshot(), condemned: map[uint32]bool{}}
+	k.guards.inKernel, k.guards.lost = guard.Set{}, map[xfrm.Key]time.Time{}
 	k.news.hints = map[uint32]whack.Established{}
 	var err error
 	if config.Dir != "" {
@@ -115,82 +112,30 @@ func (k *Keeper) NoteRoster(roster *Roster) {
 	k.latest = roster
 }
 
-// NoteEstablished passes on what pluto has logged.
-func (k *Keeper) NoteEstablished(e whack.Established) {
-	k.news.Lock()
-	defer k.news.Unlock()
-	k.news.hints[e.Out] = e
-}
-
-// NoteInstalling names the connection whose SAs pluto is installing as the initiator, or none.
-func (k *Keeper) NoteInstalling(name string) {
-	k.news.Lock()
-	defer k.news.Unlock()
-	k.news.installing = name
-}
-
-// NoteFlush says that somebody has flushed the policies, which is no sign of a demotion.
-func (k *Keeper) NoteFlush() {
-	k.news.Lock()
-	defer k.news.Unlock()
-	k.news.flushed = true
-}
-
-// NoteLostEvents says that a flush may have gone unseen.
-func (k *Keeper) NoteLostEvents() {
-	k.news.Lock()
-	defer k.news.Unlock()
-	k.news.losses++
-}
-
-// NoteDeaf says whether the watcher of events is down.
-func (k *Keeper) NoteDeaf(deaf bool) {
-	k.news.Lock()
-	defer k.news.Unlock()
-	k.news.deaf = deaf
-}
-
-// losses grows whenever events may have been lost, which without a watcher is between any two calls.
-func (k *Keeper) losses() int {
-	k.news.Lock()
-	defer k.news.Unlock()
-	if k.news.deaf {
-		k.news.losses++
-	}
-	return k.news.losses
-}
-
-// inferFlush takes a kernel without any guard for flushed, if the event that would have said so may have been lost. A fence needs proof.
-func (k *Keeper) inferFlush(v *view) {
-	if k.losses() != k.lossesSeen && !v.hasGuard() {
-		k.snap.excuseAll()
-	}
-}
-
-// takeNews enters a flush in the snapshot, and returns a copy of what was logged.
-func (k *Keeper) takeNews() logged {
-	k.news.Lock()
-	defer k.news.Unlock()
-	if k.news.flushed {
-		k.snap.excuseAll()
-		k.news.flushed = false
-		k.outdated++
-	}
-	return logged{maps.Clone(k.news.hints), k.news.installing}
-}
-
-func (k *Keeper) look() (*view, error) {
-	k.groups = nil
+// read is the only way in which the keeper gets a dump.
+func (k *Keeper) read() (xfrm.Dump, error) {
 	dump, err := readKernel(k.config.Kernel)
+	if err == nil {
+		k.guards.note(dump.Policies)
+	}
+	return dump, err
+}
+
+// view is for a caller that is about to change what is kept.
+func (k *Keeper) view() (*view, error) {
+	k.groups = nil
+	dump, err := k.read()
 	return newView(dump, k.snap), err
 }
 
-func (k *Keeper) moved(sa xfrm.SA) bool {
-	before, seen := k.packets[sa.SAID]
-	return seen && sa.Packets != before
+// lookAt adds to a dump all that the keeper knows.
+func (k *Keeper) lookAt(dump xfrm.Dump, news logged) Look {
+	k.groups = nil
+	return Look{
+		clock: clock{now: time.Now(), keepFor: k.config.KeepFor}, dump: dump, snapshot: k.snap, roster: k.roster,
+		logged: news, condemned: k.condemned, packets: k.packets, lostGuards: k.guards.lostOfLate(),
+	}
 }
-
-func (k *Keeper) clock() clock { return clock{now: time.Now(), keepFor: k.config.KeepFor} }
 
 // finish applies a plan, and takes stock.
 func (k *Keeper) finish(v *view, p plan) error {
@@ -205,7 +150,7 @@ func (k *Keeper) takeStock(v *view, changed bool) (err error) {
 		k.packets[sa.SAID] = sa.Packets
 	}
 	if changed && len(k.snap.kept) > 0 {
-		if v, err = k.look(); err != nil {
+		if v, err = k.view(); err != nil {
 			return err
 		}
 	}
@@ -221,7 +166,7 @@ func (k *Keeper) summarise(v *view) error {
 		if group := v.kept[id]; group == nil {
 			delete(k.snap.kept, id)
 		} else {
-			summary := group.summary(record)
+			summary := summaryOf(group, record)
 			summary.Quiet = record.progress.quietFor >= quietEnough
 			summary.Urgent = !record.ends.IsZero() && time.Until(record.ends) < k.config.ClaimTimeout/2
 			k.kept, unmanaged = append(k.kept, summary), appendEncapsulated(unmanaged, group.outSAs...)
@@ -244,7 +189,7 @@ func (k *Keeper) save() {
 	}
 }
 
-func (k *kept) summary(record *keptRecord) Kept {
+func summaryOf(k *kept, record *keptRecord) Kept {
 	s := Kept{Bridged: k.bridged(), Claimed: record.claimed && !record.discarded, Wanted: record.wanted, Tunnel: k.tunnel, Draining: len(k.sites) == 0, SAs: len(k.outSAs) + len(k.inSAs)}
 	s.Name = record.name
 	if s.Local, s.Peer = k.hosts(); !s.Draining {
@@ -277,131 +222,19 @@ func (k *Keeper) EnsureStored() error {
 	return k.saveErr
 }
 
-func (k *Keeper) bridger() (*bridger, error) {
-	hints := k.takeNews().hints
-	v, err := k.look()
-	b := &bridger{clock: k.clock(), view: v, snap: k.snap, roster: k.roster, adopt: !k.config.OtherIKE(), moved: k.moved, condemned: k.condemned}
-	if err == nil {
-		k.inferFlush(v)
-	}
-	b.placed = make(map[xfrm.SAID]bool, len(k.snap.sites))
-	for _, record := range k.snap.sites {
-		for _, id := range record.sas {
-			b.placed[id] = true
-		}
-	}
-	b.logged = loggedSAs(v, hints)
-	b.owner = func(s *site, t tunnel) string {
-		if s.live != nil && !k.sighted[sightingOf(*s.live)] {
-			if name, found := k.latest.installer(*s.live); found {
-				return name
-			}
-		}
-		for _, sa := range t.outSAs {
-			if hint, ok := hints[sa.SPI]; ok {
-				return hint.Name
-			}
-		}
-		if sas := slices.Concat(t.outSAs, t.inSAs); len(sas) > 0 && inSeries(sas[0].Reqid) {
-			return k.roster.claimant(s.key, t.local, t.peer, "")
-		}
-		return ""
-	}
-	return b, err
-}
-
-// loggedSAs finds the SAs of the Child SAs in pluto's log.
-func loggedSAs(v *view, hints map[uint32]whack.Established) (found []xfrm.SAID) {
-	spis := map[uint32]bool{}
-	for _, hint := range hints {
-		spis[hint.Out], spis[hint.In] = true, true
-	}
-	for id, sa := range v.sas {
-		if spis[id.SPI] && inSeries(sa.Reqid) {
-			found = append(found, id)
-		}
-	}
-	return found
-}
-
-// Bridge makes a dead pluto's tunnels safe from the next one, and returns the connections that it finds fenced.
-func (k *Keeper) Bridge() (fenced []string, err error) {
-	// What the next pluto finds untagged counts as foreign from then on, so a kernel that can't be read is worth waiting for.
-	const tries, pause = 10, 500 * time.Millisecond
-	for try := 1; ; try++ {
-		fenced, err = k.tryBridge(try == tries)
-		if !errors.Is(err, errUnread) {
-			return fenced, err
-		}
-		time.Sleep(pause)
-	}
-}
-
-var errUnread = errors.New("the kernel can't be read")
-
-func (k *Keeper) tryBridge(last bool) (fenced []string, err error) {
+// Pause runs f while the keeper does nothing: in the midst of a flush and a restore, the kernel would mislead it.
+func (k *Keeper) Pause(f func()) {
 	k.mu.Lock()
 	defer k.mu.Unlock()
-	done, _ := k.config.Kernel.TakeTurn() // the next pluto can't wait longer than that
-	defer done()
-	k.stopQueueing()
-	b, err := k.bridger()
-	switch {
-	case err == nil:
-		b.run()
-	case last:
-		k.snap.keepUnseen()
-	default:
-		return nil, errUnread
-	}
-	k.outdated++
-	k.roster, k.latest, k.drift, k.sighted = nil, nil, nil, nil
-	clear(k.condemned)
-	// Nobody can declare a connection while there is no pluto, so the claim timeout begins again with the next.
-	for _, record := range k.snap.kept {
-		record.waiting = time.Time{}
-	}
+	f()
 	k.news.Lock()
-	k.news.logged = logged{hints: map[uint32]whack.Established{}}
-	k.news.Unlock()
-	k.save() // first: only the file can tell a presumed tunnel's SAs from those that replace them
-	if err == nil {
-		err = b.plan.applyNoting(k.config.Kernel, b.noteFailure)
-	}
-	if err != nil {
-		k.snap.excuseAll() // a guard may be missing because we could not put it
-		k.save()
-		return b.fenced, fmt.Errorf("the kernel has refused a part of the bridging, which is tried again: %w", err)
-	}
-	return b.fenced, k.takeStock(b.view, len(b.plan) > 0)
+	defer k.news.Unlock()
+	k.news.flushed = false
 }
 
-// Busy reports whether Tend has anything to look after.
-func (k *Keeper) Busy() bool {
-	k.mu.Lock()
-	defer k.mu.Unlock()
-	return len(k.snap.kept) > 0
-}
-
-// Tend retires what has been replaced. It returns the tunnels whose replacement the peer ignores.
-func (k *Keeper) Tend() (retry []Peering, changed bool, err error) {
-	k.mu.Lock()
-	defer k.mu.Unlock()
-	if len(k.snap.kept) == 0 || k.handingOver {
-		return nil, false, nil
-	}
-	news, unfinishedErr := k.takeNews(), k.finishBridging()
-	v, err := k.look()
-	if err != nil {
-		return nil, false, err
-	}
-	r := retirer{clock: k.clock(), logged: news, view: v, moved: k.moved, shared: v.sharedPeers()}
-	for id, record := range k.snap.kept {
-		if group := v.kept[id]; group != nil && record.unfinished == nil {
-			r.tunnel(group, record)
-		}
-	}
-	before := len(k.kept)
-	err = errors.Join(unfinishedErr, k.finish(v, r.plan))
-	return r.retry, len(r.plan) > 0 || len(k.kept) != before, err
+// Epoch names this boot and this network namespace. State from any other is void.
+func Epoch() (string, error) {
+	boot, bootErr := proc.BootID()
+	namespace, namespaceErr := xfrm.NamespaceID()
+	return boot + "/" + namespace, errors.Join(bootErr, namespaceErr)
 }

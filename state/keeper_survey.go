@@ -4,10 +4,11 @@ import (
 	"errors"
 	"maps"
 	"slices"
-	"time"
+	"sync"
 
 	"pluto-supervisor/internal/whack"
 	"pluto-supervisor/internal/xfrm"
+	"pluto-supervisor/state/guard"
 )
 
 // ErrOutdated means that the kernel was changed under a survey, which should be tried again.
@@ -16,20 +17,12 @@ var ErrOutdated = errors.New("the survey was overtaken by events")
 // A Lister gives pluto's account of itself. It is told whether a policy has turned up that only a fresh roster could explain.
 type Lister func(unexplained bool) (*Roster, []whack.State, error)
 
-// A sighting tells a trap or shunt from one that replaces it.
-type sighting struct {
-	policyStamp
-	priority uint32
-}
-
-func sightingOf(p xfrm.Policy) sighting { return sighting{policyStamp{p.Key, p.Added}, p.Priority} }
-
 // Survey reads the kernel, then asks pluto, and brings the snapshot and the guards up to date.
 // Pluto may take long, so the keeper goes on tending meanwhile.
 func (k *Keeper) Survey(list Lister, standing func(string) Standing) (Findings, error) {
 	k.mu.Lock()
 	earlierHints, outdated, losses := k.takeNews().hints, k.outdated, k.losses()
-	dump, err := readKernel(k.config.Kernel)
+	dump, err := k.read()
 	unexplained := slices.ContainsFunc(dump.Policies, k.isUnexplained)
 	k.mu.Unlock()
 	if err != nil {
@@ -43,45 +36,46 @@ func (k *Keeper) Survey(list Lister, standing func(string) Standing) (Findings, 
 	k.mu.Lock()
 	defer k.mu.Unlock()
 	k.roster, k.latest = roster, roster
-	hints := k.takeNews().hints
-	s := surveyor{
-		view: newView(dump, k.snap), snap: k.snap, roster: roster, hints: hints, condemned: k.condemned,
-		standing: standing, claimTimeout: k.config.ClaimTimeout, now: time.Now(),
-	}
-	if k.outdated != outdated || k.missedPolicy(s.view) {
+	news := k.takeNews()
+	if k.outdated != outdated || k.missedPolicy(dump) {
 		return Findings{}, ErrOutdated
 	}
-	k.inferFlush(s.view)
+	k.inferFlush(dump)
 	k.lossesSeen = losses
-	s.run(states)
+	closed := sync.OnceValue(func() guard.Set { return guard.For(guard.Intent{Connections: k.intent().Connections}) })
+	s := Judge(Poll{
+		Look: k.lookAt(dump, news), states: states, standing: standing, claimTimeout: k.config.ClaimTimeout,
+		isClosed: func(key xfrm.Key) bool { return closed()[withUser(key, guard.User)].Block },
+	})
+	k.snap = s.snap
+	defer k.save()
+
 	s.found.Policies = len(dump.Policies)
 	k.sighted = map[sighting]bool{}
 	for _, p := range dump.Policies {
-		if roster.concerns(p) {
+		if concerns(roster, p) {
 			k.sighted[sightingOf(p)] = true
 		}
 	}
-	k.condemned = map[uint32]bool{}
-	for id := range s.listed {
-		if s.condemned[id.SPI] {
-			k.condemned[id.SPI] = true
+	stillListed := map[uint32]bool{}
+	for id := range s.snap.listed {
+		if k.condemned[id.SPI] {
+			stillListed[id.SPI] = true
 		}
 	}
+	k.condemned = stillListed
 	k.forgetHints(earlierHints, s.view)
 	k.confirmDrift(&s.found)
 
-	defer k.save()
-	k.groups = nil
-	err = s.plan.apply(k.config.Kernel)
-	if err != nil {
+	if err = k.withGuards(func() error { return s.plan.apply(k.config.Kernel) }); err != nil {
 		k.snap.excuseAll() // a guard may be missing because we could not put it
-		k.snap.takeBack(s.forgotten)
+		k.snap.noteOrphans(s.orphans)
 	}
 	if len(k.snap.kept) == 0 {
 		return s.found, errors.Join(err, k.takeStock(s.view, false))
 	}
 	// Tend may have been at work since the dump; and it must see every movement of the counters itself.
-	fresh, lookErr := k.look()
+	fresh, lookErr := k.view()
 	if lookErr == nil {
 		lookErr = k.summarise(fresh)
 	}
@@ -90,7 +84,7 @@ func (k *Keeper) Survey(list Lister, standing func(string) Standing) (Findings, 
 
 // isUnexplained reports whether a trap or shunt may be one that pluto has installed by itself since it last listed its connections.
 func (k *Keeper) isUnexplained(p xfrm.Policy) bool {
-	if !k.latest.concerns(p) || k.sighted[sightingOf(p)] {
+	if !concerns(k.latest, p) || k.sighted[sightingOf(p)] {
 		return false
 	}
 	_, recorded := k.snap.sites[p.Key]
@@ -98,19 +92,25 @@ func (k *Keeper) isUnexplained(p xfrm.Policy) bool {
 	return !recorded || !routed || c.Opportunistic
 }
 
-// missedPolicy reports whether a policy of pluto's that the view lacks is there after all. A long dump comes in parts, and
+// missedPolicy reports whether a policy of pluto's that the dump lacks is there after all. A long dump comes in parts, and
 // skips a policy that is replaced between two of them, as in a rekey. Taken for deleted, that would fence its connection.
-func (k *Keeper) missedPolicy(v *view) bool {
+func (k *Keeper) missedPolicy(dump xfrm.Dump) bool {
+	there := make(map[xfrm.Key]bool, len(k.snap.sites))
+	for _, p := range dump.Policies {
+		if p.Dir == xfrm.Out {
+			there[p.Key] = true
+		}
+	}
 	var missing []xfrm.Key
 	for key, record := range k.snap.sites {
-		if s := v.byKey[key]; !record.vacant && (s == nil || s.live == nil && s.stale == nil) {
+		if !record.vacant && !there[key] {
 			missing = append(missing, key)
 		}
 	}
 	if missing == nil {
 		return false
 	}
-	again, err := k.look()
+	again, err := k.view()
 	return err != nil || slices.ContainsFunc(missing, func(key xfrm.Key) bool { return again.site(key).live != nil })
 }
 

@@ -95,7 +95,7 @@ func TestTrafficSurvivesAnyHistory(t *testing.T) {
 			}
 		}
 		m.After = nil
-		_, err = k.Teardown(false)
+		_, err = k.Teardown(Open)
 		must(t, err)
 		if left, _ := m.Dump(); !reflect.DeepEqual(left, pristine) {
 			t.Fatalf("after the teardown there is\n%v\nwant\n%v", left, pristine)
@@ -380,7 +380,7 @@ func TestPoliciesBesidePlutosAreNeverTouched(t *testing.T) {
 					must(t, err)
 					time.Sleep(time.Hour)
 				}
-				_, err = k.Teardown(false)
+				_, err = k.Teardown(Open)
 				must(t, err)
 				if len(m.Policies) != 1 || len(m.SAs) != 0 {
 					t.Errorf("another %s: the teardown leaves %v", name, m.Policies)
@@ -401,7 +401,7 @@ func TestAnInboundPolicyOppositeATrapIsNeverTouched(t *testing.T) {
 	must(t, err)
 	_, err = k.Bridge()
 	must(t, err)
-	_, err = k.Teardown(false)
+	_, err = k.Teardown(Open)
 	must(t, err)
 	if !reflect.DeepEqual(m.Policies, []xfrm.Policy{foreign}) {
 		t.Errorf("have %v", m.Policies)
@@ -416,7 +416,7 @@ func TestNothingIsAdoptedBesideAnotherDaemon(t *testing.T) {
 	k.config.OtherIKE = func() bool { return true }
 	_, err := k.Bridge()
 	must(t, err)
-	_, err = k.Teardown(false)
+	_, err = k.Teardown(Open)
 	must(t, err)
 	if after, _ := m.Dump(); !reflect.DeepEqual(before, after) {
 		t.Errorf("have %v", after)

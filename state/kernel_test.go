@@ -48,7 +48,7 @@ func (c conn) selector() xfrm.Selector {
 func (c conn) policy(dir xfrm.Dir, t xfrm.Template) xfrm.Policy {
 	p := xfrm.Policy{Key: xfrm.Key{Selector: c.selector(), Dir: xfrm.Out}, Priority: c.priority, Templates: []xfrm.Template{t}, Lifetime: xfrm.Unlimited}
 	if dir == xfrm.In {
-		p.Key = mirror(p.Key)
+		p.Key = p.Key.Reversed(xfrm.Out)
 		p.Dir = xfrm.In
 	}
 	return p

@@ -12,6 +12,8 @@ import (
 	"sync"
 
 	"pluto-supervisor/internal/libreswan"
+	"pluto-supervisor/internal/wait"
+	"pluto-supervisor/state/guard"
 )
 
 // A Ledger is what pluto has been told. A change is in its file before the method returns; if the file
@@ -26,14 +28,19 @@ type Ledger struct {
 	globals  Globals
 	settings settings
 	sections map[string]libreswan.Settings
-	serial   uint64
-	lastAdd  lastAdd
-	err      error
+	// closed has what edits have left closed, by the name of the connection that it was. With opensRemoved, they leave nothing.
+	closed       map[string][]guard.Traffic
+	opensRemoved bool
+	// guardsChanged hears of each change that the guards depend on.
+	guardsChanged wait.Nudge
+	serial        uint64
+	lastAdd       lastAdd
+	err           error
 }
 
 // OpenLedger loads the ledger of this epoch from dir. An error reports damage; the ledger works all the same.
 func OpenLedger(dir, epoch string) (*Ledger, error) {
-	l := &Ledger{journal: journal{path: ledgerPath(dir), epoch: epoch}}
+	l := &Ledger{journal: journal{path: ledgerPath(dir), epoch: epoch}, guardsChanged: wait.NewNudge()}
 	l.empty()
 	records, err := l.journal.read()
 	for _, r := range records {
@@ -46,6 +53,7 @@ func OpenLedger(dir, epoch string) (*Ledger, error) {
 func (l *Ledger) empty() {
 	l.entries, l.members, l.sections = map[string]Entry{}, map[string]map[string]bool{}, map[string]libreswan.Settings{}
 	l.globals, l.settings, l.order = Globals{}, newSettings(), nil
+	l.closed = map[string][]guard.Traffic{}
 }
 
 func ledgerPath(dir string) string { return filepath.Join(dir, "ledger") }
@@ -59,6 +67,14 @@ func RemoveLedger(dir string) error {
 }
 
 func (l *Ledger) absorb(r record) {
+	if l.changesGuards(r) {
+		l.guardsChanged.Send()
+	}
+	for _, c := range r.Closed {
+		if l.closed[c.Name] = c.Traffic; len(c.Traffic) == 0 {
+			delete(l.closed, c.Name)
+		}
+	}
 	for _, name := range r.Drop {
 		l.unlink(name)
 		l.order = nil
@@ -109,11 +125,11 @@ func (l *Ledger) commit(r record) {
 		dropped[name] = true
 	}
 	r.Put = slices.DeleteFunc(r.Put, func(e Entry) bool { return !dropped[e.Name] && reflect.DeepEqual(e, l.entries[e.Name]) })
-	if len(r.Put)+len(r.Drop)+len(r.Set)+len(r.Unset)+len(r.Sections) == 0 && r.Globals == nil {
+	if len(r.Put)+len(r.Drop)+len(r.Set)+len(r.Unset)+len(r.Sections)+len(r.Closed) == 0 && r.Globals == nil {
 		return
 	}
 	l.absorb(r)
-	if l.journal.file == nil || l.journal.append(r) != nil || l.journal.bloated(len(l.entries)+len(l.settings.group)+len(l.sections)) {
+	if l.journal.file == nil || l.journal.append(r) != nil || l.journal.bloated(len(l.entries)+len(l.settings.group)+len(l.sections)+len(l.closed)) {
 		l.compact()
 	}
 }
@@ -129,7 +145,7 @@ func (l *Ledger) compact() {
 	for name, settings := range l.sections {
 		records = append(records, record{Sections: []storedSection{{Name: name, Settings: string(settings)}}})
 	}
-	l.err = l.journal.rewrite(records)
+	l.err = l.journal.rewrite(append(records, l.closedRecords()...))
 	if l.journal.file != nil {
 		l.err = nil // a file that is still open has every change, and is at worst longer than it need be
 	}

@@ -26,7 +26,7 @@ func (s *surveyor) narrow(k *kept, record *keptRecord) (changes []change) {
 		}
 		changes = append(changes, k.removeSite(at)...)
 		if at.live == nil {
-			changes = append(changes, s.guardByIntent(at)...)
+			s.keepWhatStaysClosed(at)
 		}
 	}
 	return changes
@@ -49,18 +49,13 @@ func partsOf(key xfrm.Key, connections []whack.Connection) (parts []xfrm.Key) {
 	return parts
 }
 
-// bridgePart copies the bridges of a selector to a part of it, and gives that its guard.
+// bridgePart copies the bridges of a selector to a part of it.
 func (s *surveyor) bridgePart(k *kept, whole, part *site, name string) (changes []change) {
 	if part.bridge != nil {
 		return nil
 	}
 	if _, recorded := s.snap.sites[part.key]; !recorded {
-		s.snap.sites[part.key] = siteRecord{name: name, guarded: true}
-	}
-	if part.guard == nil {
-		guard := guardFor(part.key)
-		part.guard = &guard
-		changes = append(changes, put{guard})
+		s.snap.sites[part.key] = siteRecord{name: name, guarded: true, carries: true}
 	}
 	// What an earlier pluto has left there is kept by itself, and would take the bridge along when it goes.
 	if part.stale != nil {
@@ -72,7 +67,7 @@ func (s *surveyor) bridgePart(k *kept, whole, part *site, name string) (changes 
 		if bridge.Dir == xfrm.Out {
 			bridge.Selector = bridge.Intersection(part.key.Selector)
 		} else {
-			bridge.Selector = bridge.Intersection(mirror(part.key).Selector)
+			bridge.Selector = bridge.Intersection(part.key.Reversed(xfrm.Out).Selector)
 		}
 		if limit := bridge.Lifetime.HardAdd; limit != 0 { // which counts from when it is put
 			bridge.Lifetime.HardAdd = uint64(max(1, int64(wide.Added+limit)-s.now.Unix()))
@@ -87,22 +82,8 @@ func (s *surveyor) bridgePart(k *kept, whole, part *site, name string) (changes 
 func priorityOfPart(priority uint32, whole, part xfrm.Selector) uint32 {
 	// The kind of connection is above these bits. Pluto's lowest bit marks an instance, and the bridge may be a step ahead.
 	const selectorBits = 1<<20 - 1
-	if (priority+1-width(whole))&selectorBits > 2 {
+	if (priority+1-whack.Width(whole))&selectorBits > 2 {
 		return priority
 	}
-	return priority - width(whole) + width(part)
-}
-
-// width is a selector's share in the priority that Libreswan 4 and 5 give a policy.
-func width(s xfrm.Selector) uint32 {
-	sum := uint32(128-s.Src.Bits())<<9 + uint32(128-s.Dst.Bits())<<1
-	if s.Proto == 0 {
-		sum += 1 << 17
-	}
-	for _, port := range []uint16{s.SrcPort, s.DstPort} {
-		if port == 0 {
-			sum += 1 << 18
-		}
-	}
-	return sum
+	return priority - whack.Width(whole) + whack.Width(part)
 }

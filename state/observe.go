@@ -9,7 +9,7 @@ import (
 
 // This file enters in the ledger what pluto has made of its config, and how each connection was last seen.
 
-// Enrol makes sure that every loaded connection has an entry, and gives those of the config their section's auto=.
+// Enrol makes sure that every loaded connection has an entry, with its traffic, and gives those of the config their section's auto=.
 func (l *Ledger) Enrol(roster *Roster, autos map[string]libreswan.Auto) {
 	l.mu.Lock()
 	defer l.mu.Unlock()
@@ -25,12 +25,18 @@ func (l *Ledger) Enrol(roster *Roster, autos map[string]libreswan.Auto) {
 			}
 		}
 		auto, shadows := e.autoIn(autos), e.Shadows || e.Origin == FromWhack && autos[e.Name] != ""
-		if !known || !slices.Equal(e.Aliases, c.Aliases) || e.Auto != auto || e.Shadows != shadows {
-			e.Aliases, e.Auto, e.Shadows = c.Aliases, auto, shadows
+		traffic := trafficOf(c, e.Traffic)
+		moved := !traffic.Equal(e.Traffic)
+		if moved {
+			r.Closed = append(r.Closed, l.leaveClosed(e, traffic)...)
+		}
+		if !known || moved || !slices.Equal(e.Aliases, c.Aliases) || e.Auto != auto || e.Shadows != shadows {
+			e.Aliases, e.Auto, e.Shadows, e.Traffic = c.Aliases, auto, shadows, traffic
 			r.Put = append(r.Put, e)
 		}
 	}
 	l.commit(r)
+	l.dropCovered(roster.Loaded)
 }
 
 // EnrolMissing gives an entry to each section that pluto should have loaded at its start, and has not.
@@ -64,10 +70,15 @@ func (e Entry) autoIn(autos map[string]libreswan.Auto) libreswan.Auto {
 
 // Observe notes which connections are up, and with whom. Those that returning names keep what they had: they are on their way back.
 func (l *Ledger) Observe(found Findings, roster *Roster, returning map[string]bool) {
+	hasLeftItsGroup := func(name string) bool {
+		group, _ := roster.Get(Section(name))
+		return group.Group && !roster.Loaded(name)
+	}
+	l.KeepClosed(hasLeftItsGroup)
 	l.Revise(func(e *Entry) bool {
 		c, loaded := roster.Get(e.Name)
-		if group, _ := roster.Get(Section(e.Name)); !loaded && group.Group {
-			return e.Deleted // its subnet has left the group's file
+		if hasLeftItsGroup(e.Name) {
+			return e.Deleted
 		}
 		e.Pending = e.Pending && !loaded
 		o := found.Connections[e.Name]

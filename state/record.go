@@ -99,7 +99,7 @@ func (l *Ledger) add(t Told) {
 }
 
 func (l *Ledger) delete(name string) {
-	var r record
+	r := record{Closed: l.opening(name)}
 	for _, e := range l.reach(name) {
 		if e.Origin == FromWhack && !e.Shadows && Section(e.Name) == e.Name {
 			r.Drop = append(r.Drop, e.Name)

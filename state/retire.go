@@ -33,31 +33,24 @@ type progress struct {
 	retries   int
 }
 
-// A Peering is a connection and the peer that it was up with.
-type Peering struct {
-	Name        string
-	Local, Peer netip.Addr
-}
-
-// Stagger is how long to wait before initiating, so as not to cross with a peer that does the same: two plutos that
-// initiate together can both log success and pass nothing. The former responder waits, and on a tie the higher address.
-func Stagger(role Role, local, peer netip.Addr) time.Duration {
-	if role == Responder || role == "" && peer.IsValid() && peer.Less(local) {
-		return 2 * time.Second
+// Retire decides, by packets and not by pluto's word, when what was kept has no more use.
+// It also returns the tunnels whose replacement the peer ignores.
+func Retire(look Look) (_ Result, ignored []Peering) {
+	r := retirer{Look: look, Result: look.begin()}
+	r.shared = r.view.sharedPeers()
+	for id, record := range r.snap.kept {
+		if group := r.view.kept[id]; group != nil && record.unfinished == nil {
+			r.tunnel(group, record)
+		}
 	}
-	return 0
+	return r.Result, r.retry
 }
 
-// A retirer decides, by packets and not by pluto's word, when what was kept has no more use.
 type retirer struct {
-	clock
-	logged
-	view   *view
-	moved  func(xfrm.SA) bool
+	Look
+	Result
 	shared map[netip.Addr]bool
-
-	plan  plan
-	retry []Peering
+	retry  []Peering
 }
 
 func (r *retirer) tunnel(k *kept, record *keptRecord) {
@@ -180,50 +173,4 @@ func (r *retirer) drain(k *kept, p *progress) {
 		changes = slices.Concat(changes, deletePolicies(k.inBridges...), deleteSAs(k.inSAs))
 	}
 	r.plan.add(changes...)
-}
-
-// unbridge removes the bridges, and nothing that they were copied from.
-func (k *kept) unbridge() []change {
-	var changes []change
-	for _, s := range k.sites {
-		if s.bridge != nil {
-			changes = append(changes, deletePolicy{s.bridge.Key})
-		}
-	}
-	return append(changes, deletePolicies(k.inBridges...)...)
-}
-
-// dismantle removes the bridges and SAs. The selector stays closed.
-func (k *kept) dismantle() []change {
-	return append(k.unbridge(), deleteSAs(k.outSAs, k.inSAs)...)
-}
-
-// remove removes all of it but the guards.
-func (k *kept) remove() []change {
-	changes := append(k.dismantle(), deleteStales(k.staleIn...)...)
-	for _, s := range k.sites {
-		if s.stale != nil {
-			changes = append(changes, deleteStale{*s.stale})
-		}
-	}
-	return changes
-}
-
-// removeSite removes the policies of one of several selectors that share the SAs, but for its guard.
-func (k *kept) removeSite(s *site) []change {
-	var changes []change
-	if s.bridge != nil {
-		changes = append(changes, deletePolicy{s.bridge.Key})
-	}
-	changes = append(changes, deletePolicies(inboundAt(s, k.inBridges)...)...)
-	changes = append(changes, deleteStales(inboundAt(s, k.staleIn)...)...)
-	if s.stale != nil {
-		changes = append(changes, deleteStale{*s.stale})
-	}
-	return changes
-}
-
-// inboundAt picks the inbound policies that answer a site's selector.
-func inboundAt(s *site, policies []*xfrm.Policy) []*xfrm.Policy {
-	return slices.DeleteFunc(slices.Clone(policies), func(in *xfrm.Policy) bool { return outline(mirror(in.Key)) != outline(s.key) })
 }

@@ -2,7 +2,9 @@ package state
 
 import (
 	"net/netip"
+	"regexp"
 	"slices"
+	"strings"
 	"time"
 
 	"pluto-supervisor/internal/whack"
@@ -33,7 +35,7 @@ func NewRoster(connections []whack.Connection) *Roster {
 	for _, c := range connections {
 		for _, oriented := range c.Orientations() {
 			for _, selector := range oriented.Selectors() {
-				s := outline(xfrm.Key{Selector: selector}).Selector
+				s := xfrm.Key{Selector: selector}.Outline().Selector
 				r.bySelector[s] = append(r.bySelector[s], oriented)
 			}
 		}
@@ -106,7 +108,7 @@ func (r *Roster) at(key xfrm.Key) []whack.Connection {
 	if r == nil {
 		return nil
 	}
-	return slices.DeleteFunc(slices.Clone(r.bySelector[outline(key).Selector]), func(c whack.Connection) bool { return !c.Owns(key) })
+	return slices.DeleteFunc(slices.Clone(r.bySelector[key.Outline().Selector]), func(c whack.Connection) bool { return !c.Owns(key) })
 }
 
 // owns reports whether the named connection's own policy has exactly that key.
@@ -126,42 +128,6 @@ func (r *Roster) routedAt(key xfrm.Key) (whack.Connection, bool) {
 
 func (r *Roster) hasBareShunt(key xfrm.Key) bool {
 	return slices.ContainsFunc(r.bareShunts[key.Dst], func(shunt whack.BareShunt) bool { return shunt.Is(key) })
-}
-
-func isLiveShunt(p xfrm.Policy) bool {
-	return p.Dir == xfrm.Out && p.User == 0 && tagOf(p.Lifetime) == 0 && !isTunnel(p)
-}
-
-// concerns reports whether a policy is an outbound trap or shunt, of whatever kind, in a place where pluto may put one.
-func (r *Roster) concerns(p xfrm.Policy) bool {
-	_, possible := r.installer(p)
-	return possible || isLiveShunt(p) && len(r.at(p.Key)) > 0
-}
-
-// installer finds a connection for which pluto could install an outbound trap or shunt at any moment.
-func (r *Roster) installer(p xfrm.Policy) (name string, found bool) {
-	if r == nil || !isLiveShunt(p) {
-		return "", false
-	}
-	for _, c := range r.at(p.Key) {
-		if couldInstall(c, p) {
-			return c.Name, true
-		}
-	}
-	for _, c := range r.byPeer[netip.Addr{}] {
-		if c.Opportunistic && !c.Group && p.Dst.IsSingleIP() && c.Spans(p.Key) {
-			return c.Name, true
-		}
-	}
-	return "", false
-}
-
-// couldInstall reports whether a trap or shunt is of the kind that routing the connection makes.
-func couldInstall(c whack.Connection, p xfrm.Policy) bool {
-	if c.Shunt {
-		return p.Block || len(p.Templates) == 0
-	}
-	return len(p.Templates) > 0
 }
 
 // claimant finds the connection for a tunnel by its selector and hosts, preferring the one that it had.
@@ -188,4 +154,18 @@ func (r *Roster) claimant(key xfrm.Key, local, peer netip.Addr, had string) stri
 		}
 	}
 	return ""
+}
+
+// Templates lists the connections that take any peer.
+func (r *Roster) Templates() []whack.Connection { return r.byPeer[netip.Addr{}] }
+
+var expansionPattern = regexp.MustCompile(`/\d+x\d+$|#[0-9a-f:.]+/\d+(-\(.*\))?$`)
+
+// Section is the name of the config section behind a connection: subnets= makes "name/1x2" of "name",
+// and a policy group makes "name#192.0.2.0/24".
+func Section(name string) string {
+	if !strings.Contains(name, "/") {
+		return name
+	}
+	return expansionPattern.ReplaceAllString(name, "")
 }

@@ -1,20 +1,11 @@
 package state
 
 import (
-	"bytes"
 	"cmp"
-	"crypto/sha256"
-	"encoding/json"
-	"errors"
-	"fmt"
-	"io/fs"
 	"maps"
-	"os"
 	"slices"
 	"time"
 
-	"pluto-supervisor/internal/bounded"
-	"pluto-supervisor/internal/rundir"
 	"pluto-supervisor/internal/whack"
 	"pluto-supervisor/internal/xfrm"
 )
@@ -24,7 +15,7 @@ import (
 type snapshot struct {
 	sites map[xfrm.Key]siteRecord
 	kept  map[tag]*keptRecord
-	// listed has the SAs that pluto last listed, and foreign those that were there and that it didn't.
+	// listed has the SAs that pluto last listed, and foreign those that were there and that it didn't. They are replaced, never changed.
 	listed, foreign map[xfrm.SAID]bool
 	// queueing is set while we have the kernel queue outbound packets without an SA, which it is otherwise to drop.
 	queueing bool
@@ -36,10 +27,11 @@ type snapshot struct {
 
 // A siteRecord is an outbound selector of pluto's.
 type siteRecord struct {
-	name    string
-	sas     []xfrm.SAID
-	terms   terms
-	guarded bool
+	name  string
+	sas   []xfrm.SAID
+	terms terms
+	// guarded is set if it is to be closed, as it is unless pluto has a passthrough there. carries is set while it has SAs or a bridge.
+	guarded, carries bool
 	// expires is when pluto would remove an opportunistic shunt, in seconds of the wall clock. Such a record has no name.
 	expires uint64
 
@@ -128,11 +120,24 @@ func (s *snapshot) excuseAll() {
 	}
 }
 
-// takeBack is for when the kernel may have refused to remove the guards of forgotten selectors. The next survey forgets them again.
-func (s *snapshot) takeBack(forgotten map[xfrm.Key]siteRecord) {
-	for key, record := range forgotten {
-		s.sites[key] = siteRecord{name: record.name, mayBeLeft: record.mayBeLeft || record.unaccounted != nil}
+// noteOrphans is for when the kernel may have refused to remove policies that no pluto knows of. The next survey finds them again.
+func (s *snapshot) noteOrphans(names map[xfrm.Key]string) {
+	for key, name := range names {
+		s.sites[key] = siteRecord{name: name, mayBeLeft: true}
 	}
+}
+
+// clone returns a snapshot that can be changed apart from this one.
+func (s *snapshot) clone() *snapshot {
+	c := *s
+	c.sites, c.kept = maps.Clone(s.sites), make(map[tag]*keptRecord, len(s.kept))
+	for id, record := range s.kept {
+		r, p := *record, record.presumed
+		r.presumed = presumedObjects{slices.Clip(p.Out), slices.Clip(p.In), slices.Clip(p.Policies)}
+		r.unfinished = slices.Clip(r.unfinished)
+		c.kept[id] = &r
+	}
+	return &c
 }
 
 // presumed gives the tags that the objects of presumed tunnels would have.
@@ -152,124 +157,39 @@ func (s *snapshot) presumed() (map[xfrm.SAID]tag, map[policyStamp]tag) {
 	return sas, policies
 }
 
-const snapshotVersion = 1
-
-type (
-	snapshotFile struct {
-		Version  int         `json:"version"`
-		Epoch    string      `json:"epoch"`
-		Sites    []siteEntry `json:"sites"`
-		Kept     []keptEntry `json:"kept"`
-		Listed   []xfrm.SAID `json:"listed"`
-		Foreign  []xfrm.SAID `json:"foreign"`
-		Queueing bool        `json:"queueing,omitempty"`
-	}
-	siteEntry struct {
-		Key      xfrm.Key    `json:"key"`
-		Name     string      `json:"name"`
-		SAs      []xfrm.SAID `json:"sas,omitempty"`
-		Guarded  bool        `json:"guarded,omitempty"`
-		Untagged bool        `json:"untagged,omitempty"`
-		Expires  uint64      `json:"expires,omitempty"`
-		Terms    termsEntry  `json:"terms,omitzero"`
-	}
-	termsEntry struct {
-		ID       string `json:"id,omitempty"`
-		User     string `json:"user,omitempty"`
-		Lifetime uint64 `json:"lifetime,omitempty"`
-	}
-	keptEntry struct {
-		Tag         tag             `json:"tag"`
-		Name        string          `json:"name,omitempty"`
-		Presumed    presumedObjects `json:"presumed,omitzero"`
-		Discarded   bool            `json:"discarded,omitempty"`
-		UpSinceDown bool            `json:"up_since_down,omitempty"`
-		Ends        time.Time       `json:"ends,omitzero"`
-		Terms       termsEntry      `json:"terms,omitzero"`
-	}
-)
-
-func (t terms) entry() termsEntry {
-	return termsEntry{escape(t.peer.ID), escape(t.peer.User), t.lifetime}
-}
-
-func (e termsEntry) terms() terms {
-	return terms{whack.Identity{ID: unescape(e.ID), User: unescape(e.User)}, e.Lifetime}
-}
-
-// loadSnapshot always returns a snapshot, which is empty if the file is missing, of another epoch or unreadable.
-func loadSnapshot(path, epoch string) (*snapshot, error) {
-	s := newSnapshot()
-	text, err := bounded.State.Read(path)
-	if errors.Is(err, fs.ErrNotExist) {
-		return s, nil
-	}
-	var file snapshotFile
-	if err == nil {
-		err = json.Unmarshal(text, &file)
-	}
-	if err == nil && file.Version != snapshotVersion {
-		err = fmt.Errorf("its format is version %d, and this release reads %d", file.Version, snapshotVersion)
-	}
-	if err != nil {
-		return s, fmt.Errorf("the snapshot %s is unusable, so the guards in the kernel say what is pluto's: %w", path, err)
-	}
-	if file.Epoch != epoch {
-		return s, nil
-	}
-	s.queueing = file.Queueing
-	for _, e := range file.Sites {
-		if e.Key.Src.IsValid() && e.Key.Dst.IsValid() {
-			s.sites[e.Key] = siteRecord{name: unescape(e.Name), sas: e.SAs, guarded: e.Guarded, mayBeLeft: e.Untagged, expires: e.Expires, terms: e.Terms.terms()}
+// keepSAs enters a tunnel's SAs, the outbound one first, as kept without a bridge. They go at the next opportunity.
+func (s *snapshot) keepSAs(key xfrm.Key, name string, sas []xfrm.SAID) {
+	p := &s.keep(newTag(key), name).presumed
+	for _, id := range sas {
+		if id.Dst == sas[0].Dst {
+			p.Out = append(p.Out, id)
+		} else {
+			p.In = append(p.In, id)
 		}
 	}
-	for _, e := range file.Kept {
-		s.kept[e.Tag] = &keptRecord{name: unescape(e.Name), presumed: e.Presumed, discarded: e.Discarded, upSinceDown: e.UpSinceDown, ends: e.Ends, terms: e.Terms.terms()}
-	}
-	for _, id := range file.Listed {
-		s.listed[id] = true
-	}
-	for _, id := range file.Foreign {
-		s.foreign[id] = true
-	}
-	return s, nil
 }
 
-// save writes the file, if that would change it.
-func (s *snapshot) save(path, epoch string) error {
-	file := snapshotFile{Version: snapshotVersion, Epoch: epoch, Sites: make([]siteEntry, 0, len(s.sites)), Kept: make([]keptEntry, 0, len(s.kept))}
-	file.Queueing = s.queueing
-	for key, r := range s.sites {
-		file.Sites = append(file.Sites, siteEntry{key, escape(r.name), r.sas, r.guarded, r.mayBeLeft, r.expires, r.terms.entry()})
+func (s *snapshot) noteUntagged(key xfrm.Key) {
+	if record, recorded := s.sites[key]; recorded {
+		record.mayBeLeft = true
+		s.sites[key] = record
 	}
-	slices.SortFunc(file.Sites, func(a, b siteEntry) int {
-		return cmp.Or(cmp.Compare(a.Name, b.Name), a.Key.Dst.Compare(b.Key.Dst), a.Key.Src.Compare(b.Key.Src))
-	})
-	for _, id := range slices.Sorted(maps.Keys(s.kept)) {
-		r := s.kept[id]
-		file.Kept = append(file.Kept, keptEntry{id, escape(r.name), r.presumed, r.discarded, r.upSinceDown, r.ends, r.terms.entry()})
-	}
-	bySPI := func(a, b xfrm.SAID) int { return cmp.Or(cmp.Compare(a.SPI, b.SPI), a.Dst.Compare(b.Dst)) }
-	file.Listed, file.Foreign = slices.SortedFunc(maps.Keys(s.listed), bySPI), slices.SortedFunc(maps.Keys(s.foreign), bySPI)
-	text, err := json.Marshal(file)
-	sum := sha256.Sum256(text)
-	if err != nil || bytes.Equal(sum[:], s.saved) {
-		return err
-	}
-	if err := rundir.WriteFile(path, text, 0o600); err != nil {
-		_ = os.Remove(path) // an old snapshot would mislead, where none only leaves out the names
-		s.saved = nil
-		return err
-	}
-	s.saved, s.savedSize = sum[:], int64(len(text))
-	return nil
 }
 
-// disturbed reports whether the file that we wrote has been removed or cut.
-func (s *snapshot) disturbed(path string) bool {
-	if s.saved == nil {
-		return false
+// keepUnseen is for when the kernel can't even be read.
+func (s *snapshot) keepUnseen() {
+	for key, record := range s.sites {
+		if len(record.sas) > 0 {
+			s.keepSAs(key, record.name, record.sas)
+		}
+		s.noteUntagged(key)
 	}
-	info, err := os.Stat(path)
-	return err != nil || info.Size() != s.savedSize
+}
+
+// endBy reports whether that brings the end of the SAs forward.
+func (r *keptRecord) endBy(latest time.Time) (sooner bool) {
+	if sooner = r.ends.IsZero() || latest.Before(r.ends); sooner {
+		r.ends = latest
+	}
+	return sooner
 }

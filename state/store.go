@@ -3,11 +3,12 @@ package state
 import (
 	"errors"
 
+	"pluto-supervisor/internal/libreswan"
 	"pluto-supervisor/internal/whack"
 )
 
-// A Store keeps the ledger and the kernel in step. The kernel always comes first: if the supervisor is killed between
-// the two, the client has heard no success, and the connection comes back as it was.
+// A Store keeps the ledger and the kernel in step. What is kept goes first: if the supervisor is killed between
+// the two, the client has heard no success, and the connection comes back as it was. The guards follow the ledger, and so go last.
 type Store struct {
 	Ledger *Ledger
 	Keeper *Keeper
@@ -37,10 +38,38 @@ func (s Store) Enact(t Told) error {
 		err = errors.Join(s.Keeper.Release(opened, false), s.Keeper.Release(stillRouted, true))
 	}
 	s.Ledger.Record(t)
+	if t.Ops.Has(whack.Delete | whack.Down | whack.Unroute | whack.Replace) {
+		done, guardErr := s.Keeper.GuardUnlessBusy()
+		err = errors.Join(err, s.guardLaterUnless(done, guardErr))
+	}
 	return err
 }
 
-// Forget drops connections from the ledger, and with release, what is kept for them from the kernel.
+// Guard makes the guards follow the ledger before it returns. An error is the kernel's.
+func (s Store) Guard() error { return s.guardLaterUnless(s.Keeper.Guard(false)) }
+
+func (s Store) guardLaterUnless(done bool, err error) error {
+	if !done {
+		s.Ledger.GuardsChanged().Send()
+	}
+	return err
+}
+
+// Enrol enters pluto's connections in the ledger, and closes those that are to be.
+func (s Store) Enrol(roster *Roster, autos map[string]libreswan.Auto) error {
+	s.Keeper.NoteRoster(roster)
+	s.Ledger.Enrol(roster, autos)
+	return s.Guard()
+}
+
+// Open lets the traffic pass that an edit has left closed of a connection or a section, and says what that was.
+func (s Store) Open(name string) ([]Closed, error) {
+	opened := s.Ledger.Open(name)
+	return opened, s.Guard()
+}
+
+// Forget drops connections that the config no longer has from the ledger, and with release, what is kept for them from the kernel.
+// What they had closed stays so.
 func (s Store) Forget(names []string, release bool) (err error) {
 	gone := map[string]bool{}
 	var reached []string
@@ -53,11 +82,12 @@ func (s Store) Forget(names []string, release bool) (err error) {
 	if len(gone) == 0 {
 		return nil
 	}
+	s.Ledger.KeepClosed(func(name string) bool { return gone[name] })
 	if release {
 		err = s.Keeper.Release(reached, false)
 	}
 	s.Ledger.Revise(func(e *Entry) bool { return !gone[e.Name] })
-	return err
+	return errors.Join(err, s.Guard())
 }
 
 // Fence holds back connections whose policies another process has deleted, and returns those for which that is news.
@@ -69,5 +99,8 @@ func (s Store) Fence(names []string) (fenced []string) {
 			fenced = append(fenced, e.Name)
 		}
 	})
+	if fenced != nil {
+		_ = s.Guard() // which is tried again
+	}
 	return fenced
 }

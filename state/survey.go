@@ -11,88 +11,36 @@ import (
 	"pluto-supervisor/internal/xfrm"
 )
 
-// A Role is which side began a connection's last exchange.
-type Role string
-
-// The roles. The empty one is not known.
-const (
-	Initiator Role = "initiator"
-	Responder Role = "responder"
-)
-
-// An Observation is one connection's part of the kernel.
-type Observation struct {
-	// Peers has one entry for each established peer; a template can have many.
-	Peers []Peering
-	Role  Role
-	// BehindNAT is set if one of those peers is at a port that a NAT has dealt it, and so can't be called.
-	BehindNAT bool
-	// Policy is set if the kernel has an outbound policy for it.
-	Policy bool
-	// Tunnels has its tunnel with each peer.
-	Tunnels map[netip.Addr]Tunnel
-	Usage   []Usage
-}
-
-// A Tunnel is a connection's SAs with one peer, from their first negotiation to their end.
-type Tunnel struct {
-	// ID stays the same through any rekey. It is another for a tunnel that came after this one had ended, and zero if that can't be told.
-	ID uint32
-	// Answered is set if the peer has begun the exchange for the SAs in use.
-	Answered bool
-}
-
-// Usage is what one SA has carried.
-type Usage struct {
-	SPI     uint32
-	Inbound bool
-	Bytes   uint64
-}
-
-// Drift is something that pluto believes in and the kernel lacks.
-type Drift struct {
-	Name string
-	// Kind is "sa" or "policy".
-	Kind, Missing string
-	// Trap is set if that is the policy of a connection without SAs there.
-	Trap bool
-}
-
-// Findings are what a survey brought out.
-type Findings struct {
-	Connections map[string]*Observation
-	Drift       []Drift
-	// Removed has the connections that lack a policy for certain, and are not fenced: we have seen it go, or pluto says that it should be there.
-	Removed map[string]bool
-	// RosterInDoubt is set if a policy has gone that the roster says is there. Pluto may have unrouted its connection by itself.
-	RosterInDoubt bool
-	// Narrowed is set if a bridge has been cut down to its connection's subnets. Another survey must judge what is left.
-	Narrowed bool
-	// Unsure is set if there is a sign of more drift, which another survey must confirm.
-	Unsure bool
-	// Fenced names the connections whose policies another process has just deleted.
-	Fenced []string
-	// Unclaimed describes what was removed because nobody claimed it.
-	Unclaimed []string
-	Crossings []Crossing
-	// Policies counts those in the kernel, whoever made them.
-	Policies int
-}
-
-// A surveyor brings the snapshot and the guards up to date with a living pluto.
+// A Poll is what the kernel and a living pluto have said, and all else that it takes to make sense of that.
 // The dump is older than the listing: so pluto was alive, and not on its way out, when a policy was found missing.
-type surveyor struct {
-	view         *view
-	snap         *snapshot
-	roster       *Roster
-	hints        map[uint32]whack.Established
-	condemned    map[uint32]bool
-	standing     func(name string) Standing
+type Poll struct {
+	Look
+	states   []whack.State
+	standing func(name string) Standing
+	// isClosed reports whether the intent closes a selector, whatever tunnels there are.
+	isClosed     func(xfrm.Key) bool
 	claimTimeout time.Duration
-	now          time.Time
+}
 
-	plan   plan
-	found  Findings
+// Polled is what follows from a Poll.
+type Polled struct {
+	Result
+	found Findings
+	// orphans has the names for the selectors whose policies the plan removes because no pluto knows of them.
+	orphans map[xfrm.Key]string
+}
+
+// Judge finds out whose everything is, what pluto lacks, and what of all that is kept has no more use.
+func Judge(poll Poll) Polled {
+	s := surveyor{Poll: poll, Polled: Polled{Result: poll.begin(), orphans: map[xfrm.Key]string{}}}
+	s.run(poll.states)
+	return s.Polled
+}
+
+type surveyor struct {
+	Poll
+	Polled
+
 	listed map[xfrm.SAID]bool
 	owners map[flow]string
 	// placed has the flows that a connection's own policy uses.
@@ -103,14 +51,12 @@ type surveyor struct {
 	stripped map[xfrm.SAID]bool
 	// established has the connections for which pluto lists SAs.
 	established map[string]bool
-	// forgotten has the records that the survey has dropped from the snapshot.
-	forgotten map[xfrm.Key]siteRecord
 }
 
 func (s *surveyor) run(states []whack.State) {
 	s.found.Connections, s.found.Removed = map[string]*Observation{}, map[string]bool{}
 	s.listed, s.owners, s.sas = map[xfrm.SAID]bool{}, map[flow]string{}, map[flow][]xfrm.SAID{}
-	s.established, s.stripped, s.forgotten = map[string]bool{}, map[xfrm.SAID]bool{}, map[xfrm.Key]siteRecord{}
+	s.established, s.stripped = map[string]bool{}, map[xfrm.SAID]bool{}
 	s.terms = map[flow]terms{}
 	for _, st := range states {
 		s.state(st)
@@ -129,6 +75,10 @@ func (s *surveyor) run(states []whack.State) {
 	s.placed = s.placedFlows()
 	for _, at := range s.view.sites {
 		s.site(at)
+		if record, recorded := s.snap.sites[at.key]; recorded {
+			record.carries = at.bridge != nil || at.live != nil && isTunnel(*at.live)
+			s.snap.sites[at.key] = record
+		}
 	}
 	s.findTunnelsWithoutPolicy(states)
 	for id, record := range s.snap.kept {

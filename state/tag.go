@@ -1,15 +1,8 @@
-// Package state is what outlives pluto: the ledger of what it was told, the snapshot of which kernel objects
-// are its own, and the bridges that carry traffic from one pluto to the next.
-//
-// Decisions are pure functions of a kernel dump and the snapshot, and yield changes that the Keeper applies.
-// Everything that we keep in the kernel is tagged there, so any step can be cut short and begun again,
-// also by a process that has nothing but the kernel to go by.
 package state
 
 import (
 	"fmt"
 	"hash/fnv"
-	"math"
 
 	"pluto-supervisor/internal/xfrm"
 )
@@ -19,8 +12,6 @@ import (
 const (
 	bridgeUser = 0x70730001
 	guardUser  = 0x70730002
-
-	guardPriority = math.MaxUint32 - 1
 )
 
 // A tag marks an SA or a policy as kept from a dead pluto, and ties it to the others of its tunnel.
@@ -69,11 +60,6 @@ func withUser(key xfrm.Key, user uint32) xfrm.Key {
 	return key
 }
 
-// guardFor closes a selector whenever no other policy covers it.
-func guardFor(key xfrm.Key) xfrm.Policy {
-	return xfrm.Policy{Key: withUser(key, guardUser), Priority: guardPriority, Block: true, Lifetime: xfrm.Unlimited}
-}
-
 // protects reports whether a policy keeps its traffic from leaving in the clear.
 func protects(p xfrm.Policy) bool { return p.Block || len(p.Templates) > 0 }
 
@@ -84,7 +70,7 @@ func inSeries(reqid uint32) bool { return reqid >= 16388 && reqid%4 != 3 }
 func Note(user uint32, lifetime xfrm.Lifetime) string {
 	switch t := tagOf(lifetime); {
 	case user == guardUser:
-		return ", a guard"
+		return ", a guard or a gap in one"
 	case user == bridgeUser:
 		return fmt.Sprintf(", a bridge of tunnel %x", uint64(t&idMask))
 	case t != 0:

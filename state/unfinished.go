@@ -1,28 +1,13 @@
 package state
 
 import (
-	"errors"
 	"slices"
-	"time"
 
 	"pluto-supervisor/internal/xfrm"
 )
 
 // This file is for a bridging that the kernel has refused in part. The snapshot then stands in for the tags that are missing,
 // as it does for a stock pluto's tunnels. So the old SAs stay ours, and are limited and retired like any others.
-
-// UntilDistinct is how long the next pluto must wait. Only its age tells a policy without a tag from one that replaces it,
-// and the kernel counts that in whole seconds.
-func (k *Keeper) UntilDistinct() (wait time.Duration) {
-	k.mu.Lock()
-	defer k.mu.Unlock()
-	for _, record := range k.snap.kept {
-		for _, p := range record.presumed.Policies {
-			wait = max(wait, time.Until(time.Unix(int64(p.Added)+1, 0)))
-		}
-	}
-	return min(wait, time.Second) // the clock may have been set back
-}
 
 // A bridgedTunnel is a tunnel, its tag, and its outbound policy.
 type bridgedTunnel struct {
@@ -31,8 +16,16 @@ type bridgedTunnel struct {
 	out  *xfrm.Policy
 }
 
-// noteFailure takes in a sequence of the plan that was ended early.
-func (b *bridger) noteFailure(sequence int, undone []change) {
+// After is the snapshot for when the kernel has refused those steps of the plan.
+func (b Bridging) After(refused refusals) *snapshot {
+	b.snap = b.snap.clone()
+	for sequence, undone := range refused {
+		b.noteFailure(sequence, undone)
+	}
+	return b.snap
+}
+
+func (b Bridging) noteFailure(sequence int, undone []change) {
 	t, isTunnel := b.tunnels[sequence]
 	if !isTunnel {
 		for _, c := range undone {
@@ -59,44 +52,4 @@ func touchesPlutosPolicy(c change) bool {
 		return c.User == 0
 	}
 	return false
-}
-
-// keepSAs enters a tunnel's SAs, the outbound one first, as kept without a bridge. They go at the next opportunity.
-func (s *snapshot) keepSAs(key xfrm.Key, name string, sas []xfrm.SAID) {
-	p := &s.keep(newTag(key), name).presumed
-	for _, id := range sas {
-		if id.Dst == sas[0].Dst {
-			p.Out = append(p.Out, id)
-		} else {
-			p.In = append(p.In, id)
-		}
-	}
-}
-
-func (s *snapshot) noteUntagged(key xfrm.Key) {
-	if record, recorded := s.sites[key]; recorded {
-		record.mayBeLeft = true
-		s.sites[key] = record
-	}
-}
-
-// keepUnseen is for when the kernel can't even be read.
-func (s *snapshot) keepUnseen() {
-	for key, record := range s.sites {
-		if len(record.sas) > 0 {
-			s.keepSAs(key, record.name, record.sas)
-		}
-		s.noteUntagged(key)
-	}
-}
-
-// finishBridging repeats what the kernel has refused.
-func (k *Keeper) finishBridging() error {
-	var errs []error
-	for _, record := range k.snap.kept {
-		steps := record.unfinished
-		record.unfinished = nil
-		errs = append(errs, plan{steps}.applyNoting(k.config.Kernel, func(_ int, undone []change) { record.unfinished = undone }))
-	}
-	return errors.Join(errs...)
 }

@@ -51,8 +51,9 @@ type kept struct {
 	tunnel, presumed bool
 }
 
-// newView takes over the dump.
+// newView changes neither the dump nor the snapshot.
 func newView(dump xfrm.Dump, snap *snapshot) *view {
+	dump.Policies = slices.Clone(dump.Policies)
 	tunnels := max(0, len(dump.SAs)/2-len(snap.kept))
 	v := &view{
 		byKey: make(map[xfrm.Key]*site, len(dump.SAs)/2), kept: make(map[tag]*kept, len(snap.kept)), inbound: make(map[xfrm.Key][]*xfrm.Policy, tunnels),
@@ -112,7 +113,7 @@ func (v *view) site(key xfrm.Key) *site {
 
 func (v *view) addPolicy(p *xfrm.Policy) {
 	t := tagOf(p.Lifetime)
-	if p.User != 0 && p.User != bridgeUser && p.User != guardUser {
+	if isGuard := p.User == guardUser && p.Block; p.User != 0 && p.User != bridgeUser && !isGuard {
 		return
 	}
 	if p.Dir != xfrm.Out {
@@ -122,7 +123,7 @@ func (v *view) addPolicy(p *xfrm.Policy) {
 		case t != 0:
 			v.group(t).staleIn = append(v.group(t).staleIn, p)
 		case p.User == 0:
-			key := outline(mirror(p.Key))
+			key := p.Key.Reversed(xfrm.Out).Outline()
 			v.inbound[key] = append(v.inbound[key], p)
 		}
 		return
@@ -146,18 +147,6 @@ func (v *view) addPolicy(p *xfrm.Policy) {
 	if k.tunnel = k.tunnel || t.has(tagTunnel); !slices.Contains(k.sites, s) {
 		k.sites = append(k.sites, s)
 	}
-}
-
-// mirror is the outbound key that answers an inbound one.
-func mirror(in xfrm.Key) xfrm.Key {
-	in.Dir, in.Src, in.Dst = xfrm.Out, in.Dst, in.Src
-	in.SrcPort, in.DstPort, in.SrcPortMask, in.DstPortMask = in.DstPort, in.SrcPort, in.DstPortMask, in.SrcPortMask
-	return in
-}
-
-// outline keeps of a key what both directions share: marks may differ, and pluto leaves the protocol out of inbound shunts.
-func outline(k xfrm.Key) xfrm.Key {
-	return xfrm.Key{Selector: xfrm.Selector{Src: k.Src, Dst: k.Dst, SrcPort: k.SrcPort, DstPort: k.DstPort}, IfID: k.IfID}
 }
 
 // flowsOf gives the flow of each of a tunnel policy's templates. One in transport mode may have
@@ -196,7 +185,7 @@ func (v *view) tunnelAt(s *site) tunnel {
 		flows = flowsOf(*s.live)
 	}
 	outbound := flows != nil
-	for _, in := range v.inbound[outline(s.key)] {
+	for _, in := range v.inbound[s.key.Outline()] {
 		switch {
 		case in.Ifindex != s.key.Ifindex:
 		case !isTunnel(*in):
@@ -231,7 +220,7 @@ func isInboundShunt(in, out xfrm.Policy) bool {
 // isHalfOfATunnel reports whether an inbound tunnel policy lacks its outbound one, and may be pluto's: by its reqid,
 // or by an SA that is not known to be foreign.
 func (v *view) isHalfOfATunnel(in *xfrm.Policy) bool {
-	s, f := v.byKey[mirror(in.Key)], flowsOf(*in)[0]
+	s, f := v.byKey[in.Key.Reversed(xfrm.Out)], flowsOf(*in)[0]
 	paired := s != nil && s.live != nil && isTunnel(*s.live)
 	return !paired && (inSeries(f.reqid) || len(v.flows[f]) > 0)
 }
@@ -256,10 +245,6 @@ func (k *kept) hosts() (local, peer netip.Addr) {
 	return local, peer
 }
 
-func (v *view) hasGuard() bool {
-	return slices.ContainsFunc(v.sites, func(s *site) bool { return s.guard != nil })
-}
-
 // sharedPeers finds the addresses from which SAs come by more than one UDP port: NATs, perhaps with several identities behind them.
 func (v *view) sharedPeers() map[netip.Addr]bool {
 	type hosts struct{ src, dst netip.Addr }
@@ -274,4 +259,33 @@ func (v *view) sharedPeers() map[netip.Addr]bool {
 		ports[hosts{sa.Src, sa.Dst}] = sa.SrcPort
 	}
 	return shared
+}
+
+// addHalfMade makes a site for each inbound tunnel policy that has none.
+func (v *view) addHalfMade() {
+	for _, policies := range v.inbound {
+		for _, in := range policies {
+			if isTunnel(*in) {
+				v.site(in.Key.Reversed(xfrm.Out))
+			}
+		}
+	}
+}
+
+func (v *view) has(id xfrm.SAID) bool {
+	_, ok := v.sas[unmarked(id)]
+	return ok
+}
+
+func ids(sas []xfrm.SA) []xfrm.SAID {
+	var all []xfrm.SAID
+	for _, sa := range sas {
+		all = append(all, sa.SAID)
+	}
+	return all
+}
+
+// isYoungerThan reports whether a kept tunnel has an SA from after a time, which is zero if it is not known.
+func (k *kept) isYoungerThan(seconds uint64) bool {
+	return seconds != 0 && slices.ContainsFunc(k.outSAs, func(sa xfrm.SA) bool { return sa.Added > seconds })
 }

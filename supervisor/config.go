@@ -48,6 +48,10 @@ type Config struct {
 	WatchSecrets, WatchAddresses bool
 	// WatchConfig reloads the config when its files have changed.
 	WatchConfig bool
+	// StateDir is where the guards outlast a reboot, or empty.
+	StateDir string
+	// OpenOnRemove opens what an edit of the config leaves without a connection, which otherwise stays closed.
+	OpenOnRemove bool
 	// CertDir has the certificate, key and CAs that pluto is to use, in PEM, or is empty.
 	CertDir string
 	// Repair allows what is done to a running pluto outside a recovery.

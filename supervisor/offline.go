@@ -41,5 +41,8 @@ func Cleanup(ctx context.Context, reaper *proc.Reaper, dir rundir.Dir, dryRun bo
 		}
 		_ = pluto.LiftCurtain(ctx, reaper) // there is one only if a supervisor was killed in the midst of a restore
 	}
-	return keeper.Teardown(dryRun)
+	if dryRun {
+		return keeper.Teardown(state.DryRun)
+	}
+	return keeper.Teardown(state.Open)
 }

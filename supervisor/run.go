@@ -57,6 +57,9 @@ func Run(config Config) error {
 		defer health.Serve(public, health.Handler(board, nil), shares.http, config.Log)()
 	}
 	r := &realHost{config: config, board: board, kernel: kernel, lock: lock, systemd: &health.Systemd{}, sasFlushed: wait.NewNudge()}
+	if config.StateDir != "" {
+		r.lasting = state.LastingIn(config.StateDir)
+	}
 	return r.run(orders, shares)
 }
 
@@ -68,6 +71,7 @@ type realHost struct {
 	lock       *rundir.Lock
 	systemd    *health.Systemd
 	sasFlushed wait.Nudge
+	lasting    *state.Lasting
 }
 
 func (r *realHost) problem(code health.ProblemCode, err error) {
@@ -101,7 +105,7 @@ func (r *realHost) run(orders *orders, shares descriptorShares) error {
 	recovered := wait.NewNudge()
 	r.inheritEvidence()
 	s := newSupervisor(config, host{
-		installation: installation, store: store, runDirectory: directory, systemd: r.systemd, kernelAnswers: r.kernel.Answers,
+		installation: installation, store: store, lasting: r.lasting, runDirectory: directory, systemd: r.systemd, kernelAnswers: r.kernel.Answers,
 		addresses: xfrm.Addresses, defaultSource: xfrm.DefaultSource, addedRoutes: xfrm.AddedRoutes, recovered: recovered,
 	}, r.board, orders, shares.gate)
 	routes := health.WithReload(health.Handler(r.board, orders.restart), s.reloader.reload)
@@ -164,9 +168,14 @@ func (r *realHost) openStore(hold *state.Hold) (state.Store, error) {
 	dir := r.config.Dir.State()
 	ledger, ledgerErr := state.OpenLedger(dir, epoch)
 	keeper, snapshotErr := state.NewKeeper(state.KeeperConfig{
-		Kernel: r.kernel, Dir: dir, Epoch: epoch, KeepFor: r.config.KeepFor, ClaimTimeout: r.config.ClaimTimeout, OtherIKE: xfrm.IKERunning, Hold: hold,
+		Kernel: r.kernel, Dir: dir, Epoch: epoch, KeepFor: r.config.KeepFor, ClaimTimeout: r.config.ClaimTimeout, OtherIKE: xfrm.IKERunning,
+		Intent: ledger.Guarded, Hold: hold,
 	})
-	r.problem(health.ProblemDamaged, errors.Join(ledgerErr, snapshotErr))
+	var lastingErr error
+	if r.lasting != nil {
+		lastingErr = r.lasting.Restore(ledger)
+	}
+	r.problem(health.ProblemDamaged, errors.Join(ledgerErr, snapshotErr, lastingErr))
 	return state.Store{Ledger: ledger, Keeper: keeper}, nil
 }
 
@@ -178,7 +187,7 @@ func (r *realHost) replaceLeftoverCurtain(ctx context.Context, keeper *state.Kee
 		return
 	}
 	r.config.Log.Warn("the last supervisor ended while it waited for pluto's flush; guarding its selectors again", "selectors", len(keys))
-	err := keeper.GuardAgain(keys)
+	err := keeper.CloseAgain(keys)
 	if err == nil {
 		err = pluto.LiftCurtain(ctx, r.config.Install.Reaper)
 	}

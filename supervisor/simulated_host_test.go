@@ -50,6 +50,7 @@ func (s *simulation) startSupervisor(dir string) {
 	ledger, ledgerErr := state.OpenLedger(dir, "epoch")
 	keeper, snapshotErr := state.NewKeeper(state.KeeperConfig{
 		Kernel: netlink{in}, Dir: dir, Epoch: "epoch", KeepFor: 8 * time.Hour, ClaimTimeout: simulatedClaimTimeout, OtherIKE: func() bool { return false },
+		Intent: ledger.Guarded,
 	})
 	in.supervisor = newSupervisor(config, host{
 		installation: s.world.Install(func() bool { return in.killed }), store: state.Store{Ledger: ledger, Keeper: keeper},

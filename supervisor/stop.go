@@ -23,6 +23,7 @@ func (l *loop) stop(ctx context.Context, why exit) error {
 		l.endAttempt()
 		store.Ledger.UpdateGlobals(func(g *state.Globals) { g.Reload = true })
 		l.workOnKernel(func() { err = store.Keeper.Limit() })
+		err = errors.Join(err, l.host.storeGuards())
 	} else {
 		if wasRunning {
 			l.awaitProcess(func() { l.shutDownPluto(ctx, why.shutdown) })
@@ -64,8 +65,11 @@ func (l *loop) shutDownPluto(ctx context.Context, request whack.Request) {
 // teardown removes whatever is left once there is no pluto.
 func (l *loop) teardown(ctx context.Context) error {
 	var kernelErr, hostErr error
-	l.workOnKernel(func() { _, kernelErr = l.shared.Store.Keeper.Teardown(false) })
+	l.workOnKernel(func() { _, kernelErr = l.shared.Store.Keeper.Teardown(state.Open) })
 	ledgerErr := l.shared.Store.Ledger.Clear()
+	if l.host.lasting != nil {
+		ledgerErr = errors.Join(ledgerErr, l.host.lasting.Remove())
+	}
 	if ledgerErr != nil {
 		const warning = "pluto-supervisor: the shutdown is not stored, so the next start would bring the connections back: %v: remove that file"
 		l.orders.farewell += whack.Line(whack.CodeClientProblem, fmt.Sprintf(warning, ledgerErr))

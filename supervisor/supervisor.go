@@ -15,6 +15,7 @@ import (
 	"pluto-supervisor/internal/whack"
 	"pluto-supervisor/internal/xfrm"
 	"pluto-supervisor/state"
+	"pluto-supervisor/state/guard"
 	"pluto-supervisor/supervisor/report"
 	"pluto-supervisor/supervisor/session"
 )
@@ -23,6 +24,8 @@ import (
 type host struct {
 	installation pluto.Installation
 	store        state.Store
+	// lasting is nil without a state directory.
+	lasting      *state.Lasting
 	runDirectory runDirectory
 	systemd      *health.Systemd
 	// kernelAnswers counts the kernel's answers, which shows that long work is getting on.
@@ -55,6 +58,8 @@ type supervisor struct {
 	orders *orders
 
 	reloader *reloader
+	// guardsHit hears when another process may have removed a guard.
+	guardsHit wait.Nudge
 }
 
 func newSupervisor(config Config, host host, board *health.Board, orders *orders, gateDescriptors int) *supervisor {
@@ -75,7 +80,10 @@ func newSupervisor(config Config, host host, board *health.Board, orders *orders
 		shared.Addresses = host.addresses
 	}
 	orders.shared = shared
-	return &supervisor{config: config, host: host, shared: shared, gate: g, orders: orders, reloader: newReloader(shared, orders)}
+	if config.OpenOnRemove {
+		host.store.Ledger.OpenOnRemove()
+	}
+	return &supervisor{config: config, host: host, shared: shared, gate: g, orders: orders, reloader: newReloader(shared, orders), guardsHit: wait.NewNudge()}
 }
 
 // run supervises pluto until a signal or a client ends it. The chores run beside the loop, and have ended before the stop.
@@ -89,7 +97,7 @@ func (s *supervisor) run(ctx context.Context, chores ...func(context.Context)) e
 	var working sync.WaitGroup
 	choresCtx, stopChores := context.WithCancel(ctx)
 	followConfig := func(ctx context.Context) { s.reloader.follow(ctx, s.config.WatchConfig) }
-	for _, chore := range append(chores, s.tend, followConfig, s.shared.Report.KeepFresh) {
+	for _, chore := range append(chores, s.keepClosed, s.tend, followConfig, s.shared.Report.KeepFresh) {
 		working.Go(func() { chore(choresCtx) })
 	}
 	time.Sleep(delay)
@@ -104,8 +112,14 @@ func (s *supervisor) kernelEvent(event xfrm.Event) {
 	switch event.Kind {
 	case xfrm.PoliciesFlushed:
 		s.host.store.Keeper.NoteFlush()
+		s.guardsHit.Send()
 	case xfrm.Lost:
 		s.host.store.Keeper.NoteLostEvents()
+		s.guardsHit.Send()
+	case xfrm.PolicyDeleted:
+		if event.Selector.User == guard.User {
+			s.guardsHit.Send()
+		}
 	case xfrm.SAAdded:
 		s.shared.Inbox.SAAdded(event.Dst)
 	case xfrm.Changed, xfrm.SAsFlushed:

@@ -33,6 +33,8 @@ type runCommand struct {
 	QueueTimeout   duration `default:"1m" help:"How long a request may wait for a recovery that makes no progress."`
 	ClaimTimeout   duration `default:"2m" help:"How long, from ready, inherited SAs wait for someone to declare their connection."`
 	CertDir        string   `placeholder:"DIR" help:"Give pluto an NSS database made from tls.crt, tls.key and ca.crt there, with the nickname gateway, and restart it under traffic when they change."`
+	StateDir       string   `placeholder:"DIR" help:"Store the guards there, so that they stand again after a reboot before pluto has loaded its config."`
+	OnRemove       string   `enum:"close,open" default:"close" help:"What becomes of traffic that an edit of the config leaves without a connection: close keeps it blocked until the verb open, and open lets it pass in the clear."`
 	keepFlag
 	WatchSecrets   bool `default:"true" negatable:"" help:"Have pluto reread its secrets when they change."`
 	WatchConfig    bool `help:"Reload the config when its files have changed and settled."`
@@ -143,7 +145,7 @@ func (c *runCommand) supervise(started func()) error {
 		RequestTimeout: time.Duration(c.RequestTimeout), QueueTimeout: time.Duration(c.QueueTimeout),
 		ClaimTimeout: time.Duration(c.ClaimTimeout), KeepFor: time.Duration(c.KeepFor),
 		WatchSecrets: c.WatchSecrets, WatchConfig: c.WatchConfig, WatchAddresses: c.WatchAddresses,
-		Repair: c.Repair, Inherited: inherited, Started: started, CertDir: c.CertDir,
+		Repair: c.Repair, Inherited: inherited, Started: started, CertDir: c.CertDir, StateDir: c.StateDir, OpenOnRemove: c.OnRemove == "open",
 	}
 	// This goroutine is tied to the main thread, which would have to be woken for each turn of the loop.
 	ended := make(chan error)

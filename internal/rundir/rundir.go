@@ -2,6 +2,7 @@
 package rundir
 
 import (
+	"errors"
 	"fmt"
 	"os"
 	"path/filepath"
@@ -65,4 +66,33 @@ func WriteFile(path string, content []byte, mode os.FileMode) error {
 		_ = os.Remove(temp)
 	}
 	return err
+}
+
+// WriteLasting is WriteFile for a file that must outlast a loss of power, and that is for root alone. It makes the directory if there is none.
+func WriteLasting(path string, content []byte) error {
+	dir, temp := filepath.Dir(path), path+".new"
+	if err := os.MkdirAll(dir, 0o700); err != nil {
+		return err
+	}
+	// The content must be on the disk before the name leads to it.
+	err := WriteFile(temp, content, 0o600)
+	if err == nil {
+		err = syncFile(temp)
+	}
+	if err == nil {
+		err = os.Rename(temp, path)
+	}
+	if err != nil {
+		_ = os.Remove(temp)
+		return err
+	}
+	return syncFile(dir)
+}
+
+func syncFile(path string) error {
+	file, err := os.Open(path)
+	if err != nil {
+		return err
+	}
+	return errors.Join(file.Sync(), file.Close())
 }

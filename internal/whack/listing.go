@@ -61,6 +61,7 @@ type Connection struct {
 	XAuth  bool
 	// Lifetime is that of its Child SAs.
 	Lifetime time.Duration
+	Shape
 }
 
 // A State is an IKE or Child SA, or a Child SA that waits for its IKE SA.
@@ -123,7 +124,7 @@ var (
 	pendingPattern    = regexp.MustCompile(`(?s)^#(\d+): pending .*? for "(.*)"`)
 	parentPattern     = regexp.MustCompile(`(?:IKE SA |ISAKMP SA |isakmp)#(\d+)`)
 	interfacePattern  = regexp.MustCompile(`^interface (\S+) (?:[A-Z]+ )?\[?([0-9a-f:.]+?)\]?:(?:[A-Z]+/)?\d+(?: |$)`)
-	markPattern       = regexp.MustCompile(`mark: \S+, (\d+)/(\w+);`)
+	markPattern       = regexp.MustCompile(`mark: (\d+)/(\w+), (\d+)/(\w+);`)
 	linkPattern       = regexp.MustCompile(`interface: ipsec(\d+)(?:\[(\d+)\])?@`)
 	protocols         = map[string]uint8{"esp": unix.IPPROTO_ESP, "ah": unix.IPPROTO_AH, "comp": unix.IPPROTO_COMP}
 )
@@ -220,6 +221,9 @@ func (c *Connection) addDetail(detail string) {
 	if label, ok := strings.CutPrefix(detail, "sec_label:"); ok {
 		c.Labelled = !strings.Contains(label, "unset")
 	}
+	if strings.HasPrefix(detail, "oriented;") {
+		c.addSourceIP(detail)
+	}
 	key, value, _ := strings.Cut(detail, ": ")
 	switch key {
 	case "policy":
@@ -227,17 +231,18 @@ func (c *Connection) addDetail(detail string) {
 		c.Up, c.Shunt = slices.Contains(flags, "UP"), slices.Contains(flags, "NEVER_NEGOTIATE")
 		c.Opportunistic, c.Group = slices.Contains(flags, "OPPORTUNISTIC"), slices.Contains(flags, "GROUP")
 		c.XAuth = slices.Contains(flags, "XAUTH")
+		c.addFlags(flags)
 	case "modecfg info":
-		c.Leases = strings.HasPrefix(value, "us:server")
+		c.Leases, c.TakesLease = strings.HasPrefix(value, "us:server"), strings.HasPrefix(value, "us:client")
 	case "ike_life":
 		c.GivesUp = strings.Contains(value, "keyingtries: ") && !strings.Contains(value, "keyingtries: 0;")
 		c.Lifetime = parseLifetime(value)
 	case "aliases":
 		c.Aliases = strings.Fields(strings.Clone(value))
 	case "nflog-group":
-		c.Mark = parseMark(value)
+		c.InMark, c.Mark = parseMarks(value)
 	case "conn_prio":
-		c.IfID = parseIfID(value)
+		c.IfID, c.Priority = parseIfID(value), parsePriority(value)
 	}
 }
 
@@ -249,14 +254,18 @@ func parseLifetime(text string) time.Duration {
 	return lifetime
 }
 
-// parseMark finds the second of "mark: IN, OUT". Pluto leaves a mark out of its policies if the value or the mask is zero.
-func parseMark(text string) xfrm.Mark {
-	m := markPattern.FindStringSubmatch(text)
-	if m == nil {
-		return xfrm.Mark{}
+// parseMarks finds "mark: IN, OUT".
+func parseMarks(text string) (in, out xfrm.Mark) {
+	if m := markPattern.FindStringSubmatch(text); m != nil {
+		return markOf(m[1], m[2]), markOf(m[3], m[4])
 	}
-	value, _ := strconv.ParseUint(m[1], 10, 32)
-	mask, _ := strconv.ParseUint(m[2], 0, 32)
+	return in, out
+}
+
+// markOf is the zero one if the value or the mask is zero, since pluto then leaves the mark out of its policies.
+func markOf(decimal, hex string) xfrm.Mark {
+	value, _ := strconv.ParseUint(decimal, 10, 32)
+	mask, _ := strconv.ParseUint(hex, 0, 32)
 	if value == 0 || mask == 0 {
 		return xfrm.Mark{}
 	}

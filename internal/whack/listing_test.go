@@ -60,7 +60,7 @@ var connectionLines = map[string]Connection{
 "q": "x/1x0":   policy: IKEv2+AUTH_NEVER+ROUTE+PASS+NEVER_NEGOTIATE;
 "q": "x/1x0":   nflog-group: unset; mark: 7/0xff, 7/0xff; vti-iface:unset;
 "q": "x/1x0":   aliases: x`: {
-		Name: `q": "x/1x0`, Parsed: true, Routed: true, Shunt: true, Mark: xfrm.Mark{Value: 7, Mask: 0xff}, Aliases: []string{"x"}, Local: end("192.0.2.1"), Remote: end("192.0.2.2"),
+		Name: `q": "x/1x0`, Parsed: true, Routed: true, Shunt: true, Shape: Shape{InMark: xfrm.Mark{Value: 7, Mask: 255}, Passthrough: true}, Mark: xfrm.Mark{Value: 7, Mask: 0xff}, Aliases: []string{"x"}, Local: end("192.0.2.1"), Remote: end("192.0.2.2"),
 	},
 }
 

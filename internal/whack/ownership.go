@@ -84,6 +84,9 @@ func (c Connection) Selectors() []xfrm.Selector {
 	var selectors []xfrm.Selector
 	for _, local := range c.Local.subnets() {
 		for _, remote := range c.Remote.subnets() {
+			if local.Prefix.Addr().Is4() != remote.Prefix.Addr().Is4() {
+				continue
+			}
 			srcPort, dstPort := kernelPorts(local, remote)
 			selectors = append(selectors, xfrm.Selector{
 				Src: local.Prefix, Dst: remote.Prefix, Proto: local.Proto,
@@ -111,4 +114,18 @@ func (c Connection) Spans(key xfrm.Key) bool {
 	return slices.ContainsFunc(c.Orientations(), func(c Connection) bool {
 		return c.Owns(key) || sameLink && c.Local.covers(key.Src, key.Proto, key.SrcPort) && c.Remote.covers(key.Dst, key.Proto, key.DstPort)
 	})
+}
+
+// Width is a selector's share in the priority that Libreswan 4 and 5 give a policy.
+func Width(s xfrm.Selector) uint32 {
+	sum := uint32(128-s.Src.Bits())<<9 + uint32(128-s.Dst.Bits())<<1
+	if s.Proto == 0 {
+		sum += 1 << 17
+	}
+	for _, port := range []uint16{s.SrcPort, s.DstPort} {
+		if port == 0 {
+			sum += 1 << 18
+		}
+	}
+	return sum
 }

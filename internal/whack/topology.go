@@ -39,6 +39,7 @@ var (
 		"ICMP": unix.IPPROTO_ICMP, "TCP": unix.IPPROTO_TCP, "UDP": unix.IPPROTO_UDP, "GRE": unix.IPPROTO_GRE, "SCTP": unix.IPPROTO_SCTP,
 		"IPV6-ICMP": unix.IPPROTO_ICMPV6, "IGMP": unix.IPPROTO_IGMP, "IPV4": unix.IPPROTO_IPIP, "IPV6": unix.IPPROTO_IPV6,
 		"ESP": unix.IPPROTO_ESP, "AH": unix.IPPROTO_AH, "L2TP": unix.IPPROTO_L2TP, "UDPLITE": unix.IPPROTO_UDPLITE,
+		"DCCP": unix.IPPROTO_DCCP, "RSVP": unix.IPPROTO_RSVP, "PIM": unix.IPPROTO_PIM, "EIGRP": 88, "OSPFIGP": 89, "ETHERIP": 97, "VRRP": 112,
 	}
 )
 
@@ -51,6 +52,7 @@ func (c *Connection) parseTopology(text string) (read bool) {
 		text = hostNamePattern.ReplaceAllString(text, "")
 	}
 	topology, routing, _ := strings.Cut(text, "; ")
+	c.addSourceIP(routing)
 	c.Unoriented = strings.HasPrefix(routing, "unoriented")
 	c.Routed = !strings.HasPrefix(routing, "unrouted;") && !strings.HasPrefix(routing, "unrouted-bare") && !c.Unoriented
 	c.Tunnelled = strings.HasPrefix(routing, "erouted;") || strings.HasPrefix(routing, "routed-tunnel;")

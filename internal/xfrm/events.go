@@ -31,6 +31,7 @@ const (
 	PoliciesFlushed
 	SAsFlushed
 	SAAdded
+	PolicyDeleted
 	// Lost says that the socket has overflowed or failed, so that any of the others may have been missed.
 	Lost
 )
@@ -38,7 +39,7 @@ const (
 // The kernel's broadcast groups.
 const groupAcquires, groupExpiries, groupSAs, groupPolicies = 1 << 0, 1 << 1, 1 << 2, 1 << 3
 
-var events = map[netlink.HeaderType]EventKind{MsgFlushPolicy: PoliciesFlushed, MsgFlushSA: SAsFlushed, msgNewSA: SAAdded}
+var events = map[netlink.HeaderType]EventKind{MsgFlushPolicy: PoliciesFlushed, MsgFlushSA: SAsFlushed, msgNewSA: SAAdded, msgDelPolicy: PolicyDeleted}
 
 // Watch calls handle, on one goroutine, for every change to SAs and policies from its return until ctx ends.
 // If its socket fails, it tells report why and opens another. Report gets nil whenever one has been opened.
@@ -59,8 +60,13 @@ func parseEvent(message netlink.Message) Event {
 			event.Dst = sa.ID.Dst.addr(sa.Family)
 		}
 	}
+	if event.Kind == PolicyDeleted {
+		if policy, err := parseDeleted(message.Data); err == nil {
+			event.Selector = policy.Selector
+		}
+	}
 	// Each of these messages begins with the selector.
-	if kind := message.Header.Type; kind == msgNewPolicy || kind == msgUpdPolicy || kind == msgDelPolicy {
+	if kind := message.Header.Type; kind == msgNewPolicy || kind == msgUpdPolicy {
 		if policy, _, err := decode[wirePolicyID](message.Data); err == nil {
 			event.Selector = policy.Selector.selector()
 		}

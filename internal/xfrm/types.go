@@ -86,6 +86,18 @@ type Key struct {
 	Label string `json:"label,omitempty"`
 }
 
+// Reversed is the key for the answers to k's traffic, in that direction.
+func (k Key) Reversed(dir Dir) Key {
+	k.Dir, k.Src, k.Dst = dir, k.Dst, k.Src
+	k.SrcPort, k.DstPort, k.SrcPortMask, k.DstPortMask = k.DstPort, k.SrcPort, k.DstPortMask, k.SrcPortMask
+	return k
+}
+
+// Outline keeps of a key what a tunnel's two directions share: marks may differ, and pluto leaves the protocol out of inbound shunts.
+func (k Key) Outline() Key {
+	return Key{Selector: Selector{Src: k.Src, Dst: k.Dst, SrcPort: k.SrcPort, DstPort: k.DstPort}, IfID: k.IfID}
+}
+
 func (k Key) String() string { return fmt.Sprintf("%v %v", k.Dir, k.Selector) }
 
 // A Lifetime is the kernel's limits on an SA or policy. Times are seconds from its creation or first use; zero is none.

@@ -125,6 +125,10 @@ func (s *Session) editIsOrdered() bool {
 // settleEdit brings the kernel's guards and bridges, and the ledger's entries, in line with an edit that pluto has.
 func (s *Session) settleEdit(edit converge.Edit) {
 	keeper, roster, edited := s.config.Store.Keeper, s.facts.Roster, edit.Sections()
+	s.config.Store.Ledger.KeepClosed(func(name string) bool {
+		_, removed := slices.BinarySearch(edit.Removed, state.Section(name))
+		return removed
+	})
 	if s.editIsOrdered() && len(edited) > 0 {
 		var heirs []whack.Connection
 		ended := maps.Clone(edited)

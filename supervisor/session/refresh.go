@@ -10,6 +10,7 @@ import (
 	"pluto-supervisor/internal/pluto"
 	"pluto-supervisor/internal/whack"
 	"pluto-supervisor/state"
+	"pluto-supervisor/state/guard"
 )
 
 // A refresh makes the ledger fit for the pluto that is about to start, or for an edit that the running one gets.
@@ -147,8 +148,10 @@ func (r refresh) redefine(file string, entries []state.Entry, sections map[strin
 		removed := !sections[section] && r.yields(e)
 		switch {
 		case removed && file == r.setup.Config && r.setup.Autos != nil:
-			// It goes as the config's own do, once it is known whether another section has its traffic.
-			ledger.Update([]string{e.Name}, func(e *state.Entry) { e.Origin, e.Recording = state.FromConfig, state.Recording{} })
+			// It goes as the config's own do, once it is known whether another section has its traffic. Being a client's, it leaves none closed.
+			ledger.Update([]string{e.Name}, func(e *state.Entry) {
+				e.Origin, e.Recording, e.Traffic = state.FromConfig, state.Recording{}, guard.Traffic{}
+			})
 		case removed:
 			gone = append(gone, e.Name)
 		case read[section] && fresh[e.Name] == nil:

@@ -109,12 +109,11 @@ func (s *Session) listAll(ctx context.Context) (whack.Listing, error) {
 	}
 	s.config.Report.Problem(health.ProblemListing, unreadProblem(listing.Unread))
 	s.facts.Roster = state.RosterOf(listing)
-	s.config.Store.Keeper.NoteRoster(s.facts.Roster)
 	if s.protocol.Calibrated() { // otherwise a client may add a connection unseen
 		s.config.Inbox.scope.Store(s.facts.Roster.Scope())
 	}
 	s.facts.Host.NotePluto(listing.Interfaces)
-	s.config.Store.Ledger.Enrol(s.facts.Roster, s.autos())
+	s.config.Report.KernelError(s.config.Store.Enrol(s.facts.Roster, s.autos()))
 	s.facts.RosterSerial = s.config.Store.Ledger.Serial()
 	return listing, nil
 }

@@ -8,8 +8,7 @@ import (
 	"pluto-supervisor/internal/xfrm"
 )
 
-// This file is the part of a survey that finds out whose each outbound selector is, and whether it needs a guard.
-// A guard comes with pluto's first protecting policy. From then on it follows the intent, and not the policy.
+// This file is the part of a survey that finds out whose each outbound selector is, and enters that in the snapshot.
 
 func (s *surveyor) site(at *site) {
 	record, recorded := s.snap.sites[at.key]
@@ -30,16 +29,14 @@ func (s *surveyor) occupied(at *site, last siteRecord, recorded bool) {
 		record, ours = siteRecord{name: last.name, expires: last.expires, mayBeLeft: last.mayBeLeft, unaccounted: s.policiesAt(at)}, true
 	}
 	if !ours {
-		if recorded {
-			s.plan.add(s.forget(at)...)
-		}
+		delete(s.snap.sites, at.key)
 		return
 	}
 	if s.isLeftOver(at, record) {
 		s.snap.sites[at.key] = siteRecord{name: record.name, guarded: protects(*at.live)}
-		guarding := s.guardByIntent(at)
-		s.forgotten[at.key] = siteRecord{name: record.name, mayBeLeft: true} // in case the kernel refuses
-		s.plan.add(append(guarding, deleteUnchangedAll(record.unaccounted)...)...)
+		s.keepWhatStaysClosed(at)
+		s.orphans[at.key] = record.name
+		s.plan.add(deleteUnchangedAll(record.unaccounted)...)
 		return
 	}
 	record.guarded = protects(*at.live)
@@ -55,11 +52,6 @@ func (s *surveyor) occupied(at *site, last siteRecord, recorded bool) {
 			}
 			o.Tunnels[record.sas[0].Dst] = tunnel
 		}
-	}
-	if record.guarded && at.guard == nil {
-		s.plan.add(put{guardFor(at.key)})
-	} else if !record.guarded && at.guard != nil {
-		s.plan.add(deletePolicy{at.guard.Key})
 	}
 }
 
@@ -121,10 +113,10 @@ func (s *surveyor) policiesAt(at *site) []xfrm.Policy {
 func (s *surveyor) vacated(at *site, record siteRecord) {
 	// Pluto removes SAs along with their policy, and it never removes a guard.
 	stillUp := slices.ContainsFunc(record.sas, func(id xfrm.SAID) bool { return s.listed[id] && s.view.has(id) && !s.condemned[id.SPI] })
-	deletedByOther := stillUp || record.guarded && at.guard == nil
+	deletedByOther := stillUp || s.lostGuards[at.key]
 	if deletedByOther && !record.excused && record.name != "" && !s.standing(record.name).FromConfig {
 		s.found.Fenced = append(s.found.Fenced, record.name)
-		s.plan.add(s.forget(at)...)
+		delete(s.snap.sites, at.key)
 		return
 	}
 	c, routed := s.roster.routedAt(at.key)
@@ -136,15 +128,12 @@ func (s *surveyor) vacated(at *site, record siteRecord) {
 	// A template's is left out: only a restart would bring that back, which is too much for a mere inference.
 	trapIsMissed := record.vacant && routed && !c.Tunnelled && !c.Instance && !c.Template()
 	if drifted := (routed || listed) && (deletedByOther || record.excused || c.Shunt || trapIsMissed); !drifted {
-		s.plan.add(s.guardByIntent(at)...)
+		s.keepWhatStaysClosed(at)
 		return
 	}
 	// Until pluto has put the policy back, the loss stays known for what it is, and the selector stays closed.
 	name := cmp.Or(c.Name, record.name)
 	s.snap.sites[at.key] = siteRecord{name: name, sas: record.sas, guarded: record.guarded, excused: true, vacant: true}
-	if record.guarded && at.guard == nil {
-		s.plan.add(put{guardFor(at.key)})
-	}
 	s.found.Removed[name] = true
 	for _, id := range record.sas {
 		s.stripped[s.view.sas[id].SAID] = true
@@ -154,29 +143,18 @@ func (s *surveyor) vacated(at *site, record siteRecord) {
 	}
 }
 
-// guardByIntent leaves as much of a selector without a policy closed as its connection's intent calls for, and opens the rest.
-func (s *surveyor) guardByIntent(at *site) (changes []change) {
+// keepWhatStaysClosed is for a selector without a policy. As much of it as its connection's intent calls for stays in the snapshot, and so closed.
+func (s *surveyor) keepWhatStaysClosed(at *site) {
 	record := s.snap.sites[at.key]
-	var parts []xfrm.Key
-	if record.guarded {
-		parts = s.closedParts(at.key, record.name)
+	delete(s.snap.sites, at.key)
+	if !record.guarded {
+		return
 	}
-	for _, key := range parts {
-		part := s.view.site(key)
-		if part != at && (part.live != nil || part.guard != nil) {
-			continue
-		}
-		s.snap.sites[key] = siteRecord{name: record.name, guarded: true, vacant: true}
-		if part.guard == nil {
-			guard := guardFor(key)
-			part.guard = &guard
-			changes = append(changes, put{guard})
+	for _, key := range s.closedParts(at.key, record.name) {
+		if _, taken := s.snap.sites[key]; !taken {
+			s.snap.sites[key] = siteRecord{name: record.name, guarded: true, vacant: true}
 		}
 	}
-	if !slices.Contains(parts, at.key) {
-		changes = append(changes, s.forget(at)...)
-	}
-	return changes
 }
 
 // closedParts gives the parts of a selector that must stay closed for a connection.
@@ -197,25 +175,13 @@ func (s *surveyor) closedParts(key xfrm.Key, name string) (parts []xfrm.Key) {
 		return nil // the selector was one instance's
 	}
 	for _, own := range ownKeys(c, key) {
-		if closer := s.view.byKey[own]; closer == nil || closer.live == nil && closer.guard == nil {
+		if closer := s.view.byKey[own]; closer == nil || closer.live == nil {
 			part := key
 			part.Selector = key.Intersection(own.Selector)
 			parts = append(parts, part)
 		}
 	}
 	return parts
-}
-
-// forget drops a selector from the snapshot, and plans the removal of its guard.
-func (s *surveyor) forget(at *site) []change {
-	if record, recorded := s.snap.sites[at.key]; recorded {
-		s.forgotten[at.key] = record
-		delete(s.snap.sites, at.key)
-	}
-	if at.guard == nil {
-		return nil
-	}
-	return []change{deletePolicy{at.guard.Key}}
 }
 
 // placedFlows leaves out the instances of templates, for which pluto may install more than their listing shows.

@@ -1,0 +1,190 @@
+package state
+
+import (
+	"errors"
+	"fmt"
+	"os"
+	"slices"
+	"time"
+
+	"pluto-supervisor/internal/whack"
+)
+
+// This file carries the kernel from one pluto to the next, or to none.
+
+// death reads the kernel, for when pluto has gone.
+func (k *Keeper) death() (Death, error) {
+	news := k.takeNews()
+	dump, err := k.read()
+	if err != nil {
+		return Death{}, err
+	}
+	k.inferFlush(dump)
+	d := Death{Look: k.lookAt(dump, news), latest: k.latest, sighted: k.sighted, adopt: !k.config.OtherIKE()}
+	d.unexplained = k.inheritGuards(dump, d.adopt)
+	return d, nil
+}
+
+// Bridge makes a dead pluto's tunnels safe from the next one, and returns the connections that it finds fenced.
+func (k *Keeper) Bridge() (fenced []string, err error) {
+	// What the next pluto finds untagged counts as foreign from then on, so a kernel that can't be read is worth waiting for.
+	const tries, pause = 10, 500 * time.Millisecond
+	for try := 1; ; try++ {
+		fenced, err = k.tryBridge(try == tries)
+		if !errors.Is(err, errUnread) {
+			return fenced, err
+		}
+		time.Sleep(pause)
+	}
+}
+
+var errUnread = errors.New("the kernel can't be read")
+
+func (k *Keeper) tryBridge(last bool) (fenced []string, err error) {
+	k.mu.Lock()
+	defer k.mu.Unlock()
+	done, _ := k.config.Kernel.TakeTurn() // the next pluto can't wait longer than that
+	defer done()
+	k.stopQueueing()
+	var b Bridging
+	d, err := k.death()
+	switch {
+	case err == nil:
+		b = Build(d)
+		k.snap = b.snap
+	case last:
+		k.snap.keepUnseen()
+	default:
+		return nil, errUnread
+	}
+	k.outdated++
+	k.roster, k.latest, k.drift, k.sighted = nil, nil, nil, nil
+	clear(k.condemned)
+	// Nobody can declare a connection while there is no pluto, so the claim timeout begins again with the next.
+	for _, record := range k.snap.kept {
+		record.waiting = time.Time{}
+	}
+	k.news.Lock()
+	k.news.logged = logged{hints: map[uint32]whack.Established{}}
+	k.news.Unlock()
+	k.save() // first: only the file can tell a presumed tunnel's SAs from those that replace them
+	if err == nil {
+		err = k.withGuards(func() error {
+			refused, err := b.plan.try(k.config.Kernel)
+			if err != nil {
+				k.snap = b.After(refused)
+			}
+			return err
+		})
+	}
+	if err != nil {
+		k.snap.excuseAll() // a guard may be missing because we could not put it
+		k.save()
+		return b.fenced, fmt.Errorf("the kernel has refused a part of the bridging, which is tried again: %w", err)
+	}
+	return b.fenced, k.takeStock(b.view, len(b.plan) > 0)
+}
+
+// UntilDistinct is how long the next pluto must wait. Only its age tells a policy without a tag from one that replaces it,
+// and the kernel counts that in whole seconds.
+func (k *Keeper) UntilDistinct() (wait time.Duration) {
+	k.mu.Lock()
+	defer k.mu.Unlock()
+	for _, record := range k.snap.kept {
+		for _, p := range record.presumed.Policies {
+			wait = max(wait, time.Until(time.Unix(int64(p.Added)+1, 0)))
+		}
+	}
+	return min(wait, time.Second) // the clock may have been set back
+}
+
+// Busy reports whether Tend has anything to look after.
+func (k *Keeper) Busy() bool {
+	k.mu.Lock()
+	defer k.mu.Unlock()
+	return len(k.snap.kept) > 0
+}
+
+// Tend retires what has been replaced. It returns the tunnels whose replacement the peer ignores.
+func (k *Keeper) Tend() (retry []Peering, changed bool, err error) {
+	k.mu.Lock()
+	defer k.mu.Unlock()
+	if len(k.snap.kept) == 0 || k.handingOver {
+		return nil, false, nil
+	}
+	news, unfinishedErr := k.takeNews(), k.finishBridging()
+	dump, err := k.read()
+	if err != nil {
+		return nil, false, err
+	}
+	retired, retry := Retire(k.lookAt(dump, news))
+	k.snap = retired.snap
+	before := len(k.kept)
+	err = errors.Join(unfinishedErr, k.finish(retired.view, retired.plan))
+	return retry, len(retired.plan) > 0 || len(k.kept) != before, err
+}
+
+// finishBridging repeats what the kernel has refused.
+func (k *Keeper) finishBridging() error {
+	var errs []error
+	for _, record := range k.snap.kept {
+		refused, err := plan{record.unfinished}.try(k.config.Kernel)
+		record.unfinished, errs = refused[0], append(errs, err)
+	}
+	return errors.Join(errs...)
+}
+
+// Limit is for a pluto that has no successor. Its SAs get their time limit; its policies and the guards stay, so it fails closed.
+func (k *Keeper) Limit() error {
+	k.mu.Lock()
+	defer k.mu.Unlock()
+	d, err := k.death()
+	if err != nil {
+		return err
+	}
+	limited := Limit(d)
+	k.snap = limited.snap
+	k.save()
+	return k.withGuards(func() error { return limited.plan.apply(k.config.Kernel) })
+}
+
+// An Ending says how far a teardown goes.
+type Ending int
+
+// The endings. DryRun only says what Open would remove.
+const (
+	Open Ending = iota
+	StayClosed
+	DryRun
+)
+
+// Teardown removes all that a stopped pluto and we have left in the kernel, and says what that was. The guards go last, if they go.
+func (k *Keeper) Teardown(ending Ending) ([]string, error) {
+	k.mu.Lock()
+	defer k.mu.Unlock()
+	if ending != DryRun {
+		k.stopQueueing()
+	}
+	d, err := k.death()
+	if err != nil {
+		return nil, err
+	}
+	p := Clear(d)
+	if ending != StayClosed {
+		p = append(p, k.guards.removal(nil)...)
+	}
+
+	var removed []string
+	for _, c := range slices.Concat(p...) {
+		removed = append(removed, c.String())
+	}
+	slices.Sort(removed)
+	if removed = slices.Compact(removed); ending == DryRun {
+		return removed, nil
+	}
+	k.snap, k.kept = newSnapshot(), nil
+	if k.config.Dir != "" {
+		_ = os.Remove(k.path()) // it says nothing that the kernel doesn't contradict
+	}
+	return removed, p.apply(k.config.Kernel)
+}
