@@ -6,6 +6,7 @@ import (
 
 	"pluto-supervisor/internal/whack"
 	"pluto-supervisor/internal/xfrm"
+	"pluto-supervisor/state/bridge"
 )
 
 func TestWhatCountsAsACrossing(t *testing.T) {
@@ -13,19 +14,19 @@ func TestWhatCountsAsACrossing(t *testing.T) {
 	ours := whack.Established{Name: "a", Initiator: true, Out: later}
 	for name, c := range map[string]struct {
 		change func(m *model, k *Keeper, second *whack.State)
-		want   []Crossing
+		want   []bridge.Crossing
 	}{
-		"two IKE SAs at once":      {func(*model, *Keeper, *whack.State) {}, []Crossing{{"a", 3}}},
-		"the peer uses the former": {func(m *model, _ *Keeper, _ *whack.State) { m.SA(earlier+1).Bytes++ }, []Crossing{{"a", 3}}},
+		"two IKE SAs at once":      {func(*model, *Keeper, *whack.State) {}, []bridge.Crossing{{Name: "a", Parent: 3}}},
+		"the peer uses the former": {func(m *model, _ *Keeper, _ *whack.State) { m.SA(earlier+1).Bytes++ }, []bridge.Crossing{{Name: "a", Parent: 3}}},
 		"the peer uses the latter": {func(m *model, _ *Keeper, _ *whack.State) { m.SA(later+1).Bytes++ }, nil},
-		"the peer came back":       {func(m *model, _ *Keeper, _ *whack.State) { m.SA(earlier).Added -= crossingSeconds }, nil},
+		"the peer came back":       {func(m *model, _ *Keeper, _ *whack.State) { m.SA(earlier).Added -= bridge.CrossingSeconds }, nil},
 		"a rekey":                  {func(_ *model, _ *Keeper, s *whack.State) { s.Parent = 1 }, nil},
 		"IKEv1":                    {func(_ *model, _ *Keeper, s *whack.State) { s.Phase = "STATE_QUICK_R2" }, nil},
 		"ours ended last":          {func(_ *model, k *Keeper, _ *whack.State) { k.NoteEstablished(ours) }, nil},
 		"ours ended last, in the same second": {func(m *model, k *Keeper, _ *whack.State) {
 			m.SA(earlier).Added++
 			k.NoteEstablished(ours)
-		}, []Crossing{{"a", 1}}},
+		}, []bridge.Crossing{{Name: "a", Parent: 1}}},
 	} {
 		m := &model{}
 		k := newKeeper(m, "")
@@ -38,8 +39,8 @@ func TestWhatCountsAsACrossing(t *testing.T) {
 		}
 		m.SA(earlier).Added = m.SA(later).Added - 1
 		c.change(m, k, &states[1])
-		roster := NewRoster([]whack.Connection{{Name: "a", Parsed: true, Local: whack.End{Host: here}, Remote: whack.End{Host: there}}})
-		found, err := k.Survey(func(bool) (*Roster, []whack.State, error) { return roster, states, nil }, func(string) Standing { return Standing{Known: true} })
+		roster := whack.NewLoaded([]whack.Connection{{Name: "a", Parsed: true, Local: whack.End{Host: here}, Remote: whack.End{Host: there}}})
+		found, err := k.Survey(func(bool) (*whack.Loaded, []whack.State, error) { return roster, states, nil }, func(string) bridge.Standing { return bridge.Standing{Known: true} })
 		if must(t, err); !slices.Equal(found.Crossings, c.want) {
 			t.Errorf("%s: found %v; want %v", name, found.Crossings, c.want)
 		}

@@ -7,10 +7,11 @@ import (
 
 	"pluto-supervisor/internal/whack"
 	"pluto-supervisor/internal/xfrm"
+	"pluto-supervisor/state/bridge"
 )
 
 // surveyWithPeer is survey for one connection whose SAs last that long, and whose tunnel, if it has one, is with that peer.
-func surveyWithPeer(t *testing.T, k *Keeper, c conn, lifetime time.Duration, peer *whack.Identity) Findings {
+func surveyWithPeer(t *testing.T, k *Keeper, c conn, lifetime time.Duration, peer *whack.Identity) bridge.Findings {
 	t.Helper()
 	listed := c.listed()
 	listed.Lifetime = lifetime
@@ -19,8 +20,10 @@ func surveyWithPeer(t *testing.T, k *Keeper, c conn, lifetime time.Duration, pee
 		sas := []xfrm.SAID{{Dst: there, SPI: c.out, Proto: 50}, {Dst: here, SPI: c.in, Proto: 50}}
 		states = []whack.State{{Name: c.name(), SAs: sas, OwnsPolicy: true, Peer: *peer}}
 	}
-	list := func(bool) (*Roster, []whack.State, error) { return NewRoster([]whack.Connection{listed}), states, nil }
-	found, err := k.Survey(list, func(string) Standing { return Standing{Known: true, FromConfig: true} })
+	list := func(bool) (*whack.Loaded, []whack.State, error) {
+		return whack.NewLoaded([]whack.Connection{listed}), states, nil
+	}
+	found, err := k.Survey(list, func(string) bridge.Standing { return bridge.Standing{Known: true, FromConfig: true} })
 	must(t, err)
 	return found
 }

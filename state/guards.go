@@ -6,6 +6,7 @@ import (
 
 	"pluto-supervisor/internal/xfrm"
 	"pluto-supervisor/state/guard"
+	"pluto-supervisor/state/kernel"
 )
 
 // This file makes the kernel's guards those that package guard asks for. Nothing else puts or removes one.
@@ -39,7 +40,7 @@ func (g *guards) note(policies []xfrm.Policy) {
 		}
 		delete(g.inKernel, key)
 		g.lastLoss = time.Now()
-		g.lost[withUser(key, 0)] = g.lastLoss
+		g.lost[kernel.WithUser(key, 0)] = g.lastLoss
 	}
 }
 
@@ -56,17 +57,17 @@ func (g *guards) lostOfLate() map[xfrm.Key]bool {
 }
 
 // removal plans that of all that are not wanted.
-func (g *guards) removal(wanted guard.Set) (p plan) {
+func (g *guards) removal(wanted guard.Set) (p kernel.Plan) {
 	_, unwanted := guard.Diff(g.inKernel, wanted)
 	for _, policy := range unwanted {
-		p.add(deletePolicy{policy.Key})
+		p.Add(kernel.DeletePolicy{Key: policy.Key})
 	}
 	return p
 }
 
 // explainLosses is for a flush, which is no client's doing.
 func (k *Keeper) explainLosses() {
-	k.snap.excuseAll()
+	k.snap.ExcuseAll()
 	clear(k.guards.lost)
 	k.guards.lastLoss = time.Time{}
 }
@@ -85,19 +86,19 @@ func (k *Keeper) inheritGuards(dump xfrm.Dump, adopt bool) (unexplained map[xfrm
 			k.guards.inKernel[key] = p
 		}
 		_, isExplained := explained[key]
-		unexplained[withUser(key, 0)] = !isExplained
+		unexplained[kernel.WithUser(key, 0)] = !isExplained
 	}
 	return unexplained
 }
 
 func (k *Keeper) intent() guard.Intent {
-	intent := guard.Intent{Found: k.guards.inKernel, Tunnels: make([]guard.Tunnel, 0, len(k.snap.sites))}
+	intent := guard.Intent{Found: k.guards.inKernel, Tunnels: make([]guard.Tunnel, 0, len(k.snap.Selectors))}
 	if k.config.Intent != nil {
 		intent.Connections = k.config.Intent()
 	}
-	for key, record := range k.snap.sites {
-		if record.guarded {
-			intent.Tunnels = append(intent.Tunnels, guard.Tunnel{Name: record.name, Key: key, Carries: record.carries})
+	for key, record := range k.snap.Selectors {
+		if record.Guarded {
+			intent.Tunnels = append(intent.Tunnels, guard.Tunnel{Name: record.Name, Key: key, Carries: record.Carries})
 		}
 	}
 	return intent
@@ -114,15 +115,15 @@ func (k *Keeper) withGuards(change func() error) error {
 	}
 
 	missing, _ := guard.Diff(g.inKernel, wanted)
-	var puts plan
+	var puts kernel.Plan
 	for _, p := range missing {
 		if _, isDue := due[p.Key]; isDue {
-			puts.add(put{p})
+			puts.Add(kernel.Put{Policy: p})
 		}
 	}
-	refused, putErr := puts.try(k.config.Kernel)
+	refused, putErr := puts.Try(k.config.Kernel)
 	for i, sequence := range puts {
-		if p := sequence[0].(put); refused[i] == nil {
+		if p := sequence[0].(kernel.Put); refused[i] == nil {
 			g.inKernel[p.Key] = p.Policy
 		}
 	}
@@ -132,10 +133,10 @@ func (k *Keeper) withGuards(change func() error) error {
 		return errors.Join(putErr, err)
 	}
 	removals := g.removal(wanted)
-	refused, removeErr := removals.try(k.config.Kernel)
+	refused, removeErr := removals.Try(k.config.Kernel)
 	for i, sequence := range removals {
 		if refused[i] == nil {
-			delete(g.inKernel, sequence[0].(deletePolicy).Key)
+			delete(g.inKernel, sequence[0].(kernel.DeletePolicy).Key)
 		}
 	}
 	return errors.Join(err, removeErr)
@@ -181,10 +182,10 @@ func (k *Keeper) CloseAgain(keys []xfrm.Key) error {
 	k.mu.Lock()
 	defer k.mu.Unlock()
 	for _, key := range keys {
-		if key.User == guardUser || key.User == bridgeUser {
-			record := k.snap.sites[withUser(key, 0)]
-			record.guarded = true
-			k.snap.sites[withUser(key, 0)] = record
+		if key.User == kernel.GuardUser || key.User == kernel.BridgeUser {
+			record := k.snap.Selectors[kernel.WithUser(key, 0)]
+			record.Guarded = true
+			k.snap.Selectors[kernel.WithUser(key, 0)] = record
 		}
 	}
 	_, err := k.guard(false)

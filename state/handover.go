@@ -7,6 +7,8 @@ import (
 	"time"
 
 	"pluto-supervisor/internal/xfrm"
+	"pluto-supervisor/state/bridge"
+	"pluto-supervisor/state/kernel"
 )
 
 // This file carries tunnels from one definition of their connection to the next.
@@ -22,13 +24,13 @@ func (k *Keeper) CheckHandOver(names map[string]bool) error {
 	if err != nil {
 		return fmt.Errorf("the SAs can't be read: %w", err)
 	}
-	for _, s := range v.sites {
-		name := k.snap.sites[s.key].name
+	for _, s := range v.Selectors {
+		name := k.snap.Selectors[s.Key].Name
 		if !names[name] {
 			continue
 		}
-		t := v.tunnelAt(s)
-		for _, sa := range slices.Concat(t.outSAs, t.inSAs) {
+		t := v.TunnelAt(s)
+		for _, sa := range slices.Concat(t.OutSAs, t.InSAs) {
 			if sa.Unrestorable != nil {
 				return fmt.Errorf("an SA of connection %q could not be put back: %w", name, sa.Unrestorable)
 			}
@@ -52,7 +54,7 @@ func (k *Keeper) HandOver(names map[string]bool, letGo func() error) error {
 // handedOver has the lifetimes that tag the SAs of the bridged tunnels.
 type handedOver struct {
 	byID   map[xfrm.SAID]xfrm.Lifetime
-	byFlow map[flow]xfrm.Lifetime
+	byFlow map[kernel.Flow]xfrm.Lifetime
 	// senders has the outbound bridges, by the SPIs that they send on.
 	senders map[uint32][]xfrm.Policy
 }
@@ -67,7 +69,7 @@ func (h handedOver) termsOf(sa xfrm.SA) (xfrm.Terms, bool) {
 func (h handedOver) lifetimeOf(sa xfrm.SA) (xfrm.Lifetime, bool) {
 	lifetime, ok := h.byID[sa.SAID]
 	if !ok {
-		lifetime, ok = h.byFlow[flowOf(sa)]
+		lifetime, ok = h.byFlow[kernel.FlowOf(sa)]
 	}
 	return lifetime, ok
 }
@@ -81,32 +83,32 @@ func (k *Keeper) beginHandOver(names map[string]bool) (handedOver, error) {
 	if err != nil {
 		return handedOver{}, err
 	}
-	b := BuildFor(d, names)
-	k.snap = b.snap
+	b := bridge.BuildFor(d, names)
+	k.snap = b.Snap
 	k.outdated++
-	k.snap.queueing = k.snap.queueing || k.config.Kernel.DropsWithoutSA()
+	k.snap.Queueing = k.snap.Queueing || k.config.Kernel.DropsWithoutSA()
 	k.save()
 
 	// Pluto removes its policies itself. And the SAs get their tags only once it has let go: it would take their soft expiry for a reason to rekey.
-	var bridging plan
-	tagged := handedOver{map[xfrm.SAID]xfrm.Lifetime{}, map[flow]xfrm.Lifetime{}, map[uint32][]xfrm.Policy{}}
-	for _, c := range slices.Concat(b.plan...) {
-		if limit, ok := c.(limitSA); ok {
-			tagged.byID[limit.SAID] = limit.lifetime
-			tagged.byFlow[flowOf(b.view.sas[unmarked(limit.SAID)])] = limit.lifetime
-		} else if !touchesPlutosPolicy(c) {
-			bridging.add(c)
+	var bridging kernel.Plan
+	tagged := handedOver{map[xfrm.SAID]xfrm.Lifetime{}, map[kernel.Flow]xfrm.Lifetime{}, map[uint32][]xfrm.Policy{}}
+	for _, c := range slices.Concat(b.Plan...) {
+		if limit, ok := c.(kernel.LimitSA); ok {
+			tagged.byID[limit.SAID] = limit.Lifetime
+			tagged.byFlow[kernel.FlowOf(b.View.SAs[kernel.Unmarked(limit.SAID)])] = limit.Lifetime
+		} else if !bridge.TouchesPlutosPolicy(c) {
+			bridging.Add(c)
 		}
-		if bridge, ok := c.(put); ok && bridge.User == bridgeUser && bridge.Dir == xfrm.Out {
+		if bridge, ok := c.(kernel.Put); ok && bridge.User == kernel.BridgeUser && bridge.Dir == xfrm.Out {
 			for _, template := range bridge.Templates {
 				tagged.senders[template.SPI] = append(tagged.senders[template.SPI], bridge.Policy)
 			}
 		}
 	}
-	if err := bridging.apply(k.config.Kernel); err != nil {
+	if err := bridging.Apply(k.config.Kernel); err != nil {
 		return handedOver{}, err
 	}
-	if k.snap.queueing {
+	if k.snap.Queueing {
 		_ = k.config.Kernel.SetDropsWithoutSA(false) // where we may not, the packets of that moment are lost
 	}
 	return tagged, nil
@@ -114,9 +116,9 @@ func (k *Keeper) beginHandOver(names map[string]bool) (handedOver, error) {
 
 // stopQueueing gives the namespace its own setting back, also after a supervisor that was killed in a handover.
 func (k *Keeper) stopQueueing() {
-	if k.snap.queueing {
+	if k.snap.Queueing {
 		_ = k.config.Kernel.SetDropsWithoutSA(true) // where we may not, we have not changed it either
-		k.snap.queueing = false
+		k.snap.Queueing = false
 		k.save()
 	}
 }
@@ -131,10 +133,10 @@ func (k *Keeper) endHandOver(tagged handedOver) error {
 	if err != nil {
 		return err
 	}
-	var rest plan
-	for _, sa := range v.sas {
-		if lifetime, ours := tagged.lifetimeOf(sa); ours && tagOf(sa.Lifetime) == 0 {
-			rest.add(limitSA{sa.SAID, lifetime})
+	var rest kernel.Plan
+	for _, sa := range v.SAs {
+		if lifetime, ours := tagged.lifetimeOf(sa); ours && kernel.TagOf(sa.Lifetime) == 0 {
+			rest.Add(kernel.LimitSA{SAID: sa.SAID, Lifetime: lifetime})
 		}
 	}
 	return k.finish(v, rest)
@@ -142,7 +144,7 @@ func (k *Keeper) endHandOver(tagged handedOver) error {
 
 // Reassign is for the selectors and all that is kept of the connections whose definition has ended. What an heir has traffic of
 // passes to that, and the rest goes at once.
-func (k *Keeper) Reassign(ended func(name string) bool, heirs Heirs) error {
+func (k *Keeper) Reassign(ended func(name string) bool, heirs bridge.Heirs) error {
 	k.mu.Lock()
 	defer k.mu.Unlock()
 	// No connection has this name, so the heirs keep what they have, even if it was theirs already.
@@ -153,21 +155,21 @@ func (k *Keeper) Reassign(ended func(name string) bool, heirs Heirs) error {
 		}
 		return nobody
 	}
-	if len(k.snap.kept) > 0 {
+	if len(k.snap.Kept) > 0 {
 		v, err := k.view()
 		if err != nil {
 			return err
 		}
-		for id, record := range k.snap.kept {
-			if group := v.kept[id]; group != nil && len(group.sites) > 0 && ended(record.name) {
-				record.name = heirOf(record.name, group.sites[0].key)
+		for id, record := range k.snap.Kept {
+			if group := v.Kept[id]; group != nil && len(group.Selectors) > 0 && ended(record.Name) {
+				record.Name = heirOf(record.Name, group.Selectors[0].Key)
 			}
 		}
 	}
-	for key, record := range k.snap.sites {
-		if ended(record.name) {
-			record.name = heirOf(record.name, key)
-			k.snap.sites[key] = record
+	for key, record := range k.snap.Selectors {
+		if ended(record.Name) {
+			record.Name = heirOf(record.Name, key)
+			k.snap.Selectors[key] = record
 		}
 	}
 	defer k.save()
@@ -180,8 +182,8 @@ func (k *Keeper) Outdate(edited func(name string) bool) {
 	k.mu.Lock()
 	defer k.mu.Unlock()
 	changed := false
-	for _, record := range k.snap.kept {
-		if edited(record.name) && record.endBy(time.Now().Add(k.config.ClaimTimeout)) {
+	for _, record := range k.snap.Kept {
+		if edited(record.Name) && record.EndBy(time.Now().Add(k.config.ClaimTimeout)) {
 			changed = true
 		}
 	}

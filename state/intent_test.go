@@ -8,27 +8,30 @@ import (
 
 	"pluto-supervisor/internal/whack"
 	"pluto-supervisor/internal/xfrm/xfrmtest"
+	"pluto-supervisor/state/bridge"
 )
 
 // surveyAs has the keeper look at a pluto that has loaded c, with no trap and no tunnel.
-func surveyAs(t *testing.T, k *Keeper, c conn, standing Standing) Findings {
+func surveyAs(t *testing.T, k *Keeper, c conn, standing bridge.Standing) bridge.Findings {
 	t.Helper()
 	listed := c.listed()
 	listed.Routed = false
-	found, err := k.Survey(func(bool) (*Roster, []whack.State, error) { return NewRoster([]whack.Connection{listed}), nil, nil }, func(string) Standing { return standing })
+	found, err := k.Survey(func(bool) (*whack.Loaded, []whack.State, error) {
+		return whack.NewLoaded([]whack.Connection{listed}), nil, nil
+	}, func(string) bridge.Standing { return standing })
 	must(t, err)
 	return found
 }
 
 func TestAGuardFollowsTheIntent(t *testing.T) {
 	for name, tt := range map[string]struct {
-		standing Standing
+		standing bridge.Standing
 		closed   bool
 	}{
-		"meant to be routed": {Standing{Known: true, Routed: true}, true},
-		"meant to be up":     {Standing{Known: true, Up: true}, true},
-		"only loaded":        {Standing{Known: true}, false},
-		"deleted":            {Standing{}, false},
+		"meant to be routed": {bridge.Standing{Known: true, Routed: true}, true},
+		"meant to be up":     {bridge.Standing{Known: true, Up: true}, true},
+		"only loaded":        {bridge.Standing{Known: true}, false},
+		"deleted":            {bridge.Standing{}, false},
 	} {
 		m, c := &model{}, conn{priority: 100}
 		m.establish(&c, 16389, 100)
@@ -46,7 +49,7 @@ func TestAGuardFollowsTheIntent(t *testing.T) {
 func TestATunnelThatCameAfterTheDownStaysOnItsBridge(t *testing.T) {
 	m, k, c := crashed(t, "", nil)
 	for range 2 {
-		surveyAs(t, k, c, Standing{Known: true, TakenDown: true})
+		surveyAs(t, k, c, bridge.Standing{Known: true, TakenDown: true})
 	}
 	if m.Send(c.selector()) != c.out {
 		t.Errorf("have %v", m.Policies)

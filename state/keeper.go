@@ -15,12 +15,15 @@ import (
 	"pluto-supervisor/internal/proc"
 	"pluto-supervisor/internal/whack"
 	"pluto-supervisor/internal/xfrm"
+	"pluto-supervisor/state/bridge"
 	"pluto-supervisor/state/guard"
+	"pluto-supervisor/state/kernel"
+	"pluto-supervisor/state/natt"
 )
 
 // KeeperConfig is what a Keeper needs.
 type KeeperConfig struct {
-	Kernel Kernel
+	Kernel kernel.Kernel
 	// Dir is where the snapshot lives, or empty for a keeper that has only the kernel to go by.
 	Dir, Epoch            string
 	KeepFor, ClaimTimeout time.Duration
@@ -29,7 +32,7 @@ type KeeperConfig struct {
 	// Intent, which may be nil, gives the connections that the guards follow.
 	Intent func() []guard.Connection
 	// Hold, which may be nil, is told of the paths of NAT-T tunnels.
-	Hold *Hold
+	Hold *natt.Hold
 }
 
 // A Keeper looks after pluto's part of the kernel, with and without a pluto. Any goroutine may call it.
@@ -37,24 +40,24 @@ type Keeper struct {
 	config KeeperConfig
 
 	mu   sync.Mutex
-	snap *snapshot
+	snap *kernel.Snapshot
 	// roster is that of the last survey. The latest may be newer, and is there even if the kernel could never be read.
-	roster, latest *Roster
+	roster, latest *whack.Loaded
 	// packets has the SAs' counters at the last look.
 	packets map[xfrm.SAID]uint64
 	// condemned has the SPIs of connections that a client took down, while pluto still says goodbye on them.
 	condemned map[uint32]bool
-	drift     map[Drift]bool
+	drift     map[bridge.Drift]bool
 	kept      []Kept
-	rules     []Rule
+	rules     []kernel.Rule
 	// groups is what is kept, as of the last summary, or nil if we may have added to that since. Nobody else does.
-	groups  map[tag]*kept
+	groups  map[kernel.Tag]*kernel.Kept
 	saveErr error
 	guards  guards
 	// outdated counts the events that outdate a dump.
 	outdated int
 	// sighted has the traps and shunts that the last survey has looked into, be they pluto's or not.
-	sighted map[sighting]bool
+	sighted map[bridge.Sighting]bool
 	// handingOver is set while bridges stand whose SAs have yet to get their tags, and may be missing for a moment.
 	handingOver bool
 	// lossesSeen is how often events had been lost before the last survey's dump.
@@ -63,7 +66,7 @@ type Keeper struct {
 	// What pluto's log and the kernel's events say must never wait for the lock above.
 	news struct {
 		sync.Mutex
-		logged
+		bridge.Logged
 		flushed bool
 		losses  int
 		deaf    bool
@@ -72,7 +75,7 @@ type Keeper struct {
 
 // Kept is a tunnel, trap or shunt of a dead pluto's that has not been replaced.
 type Kept struct {
-	Peering
+	bridge.Peering
 	// Selector is its first one, unless it is Draining.
 	Selector xfrm.Selector
 	// Bridged is set while it carries traffic. Otherwise its selector is closed, or still a shunt.
@@ -88,25 +91,25 @@ type Kept struct {
 	// Quiet is set if it has carried no packet of late, and so is unlikely to lose one at its handover.
 	Quiet bool
 	SAs   int
-	Usage []Usage
+	Usage []bridge.Usage
 }
 
 // NewKeeper loads the snapshot. An error says that it was of no use; the keeper works all the same.
 func NewKeeper(config KeeperConfig) (*Keeper, error) {
-	k := &Keeper{config: config, snap: newSnapshot(), condemned: map[uint32]bool{}}
+	k := &Keeper{config: config, snap: kernel.NewSnapshot(), condemned: map[uint32]bool{}}
 	k.guards.inKernel, k.guards.lost = guard.Set{}, map[xfrm.Key]time.Time{}
-	k.news.hints = map[uint32]whack.Established{}
+	k.news.Hints = map[uint32]whack.Established{}
 	var err error
 	if config.Dir != "" {
-		k.snap, err = loadSnapshot(k.path(), config.Epoch)
+		k.snap, err = kernel.LoadSnapshot(k.path(), config.Epoch)
 	}
 	return k, err
 }
 
 func (k *Keeper) path() string { return filepath.Join(k.config.Dir, "snapshot") }
 
-// NoteRoster passes on pluto's connections. They explain the traps and shunts that pluto installs after the last survey.
-func (k *Keeper) NoteRoster(roster *Roster) {
+// NoteLoaded passes on pluto's connections. They explain the traps and shunts that pluto installs after the last survey.
+func (k *Keeper) NoteLoaded(roster *whack.Loaded) {
 	k.mu.Lock()
 	defer k.mu.Unlock()
 	k.latest = roster
@@ -114,7 +117,7 @@ func (k *Keeper) NoteRoster(roster *Roster) {
 
 // read is the only way in which the keeper gets a dump.
 func (k *Keeper) read() (xfrm.Dump, error) {
-	dump, err := readKernel(k.config.Kernel)
+	dump, err := kernel.Read(k.config.Kernel)
 	if err == nil {
 		k.guards.note(dump.Policies)
 	}
@@ -122,34 +125,34 @@ func (k *Keeper) read() (xfrm.Dump, error) {
 }
 
 // view is for a caller that is about to change what is kept.
-func (k *Keeper) view() (*view, error) {
+func (k *Keeper) view() (*kernel.View, error) {
 	k.groups = nil
 	dump, err := k.read()
-	return newView(dump, k.snap), err
+	return kernel.NewView(dump, k.snap), err
 }
 
 // lookAt adds to a dump all that the keeper knows.
-func (k *Keeper) lookAt(dump xfrm.Dump, news logged) Look {
+func (k *Keeper) lookAt(dump xfrm.Dump, news bridge.Logged) bridge.Look {
 	k.groups = nil
-	return Look{
-		clock: clock{now: time.Now(), keepFor: k.config.KeepFor}, dump: dump, snapshot: k.snap, roster: k.roster,
-		logged: news, condemned: k.condemned, packets: k.packets, lostGuards: k.guards.lostOfLate(),
+	return bridge.Look{
+		Clock: kernel.Clock{Now: time.Now(), KeepFor: k.config.KeepFor}, Dump: dump, Snapshot: k.snap, Roster: k.roster,
+		Logged: news, Condemned: k.condemned, Packets: k.packets, LostGuards: k.guards.lostOfLate(),
 	}
 }
 
 // finish applies a plan, and takes stock.
-func (k *Keeper) finish(v *view, p plan) error {
-	err := p.apply(k.config.Kernel)
+func (k *Keeper) finish(v *kernel.View, p kernel.Plan) error {
+	err := p.Apply(k.config.Kernel)
 	return errors.Join(err, k.takeStock(v, len(p) > 0))
 }
 
 // takeStock brings up to date all that follows from the kernel's state. With changed, we have changed that since the view.
-func (k *Keeper) takeStock(v *view, changed bool) (err error) {
-	k.packets = make(map[xfrm.SAID]uint64, len(v.sas))
-	for _, sa := range v.sas {
+func (k *Keeper) takeStock(v *kernel.View, changed bool) (err error) {
+	k.packets = make(map[xfrm.SAID]uint64, len(v.SAs))
+	for _, sa := range v.SAs {
 		k.packets[sa.SAID] = sa.Packets
 	}
-	if changed && len(k.snap.kept) > 0 {
+	if changed && len(k.snap.Kept) > 0 {
 		if v, err = k.view(); err != nil {
 			return err
 		}
@@ -158,48 +161,48 @@ func (k *Keeper) takeStock(v *view, changed bool) (err error) {
 }
 
 // summarise lists what is kept, and tells the hold of the tunnels.
-func (k *Keeper) summarise(v *view) error {
-	k.kept, k.rules = make([]Kept, 0, len(k.snap.kept)), rulesOf(v, k.snap)
-	k.groups = v.kept
+func (k *Keeper) summarise(v *kernel.View) error {
+	k.kept, k.rules = make([]Kept, 0, len(k.snap.Kept)), kernel.RulesOf(v, k.snap)
+	k.groups = v.Kept
 	var managed, unmanaged []xfrm.SA
-	for id, record := range k.snap.kept {
-		if group := v.kept[id]; group == nil {
-			delete(k.snap.kept, id)
+	for id, record := range k.snap.Kept {
+		if group := v.Kept[id]; group == nil {
+			delete(k.snap.Kept, id)
 		} else {
 			summary := summaryOf(group, record)
-			summary.Quiet = record.progress.quietFor >= quietEnough
-			summary.Urgent = !record.ends.IsZero() && time.Until(record.ends) < k.config.ClaimTimeout/2
-			k.kept, unmanaged = append(k.kept, summary), appendEncapsulated(unmanaged, group.outSAs...)
+			summary.Quiet = record.Progress.QuietFor >= bridge.QuietEnough
+			summary.Urgent = !record.Ends.IsZero() && time.Until(record.Ends) < k.config.ClaimTimeout/2
+			k.kept, unmanaged = append(k.kept, summary), natt.AppendEncapsulated(unmanaged, group.OutSAs...)
 		}
 	}
-	for _, record := range k.snap.sites {
-		if len(record.sas) > 0 {
-			managed = appendEncapsulated(managed, v.sas[record.sas[0]])
+	for _, record := range k.snap.Selectors {
+		if len(record.SAs) > 0 {
+			managed = natt.AppendEncapsulated(managed, v.SAs[record.SAs[0]])
 		}
 	}
 	if k.config.Hold == nil {
 		return nil
 	}
-	return k.config.Hold.serve(managed, unmanaged)
+	return k.config.Hold.Serve(managed, unmanaged)
 }
 
 func (k *Keeper) save() {
 	if k.config.Dir != "" {
-		k.saveErr = k.snap.save(k.path(), k.config.Epoch)
+		k.saveErr = k.snap.Save(k.path(), k.config.Epoch)
 	}
 }
 
-func summaryOf(k *kept, record *keptRecord) Kept {
-	s := Kept{Bridged: k.bridged(), Claimed: record.claimed && !record.discarded, Wanted: record.wanted, Tunnel: k.tunnel, Draining: len(k.sites) == 0, SAs: len(k.outSAs) + len(k.inSAs)}
-	s.Name = record.name
-	if s.Local, s.Peer = k.hosts(); !s.Draining {
-		s.Selector = k.sites[0].key.Selector
+func summaryOf(k *kernel.Kept, record *kernel.KeptRecord) Kept {
+	s := Kept{Bridged: k.Bridged(), Claimed: record.Claimed && !record.Discarded, Wanted: record.Wanted, Tunnel: k.Tunnel, Draining: len(k.Selectors) == 0, SAs: len(k.OutSAs) + len(k.InSAs)}
+	s.Name = record.Name
+	if s.Local, s.Peer = k.Hosts(); !s.Draining {
+		s.Selector = k.Selectors[0].Key.Selector
 	}
-	for _, sa := range carriers(k.outSAs) {
-		s.Usage = append(s.Usage, Usage{sa.SPI, false, sa.Bytes})
+	for _, sa := range kernel.Carriers(k.OutSAs) {
+		s.Usage = append(s.Usage, bridge.Usage{SPI: sa.SPI, Inbound: false, Bytes: sa.Bytes})
 	}
-	for _, sa := range carriers(k.inSAs) {
-		s.Usage = append(s.Usage, Usage{sa.SPI, true, sa.Bytes})
+	for _, sa := range kernel.Carriers(k.InSAs) {
+		s.Usage = append(s.Usage, bridge.Usage{SPI: sa.SPI, Inbound: true, Bytes: sa.Bytes})
 	}
 	return s
 }
@@ -215,8 +218,8 @@ func (k *Keeper) Kept() []Kept {
 func (k *Keeper) EnsureStored() error {
 	k.mu.Lock()
 	defer k.mu.Unlock()
-	if k.saveErr != nil || k.snap.disturbed(k.path()) {
-		k.snap.saved = nil
+	if k.saveErr != nil || k.snap.Disturbed(k.path()) {
+		k.snap.Saved = nil
 		k.save()
 	}
 	return k.saveErr
@@ -237,4 +240,11 @@ func Epoch() (string, error) {
 	boot, bootErr := proc.BootID()
 	namespace, namespaceErr := xfrm.NamespaceID()
 	return boot + "/" + namespace, errors.Join(bootErr, namespaceErr)
+}
+
+// Rules lists the outbound policies as of the last look at the kernel.
+func (k *Keeper) Rules() []kernel.Rule {
+	k.mu.Lock()
+	defer k.mu.Unlock()
+	return k.rules
 }

@@ -8,29 +8,31 @@ import (
 
 	"pluto-supervisor/internal/whack"
 	"pluto-supervisor/internal/xfrm"
+	"pluto-supervisor/state/bridge"
 	"pluto-supervisor/state/guard"
+	"pluto-supervisor/state/kernel"
 )
 
 // ErrOutdated means that the kernel was changed under a survey, which should be tried again.
 var ErrOutdated = errors.New("the survey was overtaken by events")
 
 // A Lister gives pluto's account of itself. It is told whether a policy has turned up that only a fresh roster could explain.
-type Lister func(unexplained bool) (*Roster, []whack.State, error)
+type Lister func(unexplained bool) (*whack.Loaded, []whack.State, error)
 
 // Survey reads the kernel, then asks pluto, and brings the snapshot and the guards up to date.
 // Pluto may take long, so the keeper goes on tending meanwhile.
-func (k *Keeper) Survey(list Lister, standing func(string) Standing) (Findings, error) {
+func (k *Keeper) Survey(list Lister, standing func(string) bridge.Standing) (bridge.Findings, error) {
 	k.mu.Lock()
-	earlierHints, outdated, losses := k.takeNews().hints, k.outdated, k.losses()
+	earlierHints, outdated, losses := k.takeNews().Hints, k.outdated, k.losses()
 	dump, err := k.read()
 	unexplained := slices.ContainsFunc(dump.Policies, k.isUnexplained)
 	k.mu.Unlock()
 	if err != nil {
-		return Findings{}, err
+		return bridge.Findings{}, err
 	}
 	roster, states, err := list(unexplained)
 	if err != nil {
-		return Findings{}, err
+		return bridge.Findings{}, err
 	}
 
 	k.mu.Lock()
@@ -38,72 +40,72 @@ func (k *Keeper) Survey(list Lister, standing func(string) Standing) (Findings, 
 	k.roster, k.latest = roster, roster
 	news := k.takeNews()
 	if k.outdated != outdated || k.missedPolicy(dump) {
-		return Findings{}, ErrOutdated
+		return bridge.Findings{}, ErrOutdated
 	}
 	k.inferFlush(dump)
 	k.lossesSeen = losses
 	closed := sync.OnceValue(func() guard.Set { return guard.For(guard.Intent{Connections: k.intent().Connections}) })
-	s := Judge(Poll{
-		Look: k.lookAt(dump, news), states: states, standing: standing, claimTimeout: k.config.ClaimTimeout,
-		isClosed: func(key xfrm.Key) bool { return closed()[withUser(key, guard.User)].Block },
+	s := bridge.Judge(bridge.Poll{
+		Look: k.lookAt(dump, news), States: states, Standing: standing, ClaimTimeout: k.config.ClaimTimeout,
+		IsClosed: func(key xfrm.Key) bool { return closed()[kernel.WithUser(key, guard.User)].Block },
 	})
-	k.snap = s.snap
+	k.snap = s.Snap
 	defer k.save()
 
-	s.found.Policies = len(dump.Policies)
-	k.sighted = map[sighting]bool{}
+	s.Found.Policies = len(dump.Policies)
+	k.sighted = map[bridge.Sighting]bool{}
 	for _, p := range dump.Policies {
-		if concerns(roster, p) {
-			k.sighted[sightingOf(p)] = true
+		if bridge.Concerns(roster, p) {
+			k.sighted[bridge.SightingOf(p)] = true
 		}
 	}
 	stillListed := map[uint32]bool{}
-	for id := range s.snap.listed {
+	for id := range s.Snap.Listed {
 		if k.condemned[id.SPI] {
 			stillListed[id.SPI] = true
 		}
 	}
 	k.condemned = stillListed
-	k.forgetHints(earlierHints, s.view)
-	k.confirmDrift(&s.found)
+	k.forgetHints(earlierHints, s.View)
+	k.confirmDrift(&s.Found)
 
-	if err = k.withGuards(func() error { return s.plan.apply(k.config.Kernel) }); err != nil {
-		k.snap.excuseAll() // a guard may be missing because we could not put it
-		k.snap.noteOrphans(s.orphans)
+	if err = k.withGuards(func() error { return s.Plan.Apply(k.config.Kernel) }); err != nil {
+		k.snap.ExcuseAll() // a guard may be missing because we could not put it
+		k.snap.NoteOrphans(s.Orphans)
 	}
-	if len(k.snap.kept) == 0 {
-		return s.found, errors.Join(err, k.takeStock(s.view, false))
+	if len(k.snap.Kept) == 0 {
+		return s.Found, errors.Join(err, k.takeStock(s.View, false))
 	}
 	// Tend may have been at work since the dump; and it must see every movement of the counters itself.
 	fresh, lookErr := k.view()
 	if lookErr == nil {
 		lookErr = k.summarise(fresh)
 	}
-	return s.found, errors.Join(err, lookErr)
+	return s.Found, errors.Join(err, lookErr)
 }
 
 // isUnexplained reports whether a trap or shunt may be one that pluto has installed by itself since it last listed its connections.
 func (k *Keeper) isUnexplained(p xfrm.Policy) bool {
-	if !concerns(k.latest, p) || k.sighted[sightingOf(p)] {
+	if !bridge.Concerns(k.latest, p) || k.sighted[bridge.SightingOf(p)] {
 		return false
 	}
-	_, recorded := k.snap.sites[p.Key]
-	c, routed := k.latest.routedAt(p.Key)
+	_, recorded := k.snap.Selectors[p.Key]
+	c, routed := k.latest.RoutedAt(p.Key)
 	return !recorded || !routed || c.Opportunistic
 }
 
 // missedPolicy reports whether a policy of pluto's that the dump lacks is there after all. A long dump comes in parts, and
 // skips a policy that is replaced between two of them, as in a rekey. Taken for deleted, that would fence its connection.
 func (k *Keeper) missedPolicy(dump xfrm.Dump) bool {
-	there := make(map[xfrm.Key]bool, len(k.snap.sites))
+	there := make(map[xfrm.Key]bool, len(k.snap.Selectors))
 	for _, p := range dump.Policies {
 		if p.Dir == xfrm.Out {
 			there[p.Key] = true
 		}
 	}
 	var missing []xfrm.Key
-	for key, record := range k.snap.sites {
-		if !record.vacant && !there[key] {
+	for key, record := range k.snap.Selectors {
+		if !record.Vacant && !there[key] {
 			missing = append(missing, key)
 		}
 	}
@@ -111,13 +113,13 @@ func (k *Keeper) missedPolicy(dump xfrm.Dump) bool {
 		return false
 	}
 	again, err := k.view()
-	return err != nil || slices.ContainsFunc(missing, func(key xfrm.Key) bool { return again.site(key).live != nil })
+	return err != nil || slices.ContainsFunc(missing, func(key xfrm.Key) bool { return again.Selector(key).Live != nil })
 }
 
 // confirmDrift keeps only what the last survey found too. An SA that came or went between dump and listing looks like drift once.
-func (k *Keeper) confirmDrift(found *Findings) {
-	suspected := map[Drift]bool{}
-	found.Drift = slices.DeleteFunc(found.Drift, func(d Drift) bool {
+func (k *Keeper) confirmDrift(found *bridge.Findings) {
+	suspected := map[bridge.Drift]bool{}
+	found.Drift = slices.DeleteFunc(found.Drift, func(d bridge.Drift) bool {
 		suspected[d] = true
 		return !k.drift[d]
 	})
@@ -125,11 +127,11 @@ func (k *Keeper) confirmDrift(found *Findings) {
 }
 
 // forgetHints drops those of the hints, which are older than the view, whose SAs have gone.
-func (k *Keeper) forgetHints(hints map[uint32]whack.Established, v *view) {
-	for id := range v.sas {
+func (k *Keeper) forgetHints(hints map[uint32]whack.Established, v *kernel.View) {
+	for id := range v.SAs {
 		delete(hints, id.SPI)
 	}
 	k.news.Lock()
 	defer k.news.Unlock()
-	maps.DeleteFunc(k.news.hints, func(spi uint32, _ whack.Established) bool { return hints[spi].Out == spi })
+	maps.DeleteFunc(k.news.Hints, func(spi uint32, _ whack.Established) bool { return hints[spi].Out == spi })
 }

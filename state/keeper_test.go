@@ -13,6 +13,9 @@ import (
 
 	"pluto-supervisor/internal/whack"
 	"pluto-supervisor/internal/xfrm"
+	"pluto-supervisor/state/bridge"
+	"pluto-supervisor/state/kernel"
+	"pluto-supervisor/state/natt"
 )
 
 type fataler interface {
@@ -119,7 +122,7 @@ func crashed(t *testing.T, dir string, before func(*model)) (*model, *Keeper, co
 	return m, k, c
 }
 
-func tend(t *testing.T, k *Keeper, after time.Duration) []Peering {
+func tend(t *testing.T, k *Keeper, after time.Duration) []bridge.Peering {
 	t.Helper()
 	time.Sleep(after)
 	retry, _, err := k.Tend()
@@ -228,8 +231,8 @@ func TestTheClaimTimeoutBeginsAgainWithEachPluto(t *testing.T) {
 		m, k, c := crashed(t, "", nil)
 		carriesAfter := func(pause time.Duration) bool {
 			time.Sleep(pause)
-			withoutConnections := func(bool) (*Roster, []whack.State, error) { return NewRoster(nil), nil, nil }
-			_, err := k.Survey(withoutConnections, func(string) Standing { return Standing{} })
+			withoutConnections := func(bool) (*whack.Loaded, []whack.State, error) { return whack.NewLoaded(nil), nil, nil }
+			_, err := k.Survey(withoutConnections, func(string) bridge.Standing { return bridge.Standing{} })
 			must(t, err)
 			return m.Send(c.selector()) == c.out
 		}
@@ -254,7 +257,7 @@ func (occupiedKernel) TakeTurn() (done func(), taken bool) { return func() {}, f
 
 func TestTheHoldLimitsNothingWhileASupervisorMayBeBridging(t *testing.T) {
 	synctest.Test(t, func(t *testing.T) {
-		m, c, hold := &model{}, conn{priority: 100}, &Hold{}
+		m, c, hold := &model{}, conn{priority: 100}, &natt.Hold{}
 		m.establish(&c, 16389, 100)
 		_, err := survey(newKeeper(m, ""), []conn{c}, []conn{c})
 		must(t, err)
@@ -320,7 +323,7 @@ func TestWhatPlutoPutsAfterTheDumpStays(t *testing.T) {
 	for name, remove := range map[string]func(*model, *Keeper, conn) error{
 		"the rest of a replaced tunnel": func(m *model, k *Keeper, c conn) error {
 			m.route(c)
-			time.Sleep(2 * idleAfter)
+			time.Sleep(2 * bridge.IdleAfter)
 			_, _, err := k.Tend()
 			return err
 		},
@@ -365,7 +368,7 @@ func TestPoliciesBesidePlutosAreNeverTouched(t *testing.T) {
 				m.Place(foreign)
 				foreign = m.Policies[2]
 				m.After = func() {
-					sameKey := func(p xfrm.Policy) bool { return withUser(p.Key, 0) != foreign.Key }
+					sameKey := func(p xfrm.Policy) bool { return kernel.WithUser(p.Key, 0) != foreign.Key }
 					if have := slices.DeleteFunc(slices.Clone(m.Policies), sameKey); !reflect.DeepEqual(have, []xfrm.Policy{foreign}) {
 						t.Fatalf("another %s, using the SAs: %v; have %v", name, usesSAs, have)
 					}
@@ -425,13 +428,13 @@ func TestNothingIsAdoptedBesideAnotherDaemon(t *testing.T) {
 
 // The samples are never regenerated: each is what some release stored.
 func TestEverySnapshotVersionOpens(t *testing.T) {
-	s, err := loadSnapshot("testdata/snapshot-v1", "epoch")
+	s, err := kernel.LoadSnapshot("testdata/snapshot-v1", "epoch")
 	must(t, err)
 	key := xfrm.Key{Selector: conn{}.selector(), Dir: xfrm.Out}
-	if site, kept := s.sites[key], s.kept[newTag(key)]; site.name != "a" || !site.guarded || kept == nil || kept.name != "a" || len(s.listed) != 1 || len(s.foreign) != 1 {
+	if site, kept := s.Selectors[key], s.Kept[kernel.NewTag(key)]; site.Name != "a" || !site.Guarded || kept == nil || kept.Name != "a" || len(s.Listed) != 1 || len(s.Foreign) != 1 {
 		t.Errorf("have %+v", s)
 	}
-	if s, err := loadSnapshot("testdata/snapshot-v1", "another boot"); err != nil || len(s.sites) > 0 {
+	if s, err := kernel.LoadSnapshot("testdata/snapshot-v1", "another boot"); err != nil || len(s.Selectors) > 0 {
 		t.Errorf("in another epoch, have %+v, %v", s, err)
 	}
 }

@@ -7,6 +7,7 @@ import (
 	"pluto-supervisor/internal/whack"
 	"pluto-supervisor/internal/xfrm"
 	"pluto-supervisor/internal/xfrm/xfrmtest"
+	"pluto-supervisor/state/bridge"
 )
 
 // A model is the kernel, with a pluto that does what the test says.
@@ -78,7 +79,7 @@ func (c conn) listed() whack.Connection {
 }
 
 // survey has the keeper look at a pluto with these connections, of which those in up are established.
-func survey(k *Keeper, conns, up []conn) (Findings, error) {
+func survey(k *Keeper, conns, up []conn) (bridge.Findings, error) {
 	var listing whack.Listing
 	for _, c := range conns {
 		listing.Connections = append(listing.Connections, c.listed())
@@ -86,7 +87,9 @@ func survey(k *Keeper, conns, up []conn) (Findings, error) {
 	for _, c := range up {
 		listing.States = append(listing.States, whack.State{Name: c.name(), SAs: []xfrm.SAID{{Dst: there, SPI: c.out, Proto: 50}, {Dst: here, SPI: c.in, Proto: 50}}})
 	}
-	return k.Survey(func(bool) (*Roster, []whack.State, error) { return NewRoster(listing.Connections), listing.States, nil }, func(string) Standing { return Standing{Known: true} })
+	return k.Survey(func(bool) (*whack.Loaded, []whack.State, error) {
+		return whack.NewLoaded(listing.Connections), listing.States, nil
+	}, func(string) bridge.Standing { return bridge.Standing{Known: true} })
 }
 
 func newKeeper(m *model, dir string) *Keeper {

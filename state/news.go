@@ -6,6 +6,7 @@ import (
 
 	"pluto-supervisor/internal/whack"
 	"pluto-supervisor/internal/xfrm"
+	"pluto-supervisor/state/bridge"
 	"pluto-supervisor/state/guard"
 )
 
@@ -15,14 +16,14 @@ import (
 func (k *Keeper) NoteEstablished(e whack.Established) {
 	k.news.Lock()
 	defer k.news.Unlock()
-	k.news.hints[e.Out] = e
+	k.news.Hints[e.Out] = e
 }
 
 // NoteInstalling names the connection whose SAs pluto is installing as the initiator, or none.
 func (k *Keeper) NoteInstalling(name string) {
 	k.news.Lock()
 	defer k.news.Unlock()
-	k.news.installing = name
+	k.news.Installing = name
 }
 
 // NoteFlush says that somebody has flushed the policies, which is no sign of a demotion.
@@ -64,7 +65,7 @@ func (k *Keeper) inferFlush(dump xfrm.Dump) {
 }
 
 // takeNews enters a flush in the snapshot, and returns a copy of what was logged.
-func (k *Keeper) takeNews() logged {
+func (k *Keeper) takeNews() bridge.Logged {
 	k.news.Lock()
 	defer k.news.Unlock()
 	if k.news.flushed {
@@ -72,5 +73,5 @@ func (k *Keeper) takeNews() logged {
 		k.news.flushed = false
 		k.outdated++
 	}
-	return logged{maps.Clone(k.news.hints), k.news.installing}
+	return bridge.Logged{Hints: maps.Clone(k.news.Hints), Installing: k.news.Installing}
 }

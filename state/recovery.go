@@ -8,20 +8,22 @@ import (
 	"time"
 
 	"pluto-supervisor/internal/whack"
+	"pluto-supervisor/state/bridge"
+	"pluto-supervisor/state/kernel"
 )
 
 // This file carries the kernel from one pluto to the next, or to none.
 
 // death reads the kernel, for when pluto has gone.
-func (k *Keeper) death() (Death, error) {
+func (k *Keeper) death() (bridge.Death, error) {
 	news := k.takeNews()
 	dump, err := k.read()
 	if err != nil {
-		return Death{}, err
+		return bridge.Death{}, err
 	}
 	k.inferFlush(dump)
-	d := Death{Look: k.lookAt(dump, news), latest: k.latest, sighted: k.sighted, adopt: !k.config.OtherIKE()}
-	d.unexplained = k.inheritGuards(dump, d.adopt)
+	d := bridge.Death{Look: k.lookAt(dump, news), Latest: k.latest, Sighted: k.sighted, Adopt: !k.config.OtherIKE()}
+	d.Unexplained = k.inheritGuards(dump, d.Adopt)
 	return d, nil
 }
 
@@ -46,14 +48,14 @@ func (k *Keeper) tryBridge(last bool) (fenced []string, err error) {
 	done, _ := k.config.Kernel.TakeTurn() // the next pluto can't wait longer than that
 	defer done()
 	k.stopQueueing()
-	var b Bridging
+	var b bridge.Bridging
 	d, err := k.death()
 	switch {
 	case err == nil:
-		b = Build(d)
-		k.snap = b.snap
+		b = bridge.Build(d)
+		k.snap = b.Snap
 	case last:
-		k.snap.keepUnseen()
+		k.snap.KeepUnseen()
 	default:
 		return nil, errUnread
 	}
@@ -61,16 +63,16 @@ func (k *Keeper) tryBridge(last bool) (fenced []string, err error) {
 	k.roster, k.latest, k.drift, k.sighted = nil, nil, nil, nil
 	clear(k.condemned)
 	// Nobody can declare a connection while there is no pluto, so the claim timeout begins again with the next.
-	for _, record := range k.snap.kept {
-		record.waiting = time.Time{}
+	for _, record := range k.snap.Kept {
+		record.Waiting = time.Time{}
 	}
 	k.news.Lock()
-	k.news.logged = logged{hints: map[uint32]whack.Established{}}
+	k.news.Logged = bridge.Logged{Hints: map[uint32]whack.Established{}}
 	k.news.Unlock()
 	k.save() // first: only the file can tell a presumed tunnel's SAs from those that replace them
 	if err == nil {
 		err = k.withGuards(func() error {
-			refused, err := b.plan.try(k.config.Kernel)
+			refused, err := b.Plan.Try(k.config.Kernel)
 			if err != nil {
 				k.snap = b.After(refused)
 			}
@@ -78,11 +80,11 @@ func (k *Keeper) tryBridge(last bool) (fenced []string, err error) {
 		})
 	}
 	if err != nil {
-		k.snap.excuseAll() // a guard may be missing because we could not put it
+		k.snap.ExcuseAll() // a guard may be missing because we could not put it
 		k.save()
-		return b.fenced, fmt.Errorf("the kernel has refused a part of the bridging, which is tried again: %w", err)
+		return b.Fenced, fmt.Errorf("the kernel has refused a part of the bridging, which is tried again: %w", err)
 	}
-	return b.fenced, k.takeStock(b.view, len(b.plan) > 0)
+	return b.Fenced, k.takeStock(b.View, len(b.Plan) > 0)
 }
 
 // UntilDistinct is how long the next pluto must wait. Only its age tells a policy without a tag from one that replaces it,
@@ -90,8 +92,8 @@ func (k *Keeper) tryBridge(last bool) (fenced []string, err error) {
 func (k *Keeper) UntilDistinct() (wait time.Duration) {
 	k.mu.Lock()
 	defer k.mu.Unlock()
-	for _, record := range k.snap.kept {
-		for _, p := range record.presumed.Policies {
+	for _, record := range k.snap.Kept {
+		for _, p := range record.Presumed.Policies {
 			wait = max(wait, time.Until(time.Unix(int64(p.Added)+1, 0)))
 		}
 	}
@@ -102,14 +104,14 @@ func (k *Keeper) UntilDistinct() (wait time.Duration) {
 func (k *Keeper) Busy() bool {
 	k.mu.Lock()
 	defer k.mu.Unlock()
-	return len(k.snap.kept) > 0
+	return len(k.snap.Kept) > 0
 }
 
 // Tend retires what has been replaced. It returns the tunnels whose replacement the peer ignores.
-func (k *Keeper) Tend() (retry []Peering, changed bool, err error) {
+func (k *Keeper) Tend() (retry []bridge.Peering, changed bool, err error) {
 	k.mu.Lock()
 	defer k.mu.Unlock()
-	if len(k.snap.kept) == 0 || k.handingOver {
+	if len(k.snap.Kept) == 0 || k.handingOver {
 		return nil, false, nil
 	}
 	news, unfinishedErr := k.takeNews(), k.finishBridging()
@@ -117,19 +119,19 @@ func (k *Keeper) Tend() (retry []Peering, changed bool, err error) {
 	if err != nil {
 		return nil, false, err
 	}
-	retired, retry := Retire(k.lookAt(dump, news))
-	k.snap = retired.snap
+	retired, retry := bridge.Retire(k.lookAt(dump, news))
+	k.snap = retired.Snap
 	before := len(k.kept)
-	err = errors.Join(unfinishedErr, k.finish(retired.view, retired.plan))
-	return retry, len(retired.plan) > 0 || len(k.kept) != before, err
+	err = errors.Join(unfinishedErr, k.finish(retired.View, retired.Plan))
+	return retry, len(retired.Plan) > 0 || len(k.kept) != before, err
 }
 
 // finishBridging repeats what the kernel has refused.
 func (k *Keeper) finishBridging() error {
 	var errs []error
-	for _, record := range k.snap.kept {
-		refused, err := plan{record.unfinished}.try(k.config.Kernel)
-		record.unfinished, errs = refused[0], append(errs, err)
+	for _, record := range k.snap.Kept {
+		refused, err := kernel.Plan{record.Unfinished}.Try(k.config.Kernel)
+		record.Unfinished, errs = refused[0], append(errs, err)
 	}
 	return errors.Join(errs...)
 }
@@ -142,10 +144,10 @@ func (k *Keeper) Limit() error {
 	if err != nil {
 		return err
 	}
-	limited := Limit(d)
-	k.snap = limited.snap
+	limited := bridge.Limit(d)
+	k.snap = limited.Snap
 	k.save()
-	return k.withGuards(func() error { return limited.plan.apply(k.config.Kernel) })
+	return k.withGuards(func() error { return limited.Plan.Apply(k.config.Kernel) })
 }
 
 // An Ending says how far a teardown goes.
@@ -169,7 +171,7 @@ func (k *Keeper) Teardown(ending Ending) ([]string, error) {
 	if err != nil {
 		return nil, err
 	}
-	p := Clear(d)
+	p := bridge.Clear(d)
 	if ending != StayClosed {
 		p = append(p, k.guards.removal(nil)...)
 	}
@@ -182,9 +184,9 @@ func (k *Keeper) Teardown(ending Ending) ([]string, error) {
 	if removed = slices.Compact(removed); ending == DryRun {
 		return removed, nil
 	}
-	k.snap, k.kept = newSnapshot(), nil
+	k.snap, k.kept = kernel.NewSnapshot(), nil
 	if k.config.Dir != "" {
 		_ = os.Remove(k.path()) // it says nothing that the kernel doesn't contradict
 	}
-	return removed, p.apply(k.config.Kernel)
+	return removed, p.Apply(k.config.Kernel)
 }

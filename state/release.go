@@ -4,7 +4,9 @@ import (
 	"errors"
 	"net/netip"
 
+	"pluto-supervisor/internal/whack"
 	"pluto-supervisor/internal/xfrm"
+	"pluto-supervisor/state/kernel"
 )
 
 // Release removes at once what was kept for connections that a client has deleted or taken down, and forgets their selectors.
@@ -20,41 +22,41 @@ func (k *Keeper) Release(names []string, stayClosed bool) error {
 		named[name] = true
 	}
 	// The ledger may not have the connections yet that pluto makes of a section.
-	return k.release(func(name string) bool { return named[name] || named[Section(name)] }, stayClosed)
+	return k.release(func(name string) bool { return named[name] || named[whack.Section(name)] }, stayClosed)
 }
 
 func (k *Keeper) release(released func(name string) bool, stayClosed bool) error {
 	k.outdated++
-	for _, hint := range k.takeNews().hints {
+	for _, hint := range k.takeNews().Hints {
 		if released(hint.Name) {
 			k.condemned[hint.Out] = true
 		}
 	}
-	var removals plan
+	var removals kernel.Plan
 	orphans := map[xfrm.Key]string{}
-	for key, record := range k.snap.sites {
-		if !released(record.name) {
+	for key, record := range k.snap.Selectors {
+		if !released(record.Name) {
 			continue
 		}
-		for _, id := range record.sas {
+		for _, id := range record.SAs {
 			k.condemned[id.SPI] = true
 		}
 		if stayClosed {
 			continue
 		}
 		// If pluto keeps a trap there, the next survey finds it again.
-		delete(k.snap.sites, key)
-		if record.mayBeLeft { // then pluto has not removed it, and the next survey must still know whose it is
-			k.snap.sites[key] = siteRecord{name: record.name, mayBeLeft: true}
+		delete(k.snap.Selectors, key)
+		if record.MayBeLeft { // then pluto has not removed it, and the next survey must still know whose it is
+			k.snap.Selectors[key] = kernel.SelectorRecord{Name: record.Name, MayBeLeft: true}
 		}
-		if record.unaccounted != nil {
-			orphans[key] = record.name
-			removals.add(deleteUnchangedAll(record.unaccounted)...)
+		if record.Unaccounted != nil {
+			orphans[key] = record.Name
+			removals.Add(kernel.DeleteUnchangedAll(record.Unaccounted)...)
 		}
 	}
-	err := errors.Join(k.releaseKept(released, stayClosed), removals.apply(k.config.Kernel))
+	err := errors.Join(k.releaseKept(released, stayClosed), removals.Apply(k.config.Kernel))
 	if err != nil {
-		k.snap.noteOrphans(orphans)
+		k.snap.NoteOrphans(orphans)
 		k.save()
 	}
 	return err
@@ -65,21 +67,21 @@ func (k *Keeper) release(released func(name string) bool, stayClosed bool) error
 func (k *Keeper) DoubtPolicies() {
 	k.mu.Lock()
 	defer k.mu.Unlock()
-	for key, record := range k.snap.sites {
-		if !record.vacant && record.expires == 0 {
-			record.mayBeLeft = true
-			k.snap.sites[key] = record
+	for key, record := range k.snap.Selectors {
+		if !record.Vacant && record.Expires == 0 {
+			record.MayBeLeft = true
+			k.snap.Selectors[key] = record
 		}
 	}
 }
 
 func (k *Keeper) releaseKept(released func(name string) bool, stayClosed bool) error {
-	var ids []tag
-	for id, record := range k.snap.kept {
-		if released(record.name) {
+	var ids []kernel.Tag
+	for id, record := range k.snap.Kept {
+		if released(record.Name) {
 			ids = append(ids, id)
-			record.upSinceDown = false
-			record.discarded = record.discarded || !stayClosed // which lasts even if the kernel can't be read now
+			record.UpSinceDown = false
+			record.Discarded = record.Discarded || !stayClosed // which lasts even if the kernel can't be read now
 		}
 	}
 	if ids == nil {
@@ -91,19 +93,19 @@ func (k *Keeper) releaseKept(released func(name string) bool, stayClosed bool) e
 		if err != nil {
 			return err
 		}
-		k.groups = v.kept
+		k.groups = v.Kept
 	}
-	var removals plan
+	var removals kernel.Plan
 	for _, id := range ids {
 		switch group := k.groups[id]; {
 		case group == nil:
 		case stayClosed:
-			removals.add(group.dismantle()...)
+			removals.Add(group.Dismantle()...)
 		default:
-			removals.add(k.snap.kept[id].discard(group)...)
+			removals.Add(k.snap.Kept[id].Discard(group)...)
 		}
 	}
-	if err := removals.apply(k.config.Kernel); err != nil {
+	if err := removals.Apply(k.config.Kernel); err != nil {
 		return err
 	}
 	k.kept = withoutReleased(k.kept, released, stayClosed)

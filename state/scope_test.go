@@ -17,7 +17,7 @@ func TestRangesOverlapAsTheirPrefixesDo(t *testing.T) {
 	}
 	for range 2000 {
 		prefixes, p := []netip.Prefix{prefix(), prefix(), prefix(), prefix()}, prefix()
-		if want := slices.ContainsFunc(prefixes, p.Overlaps); rangesOf(prefixes).overlap(p) != want {
+		if want := slices.ContainsFunc(prefixes, p.Overlaps); whack.RangesOf(prefixes).Overlap(p) != want {
 			t.Fatalf("%v and %v: want %v", prefixes, p, want)
 		}
 	}
@@ -41,7 +41,7 @@ func TestAScopeLeavesOutOnlyWhatSharesNoTraffic(t *testing.T) {
 		{whack.Connection{Name: "unresolved"}, "10.4.0.0/24", "10.3.0.0/24", true},
 	} {
 		policy := xfrm.Selector{Src: netip.MustParsePrefix(tt.src), Dst: netip.MustParsePrefix(tt.dst)}
-		if have := NewRoster([]whack.Connection{tt.c}).Scope().Takes(policy); have != tt.want {
+		if have := whack.NewLoaded([]whack.Connection{tt.c}).Scope().Takes(policy); have != tt.want {
 			t.Errorf("%s and %v: have %v", tt.c.Name, policy, have)
 		}
 	}

@@ -5,17 +5,18 @@ import (
 
 	"pluto-supervisor/internal/libreswan"
 	"pluto-supervisor/internal/whack"
+	"pluto-supervisor/state/intent"
 )
 
 // A Store keeps the ledger and the kernel in step. What is kept goes first: if the supervisor is killed between
 // the two, the client has heard no success, and the connection comes back as it was. The guards follow the ledger, and so go last.
 type Store struct {
-	Ledger *Ledger
+	Ledger *intent.Ledger
 	Keeper *Keeper
 }
 
 // Enact releases what a request has ended, and records the request. An error is the kernel's, and the keeper tries again.
-func (s Store) Enact(t Told) error {
+func (s Store) Enact(t intent.Request) error {
 	var err error
 	unrouted := t.Ops.Has(whack.Unroute) && t.Reply.Err() == nil
 	if (t.Ops.Has(whack.Delete|whack.Down) || unrouted) && !t.Ops.Has(whack.Add) {
@@ -25,7 +26,7 @@ func (s Store) Enact(t Told) error {
 		up := map[string]bool{}
 		for _, e := range reached {
 			if len(e.Peers) > 0 {
-				up[e.Name], up[Section(e.Name)] = true, true
+				up[e.Name], up[whack.Section(e.Name)] = true, true
 			}
 		}
 		for _, e := range reached {
@@ -56,14 +57,14 @@ func (s Store) guardLaterUnless(done bool, err error) error {
 }
 
 // Enrol enters pluto's connections in the ledger, and closes those that are to be.
-func (s Store) Enrol(roster *Roster, autos map[string]libreswan.Auto) error {
-	s.Keeper.NoteRoster(roster)
+func (s Store) Enrol(roster *whack.Loaded, autos map[string]libreswan.Auto) error {
+	s.Keeper.NoteLoaded(roster)
 	s.Ledger.Enrol(roster, autos)
 	return s.Guard()
 }
 
 // Open lets the traffic pass that an edit has left closed of a connection or a section, and says what that was.
-func (s Store) Open(name string) ([]Closed, error) {
+func (s Store) Open(name string) ([]intent.Closed, error) {
 	opened := s.Ledger.Open(name)
 	return opened, s.Guard()
 }
@@ -86,15 +87,15 @@ func (s Store) Forget(names []string, release bool) (err error) {
 	if release {
 		err = s.Keeper.Release(reached, false)
 	}
-	s.Ledger.Revise(func(e *Entry) bool { return !gone[e.Name] })
+	s.Ledger.Revise(func(e *intent.Entry) bool { return !gone[e.Name] })
 	return errors.Join(err, s.Guard())
 }
 
 // Fence holds back connections whose policies another process has deleted, and returns those for which that is news.
 // What the config says, it says again at every start, so its connections are never fenced.
 func (s Store) Fence(names []string) (fenced []string) {
-	s.Ledger.Update(names, func(e *Entry) {
-		if e.Origin != FromConfig && !e.Fenced {
+	s.Ledger.Update(names, func(e *intent.Entry) {
+		if e.Origin != intent.FromConfig && !e.Fenced {
 			e.Fenced = true
 			fenced = append(fenced, e.Name)
 		}

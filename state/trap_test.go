@@ -5,6 +5,7 @@ import (
 	"testing"
 
 	"pluto-supervisor/internal/xfrm"
+	"pluto-supervisor/state/kernel"
 )
 
 func TestOnlyTheRestOfTheKernelTellsATrapFromTransportMode(t *testing.T) {
@@ -18,7 +19,7 @@ func TestOnlyTheRestOfTheKernelTellsATrapFromTransportMode(t *testing.T) {
 	in.Dir = xfrm.In
 	sa := xfrm.SA{SAID: xfrm.SAID{Dst: there, SPI: 1, Proto: 50}, Src: here, Reqid: reqid}
 	kept, tunnelMode, otherPeer := sa, sa, sa
-	kept.Lifetime, tunnelMode.Mode, otherPeer.Dst = newTag(out.Key).lifetime(), 1, there.Next()
+	kept.Lifetime, tunnelMode.Mode, otherPeer.Dst = kernel.NewTag(out.Key).Lifetime(), 1, there.Next()
 
 	for beside, c := range map[string]struct {
 		rest   xfrm.Dump
@@ -32,10 +33,10 @@ func TestOnlyTheRestOfTheKernelTellsATrapFromTransportMode(t *testing.T) {
 		"an SA with another peer": {rest: xfrm.Dump{SAs: []xfrm.SA{otherPeer}}},
 	} {
 		dump := xfrm.Dump{Policies: append([]xfrm.Policy{out}, c.rest.Policies...), SAs: c.rest.SAs}
-		markUnserved(dump)
+		kernel.MarkUnserved(dump)
 		p := dump.Policies[0]
-		if keepsReqid := withoutReqid(p).Templates[0].Reqid == reqid; isTunnel(p) != c.tunnel || keepsReqid != c.tunnel {
-			t.Errorf("beside %s, it is a tunnel's: %v, and keeps its reqid: %v", beside, isTunnel(p), keepsReqid)
+		if keepsReqid := kernel.WithoutReqid(p).Templates[0].Reqid == reqid; kernel.IsTunnel(p) != c.tunnel || keepsReqid != c.tunnel {
+			t.Errorf("beside %s, it is a tunnel's: %v, and keeps its reqid: %v", beside, kernel.IsTunnel(p), keepsReqid)
 		}
 	}
 }

@@ -12,8 +12,9 @@ import (
 
 	"pluto-supervisor/health"
 	"pluto-supervisor/internal/wait"
+	"pluto-supervisor/internal/whack"
 	"pluto-supervisor/internal/xfrm"
-	"pluto-supervisor/state"
+	"pluto-supervisor/state/natt"
 )
 
 // Hold looks after a namespace's tunnels while their supervisor is away, until ctx ends.
@@ -23,7 +24,7 @@ func Hold(ctx context.Context, log hclog.Logger, keepFor time.Duration) error {
 		return err
 	}
 	defer kernel.Close()
-	hold := &state.Hold{Prune: true, Opened: func(port xfrm.Port, _ *xfrm.EncapSocket) { log.Info("holding a NAT-T port", "port", port.String()) }}
+	hold := &natt.Hold{Prune: true, Opened: func(port xfrm.Port, _ *xfrm.EncapSocket) { log.Info("holding a NAT-T port", "port", port.String()) }}
 	// Beside a daemon that binds the wildcard address as we do, our socket would take its IKE packets.
 	hold.ServeStock = func() bool { return !xfrm.IKEOnWildcard() }
 	log.Info("holding", "keep_for", keepFor)
@@ -100,7 +101,7 @@ func (t *tunnelEvents) takes(event xfrm.Event) bool {
 	const updownTime = 10 * time.Second
 	t.mu.Lock()
 	defer t.mu.Unlock()
-	if !state.MayBeForeign(event.Selector) {
+	if !whack.MayBeForeign(event.Selector) {
 		t.last = time.Now()
 	}
 	return time.Since(t.last) < updownTime

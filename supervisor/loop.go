@@ -13,7 +13,7 @@ import (
 	"pluto-supervisor/internal/pluto"
 	"pluto-supervisor/internal/wait"
 	"pluto-supervisor/internal/whack"
-	"pluto-supervisor/state"
+	"pluto-supervisor/state/intent"
 	"pluto-supervisor/supervisor/report"
 	"pluto-supervisor/supervisor/session"
 )
@@ -159,7 +159,7 @@ func (l *loop) advance(next phase) {
 	// Only the loop knows of that in time, so it is the loop that takes an order for carried out.
 	served := next == running && !l.attempt.superseded
 	if served {
-		l.shared.Store.Ledger.UpdateGlobals(func(g *state.Globals) { g.Reload, g.Applying = false, false })
+		l.shared.Store.Ledger.UpdateGlobals(func(g *intent.Globals) { g.Reload, g.Applying = false, false })
 	}
 	l.step(event{phase: next})
 	l.attempt.entered <- struct{}{}
@@ -278,8 +278,8 @@ func (l *loop) restart(ctx context.Context, order restartOrder) {
 	byOperator := order.why.cause == health.CauseOperator
 	if byOperator {
 		ledger := l.shared.Store.Ledger
-		ledger.UpdateGlobals(func(g *state.Globals) { g.Reload = true })
-		ledger.Revise(func(e *state.Entry) bool {
+		ledger.UpdateGlobals(func(g *intent.Globals) { g.Reload = true })
+		ledger.Revise(func(e *intent.Entry) bool {
 			e.Fenced, e.Strikes = false, 0
 			return true
 		})

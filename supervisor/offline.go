@@ -10,6 +10,7 @@ import (
 	"pluto-supervisor/internal/rundir"
 	"pluto-supervisor/internal/xfrm"
 	"pluto-supervisor/state"
+	"pluto-supervisor/state/intent"
 )
 
 // Cleanup removes the kernel state that a stopped pluto left, and its ledger, and lists the former. With dryRun it only lists.
@@ -36,7 +37,7 @@ func Cleanup(ctx context.Context, reaper *proc.Reaper, dir rundir.Dir, dryRun bo
 	}
 	keeper, _ := state.NewKeeper(config) // without a snapshot, the guards say what is ours
 	if !dryRun {
-		if err := errors.Join(state.RemoveLedger(dir.State()), removeCertificate(dir)); err != nil {
+		if err := errors.Join(intent.RemoveLedger(dir.State()), removeCertificate(dir)); err != nil {
 			return nil, err
 		}
 		_ = pluto.LiftCurtain(ctx, reaper) // there is one only if a supervisor was killed in the midst of a restore

@@ -9,7 +9,7 @@ import (
 
 	"pluto-supervisor/health"
 	"pluto-supervisor/internal/whack"
-	"pluto-supervisor/state"
+	"pluto-supervisor/state/intent"
 	"pluto-supervisor/supervisor/session"
 )
 
@@ -96,7 +96,7 @@ func (o *orders) Offline(r whack.Request) (reply whack.Reply, done bool) {
 		reply, _, err = session.Dismiss(o.shared, r.Dismissal())
 		done = err == nil
 	case (op == whack.Delete || op == whack.Down) && len(o.shared.Store.Ledger.Reach(r.Name)) > 0:
-		session.Enact(o.shared, state.Told{Ops: r.Ops, Name: r.Name})
+		session.Enact(o.shared, intent.Request{Ops: r.Ops, Name: r.Name})
 		done = true
 	}
 	if done {

@@ -9,7 +9,7 @@ import (
 
 	"pluto-supervisor/health"
 	"pluto-supervisor/internal/pluto"
-	"pluto-supervisor/state"
+	"pluto-supervisor/state/intent"
 	"pluto-supervisor/supervisor/session"
 )
 
@@ -103,7 +103,7 @@ func (r *reloader) seeThrough(ctx context.Context) (result health.Reload, err er
 				return health.Reload{}, fmt.Errorf("nothing is applied, because the next pluto could not start: %w", err)
 			}
 		}
-		ledger.UpdateGlobals(func(g *state.Globals) { g.Applying = true })
+		ledger.UpdateGlobals(func(g *intent.Globals) { g.Applying = true })
 		out, waited, err := r.order(ctx)
 		if err != nil {
 			return result, err // the next pluto that does start applies the edit
@@ -114,7 +114,7 @@ func (r *reloader) seeThrough(ctx context.Context) (result health.Reload, err er
 			result, begun = *out.Result, true
 		}
 		if !out.Again {
-			ledger.UpdateGlobals(func(g *state.Globals) { g.Applying = false })
+			ledger.UpdateGlobals(func(g *intent.Globals) { g.Applying = false })
 			result.Refused = out.Result.Refused
 			return result, nil
 		}
@@ -125,10 +125,10 @@ func (r *reloader) seeThrough(ctx context.Context) (result health.Reload, err er
 // applyByRestart is for an edit that can't be told from the rest of the config.
 func (r *reloader) applyByRestart(ctx context.Context, reason string) error {
 	ledger := r.shared.Store.Ledger
-	ledger.UpdateGlobals(func(g *state.Globals) { g.Applying = true })
+	ledger.UpdateGlobals(func(g *intent.Globals) { g.Applying = true })
 	err := r.orders.replacePluto(ctx, health.CauseReload, "a reload needs a new pluto, because "+reason)
 	if err != nil && r.isRunning() { // the restart was refused, so a later crash is not to finish this reload
-		ledger.UpdateGlobals(func(g *state.Globals) { g.Applying = false })
+		ledger.UpdateGlobals(func(g *intent.Globals) { g.Applying = false })
 	}
 	return err
 }

@@ -21,6 +21,8 @@ import (
 	"pluto-supervisor/internal/watch"
 	"pluto-supervisor/internal/xfrm"
 	"pluto-supervisor/state"
+	"pluto-supervisor/state/intent"
+	"pluto-supervisor/state/natt"
 	"pluto-supervisor/supervisor/report"
 	"pluto-supervisor/supervisor/session"
 )
@@ -58,7 +60,7 @@ func Run(config Config) error {
 	}
 	r := &realHost{config: config, board: board, kernel: kernel, lock: lock, systemd: &health.Systemd{}, sasFlushed: wait.NewNudge()}
 	if config.StateDir != "" {
-		r.lasting = state.LastingIn(config.StateDir)
+		r.lasting = intent.LastingIn(config.StateDir)
 	}
 	return r.run(orders, shares)
 }
@@ -71,7 +73,7 @@ type realHost struct {
 	lock       *rundir.Lock
 	systemd    *health.Systemd
 	sasFlushed wait.Nudge
-	lasting    *state.Lasting
+	lasting    *intent.Lasting
 }
 
 func (r *realHost) problem(code health.ProblemCode, err error) {
@@ -142,8 +144,8 @@ func (r *realHost) occupy() error {
 }
 
 // inherit takes on the sockets from systemd's descriptor store. The gate is nil if it is not among them.
-func (r *realHost) inherit() (hold *state.Hold, gate net.Listener) {
-	hold = &state.Hold{Opened: func(port xfrm.Port, socket *xfrm.EncapSocket) { r.systemd.Store(port.String(), socket.Conn()) }}
+func (r *realHost) inherit() (hold *natt.Hold, gate net.Listener) {
+	hold = &natt.Hold{Opened: func(port xfrm.Port, socket *xfrm.EncapSocket) { r.systemd.Store(port.String(), socket.Conn()) }}
 	for _, file := range r.config.Inherited {
 		var err error
 		if file.Name() == gateName {
@@ -160,13 +162,13 @@ func (r *realHost) inherit() (hold *state.Hold, gate net.Listener) {
 }
 
 // openStore reads what the last supervisor has stored. Damage to that is a problem in the status, and no error.
-func (r *realHost) openStore(hold *state.Hold) (state.Store, error) {
+func (r *realHost) openStore(hold *natt.Hold) (state.Store, error) {
 	epoch, err := state.Epoch()
 	if err != nil {
 		return state.Store{}, fmt.Errorf("identifying this boot and network namespace: %w: mount /proc", err)
 	}
 	dir := r.config.Dir.State()
-	ledger, ledgerErr := state.OpenLedger(dir, epoch)
+	ledger, ledgerErr := intent.OpenLedger(dir, epoch)
 	keeper, snapshotErr := state.NewKeeper(state.KeeperConfig{
 		Kernel: r.kernel, Dir: dir, Epoch: epoch, KeepFor: r.config.KeepFor, ClaimTimeout: r.config.ClaimTimeout, OtherIKE: xfrm.IKERunning,
 		Intent: ledger.Guarded, Hold: hold,

@@ -19,6 +19,7 @@ import (
 	"pluto-supervisor/internal/whack"
 	"pluto-supervisor/internal/xfrm"
 	"pluto-supervisor/state"
+	"pluto-supervisor/state/intent"
 )
 
 // This file runs one supervisor after another on the simulation's world.
@@ -47,7 +48,7 @@ func (s *simulation) startSupervisor(dir string) {
 		Log: hclog.New(&hclog.LoggerOptions{Output: &s.log, TimeFormat: "04:05.000"}), OnStop: OnStopKeep, Repair: true, WatchAddresses: true,
 		ProbeInterval: 5 * time.Second, ProbeTimeout: simulatedProbeTimeout, RequestTimeout: 3 * time.Second, QueueTimeout: time.Minute,
 	}
-	ledger, ledgerErr := state.OpenLedger(dir, "epoch")
+	ledger, ledgerErr := intent.OpenLedger(dir, "epoch")
 	keeper, snapshotErr := state.NewKeeper(state.KeeperConfig{
 		Kernel: netlink{in}, Dir: dir, Epoch: "epoch", KeepFor: 8 * time.Hour, ClaimTimeout: simulatedClaimTimeout, OtherIKE: func() bool { return false },
 		Intent: ledger.Guarded,

@@ -50,7 +50,7 @@ type simulation struct {
 	unseen         xfrm.Dump
 
 	// intents are what the operator has asked for, by the test's own account.
-	intents  map[string]*intent
+	intents  map[string]*asked
 	promises promises
 	// editedAt has the times at which each section was edited.
 	editedAt map[string][]time.Time
@@ -58,7 +58,7 @@ type simulation struct {
 
 func newSimulation(version libreswan.Version, dir string, h history) *simulation {
 	w := plutotest.NewWorld(version, firstAddress, secondAddress)
-	s := &simulation{world: w, build: whacktest.Version(version), dir: dir, intents: map[string]*intent{}, lastFault: time.Now()}
+	s := &simulation{world: w, build: whacktest.Version(version), dir: dir, intents: map[string]*asked{}, lastFault: time.Now()}
 	s.editedAt = map[string][]time.Time{}
 	w.Traffic, w.Absent[withoutIKE], w.Step = h.traffic, true, s.step
 	w.RequestTime = h.requestTime
@@ -243,7 +243,7 @@ func (s *simulation) declare(r role, m move) {
 	s.locked(func() {
 		// A tunnel that is still on its bridge is brought up for whichever definition fits it.
 		before := s.intents[r.name]
-		s.change(r.name, &intent{role: r, definition: d, mayBeUp: before != nil && (before.mayBeUp || before.meantUp())})
+		s.change(r.name, &asked{role: r, definition: d, mayBeUp: before != nil && (before.mayBeUp || before.meantUp())})
 	})
 	if byWhack {
 		s.request(plutotest.Defining(s.build.Add(r.name), d))
@@ -266,7 +266,7 @@ func (s *simulation) addAgain(r role, variant int) {
 	s.locked(func() {
 		before := s.intents[r.name]
 		mayBeUp := before != nil && (before.mayBeUp || before.meantUp())
-		s.change(r.name, &intent{role: r, definition: d, fromConfig: true, addedAgain: true, mayBeUp: mayBeUp})
+		s.change(r.name, &asked{role: r, definition: d, fromConfig: true, addedAgain: true, mayBeUp: mayBeUp})
 	})
 	auto := libreswan.AutoAdd
 	if r.kind == plutotest.Tunnel && s.world.Version.AtLeast(5, 4) { // earlier, these are an add and a request of their own
@@ -287,7 +287,7 @@ func (s *simulation) addAgain(r role, variant int) {
 
 // ask is a client's request for a connection. What ends an intent counts from when it is sent, and what begins one from its answer.
 func (s *simulation) ask(r role, v verb) {
-	var before *intent
+	var before *asked
 	s.locked(func() { before = s.intents[r.name] })
 	if before == nil {
 		return

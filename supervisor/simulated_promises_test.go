@@ -29,8 +29,8 @@ const (
 	refused
 )
 
-// An intent is what has been asked of one connection. It is replaced, never changed in place.
-type intent struct {
+// An asked is what has been asked of one connection. It is replaced, never changed in place.
+type asked struct {
 	role       role
 	definition plutotest.Definition
 	fromConfig bool
@@ -41,16 +41,16 @@ type intent struct {
 	mayBeUp bool
 }
 
-func (in *intent) routed() bool {
+func (in *asked) routed() bool {
 	return in.route == wished || in.route == 0 && !in.addedAgain && in.definition.Auto == libreswan.AutoRoute
 }
 
-func (in *intent) meantUp() bool {
+func (in *asked) meantUp() bool {
 	return in.up == wished || in.up == 0 && !in.addedAgain && in.definition.Auto == libreswan.AutoStart
 }
 
 // closes reports whether the intent keeps a packet from leaving in the clear.
-func (in *intent) closes(packet xfrm.Selector) bool {
+func (in *asked) closes(packet xfrm.Selector) bool {
 	return in != nil && in.role.kind != plutotest.Passthrough && (in.routed() || in.meantUp()) && in.definition.Selector().Contains(packet)
 }
 
@@ -211,7 +211,7 @@ func (s *simulation) observe() {
 }
 
 // mayGiveUp reports whether a connection is a group that would not reach its peer now, and would then rightly let traffic pass.
-func (s *simulation) mayGiveUp(in *intent) bool {
+func (s *simulation) mayGiveUp(in *asked) bool {
 	return in.role.kind == plutotest.Group && (s.world.Absent[in.role.peerAddr()] || !s.world.Addresses[in.role.local])
 }
 
@@ -291,7 +291,7 @@ func (s *simulation) checkAtRest() {
 	}
 	for _, packet := range packets {
 		packet.Proto = 17
-		var owner *intent
+		var owner *asked
 		anybody := false
 		for _, in := range s.intents {
 			covers := in.definition.Selector().Contains(packet)
@@ -345,7 +345,7 @@ func (s *simulation) takeSection(r role) {
 	case !inConfig:
 		s.change(r.name, nil)
 	case before == nil:
-		s.change(r.name, &intent{role: r, definition: definition, fromConfig: true})
+		s.change(r.name, &asked{role: r, definition: definition, fromConfig: true})
 	default:
 		after := *before
 		after.definition, after.mayBeUp = definition, before.mayBeUp || before.meantUp()
@@ -355,7 +355,7 @@ func (s *simulation) takeSection(r role) {
 }
 
 // change is for a request that ends a connection's tunnels. Only what the new intent keeps closed is still promised.
-func (s *simulation) change(name string, after *intent) {
+func (s *simulation) change(name string, after *asked) {
 	for i, packet := range packets {
 		p := &s.promises[i]
 		if p.carriedBy == name {
@@ -373,7 +373,7 @@ func (s *simulation) change(name string, after *intent) {
 }
 
 // edit is for a section's new definition. A tunnel goes on for the traffic that both definitions have.
-func (s *simulation) edit(name string, after *intent) {
+func (s *simulation) edit(name string, after *asked) {
 	for i, packet := range packets {
 		p := &s.promises[i]
 		if p.carriedBy == name && !after.definition.Selector().Contains(packet) {

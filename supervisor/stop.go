@@ -7,6 +7,7 @@ import (
 
 	"pluto-supervisor/internal/whack"
 	"pluto-supervisor/state"
+	"pluto-supervisor/state/intent"
 )
 
 // stop ends pluto, and leaves the kernel and the run directory as the next owner should find them.
@@ -21,7 +22,7 @@ func (l *loop) stop(ctx context.Context, why exit) error {
 	var err error
 	if why.keepTunnels {
 		l.endAttempt()
-		store.Ledger.UpdateGlobals(func(g *state.Globals) { g.Reload = true })
+		store.Ledger.UpdateGlobals(func(g *intent.Globals) { g.Reload = true })
 		l.workOnKernel(func() { err = store.Keeper.Limit() })
 		err = errors.Join(err, l.host.storeGuards())
 	} else {

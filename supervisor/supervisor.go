@@ -16,6 +16,7 @@ import (
 	"pluto-supervisor/internal/xfrm"
 	"pluto-supervisor/state"
 	"pluto-supervisor/state/guard"
+	"pluto-supervisor/state/intent"
 	"pluto-supervisor/supervisor/report"
 	"pluto-supervisor/supervisor/session"
 )
@@ -25,7 +26,7 @@ type host struct {
 	installation pluto.Installation
 	store        state.Store
 	// lasting is nil without a state directory.
-	lasting      *state.Lasting
+	lasting      *intent.Lasting
 	runDirectory runDirectory
 	systemd      *health.Systemd
 	// kernelAnswers counts the kernel's answers, which shows that long work is getting on.

@@ -14,6 +14,7 @@ import (
 	"pluto-supervisor/internal/whack"
 	"pluto-supervisor/internal/xfrm"
 	"pluto-supervisor/state"
+	"pluto-supervisor/state/bridge"
 	"pluto-supervisor/test/lab"
 )
 
@@ -119,9 +120,9 @@ func BenchmarkNativeKeeperGrowth(b *testing.B) {
 			keeper, err := state.NewKeeper(state.KeeperConfig{Kernel: kernel, Dir: b.TempDir(), KeepFor: time.Hour, OtherIKE: func() bool { return false }})
 			lab.Must(b, err)
 			measure(snapshot[n], func() error {
-				_, err := keeper.Survey(func(bool) (*state.Roster, []whack.State, error) {
-					return state.NewRoster(listing.Connections), listing.States, nil
-				}, func(string) state.Standing { return state.Standing{Known: true} })
+				_, err := keeper.Survey(func(bool) (*whack.Loaded, []whack.State, error) {
+					return whack.NewLoaded(listing.Connections), listing.States, nil
+				}, func(string) bridge.Standing { return bridge.Standing{Known: true} })
 				return err
 			})
 			measure(bridging[n], func() error {

@@ -7,7 +7,7 @@ import (
 
 	"pluto-supervisor/internal/bounded"
 	"pluto-supervisor/internal/xfrm"
-	"pluto-supervisor/state"
+	"pluto-supervisor/state/kernel"
 )
 
 // addKernel prints from a dump, which has no keys to leave out.
@@ -40,7 +40,7 @@ func describePolicy(p xfrm.Policy) string {
 		action = "block"
 	}
 	text := fmt.Sprintf("%v: %s, priority %d, mark %#x/%#x, if_id %d, added %s, time limit %d%s\n",
-		p.Key, action, p.Priority, p.Mark.Value, p.Mark.Mask, p.IfID, added(p.Added), p.Lifetime.HardAdd, state.Note(p.User, p.Lifetime))
+		p.Key, action, p.Priority, p.Mark.Value, p.Mark.Mask, p.IfID, added(p.Added), p.Lifetime.HardAdd, kernel.Note(p.User, p.Lifetime))
 	for _, t := range p.Templates {
 		text += fmt.Sprintf("\tthrough %v to %v, protocol %d, mode %d, reqid %d, spi %x\n", t.Src, t.Dst, t.Proto, t.Mode, t.Reqid, t.SPI)
 	}
@@ -49,5 +49,5 @@ func describePolicy(p xfrm.Policy) string {
 
 func describeSA(sa xfrm.SA) string {
 	return fmt.Sprintf("%v from %v: mode %d, reqid %d, UDP ports %d to %d, %d packets, %d bytes, added %s, time limit %d%s\n",
-		sa.SAID, sa.Src, sa.Mode, sa.Reqid, sa.SrcPort, sa.DstPort, sa.Packets, sa.Bytes, added(sa.Added), sa.Lifetime.HardAdd, state.Note(0, sa.Lifetime))
+		sa.SAID, sa.Src, sa.Mode, sa.Reqid, sa.SrcPort, sa.DstPort, sa.Packets, sa.Bytes, added(sa.Added), sa.Lifetime.HardAdd, kernel.Note(0, sa.Lifetime))
 }

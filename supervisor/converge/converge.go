@@ -17,6 +17,8 @@ import (
 	"pluto-supervisor/internal/whack"
 	"pluto-supervisor/internal/xfrm"
 	"pluto-supervisor/state"
+	"pluto-supervisor/state/bridge"
+	"pluto-supervisor/state/intent"
 )
 
 // Options are what stays the same for one pluto.
@@ -33,7 +35,7 @@ type Options struct {
 
 // Intent is what the config and the clients last asked for.
 type Intent struct {
-	Entries []state.Entry
+	Entries []intent.Entry
 	// Deaf is set if a client has told pluto not to listen.
 	Deaf bool
 	// Unread is set if we can't read clients' requests. The entries then serve for the recovery, and may be outdated after it.
@@ -46,11 +48,11 @@ type Facts struct {
 	Survey int
 	// Time is from before pluto was asked.
 	Time   time.Time
-	Roster *state.Roster
+	Roster *whack.Loaded
 	// RosterSerial was the ledger's when the roster was read. Later entries can't be in it.
 	RosterSerial uint64
 	States       []whack.State
-	Found        state.Findings
+	Found        bridge.Findings
 	Kept         []state.Kept
 	Host         Host
 	News         News
@@ -63,9 +65,9 @@ type News struct {
 	// GivenUp has the time at which pluto gave up on the answer to a connection's IKE_AUTH request.
 	GivenUp map[string]time.Time
 	// Ignored has the kept tunnels whose peers go on using the old SAs although there are new ones.
-	Ignored []state.Peering
+	Ignored []bridge.Peering
 	// Dismissed has the kept tunnels that a client has ended, and whose peers are not to be called for them.
-	Dismissed []state.Peering
+	Dismissed []bridge.Peering
 	// Listened is set if a client has told pluto to listen, which may have made it drop connections.
 	Listened bool
 	// Reloaded has the sections whose connections a reload has left only loaded, as a new pluto has them.
@@ -153,7 +155,7 @@ type round struct {
 	// states and kept are those of the facts, and drift has some of their drift, a missing trap first, all by connection.
 	states map[string][]whack.State
 	kept   map[string][]state.Kept
-	drift  map[string]state.Drift
+	drift  map[string]bridge.Drift
 	// serials has those of all states.
 	serials map[int]bool
 	// peersWithIKE has the peers with which some connection has an established IKE SA.
@@ -165,7 +167,7 @@ type round struct {
 
 // A subject is one connection in a round.
 type subject struct {
-	entry  state.Entry
+	entry  intent.Entry
 	conn   whack.Connection
 	loaded bool
 	// reloaded is set in the first round after a reload has left the connection only loaded.
@@ -178,7 +180,7 @@ func (p *Planner) Plan(intent Intent, facts Facts, now time.Time) Plan {
 	r := p.newRound(intent, facts, now)
 	r.watchNamedPeers()
 	for _, e := range intent.Entries {
-		s := subject{entry: e, reloaded: r.isNew && facts.News.Reloaded[state.Section(e.Name)]}
+		s := subject{entry: e, reloaded: r.isNew && facts.News.Reloaded[whack.Section(e.Name)]}
 		if s.reloaded {
 			delete(p.ladders, e.Name)
 		}
@@ -204,7 +206,7 @@ func (p *Planner) newRound(intent Intent, facts Facts, now time.Time) *round {
 	p.rounds++
 	r := &round{
 		planner: p, options: p.options, intent: intent, facts: facts, now: now, isNew: facts.Survey != p.last.Survey,
-		states: map[string][]whack.State{}, kept: map[string][]state.Kept{}, drift: map[string]state.Drift{},
+		states: map[string][]whack.State{}, kept: map[string][]state.Kept{}, drift: map[string]bridge.Drift{},
 		serials: map[int]bool{}, peersWithIKE: map[netip.Addr]bool{}, plan: Plan{Lacks: map[string]Lack{}, Owed: map[string]bool{}, OnLoan: map[string]bool{}},
 	}
 	for _, s := range facts.States {

@@ -11,7 +11,8 @@ import (
 	"pluto-supervisor/internal/libreswan"
 	"pluto-supervisor/internal/whack"
 	"pluto-supervisor/internal/xfrm"
-	"pluto-supervisor/state"
+	"pluto-supervisor/state/bridge"
+	"pluto-supervisor/state/intent"
 )
 
 // A rig is a planner for a pluto that is past its recovery, with the one connection "c". The facts change only when the test says so.
@@ -19,7 +20,7 @@ type rig struct {
 	t       *testing.T
 	planner *Planner
 	now     time.Time
-	entry   state.Entry
+	entry   intent.Entry
 	conn    whack.Connection
 	facts   Facts
 	// refusal is pluto's answer to each action.
@@ -29,7 +30,7 @@ type rig struct {
 
 func newRig(t *testing.T, version libreswan.Version) *rig {
 	r := &rig{
-		t: t, now: time.Now(), entry: state.Entry{Name: "c", Origin: state.FromWhack},
+		t: t, now: time.Now(), entry: intent.Entry{Name: "c", Origin: intent.FromWhack},
 		planner: New(Options{Quirks: version.Quirks(), Repair: true, WedgePatience: 20 * time.Second}),
 		conn:    whack.Connection{Name: "c", Parsed: true, Local: whack.End{Host: first}, Remote: whack.End{Host: peer}},
 	}
@@ -39,7 +40,7 @@ func newRig(t *testing.T, version libreswan.Version) *rig {
 
 func (r *rig) establish() {
 	r.facts.States = []whack.State{{Serial: 2, Name: "c", Parent: 1, Phase: "ESTABLISHED_CHILD_SA", SAs: []xfrm.SAID{{SPI: 20, Dst: peer}, {SPI: 21, Dst: first}}}}
-	r.facts.Found.Connections = map[string]*state.Observation{"c": {Policy: true, Peers: []state.Peering{{Name: "c", Local: first, Peer: peer}}}}
+	r.facts.Found.Connections = map[string]*bridge.Observation{"c": {Policy: true, Peers: []bridge.Peering{{Name: "c", Local: first, Peer: peer}}}}
 }
 
 // run surveys each second, carries out all actions, and lists them.
@@ -47,8 +48,8 @@ func (r *rig) run(d time.Duration) (did []string) {
 	for began := r.now; r.now.Sub(began) < d; r.now = r.now.Add(time.Second) {
 		r.facts.Survey++
 		sibling := whack.Connection{Name: "sibling", Parsed: true, Local: whack.End{Host: first}, Remote: whack.End{Host: peer}}
-		r.facts.Time, r.facts.Roster = r.now, state.NewRoster([]whack.Connection{r.conn, sibling})
-		r.last = r.planner.Plan(Intent{Entries: []state.Entry{r.entry}}, r.facts, r.now)
+		r.facts.Time, r.facts.Roster = r.now, whack.NewLoaded([]whack.Connection{r.conn, sibling})
+		r.last = r.planner.Plan(Intent{Entries: []intent.Entry{r.entry}}, r.facts, r.now)
 		r.facts.News = News{}
 		for _, a := range r.last.Actions {
 			did = append(did, fmt.Sprintf("%s after %v", a.Op, r.now.Sub(began)))
@@ -67,7 +68,7 @@ func (r *rig) want(when string, did []string, want ...string) {
 
 func TestARefusedActionIsRepeatedLessAndLess(t *testing.T) {
 	r := newRig(t, "4.10")
-	r.entry.Route, r.refusal = state.Yes, errors.New("route already in use")
+	r.entry.Route, r.refusal = intent.Yes, errors.New("route already in use")
 	r.want("refused", r.run(time.Minute), "route after 0s", "route after 5s", "route after 15s", "route after 35s")
 	if lack := r.last.Lacks["c"]; !errors.Is(lack.Refusal, r.refusal) {
 		t.Errorf("meanwhile it lacks %+v", lack)
@@ -79,7 +80,7 @@ func TestARefusedActionIsRepeatedLessAndLess(t *testing.T) {
 
 func TestWithoutRepairsAnUnmetIntentIsOnlyShown(t *testing.T) {
 	r := newRig(t, "4.10")
-	r.planner.options.Repair, r.entry.Route = false, state.Yes
+	r.planner.options.Repair, r.entry.Route = false, intent.Yes
 	r.want("not routed", r.run(time.Hour))
 	if len(r.last.Lacks) != 1 || !r.last.Next.IsZero() {
 		t.Errorf("have %+v", r.last)
@@ -88,7 +89,7 @@ func TestWithoutRepairsAnUnmetIntentIsOnlyShown(t *testing.T) {
 
 func TestAConnectionIsRoutedAndStartedWhenItsAddressComes(t *testing.T) {
 	r := newRig(t, "4.10")
-	r.entry.Route, r.entry.Up, r.conn.Unoriented = state.Yes, state.Yes, true
+	r.entry.Route, r.entry.Up, r.conn.Unoriented = intent.Yes, intent.Yes, true
 	r.want("without the address", r.run(time.Hour))
 	r.conn.Unoriented = false
 	r.want("with it", r.run(time.Second), "route after 0s", "initiate after 0s")
@@ -98,10 +99,10 @@ func TestAConnectionIsRoutedAndStartedWhenItsAddressComes(t *testing.T) {
 
 func TestAConnectionThatItsPeerBroughtUpFirstIsInitiatedWhenThatTunnelEnds(t *testing.T) {
 	for name, tt := range map[string]struct {
-		up   state.Wish
+		up   intent.Choice
 		want []string
 	}{
-		"meant to be up": {state.Yes, []string{"initiate after 0s"}},
+		"meant to be up": {intent.Yes, []string{"initiate after 0s"}},
 		"only loaded":    {"", nil},
 	} {
 		r := newRig(t, "5.2")
@@ -128,21 +129,21 @@ func TestOnlyLibreswan4IsRemindedOfAConnectionThatItHasForgotten(t *testing.T) {
 		"5.2, which revives it":   {"5.2", false, nil},
 	} {
 		r := newRig(t, tt.version)
-		r.entry.Up, r.conn.Up, r.conn.GivesUp = state.Yes, true, tt.givesUp
+		r.entry.Up, r.conn.Up, r.conn.GivesUp = intent.Yes, true, tt.givesUp
 		r.want(name, r.run(forgottenAfter+time.Second), tt.want...)
 	}
 }
 
 func TestAChildSAWithoutItsIKESAIsNegotiatedAgain(t *testing.T) {
 	r := newRig(t, "4.10")
-	r.entry.Up, r.conn.Up = state.Yes, true
+	r.entry.Up, r.conn.Up = intent.Yes, true
 	r.establish()
 	r.want("orphaned", r.run(time.Second), "down after 0s")
 	// The session plans again from the same facts when other connections' initiates have had to wait.
-	if again := r.planner.Plan(Intent{Entries: []state.Entry{r.entry}}, r.facts, r.now); len(again.Actions) > 0 {
+	if again := r.planner.Plan(Intent{Entries: []intent.Entry{r.entry}}, r.facts, r.now); len(again.Actions) > 0 {
 		t.Errorf("from facts that are older than the down: %+v", again.Actions)
 	}
-	r.conn.Up, r.facts.States, r.facts.Found = false, nil, state.Findings{}
+	r.conn.Up, r.facts.States, r.facts.Found = false, nil, bridge.Findings{}
 	r.want("taken down", r.run(time.Second), "initiate after 0s")
 }
 
@@ -150,7 +151,7 @@ func TestAChildSAWithoutItsIKESAIsNegotiatedAgain(t *testing.T) {
 func TestOnlyAPolicyThatWasRemovedIsRepaired(t *testing.T) {
 	r := newRig(t, "5.2")
 	r.establish()
-	r.facts.Found.Drift = []state.Drift{{Name: "c", Kind: "policy"}}
+	r.facts.Found.Drift = []bridge.Drift{{Name: "c", Kind: "policy"}}
 	r.want("never seen", r.run(time.Hour))
 	r.facts.Found.Removed = map[string]bool{"c": true}
 	r.want("flushed", r.run(time.Second), "down after 0s")
@@ -160,7 +161,7 @@ func TestATemplateIsInitiatedTowardsItsTargetsAndItsLastPeers(t *testing.T) {
 	r := newRig(t, "4.10")
 	r.planner, r.facts = New(r.planner.options), Facts{}
 	r.conn.Remote.Host = netip.Addr{}
-	r.entry.Up, r.entry.Targets, r.entry.Peers = state.Yes, []netip.Addr{peer}, []netip.Addr{late}
+	r.entry.Up, r.entry.Targets, r.entry.Peers = intent.Yes, []netip.Addr{peer}, []netip.Addr{late}
 	r.want("in a recovery", r.run(time.Hour), "initiate after 0s", "initiate after 0s")
 	if !r.last.Owed["c"] {
 		t.Error("the target is no longer owed")
@@ -170,9 +171,9 @@ func TestATemplateIsInitiatedTowardsItsTargetsAndItsLastPeers(t *testing.T) {
 func TestAStartUnroutesATrapAndNeverATunnel(t *testing.T) {
 	for tunnelled, want := range map[bool]int{false: 1, true: 0} {
 		planner := New(Options{Quirks: libreswan.Version("4.10").Quirks()})
-		unrouted := state.Entry{Name: "c", Origin: state.FromConfig, Auto: libreswan.AutoRoute, Route: state.No}
-		roster := state.NewRoster([]whack.Connection{{Name: "c", Parsed: true, Routed: true, Tunnelled: tunnelled}})
-		plan := planner.Plan(Intent{Entries: []state.Entry{unrouted}}, Facts{Roster: roster}, time.Now())
+		unrouted := intent.Entry{Name: "c", Origin: intent.FromConfig, Auto: libreswan.AutoRoute, Route: intent.No}
+		roster := whack.NewLoaded([]whack.Connection{{Name: "c", Parsed: true, Routed: true, Tunnelled: tunnelled}})
+		plan := planner.Plan(Intent{Entries: []intent.Entry{unrouted}}, Facts{Roster: roster}, time.Now())
 		if len(plan.Actions) != want {
 			t.Errorf("with a tunnel: %v; want %d unroutes, have %+v", tunnelled, want, plan.Actions)
 		}

@@ -7,7 +7,7 @@ import (
 
 	"pluto-supervisor/health"
 	"pluto-supervisor/internal/whack"
-	"pluto-supervisor/state"
+	"pluto-supervisor/state/bridge"
 )
 
 // This file is for tunnels whose two ends have come to use different SAs, as when both initiate at once.
@@ -113,7 +113,7 @@ func lastChild(name string, states []whack.State) (serial int) {
 	return serial
 }
 
-func sortChildren(name string, found state.Findings, states []whack.State) (ignored, others []whack.State) {
+func sortChildren(name string, found bridge.Findings, states []whack.State) (ignored, others []whack.State) {
 	for _, child := range states {
 		retransmitting := func(s whack.State) bool {
 			return s.Retransmitting && (s.Serial == child.Parent || s.Parent == child.Parent)

@@ -6,14 +6,14 @@ import (
 
 	"pluto-supervisor/internal/whack"
 	"pluto-supervisor/internal/xfrm"
-	"pluto-supervisor/state"
+	"pluto-supervisor/state/bridge"
 )
 
 func TestACrossingGetsOneRekey(t *testing.T) {
 	r := newRig(t, "5.2")
-	r.facts.Found.Crossings = []state.Crossing{{Name: "c", Parent: 2}}
+	r.facts.Found.Crossings = []bridge.Crossing{{Name: "c", Parent: 2}}
 	r.want("within the lull", r.run(crossingLull/2))
-	r.facts.Found.Crossings = []state.Crossing{{Name: "c", Parent: 1}}
+	r.facts.Found.Crossings = []bridge.Crossing{{Name: "c", Parent: 1}}
 	r.want("a crossing that lasts", r.run(time.Minute), "rekey after 3s")
 }
 
@@ -46,8 +46,8 @@ func TestWhatFollowsAnUnansweredRekey(t *testing.T) {
 	} {
 		r := newRig(t, "5.2")
 		r.establish()
-		r.facts.Found.Connections["c"].Usage = []state.Usage{{SPI: 20, Bytes: 500}, {SPI: 21, Inbound: true, Bytes: c.received}}
-		r.facts.Found.Crossings = []state.Crossing{{Name: "c", Parent: 1}}
+		r.facts.Found.Connections["c"].Usage = []bridge.Usage{{SPI: 20, Bytes: 500}, {SPI: 21, Inbound: true, Bytes: c.received}}
+		r.facts.Found.Crossings = []bridge.Crossing{{Name: "c", Parent: 1}}
 		r.want(name, r.run(4*time.Second), "rekey after 3s")
 		// The rekey was a second ago.
 		r.facts.States = append(r.facts.States, c.others...)

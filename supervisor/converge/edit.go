@@ -5,7 +5,8 @@ import (
 	"slices"
 
 	"pluto-supervisor/internal/libreswan"
-	"pluto-supervisor/state"
+	"pluto-supervisor/internal/whack"
+	"pluto-supervisor/state/intent"
 )
 
 // This file compares the config's files with the intent.
@@ -59,41 +60,41 @@ type use struct {
 	idle        bool
 }
 
-func usesOf(entries []state.Entry, config string) map[string]use {
+func usesOf(entries []intent.Entry, config string) map[string]use {
 	uses := map[string]use{}
 	for _, e := range entries {
-		u := uses[state.Section(e.Name)]
+		u := uses[whack.Section(e.Name)]
 		switch {
 		case e.Deleted:
 			u.deleted = true
-		case len(e.Requests) == 0 && e.Origin != state.FromConfig && state.Section(e.Name) != e.Name:
+		case len(e.Requests) == 0 && e.Origin != intent.FromConfig && whack.Section(e.Name) != e.Name:
 			// Pluto has made it of a client's definition, whose entry speaks for it.
 		case !e.FollowsConfig(config):
 			u.taken = true
 		default:
 			u.present, u.idle = true, u.idle || e.Idle()
-			u.added = u.added || e.Origin == state.FromAddconn
-			u.seen = u.seen || e.Origin == state.FromAddconn && !e.Anonymous
+			u.added = u.added || e.Origin == intent.FromAddconn
+			u.seen = u.seen || e.Origin == intent.FromAddconn && !e.Anonymous
 		}
-		uses[state.Section(e.Name)] = u
+		uses[whack.Section(e.Name)] = u
 	}
 	return uses
 }
 
 // Compare finds the edit. The ledger has the entries, and the sections as pluto got them.
 // With a roster, a section that pluto should have and lacks counts as added, so that it is tried again.
-func Compare(config Config, entries []state.Entry, got map[string]libreswan.Settings, roster *state.Roster) Edit {
+func Compare(config Config, entries []intent.Entry, got map[string]libreswan.Settings, roster *whack.Loaded) Edit {
 	uses := usesOf(entries, config.Path)
 	names := slices.AppendSeq(slices.Collect(maps.Keys(uses)), maps.Keys(config.Autos))
 	slices.Sort(names)
-	edit := Edit{Setup: got[state.SetupSection] != config.Text.Setup}
+	edit := Edit{Setup: got[intent.SetupSection] != config.Text.Setup}
 	for _, name := range slices.Compact(names) {
 		u := uses[name]
 		before, had := got[name]
 		_, inFile := config.Text.Sections[name]
 		// Pluto ignores a section without auto=, but a client may have it loaded.
 		wanted := config.Autos[name] != "" || u.added && inFile
-		missing := roster != nil && u.present && !u.idle && !roster.Loaded(name)
+		missing := roster != nil && u.present && !u.idle && !roster.Has(name)
 		switch {
 		case u.taken && (had != wanted || wanted && before != config.Text.Of(name)):
 			edit.Moot = append(edit.Moot, name)

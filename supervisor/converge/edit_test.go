@@ -9,24 +9,25 @@ import (
 	"pluto-supervisor/internal/libreswan"
 	"pluto-supervisor/internal/whack"
 	"pluto-supervisor/internal/xfrm"
-	"pluto-supervisor/state"
+	"pluto-supervisor/state/bridge"
+	"pluto-supervisor/state/intent"
 )
 
 func TestCompare(t *testing.T) {
 	const none, old, edited = "", "a=1\n", "a=2\n"
-	recorded := state.Recording{Requests: [][]byte{{1}}}
-	ours, deleted := state.Entry{Origin: state.FromConfig}, state.Entry{Origin: state.FromConfig, Deleted: true}
-	added := state.Entry{Origin: state.FromAddconn, Recording: recorded}
+	recorded := intent.Recording{Requests: [][]byte{{1}}}
+	ours, deleted := intent.Entry{Origin: intent.FromConfig}, intent.Entry{Origin: intent.FromConfig, Deleted: true}
+	added := intent.Entry{Origin: intent.FromAddconn, Recording: recorded}
 	c := []string{"c"}
 	for name, row := range map[string]struct {
-		entry     state.Entry
+		entry     intent.Entry
 		got, file libreswan.Settings
 		auto      libreswan.Auto
 		want      Edit
 	}{
 		"unchanged":                   {ours, old, old, libreswan.AutoAdd, Edit{Unchanged: 1}},
-		"new":                         {state.Entry{}, none, old, libreswan.AutoAdd, Edit{Added: c}},
-		"new, and ignored":            {state.Entry{}, none, old, "", Edit{}},
+		"new":                         {intent.Entry{}, none, old, libreswan.AutoAdd, Edit{Added: c}},
+		"new, and ignored":            {intent.Entry{}, none, old, "", Edit{}},
 		"changed":                     {ours, old, edited, libreswan.AutoAdd, Edit{Changed: c}},
 		"removed":                     {ours, old, none, "", Edit{Removed: c}},
 		"ignored from now on":         {ours, old, edited, "", Edit{Removed: c}},
@@ -35,9 +36,9 @@ func TestCompare(t *testing.T) {
 		"deleted and removed":         {deleted, old, none, "", Edit{Moot: c}},
 		"added by name, and changed":  {added, old, edited, "", Edit{Changed: c}},
 		"added by name, and removed":  {added, old, none, "", Edit{Removed: c}},
-		"whack's":                     {state.Entry{Origin: state.FromWhack, Recording: recorded}, old, edited, libreswan.AutoAdd, Edit{Moot: c}},
-		"another file's":              {state.Entry{Origin: state.FromAddconn, Recording: recorded, Config: "/other"}, none, none, "", Edit{}},
-		"from a container of its own": {state.Entry{Origin: state.FromAddconn, Recording: recorded, Anonymous: true}, none, none, "", Edit{}},
+		"whack's":                     {intent.Entry{Origin: intent.FromWhack, Recording: recorded}, old, edited, libreswan.AutoAdd, Edit{Moot: c}},
+		"another file's":              {intent.Entry{Origin: intent.FromAddconn, Recording: recorded, Config: "/other"}, none, none, "", Edit{}},
+		"from a container of its own": {intent.Entry{Origin: intent.FromAddconn, Recording: recorded, Anonymous: true}, none, none, "", Edit{}},
 	} {
 		config := Config{Path: "/config", Text: &libreswan.Text{Sections: map[string]libreswan.Settings{}}, Autos: map[string]libreswan.Auto{}}
 		got := map[string]libreswan.Settings{}
@@ -50,7 +51,7 @@ func TestCompare(t *testing.T) {
 		if row.got != none {
 			got["c"] = row.got
 		}
-		var entries []state.Entry
+		var entries []intent.Entry
 		if row.entry.Origin != "" {
 			row.entry.Name = "c"
 			entries = append(entries, row.entry)
@@ -70,9 +71,9 @@ func TestPlanHandover(t *testing.T) {
 	pool := conn("pool", 5)
 	pool.Leases = true
 	all := []whack.Connection{conn("changed", 0), conn("renamed", 1), conn("removed", 2), conn("sibling", 3), conn("other", 4), pool, conn("natted", 6)}
-	facts := Facts{Roster: state.NewRoster(all), Found: state.Findings{Connections: map[string]*state.Observation{}}}
+	facts := Facts{Roster: whack.NewLoaded(all), Found: bridge.Findings{Connections: map[string]*bridge.Observation{}}}
 	for _, c := range all {
-		facts.Found.Connections[c.Name] = &state.Observation{Peers: []state.Peering{{Peer: peer}}, BehindNAT: c.Name == "natted"}
+		facts.Found.Connections[c.Name] = &bridge.Observation{Peers: []bridge.Peering{{Peer: peer}}, BehindNAT: c.Name == "natted"}
 	}
 	for serial, pair := range [][2]string{{"removed", "sibling"}, {"other", "changed"}} {
 		facts.States = append(facts.States, whack.State{Serial: serial + 1, Name: pair[0], Phase: "ESTABLISHED_IKE_SA"},
@@ -80,7 +81,7 @@ func TestPlanHandover(t *testing.T) {
 	}
 	edit := Edit{Added: []string{"new"}, Changed: []string{"changed", "natted", "pool"}, Removed: []string{"removed", "renamed"}}
 
-	have := PlanHandover(edit, facts, state.NewHeirs([]whack.Connection{conn("new", 1)}))
+	have := PlanHandover(edit, facts, bridge.NewHeirs([]whack.Connection{conn("new", 1)}))
 	have.Interrupted = nil
 	want := Handover{
 		Ending: []string{"changed", "natted", "pool", "removed", "renamed"}, Told: []string{"natted", "pool", "removed"},

@@ -6,7 +6,7 @@ import (
 
 	"pluto-supervisor/internal/whack"
 	"pluto-supervisor/internal/xfrm"
-	"pluto-supervisor/state"
+	"pluto-supervisor/state/bridge"
 )
 
 // A Handover is how a running pluto gets rid of the definitions that an edit has ended.
@@ -22,11 +22,11 @@ type Handover struct {
 }
 
 // PlanHandover needs the heirs only to tell whether a removed section's traffic goes on under another name.
-func PlanHandover(edit Edit, facts Facts, heirs state.Heirs) Handover {
+func PlanHandover(edit Edit, facts Facts, heirs bridge.Heirs) Handover {
 	h := Handover{Bridged: map[string]bool{}}
 	edited, knownToPeer := edit.Sections(), map[string]bool{}
 	for _, st := range facts.States {
-		knownToPeer[state.Section(st.Name)] = true
+		knownToPeer[whack.Section(st.Name)] = true
 	}
 	for _, section := range slices.Sorted(maps.Keys(edited)) {
 		connections := facts.Roster.MadeOf(section)
@@ -57,7 +57,7 @@ func PlanHandover(edit Edit, facts Facts, heirs state.Heirs) Handover {
 	return h
 }
 
-func hasHeir(c whack.Connection, heirs state.Heirs) bool {
+func hasHeir(c whack.Connection, heirs bridge.Heirs) bool {
 	return slices.ContainsFunc(c.Selectors(), func(s xfrm.Selector) bool { return heirs.Of(c.Name, xfrm.Key{Selector: s}) != "" })
 }
 
@@ -65,12 +65,12 @@ func hasHeir(c whack.Connection, heirs state.Heirs) bool {
 func (h *Handover) addSiblings(edited map[string]bool, facts Facts) {
 	ending := map[int]bool{}
 	for _, st := range facts.States {
-		if st.IsIKE() && edited[state.Section(st.Name)] {
+		if st.IsIKE() && edited[whack.Section(st.Name)] {
 			ending[st.Serial] = true
 		}
 	}
 	for _, st := range facts.States {
-		if st.IsIKEv2Child() && ending[st.Parent] && !edited[state.Section(st.Name)] && !h.Bridged[st.Name] {
+		if st.IsIKEv2Child() && ending[st.Parent] && !edited[whack.Section(st.Name)] && !h.Bridged[st.Name] {
 			c, _ := facts.Roster.Get(st.Name)
 			h.Bridged[st.Name] = true
 			h.Siblings, h.Interrupted = append(h.Siblings, st.Name), append(h.Interrupted, c)

@@ -6,7 +6,7 @@ import (
 
 	"pluto-supervisor/health"
 	"pluto-supervisor/internal/whack"
-	"pluto-supervisor/state"
+	"pluto-supervisor/state/bridge"
 )
 
 // This file is for a tunnel that nobody has asked to be up, and that we have initiated only to replace the one that there was.
@@ -100,7 +100,7 @@ func (r *round) planHangUp(s subject, peer netip.Addr, l *loan, states []whack.S
 
 // followLoan finds out whether the tunnel has ended. Pluto calls again so quickly that a survey may find the next one in its place.
 func (r *round) followLoan(name string, peer netip.Addr, l *loan, states []whack.State) {
-	var tunnel state.Tunnel
+	var tunnel bridge.Tunnel
 	if o := r.facts.Found.Connections[name]; o != nil {
 		tunnel = o.Tunnels[peer]
 	}

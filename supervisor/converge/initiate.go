@@ -9,6 +9,8 @@ import (
 	"pluto-supervisor/health"
 	"pluto-supervisor/internal/whack"
 	"pluto-supervisor/state"
+	"pluto-supervisor/state/bridge"
+	"pluto-supervisor/state/intent"
 )
 
 // This file brings up the connections that were up, or are meant to be, and that pluto is not at work on.
@@ -53,7 +55,7 @@ func (r *round) noteUnworkable(s subject) {
 	e, l := s.entry, s.ladder
 	unworkable := !s.loaded || s.conn.Unoriented
 	switch {
-	case e.Idle() || e.TakenDown() || !s.loaded && r.facts.Roster.Loaded(e.Name):
+	case e.Idle() || e.TakenDown() || !s.loaded && r.facts.Roster.Has(e.Name):
 		l.toStart = cause{}
 	case (s.reloaded || r.isNew && r.facts.Survey == 1) && (len(e.Peers) > 0 || e.WantsUp()):
 		l.toStart = recovery
@@ -112,7 +114,7 @@ func (r *round) beginStart(s subject) {
 		peers = e.Peers
 	}
 	// Libreswan 4 goes on listing a connection as to be up after it has dropped it along with its address.
-	startedByPluto := c.Up && e.Up != state.Yes && !why.repair
+	startedByPluto := c.Up && e.Up != intent.Yes && !why.repair
 	switch {
 	case c.Template():
 		peers = slices.Concat(peers, e.Targets)
@@ -120,7 +122,7 @@ func (r *round) beginStart(s subject) {
 		peers = []netip.Addr{c.Remote.Host}
 	}
 	for _, peer := range peers {
-		s.ladder.begin(initiateStep(c, peer), why, r.now.Add(state.Stagger(e.Role, c.Local.Host, peer)))
+		s.ladder.begin(initiateStep(c, peer), why, r.now.Add(bridge.Stagger(e.Role, c.Local.Host, peer)))
 	}
 }
 
@@ -148,7 +150,7 @@ func (r *round) beginForKept(s subject) map[step]state.Kept {
 		}
 		key := initiateStep(s.conn, k.Peer)
 		kept[key] = k
-		s.ladder.begin(key, recovery, r.now.Add(declarerFirst+state.Stagger("", s.conn.Local.Host, peerOf(s.conn, key))))
+		s.ladder.begin(key, recovery, r.now.Add(declarerFirst+bridge.Stagger("", s.conn.Local.Host, peerOf(s.conn, key))))
 	}
 	return kept
 }
@@ -159,7 +161,7 @@ func peerOf(c whack.Connection, key step) netip.Addr { return cmp.Or(key.addr, c
 func (r *round) isUp(name string, peer netip.Addr) bool {
 	o := r.facts.Found.Connections[name]
 	return o != nil && !r.facts.Found.Removed[name] &&
-		slices.ContainsFunc(o.Peers, func(up state.Peering) bool { return !peer.IsValid() || up.Peer == peer })
+		slices.ContainsFunc(o.Peers, func(up bridge.Peering) bool { return !peer.IsValid() || up.Peer == peer })
 }
 
 // isBusy reports whether pluto is negotiating for the step, or has finished since the kernel was read.

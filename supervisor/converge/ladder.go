@@ -5,7 +5,7 @@ import (
 	"time"
 
 	"pluto-supervisor/health"
-	"pluto-supervisor/state"
+	"pluto-supervisor/state/intent"
 )
 
 const (
@@ -64,7 +64,7 @@ func backoff(tries int) time.Duration {
 	return min(firstBackoff<<min(max(0, tries-1), 10), longestBackoff)
 }
 
-func (p *Planner) ladderOf(e state.Entry) *ladder {
+func (p *Planner) ladderOf(e intent.Entry) *ladder {
 	if l := p.ladders[e.Name]; l != nil && l.serial == e.Serial {
 		return l
 	}

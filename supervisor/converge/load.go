@@ -5,7 +5,8 @@ import (
 
 	"pluto-supervisor/health"
 	"pluto-supervisor/internal/libreswan"
-	"pluto-supervisor/state"
+	"pluto-supervisor/internal/whack"
+	"pluto-supervisor/state/intent"
 )
 
 // This file has the lowest rungs: pluto has each connection in its last definition, and routed if it is meant to be.
@@ -30,7 +31,7 @@ func (r *round) planDefinition(s subject) (settled bool) {
 	}
 	key := step{op: health.ActionLoad}
 	a := s.ladder.opened(key)
-	present := r.facts.Roster.Loaded(e.Name)
+	present := r.facts.Roster.Has(e.Name)
 	if a == nil && e.Replayable(r.options.Build) && r.loading() && (!present || e.Overrides(r.options.Config)) {
 		a = s.ladder.begin(key, recovery, r.now)
 	}
@@ -39,7 +40,7 @@ func (r *round) planDefinition(s subject) (settled bool) {
 	}
 	untried := a.tries == 0
 	// Unlike addconn's, whack's add doesn't replace a connection of the same name.
-	if untried && s.loaded && e.Origin == state.FromWhack {
+	if untried && s.loaded && e.Origin == intent.FromWhack {
 		r.takeOnce(s, health.ActionDelete)
 	}
 	r.take(s, key, a, Action{Requests: e.Requests})
@@ -77,12 +78,12 @@ func (r *round) planReread(s subject) {
 	// Pluto rides out a short loss of its address with its SAs, which a new definition would end.
 	const ridesOut = 30 * time.Second
 	e, rr := s.entry, &s.ladder.rereads
-	missing := !r.facts.Roster.Loaded(e.Name)
+	missing := !r.facts.Roster.Has(e.Name)
 	if r.loading() || e.Auto == "" || e.Idle() {
 		return
 	}
 	// The connections of a policy group come and go with their group, and with its file.
-	if section, _ := r.facts.Roster.Get(state.Section(e.Name)); section.Group && section.Name != e.Name {
+	if section, _ := r.facts.Roster.Get(whack.Section(e.Name)); section.Group && section.Name != e.Name {
 		return
 	}
 	away := s.loaded && !s.conn.Unoriented && r.facts.Host.lacks(s.conn.Local.Host)
@@ -130,7 +131,7 @@ func (r *round) planUndoing(s subject) {
 	routedLater := c.Unoriented && (e.Auto == libreswan.AutoRoute || e.Auto == libreswan.AutoStart)
 	// A tunnel that a peer has just brought up counts as routed too. An unroute would end it on 5.x, and crash 4.10.
 	trapped := c.Routed && !c.Tunnelled
-	if (trapped || routedLater) && (e.Fenced || e.Route == state.No) {
+	if (trapped || routedLater) && (e.Fenced || e.Route == intent.No) {
 		r.takeOnce(s, health.ActionUnroute)
 	}
 }
@@ -142,12 +143,12 @@ func (r *round) planRoute(s subject) {
 	key := step{op: health.ActionRoute}
 	a := s.ladder.opened(key)
 	// This is what pluto's addconn does at a start, and nobody looks at what comes of it.
-	if s.reloaded && unlisted && !c.Group && e.WantsRoute() && e.Route != state.Yes {
+	if s.reloaded && unlisted && !c.Group && e.WantsRoute() && e.Route != intent.Yes {
 		r.takeOnce(s, health.ActionRoute)
 		return
 	}
 	waitingGroup := c.Group && (c.Unoriented || a != nil || s.reloaded)
-	asked := e.Route == state.Yes || e.WantsRoute() && (!unlisted || waitingGroup)
+	asked := e.Route == intent.Yes || e.WantsRoute() && (!unlisted || waitingGroup)
 	// A trap that pluto had put by itself is brought back by a recovery, and is pluto's own affair from then on.
 	inherited := e.Trapped && (r.loading() || s.reloaded || a != nil)
 	// The roster may be older than a tunnel, whose policy routes the connection too.

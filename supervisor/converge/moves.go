@@ -9,7 +9,7 @@ import (
 	"pluto-supervisor/health"
 	"pluto-supervisor/internal/libreswan"
 	"pluto-supervisor/internal/whack"
-	"pluto-supervisor/state"
+	"pluto-supervisor/state/intent"
 )
 
 // This file follows a peer that is a name to its new address. Pluto keeps the first address that the name has given it.
@@ -32,7 +32,7 @@ type NamedPeer struct {
 }
 
 // namedPeerOf reports false if the connection's peer is no name, or pluto is still looking for its first address.
-func namedPeerOf(e state.Entry, c whack.Connection) (peer NamedPeer, named bool) {
+func namedPeerOf(e intent.Entry, c whack.Connection) (peer NamedPeer, named bool) {
 	if !c.Remote.Host.IsValid() || c.Unoriented || c.Shunt {
 		return NamedPeer{}, false
 	}

@@ -7,7 +7,8 @@ import (
 	"time"
 
 	"pluto-supervisor/internal/whack"
-	"pluto-supervisor/state"
+	"pluto-supervisor/state/bridge"
+	"pluto-supervisor/state/intent"
 )
 
 var (
@@ -27,7 +28,7 @@ func namedRig(t *testing.T, answer ...netip.Addr) *rig {
 func (r *rig) carry(seconds int, sent, received uint64) (did []string) {
 	o := r.facts.Found.Connections["c"]
 	if o.Usage == nil {
-		o.Usage = []state.Usage{{}, {Inbound: true}}
+		o.Usage = []bridge.Usage{{}, {Inbound: true}}
 	}
 	for range seconds {
 		o.Usage[0].Bytes += sent
@@ -42,7 +43,7 @@ func (r *rig) carry(seconds int, sent, received uint64) (did []string) {
 
 func TestAPeerWithoutATunnelIsFollowed(t *testing.T) {
 	r := namedRig(t, elsewhere)
-	r.entry.Up, r.entry.Route = state.Yes, state.Yes
+	r.entry.Up, r.entry.Route = intent.Yes, intent.Yes
 	r.conn.Up, r.conn.Routed = true, true
 	r.want("moved", r.run(time.Second), "load after 0s")
 	r.conn.Remote.Host, r.conn.Up, r.conn.Routed = elsewhere, false, false
@@ -73,7 +74,7 @@ func TestWhacksArgumentsNameThePeer(t *testing.T) {
 		"--host a.test --to --host " + peer.String():       "",
 		"--host " + peer.String() + " --to --host a.test":  "",
 	} {
-		if have, _ := namedPeerOf(state.Entry{Recording: state.Recording{Args: strings.Fields(args)}}, c); have.Name != want {
+		if have, _ := namedPeerOf(intent.Entry{Recording: intent.Recording{Args: strings.Fields(args)}}, c); have.Name != want {
 			t.Errorf("%s: have %q", args, have.Name)
 		}
 	}

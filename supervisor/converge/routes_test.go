@@ -7,7 +7,7 @@ import (
 	"testing"
 
 	"pluto-supervisor/internal/whack"
-	"pluto-supervisor/state"
+	"pluto-supervisor/state/bridge"
 )
 
 func connectionTo(name, subnet string) whack.Connection {
@@ -19,8 +19,8 @@ func connectionTo(name, subnet string) whack.Connection {
 }
 
 func factsWithPeerOf(name string) Facts {
-	up := &state.Observation{Peers: []state.Peering{{Name: name, Peer: netip.MustParseAddr("192.0.2.2")}}}
-	return Facts{Found: state.Findings{Connections: map[string]*state.Observation{name: up}}}
+	up := &bridge.Observation{Peers: []bridge.Peering{{Name: name, Peer: netip.MustParseAddr("192.0.2.2")}}}
+	return Facts{Found: bridge.Findings{Connections: map[string]*bridge.Observation{name: up}}}
 }
 
 func TestWhichRoutesMayGoWithAConnection(t *testing.T) {
@@ -51,7 +51,7 @@ func TestWhichRoutesMayGoWithAConnection(t *testing.T) {
 
 func TestAConnectionWithRoutesIsTakenDownOnlyForAPeersSake(t *testing.T) {
 	facts := factsWithPeerOf("up")
-	facts.Roster = state.NewRoster([]whack.Connection{connectionTo("up", ""), connectionTo("calling", ""), connectionTo("plain", "")})
+	facts.Roster = whack.NewLoaded([]whack.Connection{connectionTo("up", ""), connectionTo("calling", ""), connectionTo("plain", "")})
 	h := Handover{Told: []string{"calling", "plain", "up"}}
 	h.KeepRoutesOf([]string{"calling", "up"}, facts)
 	if want := []string{"plain", "up"}; !slices.Equal(h.Told, want) {

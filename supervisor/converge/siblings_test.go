@@ -6,7 +6,7 @@ import (
 
 	"pluto-supervisor/internal/whack"
 	"pluto-supervisor/internal/xfrm"
-	"pluto-supervisor/state"
+	"pluto-supervisor/state/intent"
 )
 
 func TestOnlyWhatWasUnderAnothersIKESAIsInitiatedAtOnce(t *testing.T) {
@@ -35,7 +35,7 @@ func TestOnlyWhatWasUnderAnothersIKESAIsInitiatedAtOnce(t *testing.T) {
 		"nothing is known":                       {[]states{nil}, false},
 	} {
 		r := newRig(t, "4.10")
-		r.entry.Up, r.conn.Up = state.Yes, true
+		r.entry.Up, r.conn.Up = intent.Yes, true
 		var did []string
 		for _, r.facts.States = range tt.listings {
 			did = append(did, r.run(3*time.Second)...)

@@ -9,19 +9,21 @@ import (
 	"pluto-supervisor/internal/gate"
 	"pluto-supervisor/internal/whack"
 	"pluto-supervisor/state"
+	"pluto-supervisor/state/bridge"
+	"pluto-supervisor/state/intent"
 	"pluto-supervisor/supervisor/converge"
 )
 
 // A connection is all that is known of one.
 type connection struct {
-	entry    state.Entry
+	entry    intent.Entry
 	conn     whack.Connection
-	observed state.Observation
+	observed bridge.Observation
 	// surveyed is set if the last survey came after its declaration, and outdated if it is recorded for another build of Libreswan.
 	surveyed, loaded, outdated bool
 	// bridged and closed tell of what is kept for it.
 	bridged, closed   bool
-	keptPeers         []state.Peering
+	keptPeers         []bridge.Peering
 	negotiating, owed bool
 	onLoan            bool
 	wedged            time.Time
@@ -98,12 +100,12 @@ func (c *connection) isWanted() bool {
 	if c.awaitsCallers() {
 		return c.owed || len(e.Targets) > 0
 	}
-	return c.owed || e.WantsUp() || c.conn.Up && e.Up != state.No && !c.onLoan
+	return c.owed || e.WantsUp() || c.conn.Up && e.Up != intent.No && !c.onLoan
 }
 
 func (c *connection) state() (_ health.ConnectionState, detail string) {
 	// A standby host may lack an address of its config for good. A client's route, though, has worked before.
-	routeFails := c.lack.Op == health.ActionRoute && (c.lack.Refusal != nil || c.conn.Unoriented && c.entry.Route == state.Yes)
+	routeFails := c.lack.Op == health.ActionRoute && (c.lack.Refusal != nil || c.conn.Unoriented && c.entry.Route == intent.Yes)
 	switch {
 	case c.entry.Fenced:
 		return health.Fenced, "another process deleted its policies"

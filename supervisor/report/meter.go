@@ -4,7 +4,7 @@ import (
 	"time"
 
 	"pluto-supervisor/health"
-	"pluto-supervisor/state"
+	"pluto-supervisor/state/bridge"
 )
 
 // silentAfter is longer than any pause in the answers to a stream, and shorter than a peer's patience.
@@ -19,10 +19,10 @@ type meter struct {
 }
 
 // read adds what the SAs have carried since the last readings, and enters the new ones. There are no last ones at the supervisor's start.
-func (m *meter) read(usage []state.Usage, last, next map[state.Usage]uint64, now time.Time) {
+func (m *meter) read(usage []bridge.Usage, last, next map[bridge.Usage]uint64, now time.Time) {
 	var in, out uint64
 	for _, u := range usage {
-		sa := state.Usage{SPI: u.SPI, Inbound: u.Inbound}
+		sa := bridge.Usage{SPI: u.SPI, Inbound: u.Inbound}
 		before := max(last[sa], next[sa])
 		next[sa] = max(before, u.Bytes)
 		if u.Inbound {

@@ -8,7 +8,7 @@ import (
 	"github.com/hashicorp/go-hclog"
 
 	"pluto-supervisor/health"
-	"pluto-supervisor/state"
+	"pluto-supervisor/internal/whack"
 	"pluto-supervisor/supervisor/converge"
 )
 
@@ -30,7 +30,7 @@ func TestAHandoverShowsAsBridgedUntilASurveyHasSeenIt(t *testing.T) {
 			at := func(second int) time.Time { return time.Unix(int64(second), 0) }
 			note := func(seeming health.ConnectionState, surveyedAt, now int) health.ConnectionState {
 				line := health.Connection{State: seeming, Traffic: c.traffic}
-				p.noteState(&line, converge.Facts{Roster: &state.Roster{}, Time: at(surveyedAt)}, at(now))
+				p.noteState(&line, converge.Facts{Roster: &whack.Loaded{}, Time: at(surveyedAt)}, at(now))
 				return line.State
 			}
 			note(health.Bridged, 1, 2)
@@ -64,7 +64,7 @@ func TestABridgeThatOnlySendsIsHandedOverLikeAnyOther(t *testing.T) {
 		{now: 24, surveyedAt: 23, seeming: health.Up, shown: health.Up, up: true},
 	} {
 		line := health.Connection{Name: "c", Wanted: true, State: step.seeming, Traffic: health.Protected, SilentSince: step.silentSince}
-		p.noteState(&line, converge.Facts{Roster: &state.Roster{}, Time: at(step.surveyedAt)}, at(step.now))
+		p.noteState(&line, converge.Facts{Roster: &whack.Loaded{}, Time: at(step.surveyedAt)}, at(step.now))
 		if line.State != step.shown || line.Up != step.up {
 			t.Errorf("at %d s: have %s, up: %v; want %s, up: %v", step.now, line.State, line.Up, step.shown, step.up)
 		}

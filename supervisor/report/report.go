@@ -18,6 +18,8 @@ import (
 	"pluto-supervisor/internal/wait"
 	"pluto-supervisor/internal/whack"
 	"pluto-supervisor/state"
+	"pluto-supervisor/state/bridge"
+	"pluto-supervisor/state/intent"
 	"pluto-supervisor/supervisor/converge"
 )
 
@@ -50,7 +52,7 @@ type Reporter struct {
 	mu     sync.Mutex
 	survey Survey
 	// counted has each SA's last reading. It is nil before the first.
-	counted map[state.Usage]uint64
+	counted map[bridge.Usage]uint64
 	pasts   map[string]*past
 	story   story
 }
@@ -168,7 +170,7 @@ func (r *Reporter) TellVerdict() {
 func (r *Reporter) describeAll(connections []*connection, now time.Time) []health.Connection {
 	policies := indexRules(r.config.Store.Keeper.Rules())
 	lines := make([]health.Connection, len(connections))
-	pasts, counted := make(map[string]*past, len(connections)), map[state.Usage]uint64{}
+	pasts, counted := make(map[string]*past, len(connections)), map[bridge.Usage]uint64{}
 	for i, c := range connections {
 		name := c.entry.Name
 		p := r.pasts[name]
@@ -209,7 +211,7 @@ func (r *Reporter) fail(p *past, f whack.Failure) {
 }
 
 // gather collects all that is known of each connection, but for what is kept.
-func (r *Reporter) gather(entries []state.Entry) map[string]*connection {
+func (r *Reporter) gather(entries []intent.Entry) map[string]*connection {
 	facts, plan := r.survey.Facts, r.survey.Plan
 	all := map[string]*connection{}
 	for _, e := range entries {
@@ -222,7 +224,7 @@ func (r *Reporter) gather(entries []state.Entry) map[string]*connection {
 			c.observed = *o
 		}
 		// A definition with subnets= is shown as the connections that pluto made of it.
-		if !e.Deleted && (c.loaded || !facts.Roster.Loaded(e.Name)) {
+		if !e.Deleted && (c.loaded || !facts.Roster.Has(e.Name)) {
 			all[e.Name] = c
 		}
 	}

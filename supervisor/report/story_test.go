@@ -9,7 +9,8 @@ import (
 	"github.com/hashicorp/go-hclog"
 
 	"pluto-supervisor/health"
-	"pluto-supervisor/state"
+	"pluto-supervisor/internal/whack"
+	"pluto-supervisor/state/bridge"
 	"pluto-supervisor/supervisor/converge"
 )
 
@@ -51,7 +52,7 @@ func TestABridgeThatHasGoneIsNoOutageUntilASurveySaysSo(t *testing.T) {
 		var p past
 		note := func(current health.ConnectionState, surveyed, second int) health.Connection {
 			line := health.Connection{State: current}
-			p.noteState(&line, converge.Facts{Roster: state.NewRoster(nil), Time: at(surveyed)}, at(second))
+			p.noteState(&line, converge.Facts{Roster: whack.NewLoaded(nil), Time: at(surveyed)}, at(second))
 			return line
 		}
 		note(health.Bridged, 0, 1)
@@ -66,10 +67,10 @@ func TestABridgeThatHasGoneIsNoOutageUntilASurveySaysSo(t *testing.T) {
 
 func TestSilenceNeedsMoreThanALastPacket(t *testing.T) {
 	var m meter
-	now, last := time.Now(), map[state.Usage]uint64{}
+	now, last := time.Now(), map[bridge.Usage]uint64{}
 	silent := func(second int, in, out uint64) bool {
-		next, line := map[state.Usage]uint64{}, health.Connection{State: health.Bridged}
-		m.read([]state.Usage{{SPI: 1, Inbound: true, Bytes: in}, {SPI: 2, Bytes: out}}, last, next, now.Add(time.Duration(second)*time.Second))
+		next, line := map[bridge.Usage]uint64{}, health.Connection{State: health.Bridged}
+		m.read([]bridge.Usage{{SPI: 1, Inbound: true, Bytes: in}, {SPI: 2, Bytes: out}}, last, next, now.Add(time.Duration(second)*time.Second))
 		last = next
 		m.show(&line)
 		return !line.SilentSince.IsZero()

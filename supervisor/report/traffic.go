@@ -8,7 +8,7 @@ import (
 	"pluto-supervisor/health"
 	"pluto-supervisor/internal/whack"
 	"pluto-supervisor/internal/xfrm"
-	"pluto-supervisor/state"
+	"pluto-supervisor/state/kernel"
 )
 
 // This file looks up a connection's packets in the kernel's policies, as the kernel would.
@@ -35,14 +35,14 @@ type subnets struct{ src, dst netip.Prefix }
 
 // policies are the kernel's outbound ones.
 type policies struct {
-	bySubnets map[subnets][]*state.Rule
-	byName    map[string][]*state.Rule
+	bySubnets map[subnets][]*kernel.Rule
+	byName    map[string][]*kernel.Rule
 	// lengths has the pairs of prefix lengths that occur, which are few.
 	lengths map[[2]int]bool
 }
 
-func indexRules(rules []state.Rule) *policies {
-	ps := &policies{bySubnets: make(map[subnets][]*state.Rule, len(rules)), byName: map[string][]*state.Rule{}, lengths: map[[2]int]bool{}}
+func indexRules(rules []kernel.Rule) *policies {
+	ps := &policies{bySubnets: make(map[subnets][]*kernel.Rule, len(rules)), byName: map[string][]*kernel.Rule{}, lengths: map[[2]int]bool{}}
 	for i := range rules {
 		rule := &rules[i]
 		at := subnets{rule.Src.Masked(), rule.Dst.Masked()}
@@ -59,7 +59,7 @@ func indexRules(rules []state.Rule) *policies {
 // Without a definition, they are those of all its policies.
 func (ps *policies) inEffect(name string, defined definition) (keys []xfrm.Key) {
 	for _, rule := range ps.byName[name] {
-		if key := rule.Key; rule.Effect == state.Protects || len(defined.keys) == 0 {
+		if key := rule.Key; rule.Effect == kernel.Protects || len(defined.keys) == 0 {
 			key.User = 0
 			keys = append(keys, key)
 		}
@@ -96,7 +96,7 @@ func (ps *policies) fateOf(keys []xfrm.Key) health.Traffic {
 }
 
 // winner is the policy that the kernel takes, of those that cover all of a selector.
-func (ps *policies) winner(key xfrm.Key) (best *state.Rule) {
+func (ps *policies) winner(key xfrm.Key) (best *kernel.Rule) {
 	for lengths := range ps.lengths {
 		if lengths[0] > key.Src.Bits() || lengths[1] > key.Dst.Bits() {
 			continue

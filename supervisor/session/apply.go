@@ -10,7 +10,6 @@ import (
 	"pluto-supervisor/internal/libreswan"
 	"pluto-supervisor/internal/pluto"
 	"pluto-supervisor/internal/whack"
-	"pluto-supervisor/state"
 	"pluto-supervisor/supervisor/converge"
 )
 
@@ -109,7 +108,7 @@ func (s *Session) letGo(ctx context.Context, handover converge.Handover) error {
 // define gives pluto and the ledger the new definitions.
 func (s *Session) define(ctx context.Context, review pluto.Review, edit converge.Edit, t trial) error {
 	edited := edit.Sections()
-	maps.DeleteFunc(t.definitions, func(name string, _ [][]byte) bool { return !edited[state.Section(name)] })
+	maps.DeleteFunc(t.definitions, func(name string, _ [][]byte) bool { return !edited[whack.Section(name)] })
 	var requests []whack.Request
 	for _, name := range slices.Sorted(maps.Keys(t.definitions)) {
 		requests = append(requests, s.requestsFor(converge.Action{Op: health.ActionLoad, Name: name, Requests: t.definitions[name]})...)
@@ -131,7 +130,7 @@ func (s *Session) define(ctx context.Context, review pluto.Review, edit converge
 	}
 	s.start.Setup.Autos = autos
 	refresh{config: s.config, build: s.start.Build, setup: s.start.Setup, edited: edited}.takeDefinitions(t.definitions)
-	isEdited := func(name string) bool { return edited[state.Section(name)] }
+	isEdited := func(name string) bool { return edited[whack.Section(name)] }
 	maps.DeleteFunc(s.replayed, func(name string, _ whack.Reply) bool { return isEdited(name) })
 	maps.DeleteFunc(s.refusals, func(name string, _ error) bool { return isEdited(name) })
 	maps.DeleteFunc(s.reread, func(name string, _ reading) bool { return isEdited(name) })
@@ -161,7 +160,7 @@ func (s *Session) resume(ctx context.Context, names []string) error {
 	s.config.Inbox.tell(func(news *converge.News) {
 		news.Reloaded = map[string]bool{}
 		for _, name := range names {
-			news.Reloaded[state.Section(name)] = true
+			news.Reloaded[whack.Section(name)] = true
 		}
 	})
 	plan, err := s.survey(ctx)

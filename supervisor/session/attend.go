@@ -11,7 +11,7 @@ import (
 	"pluto-supervisor/health"
 	"pluto-supervisor/internal/wait"
 	"pluto-supervisor/internal/whack"
-	"pluto-supervisor/state"
+	"pluto-supervisor/state/intent"
 	"pluto-supervisor/supervisor/converge"
 )
 
@@ -155,7 +155,7 @@ func (p *probation) review(s *Session) bool {
 		return p.over
 	}
 	suspects := s.planner.Suspects(s.start.Process.Heard())
-	s.config.Store.Ledger.Revise(func(e *state.Entry) bool {
+	s.config.Store.Ledger.Revise(func(e *intent.Entry) bool {
 		if !e.SetAside() && !slices.Contains(suspects, e.Name) {
 			e.Strikes = 0
 		}
@@ -174,7 +174,7 @@ func (s *Session) Blame(byItself bool) {
 	} else if byItself {
 		suspects = s.planner.Suspects(s.start.Process.Heard())
 	}
-	s.config.Store.Ledger.Update(suspects, func(e *state.Entry) {
+	s.config.Store.Ledger.Update(suspects, func(e *intent.Entry) {
 		e.Strikes++
 		if e.SetAside() {
 			s.config.Log.Error("pluto keeps ending over one connection; setting that aside until a client or a restart asks for it", "connection", e.Name)

@@ -18,7 +18,7 @@ import (
 	"pluto-supervisor/internal/proc"
 	"pluto-supervisor/internal/wait"
 	"pluto-supervisor/internal/whack"
-	"pluto-supervisor/state"
+	"pluto-supervisor/state/intent"
 	"pluto-supervisor/supervisor/converge"
 )
 
@@ -33,14 +33,14 @@ func (s *Session) reconcileWithConfig() {
 	}
 	var gone []string
 	for _, e := range ledger.Entries() {
-		section := state.Section(e.Name)
-		if len(e.Requests) > 0 || roster.Loaded(e.Name) {
+		section := whack.Section(e.Name)
+		if len(e.Requests) > 0 || roster.Has(e.Name) {
 			continue
 		}
-		if parent, _ := ledger.Get(section); len(parent.Requests) > 0 && (e.Deleted || !roster.Loaded(section)) {
+		if parent, _ := ledger.Get(section); len(parent.Requests) > 0 && (e.Deleted || !roster.Has(section)) {
 			continue
 		}
-		if autos[section] == "" || !e.Deleted && roster.Loaded(section) {
+		if autos[section] == "" || !e.Deleted && roster.Has(section) {
 			gone = append(gone, e.Name)
 		}
 	}
@@ -67,19 +67,19 @@ func (s *Session) rereadConfig(ctx context.Context, actions []converge.Action) {
 	var unedited []converge.Action
 	for _, a := range actions {
 		// An edit takes effect when the operator says so, and not because an address has changed.
-		if s.isEdited(state.Section(a.Name)) {
+		if s.isEdited(whack.Section(a.Name)) {
 			s.planner.Took(a, time.Now(), s.reread[a.Name].refusal)
 			continue
 		}
-		sections[state.Section(a.Name)], unedited = true, append(unedited, a)
+		sections[whack.Section(a.Name)], unedited = true, append(unedited, a)
 	}
 	definitions, _ := readDefinitions(ctx, s.config.Installation, s.start.Build, s.start.Setup.Config, sections)
 	bySection := map[string][]string{}
 	for _, name := range slices.Sorted(maps.Keys(definitions)) {
-		bySection[state.Section(name)] = append(bySection[state.Section(name)], name)
+		bySection[whack.Section(name)] = append(bySection[whack.Section(name)], name)
 	}
 	for _, a := range unedited {
-		names := bySection[state.Section(a.Name)]
+		names := bySection[whack.Section(a.Name)]
 		if slices.Contains(names, a.Name) {
 			names = []string{a.Name}
 		}
@@ -176,28 +176,28 @@ func (s *Session) tidyLedger(ctx context.Context, names map[string]bool) {
 			}
 			files[file] = sections
 		}
-		return files[file] != nil && !files[file][state.Section(name)]
+		return files[file] != nil && !files[file][whack.Section(name)]
 	}
 	obsolete, elsewhere := map[string]bool{}, map[string]uint64{}
 	for name := range names {
 		for _, e := range ledger.Reach(name) {
-			parent, _ := ledger.Get(state.Section(e.Name))
+			parent, _ := ledger.Get(whack.Section(e.Name))
 			if e.Deleted && len(parent.Requests) == 0 {
 				obsolete[e.Name] = lacks(config, e.Name)
-			} else if e.Origin == state.FromAddconn && len(e.Requests) > 0 && lacks(cmp.Or(e.Config, config), e.Name) {
+			} else if e.Origin == intent.FromAddconn && len(e.Requests) > 0 && lacks(cmp.Or(e.Config, config), e.Name) {
 				elsewhere[e.Name] = e.Serial
 			}
 		}
 	}
 	if ctx.Err() == nil && len(files) > 0 {
-		ledger.Revise(func(e *state.Entry) bool {
+		ledger.Revise(func(e *intent.Entry) bool {
 			e.Elsewhere = e.Elsewhere || elsewhere[e.Name] == e.Serial
 			return !e.Deleted || !obsolete[e.Name]
 		})
 		var gone []string
 		for name := range obsolete {
-			if len(ledger.Reach(state.Section(name))) == 0 {
-				gone = append(gone, state.Section(name))
+			if len(ledger.Reach(whack.Section(name))) == 0 {
+				gone = append(gone, whack.Section(name))
 			}
 		}
 		ledger.NoteSections(nil, gone)

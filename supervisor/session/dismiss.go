@@ -9,7 +9,8 @@ import (
 
 	"pluto-supervisor/health"
 	"pluto-supervisor/internal/whack"
-	"pluto-supervisor/state"
+	"pluto-supervisor/state/bridge"
+	"pluto-supervisor/state/intent"
 	"pluto-supervisor/supervisor/converge"
 )
 
@@ -39,9 +40,9 @@ func Dismiss(config Config, d whack.Dismissal) (reply whack.Reply, ended bool, e
 }
 
 // forgetPeers keeps this recovery and any later one from calling them.
-func forgetPeers(config Config, tunnels []state.Peering) {
+func forgetPeers(config Config, tunnels []bridge.Peering) {
 	for _, tunnel := range tunnels {
-		config.Store.Ledger.Update([]string{tunnel.Name}, func(e *state.Entry) {
+		config.Store.Ledger.Update([]string{tunnel.Name}, func(e *intent.Entry) {
 			e.Peers = slices.DeleteFunc(slices.Clone(e.Peers), func(peer netip.Addr) bool { return peer == tunnel.Peer })
 		})
 	}
@@ -67,7 +68,7 @@ func (s *Session) dismiss(ctx context.Context, r whack.Request) (whack.Reply, er
 // endReplacedBridges is for a connection that addconn has replaced, which ends its tunnels on bare pluto. A controller does that too
 // when it only declares again what it had. So a tunnel that we can negotiate anew stays until then, as after an edit of its section.
 func (s *Session) endReplacedBridges(name string) {
-	isReplaced := func(other string) bool { return other == name || state.Section(other) == name }
+	isReplaced := func(other string) bool { return other == name || whack.Section(other) == name }
 	s.config.Store.Keeper.Outdate(isReplaced)
 	if slices.ContainsFunc(s.facts.Roster.MadeOf(name), func(c whack.Connection) bool { return c.Leases }) {
 		_, _, err := Dismiss(s.config, whack.Dismissal{Connection: name})

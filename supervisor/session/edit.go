@@ -9,7 +9,8 @@ import (
 	"pluto-supervisor/internal/libreswan"
 	"pluto-supervisor/internal/pluto"
 	"pluto-supervisor/internal/whack"
-	"pluto-supervisor/state"
+	"pluto-supervisor/state/bridge"
+	"pluto-supervisor/state/intent"
 	"pluto-supervisor/supervisor/converge"
 )
 
@@ -24,16 +25,16 @@ func configAtStart(setup pluto.Setup) converge.Config {
 }
 
 // compare reports false if an edit can't be told, as before the first pluto and on the basic tier.
-func compare(ledger *state.Ledger, config converge.Config, roster *state.Roster) (edit converge.Edit, known bool) {
+func compare(ledger *intent.Ledger, config converge.Config, roster *whack.Loaded) (edit converge.Edit, known bool) {
 	got := ledger.Sections()
-	if _, known = got[state.SetupSection]; !known || config.Autos == nil {
+	if _, known = got[intent.SetupSection]; !known || config.Autos == nil {
 		return converge.Edit{}, false
 	}
 	return converge.Compare(config, ledger.Entries(), got, roster), true
 }
 
 // Preview says what a reload would do, as far as that can be told without pluto.
-func Preview(ledger *state.Ledger, review pluto.Review) (result health.Reload, known bool) {
+func Preview(ledger *intent.Ledger, review pluto.Review) (result health.Reload, known bool) {
 	edit, known := compare(ledger, configOf(review), nil)
 	if !known {
 		return health.Reload{Restart: "the supervisor can't tell what this one has loaded"}, false
@@ -51,7 +52,7 @@ func Refused(why error) health.Reload {
 }
 
 // describe must come before the ledger has the edit.
-func describe(ledger *state.Ledger, edit converge.Edit, text *libreswan.Text) health.Reload {
+func describe(ledger *intent.Ledger, edit converge.Edit, text *libreswan.Text) health.Reload {
 	differences := func(name string, after libreswan.Settings) []health.Difference {
 		before, _ := ledger.Section(name)
 		all := []health.Difference{}
@@ -65,7 +66,7 @@ func describe(ledger *state.Ledger, edit converge.Edit, text *libreswan.Text) he
 		result.Changed = append(result.Changed, health.Change{Name: health.Text(name), Settings: differences(name, text.Of(name))})
 	}
 	if edit.Setup {
-		result.Setup, result.Restart = differences(state.SetupSection, text.Setup), `"config setup" has changed`
+		result.Setup, result.Restart = differences(intent.SetupSection, text.Setup), `"config setup" has changed`
 	}
 	return result
 }
@@ -93,13 +94,13 @@ func (s *Session) takeConfig() {
 	edit, _ := compare(ledger, config, nil)
 	// What pluto has rejected has no new definition to go by. It keeps its bridge, and shows as stuck.
 	edit = edit.Without(func(section string) bool {
-		return !s.facts.Roster.Loaded(section) && !slices.Contains(edit.Removed, section)
+		return !s.facts.Roster.Has(section) && !slices.Contains(edit.Removed, section)
 	})
 	s.settleEdit(edit)
 
 	got := map[string]libreswan.Settings{}
 	if config.Autos != nil {
-		got[state.SetupSection] = config.Text.Setup
+		got[intent.SetupSection] = config.Text.Setup
 	}
 	for _, name := range slices.AppendSeq(edit.Defined(), maps.Keys(config.Autos)) {
 		// Unless an operator has asked, a section without auto= has come back as a client last added it.
@@ -109,7 +110,7 @@ func (s *Session) takeConfig() {
 	}
 	gone := slices.DeleteFunc(slices.Collect(maps.Keys(ledger.Sections())), func(name string) bool {
 		_, stillGot := got[name]
-		return stillGot || config.Autos != nil && s.facts.Roster.Loaded(name)
+		return stillGot || config.Autos != nil && s.facts.Roster.Has(name)
 	})
 	ledger.NoteSections(got, gone)
 	s.config.Report.Problem(health.ProblemConfig, nil)
@@ -126,7 +127,7 @@ func (s *Session) editIsOrdered() bool {
 func (s *Session) settleEdit(edit converge.Edit) {
 	keeper, roster, edited := s.config.Store.Keeper, s.facts.Roster, edit.Sections()
 	s.config.Store.Ledger.KeepClosed(func(name string) bool {
-		_, removed := slices.BinarySearch(edit.Removed, state.Section(name))
+		_, removed := slices.BinarySearch(edit.Removed, whack.Section(name))
 		return removed
 	})
 	if s.editIsOrdered() && len(edited) > 0 {
@@ -139,9 +140,9 @@ func (s *Session) settleEdit(edit converge.Edit) {
 				delete(ended, section)
 			}
 		}
-		s.config.Report.KernelError(keeper.Reassign(func(name string) bool { return ended[state.Section(name)] }, state.NewHeirs(heirs)))
+		s.config.Report.KernelError(keeper.Reassign(func(name string) bool { return ended[whack.Section(name)] }, bridge.NewHeirs(heirs)))
 	}
-	keeper.Outdate(func(name string) bool { return edited[state.Section(name)] })
+	keeper.Outdate(func(name string) bool { return edited[whack.Section(name)] })
 	s.reconcileWithConfig()
 	if !edit.Empty() {
 		s.config.Log.Info("the edited config is in force",
@@ -151,7 +152,7 @@ func (s *Session) settleEdit(edit converge.Edit) {
 
 // noteClientsAdd comes when a client has had addconn read a connection. If that was from our config, pluto has the section as it is now.
 func (s *Session) noteClientsAdd(name string) {
-	ledger, section := s.config.Store.Ledger, state.Section(name)
+	ledger, section := s.config.Store.Ledger, whack.Section(name)
 	if e, _ := ledger.Get(name); !e.FollowsConfig(s.start.Setup.Config) {
 		return
 	}

@@ -10,6 +10,7 @@ import (
 	"pluto-supervisor/internal/whack"
 	"pluto-supervisor/internal/xfrm"
 	"pluto-supervisor/state"
+	"pluto-supervisor/state/bridge"
 	"pluto-supervisor/supervisor/converge"
 	"pluto-supervisor/supervisor/report"
 )
@@ -28,7 +29,7 @@ type Inbox struct {
 	hostChanges  atomic.Int64
 	watchingHost atomic.Bool
 	// scope has the policies whose changes are worth a survey.
-	scope atomic.Pointer[state.Scope]
+	scope atomic.Pointer[whack.Scope]
 	// untidy has the names whose entries are to be compared with the config files.
 	untidy nameSet
 
@@ -74,7 +75,7 @@ func (in *Inbox) HostChanged() {
 }
 
 // Ignored names kept tunnels whose peers go on using the old SAs although there are new ones.
-func (in *Inbox) Ignored(peerings []state.Peering) {
+func (in *Inbox) Ignored(peerings []bridge.Peering) {
 	in.tell(func(news *converge.News) { news.Ignored = append(news.Ignored, peerings...) })
 }
 

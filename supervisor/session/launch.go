@@ -2,7 +2,8 @@ package session
 
 import (
 	"pluto-supervisor/internal/pluto"
-	"pluto-supervisor/state"
+	"pluto-supervisor/internal/whack"
+	"pluto-supervisor/state/intent"
 )
 
 // Launch is how to start the next pluto, so that its config does nothing that the intent has overruled, not even for a moment.
@@ -12,13 +13,13 @@ func Launch(config Config, build *pluto.Build, setup pluto.Setup) pluto.Launch {
 	launch := pluto.Launch{Log: logListener{config.Inbox, config.Store, config.Report}, Treatments: map[string]pluto.Treatment{}}
 	// A section with subnets= is several connections. It gets the mildest of their treatments, and the planner sees to the rest.
 	for _, e := range config.Store.Ledger.Entries() {
-		section := state.Section(e.Name)
+		section := whack.Section(e.Name)
 		if setup.Autos[section] == "" {
 			continue
 		}
 		treatment := treatmentOf(e, build, setup)
 		launch.Treatments[e.Name] = treatment
-		if others, seen := launch.Treatments[section]; !seen || treatment < others && len(e.Requests) == 0 && e.Origin == state.FromConfig {
+		if others, seen := launch.Treatments[section]; !seen || treatment < others && len(e.Requests) == 0 && e.Origin == intent.FromConfig {
 			launch.Treatments[section] = treatment
 		}
 	}
@@ -27,19 +28,19 @@ func Launch(config Config, build *pluto.Build, setup pluto.Setup) pluto.Launch {
 		if name == "" {
 			launch.Others = pluto.HoldStart
 		}
-		for _, name := range []string{name, state.Section(name)} {
+		for _, name := range []string{name, whack.Section(name)} {
 			launch.Treatments[name] = max(launch.Treatments[name], pluto.HoldStart)
 		}
 	}
 	return launch
 }
 
-func treatmentOf(e state.Entry, build *pluto.Build, setup pluto.Setup) pluto.Treatment {
+func treatmentOf(e intent.Entry, build *pluto.Build, setup pluto.Setup) pluto.Treatment {
 	overridden := e.Overrides(setup.Config) && e.Replayable(build.Protocol.Build)
 	switch {
 	case e.Deleted, overridden:
 		return pluto.Withhold
-	case e.Route == state.No, e.TakenDown(), e.AddedByClient():
+	case e.Route == intent.No, e.TakenDown(), e.AddedByClient():
 		return pluto.OnlyLoad
 	}
 	return pluto.AsConfigured

@@ -13,7 +13,7 @@ import (
 	"pluto-supervisor/internal/libreswan"
 	"pluto-supervisor/internal/wait"
 	"pluto-supervisor/internal/whack"
-	"pluto-supervisor/state"
+	"pluto-supervisor/state/intent"
 	"pluto-supervisor/supervisor/converge"
 )
 
@@ -103,12 +103,12 @@ func (s *Session) awaitConfig(ctx context.Context) error {
 }
 
 // startsForPluto picks the held requests of connections that the planner would not initiate, and leaves them to pluto's own rules.
-func startsForPluto(roster *state.Roster, held map[string]whack.Request) (requests []whack.Request) {
+func startsForPluto(roster *whack.Loaded, held map[string]whack.Request) (requests []whack.Request) {
 	for _, c := range roster.Connections {
 		if c.Parsed && !c.Template() && !c.Shunt && !c.Leases {
 			continue
 		}
-		for _, name := range []string{c.Name, state.Section(c.Name)} {
+		for _, name := range []string{c.Name, whack.Section(c.Name)} {
 			if r, ok := held[name]; ok {
 				requests = append(requests, r)
 				delete(held, name)
@@ -134,7 +134,7 @@ func (s *Session) loadDefinitions(ctx context.Context) error {
 	var added []string
 	for _, a := range actions {
 		reached := s.config.Store.Ledger.Reach(a.Name)
-		if a.Op != health.ActionLoad || len(reached) != 1 || reached[0].Origin != state.FromWhack || !s.replayed[a.Name].Added() {
+		if a.Op != health.ActionLoad || len(reached) != 1 || reached[0].Origin != intent.FromWhack || !s.replayed[a.Name].Added() {
 			return s.listLoaded(ctx, actions)
 		}
 		added = append(added, a.Name)

@@ -12,7 +12,7 @@ import (
 
 	"pluto-supervisor/health"
 	"pluto-supervisor/internal/whack"
-	"pluto-supervisor/state"
+	"pluto-supervisor/state/intent"
 	"pluto-supervisor/supervisor/converge"
 )
 
@@ -74,17 +74,17 @@ func (s *Session) needForRestartToMove(name string) (reason string) {
 
 // movedDefinitions returns the requests, by name, that give a connection its peer's new address. A client's go into the ledger too.
 func (s *Session) movedDefinitions(ctx context.Context, a converge.Action) (map[string][][]byte, error) {
-	ledger, section := s.config.Store.Ledger, state.Section(a.Name)
+	ledger, section := s.config.Store.Ledger, whack.Section(a.Name)
 	for _, name := range []string{a.Name, section} {
 		if e, _ := ledger.Get(name); len(e.Requests) > 0 {
 			requests, err := s.recordAgain(ctx, e, a)
 			if err == nil {
-				ledger.Update([]string{name}, func(e *state.Entry) { e.Requests = requests })
+				ledger.Update([]string{name}, func(e *intent.Entry) { e.Requests = requests })
 			}
 			return map[string][][]byte{name: requests}, err
 		}
 	}
-	if e, _ := ledger.Get(a.Name); e.Origin != state.FromConfig {
+	if e, _ := ledger.Get(a.Name); e.Origin != intent.FromConfig {
 		return nil, errUnreadable
 	}
 	// An edit takes effect when the operator says so, and not because a peer has moved.
@@ -102,17 +102,17 @@ func (s *Session) movedDefinitions(ctx context.Context, a converge.Action) (map[
 }
 
 // recordAgain has whack or addconn repeat what a client had them do, unless they have left the lookup to pluto.
-func (s *Session) recordAgain(ctx context.Context, e state.Entry, a converge.Action) ([][]byte, error) {
+func (s *Session) recordAgain(ctx context.Context, e intent.Entry, a converge.Action) ([][]byte, error) {
 	if !(whack.Request{Bytes: e.Requests[0]}).Mentions(a.Addr) {
 		return e.Requests, nil
 	}
 	var fresh [][]byte
-	if e.Origin == state.FromWhack {
+	if e.Origin == intent.FromWhack {
 		if request, ok := (refresh{config: s.config, build: s.start.Build}).encodeAgain(ctx, e.Args); ok {
 			fresh = [][]byte{s.protocol.Definition(request)}
 		}
 	} else if !e.Elsewhere {
-		file, section := cmp.Or(e.Config, s.start.Setup.Config), map[string]bool{state.Section(e.Name): true}
+		file, section := cmp.Or(e.Config, s.start.Setup.Config), map[string]bool{whack.Section(e.Name): true}
 		definitions, _ := readDefinitions(ctx, s.config.Installation, s.start.Build, file, section)
 		fresh = definitions[e.Name]
 	}
@@ -120,7 +120,7 @@ func (s *Session) recordAgain(ctx context.Context, e state.Entry, a converge.Act
 		return nil, errUnreadable
 	}
 	addresses := append([]netip.Addr{a.Addr}, a.MovedTo...)
-	if e.Origin == state.FromAddconn && !s.protocol.Same(blankOut(e.Requests[0], addresses), blankOut(fresh[0], addresses)) {
+	if e.Origin == intent.FromAddconn && !s.protocol.Same(blankOut(e.Requests[0], addresses), blankOut(fresh[0], addresses)) {
 		return nil, errEdited
 	}
 	return slices.Concat(fresh[:1], e.Requests[1:]), nil
@@ -137,7 +137,7 @@ func blankOut(request []byte, addresses []netip.Addr) []byte {
 // loadMoved leaves the connection only loaded, and its guard keeps it closed until the planner has routed it again.
 func (s *Session) loadMoved(ctx context.Context, a converge.Action) error {
 	// Unlike addconn's, whack's add doesn't replace a connection of the same name.
-	if e, _ := s.config.Store.Ledger.Get(a.Name); e.Origin == state.FromWhack {
+	if e, _ := s.config.Store.Ledger.Get(a.Name); e.Origin == intent.FromWhack {
 		if _, err := s.submit(ctx, whack.Delete, a.Name); err != nil {
 			return err
 		}

@@ -9,8 +9,8 @@ import (
 	"pluto-supervisor/internal/libreswan"
 	"pluto-supervisor/internal/pluto"
 	"pluto-supervisor/internal/whack"
-	"pluto-supervisor/state"
 	"pluto-supervisor/state/guard"
+	"pluto-supervisor/state/intent"
 )
 
 // A refresh makes the ledger fit for the pluto that is about to start, or for an edit that the running one gets.
@@ -23,8 +23,8 @@ type refresh struct {
 	restart bool
 }
 
-func (r refresh) yields(e state.Entry) bool {
-	return r.restart || r.edited[state.Section(e.Name)]
+func (r refresh) yields(e intent.Entry) bool {
+	return r.restart || r.edited[whack.Section(e.Name)]
 }
 
 // RefreshLedger comes before each start. After an operator's restart the config file is the truth for what came from it,
@@ -40,17 +40,17 @@ func RefreshLedger(ctx context.Context, config Config, build *pluto.Build, setup
 		edit, known := compare(ledger, configAtStart(setup), nil)
 		r.edited, anyMayBeEdited = edit.Sections(), !known
 	}
-	byFile := map[string][]state.Entry{}
+	byFile := map[string][]intent.Entry{}
 	for _, e := range ledger.Entries() {
 		switch outdated := e.Build != protocol.Build; {
 		case len(e.Requests) == 0:
-		case e.Origin == state.FromAddconn && !e.Elsewhere && (outdated || anyMayBeEdited || r.yields(e)):
+		case e.Origin == intent.FromAddconn && !e.Elsewhere && (outdated || anyMayBeEdited || r.yields(e)):
 			file := cmp.Or(e.Config, setup.Config)
 			byFile[file] = append(byFile[file], e)
 		case outdated:
 			if request, ok := r.encodeAgain(ctx, e.Args); ok {
-				recording := state.Recording{Requests: [][]byte{protocol.Definition(request)}, Build: protocol.Build, Args: e.Args}
-				ledger.Update([]string{e.Name}, func(e *state.Entry) { e.Recording = recording })
+				recording := intent.Recording{Requests: [][]byte{protocol.Definition(request)}, Build: protocol.Build, Args: e.Args}
+				ledger.Update([]string{e.Name}, func(e *intent.Entry) { e.Recording = recording })
 			}
 		}
 	}
@@ -65,13 +65,13 @@ func RefreshLedger(ctx context.Context, config Config, build *pluto.Build, setup
 
 // takeDefinitions is RefreshLedger for the edited sections of a reload, which addconn has read already.
 func (r refresh) takeDefinitions(definitions map[string][][]byte) {
-	var addedByClients []state.Entry
+	var addedByClients []intent.Entry
 	defined := map[string]bool{}
 	for name := range definitions {
-		defined[state.Section(name)] = true
+		defined[whack.Section(name)] = true
 	}
 	for _, e := range r.config.Store.Ledger.Entries() {
-		if r.yields(e) && e.Origin == state.FromAddconn && len(e.Requests) > 0 {
+		if r.yields(e) && e.Origin == intent.FromAddconn && len(e.Requests) > 0 {
 			addedByClients = append(addedByClients, e)
 		}
 	}
@@ -86,16 +86,16 @@ func (r refresh) yieldToConfig() {
 	addedFromConfig := map[string]bool{}
 	for _, e := range ledger.Entries() {
 		// A connection that pluto has made of another's definition has no requests, and goes by its section.
-		if e.Origin == state.FromAddconn && len(e.Requests) > 0 && !e.Overrides(r.setup.Config) {
-			addedFromConfig[state.Section(e.Name)] = true
+		if e.Origin == intent.FromAddconn && len(e.Requests) > 0 && !e.Overrides(r.setup.Config) {
+			addedFromConfig[whack.Section(e.Name)] = true
 		}
 	}
-	ledger.Revise(func(e *state.Entry) bool {
+	ledger.Revise(func(e *intent.Entry) bool {
 		if !r.yields(*e) {
 			return true
 		}
-		e.Trapped, e.Fenced, e.Strikes = e.Trapped && e.Origin == state.FromWhack, false, 0
-		if section := state.Section(e.Name); e.Origin == state.FromAddconn && addedFromConfig[section] {
+		e.Trapped, e.Fenced, e.Strikes = e.Trapped && e.Origin == intent.FromWhack, false, 0
+		if section := whack.Section(e.Name); e.Origin == intent.FromAddconn && addedFromConfig[section] {
 			e.Auto = r.setup.Autos[section]
 		}
 		return !e.Deleted
@@ -116,7 +116,7 @@ func (r refresh) encodeAgain(ctx context.Context, args libreswan.Args) (whack.Re
 }
 
 // readAgain has addconn read connections by name.
-func (r refresh) readAgain(ctx context.Context, file string, entries []state.Entry) {
+func (r refresh) readAgain(ctx context.Context, file string, entries []intent.Entry) {
 	sections, err := r.config.Installation.Sections(ctx, file)
 	if err != nil {
 		r.config.Log.Warn("can't read a config file again; its connections stay as they were", "file", file, "error", err)
@@ -124,7 +124,7 @@ func (r refresh) readAgain(ctx context.Context, file string, entries []state.Ent
 	}
 	wanted := map[string]bool{}
 	for _, e := range entries {
-		if section := state.Section(e.Name); sections[section] {
+		if section := whack.Section(e.Name); sections[section] {
 			wanted[section] = true
 		}
 	}
@@ -135,33 +135,33 @@ func (r refresh) readAgain(ctx context.Context, file string, entries []state.Ent
 
 // redefine gives entries that clients have added from a file what addconn has now read there. What it could not read keeps its old
 // definition. Where the file is the truth, those whose section it no longer has are gone.
-func (r refresh) redefine(file string, entries []state.Entry, sections map[string]bool, fresh map[string][][]byte) {
+func (r refresh) redefine(file string, entries []intent.Entry, sections map[string]bool, fresh map[string][][]byte) {
 	ledger := r.config.Store.Ledger
 	read, named := map[string]bool{}, map[string]string{}
 	for name := range fresh {
-		read[state.Section(name)] = true
+		read[whack.Section(name)] = true
 	}
 	var gone []string
 	for _, e := range entries {
-		section := state.Section(e.Name)
+		section := whack.Section(e.Name)
 		named[section] = e.Config
 		removed := !sections[section] && r.yields(e)
 		switch {
 		case removed && file == r.setup.Config && r.setup.Autos != nil:
 			// It goes as the config's own do, once it is known whether another section has its traffic. Being a client's, it leaves none closed.
-			ledger.Update([]string{e.Name}, func(e *state.Entry) {
-				e.Origin, e.Recording, e.Traffic = state.FromConfig, state.Recording{}, guard.Traffic{}
+			ledger.Update([]string{e.Name}, func(e *intent.Entry) {
+				e.Origin, e.Recording, e.Traffic = intent.FromConfig, intent.Recording{}, guard.Traffic{}
 			})
 		case removed:
 			gone = append(gone, e.Name)
 		case read[section] && fresh[e.Name] == nil:
 			// 4.x's addconn makes several connections of subnets=, and 5.x's one, so the names can change.
-			ledger.Update([]string{e.Name}, func(e *state.Entry) { e.Recording = state.Recording{} })
+			ledger.Update([]string{e.Name}, func(e *intent.Entry) { e.Recording = intent.Recording{} })
 		}
 	}
 	for _, name := range slices.Sorted(maps.Keys(fresh)) {
-		if config, added := named[state.Section(name)]; added {
-			ledger.Redefine(name, config, state.Recording{Requests: fresh[name], Build: r.build.Protocol.Build})
+		if config, added := named[whack.Section(name)]; added {
+			ledger.Redefine(name, config, intent.Recording{Requests: fresh[name], Build: r.build.Protocol.Build})
 		}
 	}
 	r.config.Report.KernelError(r.config.Store.Forget(gone, true))

@@ -13,7 +13,8 @@ import (
 	"pluto-supervisor/internal/pluto"
 	"pluto-supervisor/internal/wait"
 	"pluto-supervisor/internal/whack"
-	"pluto-supervisor/state"
+	"pluto-supervisor/state/bridge"
+	"pluto-supervisor/state/intent"
 	"pluto-supervisor/supervisor/converge"
 )
 
@@ -69,7 +70,7 @@ func (s *Session) abandon(ctx context.Context, why error) {
 // reload is for whoever has the gate's turn.
 func (s *Session) reload(ctx context.Context, review pluto.Review) (Reloaded, error) {
 	ledger, config := s.config.Store.Ledger, configOf(review)
-	ledger.UpdateGlobals(func(g *state.Globals) { g.Applying = true }) // this pluto's start may have ended an earlier mark
+	ledger.UpdateGlobals(func(g *intent.Globals) { g.Applying = true }) // this pluto's start may have ended an earlier mark
 	if !s.surveyForReload(ctx) {
 		return Reloaded{Again: true}, ctx.Err()
 	}
@@ -92,7 +93,7 @@ func (s *Session) reload(ctx context.Context, review pluto.Review) (Reloaded, er
 	s.holdBackRemovals(edit, t)
 	wouldBeLost := slices.ContainsFunc(slices.Concat(edit.Changed, edit.Removed), t.refused)
 	edit = edit.Without(t.refused)
-	handover := converge.PlanHandover(edit, s.facts, state.NewHeirs(t.listed))
+	handover := converge.PlanHandover(edit, s.facts, bridge.NewHeirs(t.listed))
 	result := describe(ledger, edit, review.Text)
 	routeOwners, routesErr := s.routeOwners(handover)
 	if result.Restart == "" {

@@ -11,6 +11,7 @@ import (
 	"pluto-supervisor/internal/gate"
 	"pluto-supervisor/internal/whack"
 	"pluto-supervisor/state"
+	"pluto-supervisor/state/intent"
 	"pluto-supervisor/supervisor/converge"
 )
 
@@ -50,7 +51,7 @@ func (s *Session) Prepare(ctx context.Context, r whack.Request) (whack.Reply, er
 		}
 	}
 	e, known := ledger.Get(r.Name)
-	missing := known && !e.Deleted && e.Serial <= s.facts.RosterSerial && !s.facts.Roster.Loaded(r.Name)
+	missing := known && !e.Deleted && e.Serial <= s.facts.RosterSerial && !s.facts.Roster.Has(r.Name)
 	if r.Ops == whack.Delete && missing {
 		s.Commit(ctx, r, gate.Caller{}, "")
 		return whack.Line(whack.CodeLog, fmt.Sprintf("pluto-supervisor: forgot %q, which was not loaded", r.Name)), nil
@@ -151,8 +152,8 @@ func (s *Session) Commit(ctx context.Context, r whack.Request, from gate.Caller,
 	s.config.Inbox.survey.Send()
 }
 
-func (s *Session) told(r whack.Request, from gate.Caller, reply whack.Reply) state.Told {
-	told := state.Told{Ops: r.Ops, Name: r.Name, Build: s.protocol.Build, Pid: from.Pid, Reply: reply}
+func (s *Session) told(r whack.Request, from gate.Caller, reply whack.Reply) intent.Request {
+	told := intent.Request{Ops: r.Ops, Name: r.Name, Build: s.protocol.Build, Pid: from.Pid, Reply: reply}
 	told.Settings, told.RemoteHost = s.protocol.Settings(r), s.protocol.RemoteHost(r)
 	if len(from.Args) > 0 {
 		told.Args = from.Args[1:]
@@ -186,7 +187,7 @@ func (s *Session) resumeWishes(ctx context.Context, name string) {
 }
 
 // Enact makes a request the intent, with or without a pluto. The status is out of date from then until the next survey.
-func Enact(config Config, told state.Told) {
+func Enact(config Config, told intent.Request) {
 	config.Report.KernelError(config.Store.Enact(told))
 	deaf := config.Store.Ledger.Globals().Deaf
 	config.Board.Update(func(f *health.Facts) { f.Unsurveyed, f.Deaf = true, deaf })

@@ -8,14 +8,14 @@ import (
 	"strings"
 
 	"pluto-supervisor/internal/whack"
-	"pluto-supervisor/state"
+	"pluto-supervisor/state/intent"
 )
 
 // This file gives a new pluto the public keys and the other settings that clients gave the last one.
 
 // settings is how that has gone. It stays as Load has left it.
 type settings struct {
-	lost []state.Setting
+	lost []intent.Setting
 	// toggled has the serials of the toggles that this pluto has had.
 	toggled []uint64
 }
@@ -37,7 +37,7 @@ func (r refresh) encodeSettingsAgain(ctx context.Context) {
 
 func (s *Session) replaySettings(ctx context.Context) error {
 	var requests []whack.Request
-	var sent []state.Setting
+	var sent []intent.Setting
 	s.settings.lost = nil
 	for _, setting := range s.config.Store.Ledger.Settings() {
 		switch {
@@ -61,7 +61,7 @@ func (s *Session) replaySettings(ctx context.Context) error {
 }
 
 // toggleOnce sends a toggle unless this pluto has had it. A replay that was cut short begins again, and would undo it.
-func (s *Session) toggleOnce(ctx context.Context, toggle state.Setting) error {
+func (s *Session) toggleOnce(ctx context.Context, toggle intent.Setting) error {
 	if slices.Contains(s.settings.toggled, toggle.Serial) {
 		return nil
 	}

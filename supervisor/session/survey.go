@@ -11,6 +11,7 @@ import (
 	"pluto-supervisor/health"
 	"pluto-supervisor/internal/whack"
 	"pluto-supervisor/state"
+	"pluto-supervisor/state/bridge"
 	"pluto-supervisor/supervisor/converge"
 	"pluto-supervisor/supervisor/report"
 )
@@ -23,7 +24,7 @@ func (s *Session) survey(ctx context.Context) (converge.Plan, error) {
 	}
 	var listing whack.Listing
 	var listErr error
-	found, err := store.Keeper.Survey(func(unexplained bool) (*state.Roster, []whack.State, error) {
+	found, err := store.Keeper.Survey(func(unexplained bool) (*whack.Loaded, []whack.State, error) {
 		// Without calibration, any request may have changed the connections.
 		if s.rosterStale || unexplained || !s.protocol.Calibrated() {
 			listing, listErr = s.listAll(ctx)
@@ -48,12 +49,12 @@ func (s *Session) survey(ctx context.Context) (converge.Plan, error) {
 		s.config.Log.Info("removed what was inherited and not declared again", "selector", selector)
 	}
 	s.rosterStale = s.rosterStale || someNameHasResolved(s.facts.Roster, listing.States)
-	if found.RosterInDoubt {
+	if found.ListingInDoubt {
 		s.rosterStale = true
 		s.config.Inbox.survey.Send()
 	}
 	// What the kernel has refused is yet to be done.
-	found.Unsure = found.Unsure || found.RosterInDoubt || err != nil
+	found.Unsure = found.Unsure || found.ListingInDoubt || err != nil
 
 	f := &s.facts
 	f.Survey++
@@ -66,7 +67,7 @@ func (s *Session) survey(ctx context.Context) (converge.Plan, error) {
 }
 
 // someNameHasResolved reports whether pluto talks to a peer whose address it didn't know when it last listed its connections.
-func someNameHasResolved(roster *state.Roster, states []whack.State) bool {
+func someNameHasResolved(roster *whack.Loaded, states []whack.State) bool {
 	return slices.ContainsFunc(states, func(s whack.State) bool {
 		c, _ := roster.Get(s.Name)
 		return c.Unresolved
@@ -74,7 +75,7 @@ func someNameHasResolved(roster *state.Roster, states []whack.State) bool {
 }
 
 // standing adds to the ledger's what we have undertaken ourselves: a connection stays closed while we are bringing it back.
-func (s *Session) standing(name string) state.Standing {
+func (s *Session) standing(name string) bridge.Standing {
 	standing := s.config.Store.Ledger.Standing(name)
 	if !s.protocol.Calibrated() {
 		standing.Routed, standing.Up = false, false // a client may have ended that intent unseen
@@ -108,7 +109,7 @@ func (s *Session) listAll(ctx context.Context) (whack.Listing, error) {
 		return whack.Listing{}, err
 	}
 	s.config.Report.Problem(health.ProblemListing, unreadProblem(listing.Unread))
-	s.facts.Roster = state.RosterOf(listing)
+	s.facts.Roster = whack.LoadedIn(listing)
 	if s.protocol.Calibrated() { // otherwise a client may add a connection unseen
 		s.config.Inbox.scope.Store(s.facts.Roster.Scope())
 	}
@@ -130,7 +131,7 @@ func (s *Session) lookAtHost() {
 	unoriented := slices.ContainsFunc(s.facts.Roster.Connections, func(c whack.Connection) bool { return c.Unoriented })
 	missing := false
 	for section := range s.start.Setup.Autos {
-		missing = missing || !s.facts.Roster.Loaded(section)
+		missing = missing || !s.facts.Roster.Has(section)
 	}
 	// First, so that a change which comes after the reading brings another survey.
 	s.config.Inbox.watchingHost.Store(unoriented || missing)

@@ -10,7 +10,6 @@ import (
 	"pluto-supervisor/internal/libreswan"
 	"pluto-supervisor/internal/pluto"
 	"pluto-supervisor/internal/whack"
-	"pluto-supervisor/state"
 )
 
 // This file finds out whether pluto takes the sections of an edit, before anything that works has to go for them.
@@ -39,7 +38,7 @@ func (s *Session) readForTrial(ctx context.Context, review pluto.Review, section
 	t := trial{definitions: definitions, refusals: map[string]string{}}
 	read := map[string]bool{}
 	for name := range definitions {
-		read[state.Section(name)] = true
+		read[whack.Section(name)] = true
 	}
 	complaints := libreswan.NewComplaints(review.Warnings, said)
 	for _, section := range sections {
@@ -58,7 +57,7 @@ func (s *Session) readForTrial(ctx context.Context, review pluto.Review, section
 
 // try loads all definitions under other names for a moment. It fails if pluto can't be reached.
 func (s *Session) try(ctx context.Context, t *trial, list bool) error {
-	names := slices.DeleteFunc(slices.Sorted(maps.Keys(t.definitions)), func(name string) bool { return t.refused(state.Section(name)) })
+	names := slices.DeleteFunc(slices.Sorted(maps.Keys(t.definitions)), func(name string) bool { return t.refused(whack.Section(name)) })
 	if len(names) == 0 {
 		return nil
 	}
@@ -74,7 +73,7 @@ func (s *Session) try(ctx context.Context, t *trial, list bool) error {
 	s.start.Process.BeforeLoad()
 	err := s.pluto.DoAll(ctx, adds, func(i int, reply whack.Reply) {
 		if reply.Err() != nil || !reply.Added() {
-			t.refusals[state.Section(names[i])] = strings.ReplaceAll(reply.Failure(), adds[i].Name, names[i])
+			t.refusals[whack.Section(names[i])] = strings.ReplaceAll(reply.Failure(), adds[i].Name, names[i])
 		}
 	})
 	s.start.Process.AfterLoad()

@@ -1,0 +1,58 @@
+package intent
+
+import (
+	"pluto-supervisor/internal/libreswan"
+	"pluto-supervisor/internal/whack"
+	"pluto-supervisor/state/bridge"
+)
+
+// This file reads an entry as intent: what the config and the clients last asked for. A client's wish outranks the config's auto=.
+
+// WantsRoute reports whether the connection is meant to have a policy in the kernel even while it is down.
+func (e Entry) WantsRoute() bool {
+	return e.Route == Yes || e.Route == "" && e.Auto == libreswan.AutoRoute
+}
+
+// WantsUp reports whether the connection is meant to be established.
+func (e Entry) WantsUp() bool {
+	return e.Up == Yes || e.Up == "" && e.Auto == libreswan.AutoStart
+}
+
+// TakenDown reports whether a client has taken the connection down, and no peer has brought it up since.
+func (e Entry) TakenDown() bool { return e.Up == No && len(e.Peers) == 0 }
+
+// AddedByClient reports whether a client's add has taken the connection out of the reach of the config's auto=.
+func (e Entry) AddedByClient() bool { return e.Origin != FromConfig && e.Auto == "" }
+
+// Overrides reports whether the entry's definition may differ from the one that pluto finds under its name in that config file.
+func (e Entry) Overrides(config string) bool {
+	fromOtherFile := e.Elsewhere || e.Anonymous || e.Config != "" && e.Config != config
+	return e.Origin == FromWhack || e.Origin == FromAddconn && fromOtherFile
+}
+
+// FollowsConfig reports whether the entry is to change with its section of that config file. One that addconn has read
+// in another PID namespace does, unless the file lacks the section.
+func (e Entry) FollowsConfig(config string) bool {
+	return e.Origin == FromConfig || e.Origin == FromAddconn && !e.Elsewhere && (e.Config == "" || e.Config == config)
+}
+
+// Replayable reports whether a pluto of that build is to be given the entry's own definition.
+func (e Entry) Replayable(build string) bool {
+	return len(e.Requests) > 0 && e.Build == build && !e.SetAside()
+}
+
+// Standing is that of a connection, or else of the section that it was made from.
+func (l *Ledger) Standing(name string) bridge.Standing {
+	e, ok := l.Get(name)
+	if !ok {
+		e, ok = l.Get(whack.Section(name))
+	}
+	if !ok || e.Deleted {
+		return bridge.Standing{}
+	}
+	return bridge.Standing{
+		Known: true, FromConfig: e.Origin == FromConfig, Automatic: e.isAutomatic(),
+		Routed: e.WantsRoute() && !e.Fenced, Up: e.WantsUp() && !e.Fenced, Fenced: e.Fenced,
+		WasUp: len(e.Peers) > 0 && !e.Fenced, Trapped: e.Trapped, TakenDown: e.TakenDown(), Pending: e.Pending, DownAt: e.DownAt,
+	}
+}
