@@ -347,7 +347,6 @@ func TestFullStateDirectoryStopsNoTunnel(t *testing.T) {
 	p.a.mountSmallState()
 	p.start().a.fillState()
 	flows := []*lab.Flow{p.connect(cable{}), p.connect(cable{subnet: 1})}
-	p.a.awaitStatus("the problem", func(s health.Status) bool { return hasProblem(s, health.ProblemUnwritable) })
 	p.survivesCrash(flows...)
 
 	p.a.Remove(fillerPath)

@@ -81,6 +81,7 @@ func TestARequestThatCannotBeStoredFails(t *testing.T) {
 		listed := p.a.whack("--status")
 		wantText(t, listed, added.name())
 		wantNoText(t, listed, `"c":`)
+		p.a.awaitStatus("the problem", func(s health.Status) bool { return hasProblem(s, health.ProblemUnwritable) })
 		wantFailure(t, p.a.Try("pluto-supervisor", "reload"), why)
 		wantFailure(t, p.a.Try("pluto-supervisor", "restart"), why)
 

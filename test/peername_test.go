@@ -162,6 +162,8 @@ func TestATunnelFollowsItsPeerOnlyOnceThatHasGone(t *testing.T) {
 			return nil
 		})
 
+		// The peer's bare pluto would let its own packets leave in the clear meanwhile.
+		p.b.Shell("ip xfrm policy add src 10.2.0.0/16 dst 10.1.0.0/16 dir out action block priority 4000000000")
 		p.b.Run("ip", "addr", "del", formerAddress.String()+"/24", "dev", "eth0")
 		p.b.Write(configPath, p.apart("c", 0))
 		p.b.Run(addconnPath, "--config", "/etc/ipsec.conf", "c")
@@ -174,5 +176,6 @@ func TestATunnelFollowsItsPeerOnlyOnceThatHasGone(t *testing.T) {
 		})
 		t.Logf("up again after %v, by %v", time.Since(moved).Round(time.Second), p.a.repairs())
 		flow.Measure()
+		sealed(t, flow)
 	})
 }
