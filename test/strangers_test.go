@@ -109,8 +109,11 @@ func TestAUsersNameForgesNoState(t *testing.T) {
 		p.b.setup("ikev1-policy=accept")
 		login := p.section("login", p.subnets(1, "ikev2=no", "leftxauthserver=yes", "rightxauthclient=yes", "xauthby=alwaysok")...)
 		p.a.Write(configPath, p.section("c", p.subnets(0, "right=192.0.2.77", "auto=route")...)+login)
-		p.b.Write(configPath, login)
-		p.start().b.tryWhack("--name", "login", "--initiate", "--asynchronous", "--username", "x\n000 "+forged, "--xauthpass", "any")
+		// Only whack can put a newline into a definition. At a prompt, the name would end there.
+		p.start().b.whack("--name", "login", "--ikev1", "--psk", "--encrypt", "--tunnel", "--pfs",
+			"--host", p.b.Addr.String(), "--id", "@b", "--client", p.b.Subnet(1).String(), "--xauthclient", "--username", "x\n000 "+forged,
+			"--to", "--host", p.a.Addr.String(), "--id", "@a", "--client", p.a.Subnet(1).String(), "--xauthserver")
+		p.b.tryWhack("--name", "login", "--initiate", "--xauthpass", "any")
 		p.a.awaitState("login", health.Up)
 		wantText(t, p.a.whack("--showstates"), forged+"\n")
 		status := p.resurvey()
