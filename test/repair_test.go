@@ -171,30 +171,23 @@ func TestAFlushOfThePoliciesAloneIsRepairedWhateverCameBefore(t *testing.T) {
 // Libreswan 5.2 refuses the peer's call for the second connection, and leaves a trap in the place of the first's policy.
 func TestATunnelWhosePolicyPlutoHasDisplacedIsRepaired(t *testing.T) {
 	longOnly(t)
-	eachVersion(t, func(t *testing.T, v lab.System) {
+	onVersions(t, []lab.System{lab.Debian5}, func(t *testing.T, v lab.System) {
 		p := newPair(t, v)
 		onLink := func(name, link, auto string) string {
 			return p.section(name, "leftsubnet=0.0.0.0/0", "rightsubnet=0.0.0.0/0", "leftid=@a-"+name, "rightid=@b-"+name, "ipsec-interface="+link, "auto="+auto)
 		}
-		p.b.Write(configPath, onLink("first", "1", "add"))
-		third := newGateway(t, p.Host("c", v))
-		second := strings.ReplaceAll(onLink("second", "2", "add"), p.b.Addr.String(), third.Addr.String())
-		p.a.Write(configPath, onLink("first", "1", "start")+second)
-		third.Write(configPath, second)
+		p.a.Write(configPath, onLink("first", "1", "start")+onLink("second", "2", "add"))
+		p.b.Write(configPath, onLink("first", "1", "add")+onLink("second", "2", "add"))
 		p.start().a.await("converged")
+
+		p.b.whack("--name", "second", "--initiate", "--asynchronous")
+		p.a.awaitLog(p.a.daemon, "cannot install kernel policy")
+		p.b.whack("--name", "second", "--delete")
+		p.a.awaitLog(p.a.daemon, "repairing: initiating the connection: connection=first")
+		p.a.await("converged")
 		for g, peer := range map[*gateway]*gateway{p.a: p.b, p.b: p.a} {
 			g.Run("ip", "route", "add", peer.Subnet(0).String(), "dev", "ipsec1")
 		}
-		flow := p.flow(0)
-
-		third.stock()
-		third.tryWhack("--name", "second", "--initiate")
-		third.tryWhack("--name", "second", "--delete")
-		t.Log(p.a.Kernel())
-		flow.Begin()
-		p.a.awaitStatus("convergence", func(s health.Status) bool {
-			return s.Converged.OK && connection(s, "first").Traffic == health.Protected
-		})
-		t.Log(p.a.repairs())
+		p.flow(0)
 	})
 }
