@@ -27,8 +27,8 @@ type Facts struct {
 	// Silence is how long pluto has left a probe unanswered, once that is unusual.
 	Silence time.Duration
 	Deaf    bool
-	// Unsurveyed is set while Connections may lag behind a client's request, or behind the kernel.
-	Unsurveyed bool
+	// Unpolled is set while Connections may lag behind a client's request, or behind the kernel.
+	Unpolled bool
 	// Unmet says what some connection lacks of what is asked of it, if its state does not show that.
 	Unmet string
 }
@@ -47,7 +47,7 @@ type Board struct {
 // NewBoard starts in the state Starting.
 func NewBoard(version string) *Board {
 	b := &Board{problems: map[ProblemCode]string{}}
-	b.facts = Facts{Status: Status{State: Starting, Version: version, Unit: OwnUnit()}, Beat: time.Now(), AwaySince: time.Now(), Unsurveyed: true}
+	b.facts = Facts{Status: Status{State: Starting, Version: version, Unit: OwnUnit()}, Beat: time.Now(), AwaySince: time.Now(), Unpolled: true}
 	b.Metrics = newMetrics(b)
 	return b
 }
@@ -209,7 +209,7 @@ func (f *Facts) convergedButFor(excused func(Connection) bool) Verdict {
 	if ready := f.ready(); !ready.OK {
 		return ready
 	}
-	if f.Unsurveyed {
+	if f.Unpolled {
 		return no("a change has yet to be checked against pluto and the kernel")
 	}
 	for _, c := range f.Connections {

@@ -39,8 +39,8 @@ func TestWhatCountsAsACrossing(t *testing.T) {
 		}
 		m.SA(earlier).Added = m.SA(later).Added - 1
 		c.change(m, k, &states[1])
-		roster := whack.NewLoaded([]whack.Connection{{Name: "a", Parsed: true, Local: whack.End{Host: here}, Remote: whack.End{Host: there}}})
-		found, err := k.Survey(func(bool) (*whack.Loaded, []whack.State, error) { return roster, states, nil }, func(string) bridge.Standing { return bridge.Standing{Known: true} })
+		conns := whack.NewLoaded([]whack.Connection{{Name: "a", Parsed: true, Local: whack.End{Host: here}, Remote: whack.End{Host: there}}})
+		found, err := k.Poll(func(bool) (*whack.Loaded, []whack.State, error) { return conns, states, nil }, func(string) bridge.Intent { return bridge.Intent{Known: true} })
 		if must(t, err); !slices.Equal(found.Crossings, c.want) {
 			t.Errorf("%s: found %v; want %v", name, found.Crossings, c.want)
 		}

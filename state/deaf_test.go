@@ -7,14 +7,14 @@ func TestAFlushWhileTheWatcherIsDownFencesNothing(t *testing.T) {
 	m.establish(&conns[0], 16389, 100)
 	k := newKeeper(m, "")
 	k.NoteDeaf(true)
-	for range 2 { // a survey uses up a single loss of events, but not an outage
-		_, err := survey(k, conns, conns)
+	for range 2 { // a poll uses up a single loss of events, but not an outage
+		_, err := poll(k, conns, conns)
 		must(t, err)
 	}
 	m.Policies = nil
-	found, err := survey(k, conns, conns)
+	found, err := poll(k, conns, conns)
 	must(t, err)
 	if len(found.Fenced) > 0 || m.Send(conns[0].selector()) == cleartext {
-		t.Errorf("the survey finds %+v", found)
+		t.Errorf("the poll finds %+v", found)
 	}
 }

@@ -10,8 +10,8 @@ import (
 	"pluto-supervisor/state/bridge"
 )
 
-// surveyWithPeer is survey for one connection whose SAs last that long, and whose tunnel, if it has one, is with that peer.
-func surveyWithPeer(t *testing.T, k *Keeper, c conn, lifetime time.Duration, peer *whack.Identity) bridge.Findings {
+// pollWithPeer is poll for one connection whose SAs last that long, and whose tunnel, if it has one, is with that peer.
+func pollWithPeer(t *testing.T, k *Keeper, c conn, lifetime time.Duration, peer *whack.Identity) bridge.Findings {
 	t.Helper()
 	listed := c.listed()
 	listed.Lifetime = lifetime
@@ -23,7 +23,7 @@ func surveyWithPeer(t *testing.T, k *Keeper, c conn, lifetime time.Duration, pee
 	list := func(bool) (*whack.Loaded, []whack.State, error) {
 		return whack.NewLoaded([]whack.Connection{listed}), states, nil
 	}
-	found, err := k.Survey(list, func(string) bridge.Standing { return bridge.Standing{Known: true, FromConfig: true} })
+	found, err := k.Poll(list, func(string) bridge.Intent { return bridge.Intent{Known: true, FromConfig: true} })
 	must(t, err)
 	return found
 }
@@ -35,7 +35,7 @@ func TestADismissalEndsOnlyThePeerThatItNames(t *testing.T) {
 	} {
 		m, c, dir := &model{}, conn{priority: 100}, t.TempDir()
 		m.establish(&c, 16389, 100)
-		surveyWithPeer(t, newKeeper(m, dir), c, 0, &whack.Identity{ID: "@alice", User: "al"})
+		pollWithPeer(t, newKeeper(m, dir), c, 0, &whack.Identity{ID: "@alice", User: "al"})
 		k := newKeeper(m, dir) // who the peer was outlasts the supervisor
 		_, err := k.Bridge()
 		must(t, err)
@@ -49,20 +49,20 @@ func TestADismissalEndsOnlyThePeerThatItNames(t *testing.T) {
 }
 
 func TestABridgeEndsWithItsSAsLifetime(t *testing.T) {
-	for name, surveyed := range map[string]bool{"as its pluto listed it": true, "as the next pluto lists it": false} {
+	for name, polled := range map[string]bool{"as its pluto listed it": true, "as the next pluto lists it": false} {
 		synctest.Test(t, func(t *testing.T) {
 			const lifetime = 10 * time.Minute
 			m, c := &model{}, conn{priority: 100}
 			m.establish(&c, 16389, 100)
 			k := newKeeper(m, "")
-			surveyWithPeer(t, k, c, lifetime, &whack.Identity{})
-			if !surveyed {
+			pollWithPeer(t, k, c, lifetime, &whack.Identity{})
+			if !polled {
 				k = newKeeper(m, "")
 			}
 			time.Sleep(time.Minute)
 			_, err := k.Bridge()
 			must(t, err)
-			surveyWithPeer(t, k, c, lifetime, nil)
+			pollWithPeer(t, k, c, lifetime, nil)
 
 			for _, step := range []struct {
 				wait    time.Duration
@@ -88,8 +88,8 @@ func TestATunnelThatLacksAPolicyIsDriftThoughNobodySawItGo(t *testing.T) {
 		m.establish(&c, 16389, 100)
 		harm(m, c)
 		k := newKeeper(m, "")
-		surveyWithPeer(t, k, c, 0, &whack.Identity{})
-		if found := surveyWithPeer(t, k, c, 0, &whack.Identity{}); len(found.Drift) != 1 || !found.Removed[c.name()] {
+		pollWithPeer(t, k, c, 0, &whack.Identity{})
+		if found := pollWithPeer(t, k, c, 0, &whack.Identity{}); len(found.Drift) != 1 || !found.Removed[c.name()] {
 			t.Errorf("%s: have %+v", name, found)
 		}
 	}

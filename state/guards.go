@@ -13,7 +13,7 @@ import (
 
 const (
 	// fenceGrace is how long a guard that another process has deleted stays away, if only a client's connection calls for it. That process
-	// may be the client, taking the connection away policy by policy, and a survey fences it within that time.
+	// may be the client, taking the connection away policy by policy, and a poll fences it within that time.
 	fenceGrace = time.Second
 	// lossMemory is how long such a deletion counts as a sign of that.
 	lossMemory = 10 * time.Second
@@ -67,7 +67,7 @@ func (g *guards) removal(wanted guard.Set) (p kernel.Plan) {
 
 // explainLosses is for a flush, which is no client's doing.
 func (k *Keeper) explainLosses() {
-	k.snap.ExcuseAll()
+	k.snap.ExplainLosses()
 	clear(k.guards.lost)
 	k.guards.lastLoss = time.Time{}
 }

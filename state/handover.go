@@ -142,16 +142,16 @@ func (k *Keeper) endHandOver(tagged handedOver) error {
 	return k.finish(v, rest)
 }
 
-// Reassign is for the selectors and all that is kept of the connections whose definition has ended. What an heir has traffic of
+// Reassign is for the selectors and all that is kept of the connections whose definition has ended. What a successor has traffic of
 // passes to that, and the rest goes at once.
-func (k *Keeper) Reassign(ended func(name string) bool, heirs bridge.Heirs) error {
+func (k *Keeper) Reassign(ended func(name string) bool, successors bridge.Successors) error {
 	k.mu.Lock()
 	defer k.mu.Unlock()
-	// No connection has this name, so the heirs keep what they have, even if it was theirs already.
+	// No connection has this name, so the successors keep what they have, even if it was theirs already.
 	const nobody = "\x00"
-	heirOf := func(name string, key xfrm.Key) string {
-		if heir := heirs.Of(name, key); heir != "" {
-			return heir
+	successorOf := func(name string, key xfrm.Key) string {
+		if successor := successors.Of(name, key); successor != "" {
+			return successor
 		}
 		return nobody
 	}
@@ -162,13 +162,13 @@ func (k *Keeper) Reassign(ended func(name string) bool, heirs bridge.Heirs) erro
 		}
 		for id, record := range k.snap.Kept {
 			if group := v.Kept[id]; group != nil && len(group.Selectors) > 0 && ended(record.Name) {
-				record.Name = heirOf(record.Name, group.Selectors[0].Key)
+				record.Name = successorOf(record.Name, group.Selectors[0].Key)
 			}
 		}
 	}
 	for key, record := range k.snap.Selectors {
 		if ended(record.Name) {
-			record.Name = heirOf(record.Name, key)
+			record.Name = successorOf(record.Name, key)
 			k.snap.Selectors[key] = record
 		}
 	}

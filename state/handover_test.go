@@ -14,7 +14,7 @@ func TestNoHandoverOfAnSAThatCannotBePutBack(t *testing.T) {
 	}
 	m.SA(conns[1].in).Unrestorable = xfrm.ErrOffloaded
 	k := newKeeper(m, "")
-	_, err := survey(k, conns, conns)
+	_, err := poll(k, conns, conns)
 	must(t, err)
 
 	must(t, k.CheckHandOver(map[string]bool{"a": true}))

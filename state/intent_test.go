@@ -11,36 +11,36 @@ import (
 	"pluto-supervisor/state/bridge"
 )
 
-// surveyAs has the keeper look at a pluto that has loaded c, with no trap and no tunnel.
-func surveyAs(t *testing.T, k *Keeper, c conn, standing bridge.Standing) bridge.Findings {
+// pollAs has the keeper look at a pluto that has loaded c, with no trap and no tunnel.
+func pollAs(t *testing.T, k *Keeper, c conn, asked bridge.Intent) bridge.Findings {
 	t.Helper()
 	listed := c.listed()
 	listed.Routed = false
-	found, err := k.Survey(func(bool) (*whack.Loaded, []whack.State, error) {
+	found, err := k.Poll(func(bool) (*whack.Loaded, []whack.State, error) {
 		return whack.NewLoaded([]whack.Connection{listed}), nil, nil
-	}, func(string) bridge.Standing { return standing })
+	}, func(string) bridge.Intent { return asked })
 	must(t, err)
 	return found
 }
 
 func TestAGuardFollowsTheIntent(t *testing.T) {
 	for name, tt := range map[string]struct {
-		standing bridge.Standing
-		closed   bool
+		asked  bridge.Intent
+		closed bool
 	}{
-		"meant to be routed": {bridge.Standing{Known: true, Routed: true}, true},
-		"meant to be up":     {bridge.Standing{Known: true, Up: true}, true},
-		"only loaded":        {bridge.Standing{Known: true}, false},
-		"deleted":            {bridge.Standing{}, false},
+		"meant to be routed": {bridge.Intent{Known: true, Routed: true}, true},
+		"meant to be up":     {bridge.Intent{Known: true, Up: true}, true},
+		"only loaded":        {bridge.Intent{Known: true}, false},
+		"deleted":            {bridge.Intent{}, false},
 	} {
 		m, c := &model{}, conn{priority: 100}
 		m.establish(&c, 16389, 100)
 		k := newKeeper(m, "")
-		_, err := survey(k, []conn{c}, []conn{c})
+		_, err := poll(k, []conn{c}, []conn{c})
 		must(t, err)
 		// Pluto removes the tunnel by itself.
 		m.Policies, m.SAs = m.Policies[2:], nil
-		if surveyAs(t, k, c, tt.standing); (m.Send(c.selector()) != cleartext) != tt.closed {
+		if pollAs(t, k, c, tt.asked); (m.Send(c.selector()) != cleartext) != tt.closed {
 			t.Errorf("%s: have %v", name, m.Policies)
 		}
 	}
@@ -49,7 +49,7 @@ func TestAGuardFollowsTheIntent(t *testing.T) {
 func TestATunnelThatCameAfterTheDownStaysOnItsBridge(t *testing.T) {
 	m, k, c := crashed(t, "", nil)
 	for range 2 {
-		surveyAs(t, k, c, bridge.Standing{Known: true, TakenDown: true})
+		pollAs(t, k, c, bridge.Intent{Known: true, TakenDown: true})
 	}
 	if m.Send(c.selector()) != c.out {
 		t.Errorf("have %v", m.Policies)
@@ -63,7 +63,7 @@ func TestABridgingThatFailsIsFinishedLater(t *testing.T) {
 			m, c := &model{}, conn{priority: 100}
 			m.establish(&c, 16389, 100)
 			old, k := c, newKeeper(m, "")
-			_, err := survey(k, []conn{c}, []conn{c})
+			_, err := poll(k, []conn{c}, []conn{c})
 			must(t, err)
 			m.refuseAfter(taken)
 			if _, err := k.Bridge(); !errors.Is(err, xfrmtest.ErrRefused) {
@@ -94,7 +94,7 @@ func TestAFlushWhoseEventWasLostFencesNothing(t *testing.T) {
 			m.establish(&conns[i], 16389+4*uint32(i), 100+2*uint32(i))
 		}
 		k := newKeeper(m, "")
-		_, err := survey(k, conns, conns)
+		_, err := poll(k, conns, conns)
 		must(t, err)
 		if flushed {
 			m.Policies = nil
@@ -102,10 +102,10 @@ func TestAFlushWhoseEventWasLostFencesNothing(t *testing.T) {
 			must(t, m.DeletePolicy(m.Policies[1].Key))
 		}
 		k.NoteLostEvents()
-		found, err := survey(k, conns, conns)
+		found, err := poll(k, conns, conns)
 		must(t, err)
 		if (len(found.Fenced) == 0) != flushed || found.Removed["a"] != flushed || (m.Send(conns[0].selector()) != cleartext) != flushed {
-			t.Errorf("flushed is %v, and the survey finds %+v", flushed, found)
+			t.Errorf("flushed is %v, and the poll finds %+v", flushed, found)
 		}
 	}
 }

@@ -41,26 +41,26 @@ type Keeper struct {
 
 	mu   sync.Mutex
 	snap *kernel.Snapshot
-	// roster is that of the last survey. The latest may be newer, and is there even if the kernel could never be read.
-	roster, latest *whack.Loaded
+	// conns is that of the last poll. The latest may be newer, and is there even if the kernel could never be read.
+	conns, latest *whack.Loaded
 	// packets has the SAs' counters at the last look.
 	packets map[xfrm.SAID]uint64
-	// condemned has the SPIs of connections that a client took down, while pluto still says goodbye on them.
-	condemned map[uint32]bool
-	drift     map[bridge.Drift]bool
-	kept      []Kept
-	rules     []kernel.Rule
+	// closing has the SPIs of connections that a client took down, while pluto still says goodbye on them.
+	closing map[uint32]bool
+	drift   map[bridge.Drift]bool
+	kept    []Kept
+	rules   []kernel.Rule
 	// groups is what is kept, as of the last summary, or nil if we may have added to that since. Nobody else does.
 	groups  map[kernel.Tag]*kernel.Kept
 	saveErr error
 	guards  guards
 	// outdated counts the events that outdate a dump.
 	outdated int
-	// sighted has the traps and shunts that the last survey has looked into, be they pluto's or not.
-	sighted map[bridge.Sighting]bool
+	// observed has the traps and shunts that the last poll has looked into, be they pluto's or not.
+	observed map[bridge.ObservedPolicy]bool
 	// handingOver is set while bridges stand whose SAs have yet to get their tags, and may be missing for a moment.
 	handingOver bool
-	// lossesSeen is how often events had been lost before the last survey's dump.
+	// lossesSeen is how often events had been lost before the last poll's dump.
 	lossesSeen int
 
 	// What pluto's log and the kernel's events say must never wait for the lock above.
@@ -82,7 +82,7 @@ type Kept struct {
 	Bridged bool
 	// Claimed is set if it was a tunnel and a loaded connection fits it.
 	Claimed, Tunnel bool
-	// Wanted is set if the last survey found that it stays until pluto has replaced it.
+	// Wanted is set if the last poll found that it stays until pluto has replaced it.
 	Wanted bool
 	// Draining is set once only its inbound side is left.
 	Draining bool
@@ -96,7 +96,7 @@ type Kept struct {
 
 // NewKeeper loads the snapshot. An error says that it was of no use; the keeper works all the same.
 func NewKeeper(config KeeperConfig) (*Keeper, error) {
-	k := &Keeper{config: config, snap: kernel.NewSnapshot(), condemned: map[uint32]bool{}}
+	k := &Keeper{config: config, snap: kernel.NewSnapshot(), closing: map[uint32]bool{}}
 	k.guards.inKernel, k.guards.lost = guard.Set{}, map[xfrm.Key]time.Time{}
 	k.news.Hints = map[uint32]whack.Established{}
 	var err error
@@ -108,11 +108,11 @@ func NewKeeper(config KeeperConfig) (*Keeper, error) {
 
 func (k *Keeper) path() string { return filepath.Join(k.config.Dir, "snapshot") }
 
-// NoteLoaded passes on pluto's connections. They explain the traps and shunts that pluto installs after the last survey.
-func (k *Keeper) NoteLoaded(roster *whack.Loaded) {
+// NoteLoaded passes on pluto's connections. They explain the traps and shunts that pluto installs after the last poll.
+func (k *Keeper) NoteLoaded(conns *whack.Loaded) {
 	k.mu.Lock()
 	defer k.mu.Unlock()
-	k.latest = roster
+	k.latest = conns
 }
 
 // read is the only way in which the keeper gets a dump.
@@ -135,8 +135,8 @@ func (k *Keeper) view() (*kernel.View, error) {
 func (k *Keeper) lookAt(dump xfrm.Dump, news bridge.Logged) bridge.Look {
 	k.groups = nil
 	return bridge.Look{
-		Clock: kernel.Clock{Now: time.Now(), KeepFor: k.config.KeepFor}, Dump: dump, Snapshot: k.snap, Roster: k.roster,
-		Logged: news, Condemned: k.condemned, Packets: k.packets, LostGuards: k.guards.lostOfLate(),
+		Clock: kernel.Clock{Now: time.Now(), KeepFor: k.config.KeepFor}, Dump: dump, Snapshot: k.snap, Loaded: k.conns,
+		Logged: news, Closing: k.closing, Packets: k.packets, LostGuards: k.guards.lostOfLate(),
 	}
 }
 

@@ -63,7 +63,7 @@ func TestTrafficSurvivesAnyHistory(t *testing.T) {
 		}
 		m.After = check
 		k := newKeeper(m, "")
-		_, err := survey(k, conns, up)
+		_, err := poll(k, conns, up)
 		must(t, err)
 
 		for range rapid.IntRange(1, 4).Draw(t, "crashes") {
@@ -88,11 +88,11 @@ func TestTrafficSurvivesAnyHistory(t *testing.T) {
 					establish(i, 16389+4*uint32(turn))
 				}
 				if check(); steps > 2 {
-					_, _, err = k.Tend()
+					_, _, err = k.Retire()
 					must(t, err)
 				}
 				if steps > 3 {
-					_, err = survey(k, conns, up)
+					_, err = poll(k, conns, up)
 					must(t, err)
 				}
 			}
@@ -112,7 +112,7 @@ func crashed(t *testing.T, dir string, before func(*model)) (*model, *Keeper, co
 	m, c := &model{}, conn{priority: 100}
 	m.establish(&c, 16389, 100)
 	k := newKeeper(m, dir)
-	_, err := survey(k, []conn{c}, []conn{c})
+	_, err := poll(k, []conn{c}, []conn{c})
 	must(t, err)
 	if before != nil {
 		before(m)
@@ -125,7 +125,7 @@ func crashed(t *testing.T, dir string, before func(*model)) (*model, *Keeper, co
 func tend(t *testing.T, k *Keeper, after time.Duration) []bridge.Peering {
 	t.Helper()
 	time.Sleep(after)
-	retry, _, err := k.Tend()
+	retry, _, err := k.Retire()
 	must(t, err)
 	return retry
 }
@@ -232,7 +232,7 @@ func TestTheClaimTimeoutBeginsAgainWithEachPluto(t *testing.T) {
 		carriesAfter := func(pause time.Duration) bool {
 			time.Sleep(pause)
 			withoutConnections := func(bool) (*whack.Loaded, []whack.State, error) { return whack.NewLoaded(nil), nil, nil }
-			_, err := k.Survey(withoutConnections, func(string) bridge.Standing { return bridge.Standing{} })
+			_, err := k.Poll(withoutConnections, func(string) bridge.Intent { return bridge.Intent{} })
 			must(t, err)
 			return m.Send(c.selector()) == c.out
 		}
@@ -259,7 +259,7 @@ func TestTheHoldLimitsNothingWhileASupervisorMayBeBridging(t *testing.T) {
 	synctest.Test(t, func(t *testing.T) {
 		m, c, hold := &model{}, conn{priority: 100}, &natt.Hold{}
 		m.establish(&c, 16389, 100)
-		_, err := survey(newKeeper(m, ""), []conn{c}, []conn{c})
+		_, err := poll(newKeeper(m, ""), []conn{c}, []conn{c})
 		must(t, err)
 		for _, round := range []struct {
 			pause time.Duration
@@ -288,7 +288,7 @@ func TestOnlyAPolicyThatIsReallyGoneFences(t *testing.T) {
 		{func() { _ = m.DeletePolicy(key) }, 1},
 	} {
 		step.fault()
-		if found, _ := survey(k, []conn{c}, []conn{c}); len(found.Fenced) != step.fenced || (m.Send(c.selector()) == cleartext) != (step.fenced > 0) {
+		if found, _ := poll(k, []conn{c}, []conn{c}); len(found.Fenced) != step.fenced || (m.Send(c.selector()) == cleartext) != (step.fenced > 0) {
 			t.Fatalf("fenced: %v, with the policies %v", found.Fenced, m.Policies)
 		}
 	}
@@ -303,7 +303,7 @@ func TestAnSAWithoutItsPolicyDiesWithPluto(t *testing.T) {
 	const older, half, elsewhere, otherReqid, inUse = 200, 201, 202, 203, 204
 	add(older, 16393, there)
 	k := newKeeper(m, "")
-	_, err := survey(k, []conn{{}}, nil)
+	_, err := poll(k, []conn{{}}, nil)
 	must(t, err)
 	add(half, 16389, there)
 	add(elsewhere, 16389, there.Next())
@@ -324,7 +324,7 @@ func TestWhatPlutoPutsAfterTheDumpStays(t *testing.T) {
 		"the rest of a replaced tunnel": func(m *model, k *Keeper, c conn) error {
 			m.route(c)
 			time.Sleep(2 * bridge.IdleAfter)
-			_, _, err := k.Tend()
+			_, _, err := k.Retire()
 			return err
 		},
 		"a released tunnel": func(m *model, k *Keeper, c conn) error {
@@ -374,12 +374,12 @@ func TestPoliciesBesidePlutosAreNeverTouched(t *testing.T) {
 					}
 				}
 				k := newKeeper(m, "")
-				_, err := survey(k, []conn{c}, []conn{c})
+				_, err := poll(k, []conn{c}, []conn{c})
 				must(t, err)
 				_, err = k.Bridge()
 				must(t, err)
 				for range 2 {
-					_, err = survey(k, []conn{c}, nil)
+					_, err = poll(k, []conn{c}, nil)
 					must(t, err)
 					time.Sleep(time.Hour)
 				}
@@ -400,7 +400,7 @@ func TestAnInboundPolicyOppositeATrapIsNeverTouched(t *testing.T) {
 	foreign = m.Policies[0] // with its time
 	m.route(c)
 	k := newKeeper(m, "")
-	_, err := survey(k, []conn{c}, nil)
+	_, err := poll(k, []conn{c}, nil)
 	must(t, err)
 	_, err = k.Bridge()
 	must(t, err)

@@ -78,8 +78,8 @@ func (c conn) listed() whack.Connection {
 	}
 }
 
-// survey has the keeper look at a pluto with these connections, of which those in up are established.
-func survey(k *Keeper, conns, up []conn) (bridge.Findings, error) {
+// poll has the keeper look at a pluto with these connections, of which those in up are established.
+func poll(k *Keeper, conns, up []conn) (bridge.Findings, error) {
 	var listing whack.Listing
 	for _, c := range conns {
 		listing.Connections = append(listing.Connections, c.listed())
@@ -87,9 +87,9 @@ func survey(k *Keeper, conns, up []conn) (bridge.Findings, error) {
 	for _, c := range up {
 		listing.States = append(listing.States, whack.State{Name: c.name(), SAs: []xfrm.SAID{{Dst: there, SPI: c.out, Proto: 50}, {Dst: here, SPI: c.in, Proto: 50}}})
 	}
-	return k.Survey(func(bool) (*whack.Loaded, []whack.State, error) {
+	return k.Poll(func(bool) (*whack.Loaded, []whack.State, error) {
 		return whack.NewLoaded(listing.Connections), listing.States, nil
-	}, func(string) bridge.Standing { return bridge.Standing{Known: true} })
+	}, func(string) bridge.Intent { return bridge.Intent{Known: true} })
 }
 
 func newKeeper(m *model, dir string) *Keeper {

@@ -22,7 +22,7 @@ func (k *Keeper) death() (bridge.Death, error) {
 		return bridge.Death{}, err
 	}
 	k.inferFlush(dump)
-	d := bridge.Death{Look: k.lookAt(dump, news), Latest: k.latest, Sighted: k.sighted, Adopt: !k.config.OtherIKE()}
+	d := bridge.Death{Look: k.lookAt(dump, news), Latest: k.latest, Observed: k.observed, Adopt: !k.config.OtherIKE()}
 	d.Unexplained = k.inheritGuards(dump, d.Adopt)
 	return d, nil
 }
@@ -60,8 +60,8 @@ func (k *Keeper) tryBridge(last bool) (fenced []string, err error) {
 		return nil, errUnread
 	}
 	k.outdated++
-	k.roster, k.latest, k.drift, k.sighted = nil, nil, nil, nil
-	clear(k.condemned)
+	k.conns, k.latest, k.drift, k.observed = nil, nil, nil, nil
+	clear(k.closing)
 	// Nobody can declare a connection while there is no pluto, so the claim timeout begins again with the next.
 	for _, record := range k.snap.Kept {
 		record.Waiting = time.Time{}
@@ -69,7 +69,7 @@ func (k *Keeper) tryBridge(last bool) (fenced []string, err error) {
 	k.news.Lock()
 	k.news.Logged = bridge.Logged{Hints: map[uint32]whack.Established{}}
 	k.news.Unlock()
-	k.save() // first: only the file can tell a presumed tunnel's SAs from those that replace them
+	k.save() // first: only the file can tell a adopted tunnel's SAs from those that replace them
 	if err == nil {
 		err = k.withGuards(func() error {
 			refused, err := b.Plan.Try(k.config.Kernel)
@@ -80,7 +80,7 @@ func (k *Keeper) tryBridge(last bool) (fenced []string, err error) {
 		})
 	}
 	if err != nil {
-		k.snap.ExcuseAll() // a guard may be missing because we could not put it
+		k.snap.ExplainLosses() // a guard may be missing because we could not put it
 		k.save()
 		return b.Fenced, fmt.Errorf("the kernel has refused a part of the bridging, which is tried again: %w", err)
 	}
@@ -93,22 +93,22 @@ func (k *Keeper) UntilDistinct() (wait time.Duration) {
 	k.mu.Lock()
 	defer k.mu.Unlock()
 	for _, record := range k.snap.Kept {
-		for _, p := range record.Presumed.Policies {
+		for _, p := range record.Adopted.Policies {
 			wait = max(wait, time.Until(time.Unix(int64(p.Added)+1, 0)))
 		}
 	}
 	return min(wait, time.Second) // the clock may have been set back
 }
 
-// Busy reports whether Tend has anything to look after.
+// Busy reports whether Retire has anything to look after.
 func (k *Keeper) Busy() bool {
 	k.mu.Lock()
 	defer k.mu.Unlock()
 	return len(k.snap.Kept) > 0
 }
 
-// Tend retires what has been replaced. It returns the tunnels whose replacement the peer ignores.
-func (k *Keeper) Tend() (retry []bridge.Peering, changed bool, err error) {
+// Retire retires what has been replaced. It returns the tunnels whose replacement the peer ignores.
+func (k *Keeper) Retire() (retry []bridge.Peering, changed bool, err error) {
 	k.mu.Lock()
 	defer k.mu.Unlock()
 	if len(k.snap.Kept) == 0 || k.handingOver {

@@ -29,7 +29,7 @@ func (k *Keeper) release(released func(name string) bool, stayClosed bool) error
 	k.outdated++
 	for _, hint := range k.takeNews().Hints {
 		if released(hint.Name) {
-			k.condemned[hint.Out] = true
+			k.closing[hint.Out] = true
 		}
 	}
 	var removals kernel.Plan
@@ -39,15 +39,15 @@ func (k *Keeper) release(released func(name string) bool, stayClosed bool) error
 			continue
 		}
 		for _, id := range record.SAs {
-			k.condemned[id.SPI] = true
+			k.closing[id.SPI] = true
 		}
 		if stayClosed {
 			continue
 		}
-		// If pluto keeps a trap there, the next survey finds it again.
+		// If pluto keeps a trap there, the next poll finds it again.
 		delete(k.snap.Selectors, key)
-		if record.MayBeLeft { // then pluto has not removed it, and the next survey must still know whose it is
-			k.snap.Selectors[key] = kernel.SelectorRecord{Name: record.Name, MayBeLeft: true}
+		if record.MayBeOrphan { // then pluto has not removed it, and the next poll must still know whose it is
+			k.snap.Selectors[key] = kernel.SelectorRecord{Name: record.Name, MayBeOrphan: true}
 		}
 		if record.Unaccounted != nil {
 			orphans[key] = record.Name
@@ -63,13 +63,13 @@ func (k *Keeper) release(released func(name string) bool, stayClosed bool) error
 }
 
 // DoubtPolicies notes that pluto may have forgotten any of its selectors, and left a trap or shunt there.
-// The next survey finds out which.
+// The next poll finds out which.
 func (k *Keeper) DoubtPolicies() {
 	k.mu.Lock()
 	defer k.mu.Unlock()
 	for key, record := range k.snap.Selectors {
-		if !record.Vacant && record.Expires == 0 {
-			record.MayBeLeft = true
+		if !record.NoPolicy && record.Expires == 0 {
+			record.MayBeOrphan = true
 			k.snap.Selectors[key] = record
 		}
 	}
@@ -112,7 +112,7 @@ func (k *Keeper) releaseKept(released func(name string) bool, stayClosed bool) e
 	return nil
 }
 
-// withoutReleased is the summary until Tend has looked again.
+// withoutReleased is the summary until Retire has looked again.
 func withoutReleased(all []Kept, released func(name string) bool, stayClosed bool) []Kept {
 	left := make([]Kept, 0, len(all))
 	for _, k := range all {

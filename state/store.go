@@ -57,9 +57,9 @@ func (s Store) guardLaterUnless(done bool, err error) error {
 }
 
 // Enrol enters pluto's connections in the ledger, and closes those that are to be.
-func (s Store) Enrol(roster *whack.Loaded, autos map[string]libreswan.Auto) error {
-	s.Keeper.NoteLoaded(roster)
-	s.Ledger.Enrol(roster, autos)
+func (s Store) Enrol(conns *whack.Loaded, autos map[string]libreswan.Auto) error {
+	s.Keeper.NoteLoaded(conns)
+	s.Ledger.Enrol(conns, autos)
 	return s.Guard()
 }
 

@@ -230,7 +230,7 @@ func (l *loop) release() {
 		process.Release()
 	}
 	l.attempt = nil
-	l.shared.Board.Update(func(f *health.Facts) { f.Pluto.Pid, f.Unsurveyed = 0, true })
+	l.shared.Board.Update(func(f *health.Facts) { f.Pluto.Pid, f.Unpolled = 0, true })
 }
 
 func (l *loop) noteRecovery(out outcome, delay time.Duration) {
@@ -254,8 +254,8 @@ func (l *loop) bridge() time.Duration {
 		l.shared.Report.Fence(fenced)
 	})
 	// No earlier, or the tunnels would seem down until they have their bridges.
-	l.shared.Report.NoteSurvey(report.Survey{})
-	l.shared.Inbox.Tend.Send()
+	l.shared.Report.NotePoll(report.Poll{})
+	l.shared.Inbox.Retire.Send()
 	l.shared.Report.Publish()
 	return l.shared.Store.Keeper.UntilDistinct()
 }

@@ -200,7 +200,7 @@ func (r *realHost) replaceLeftoverCurtain(ctx context.Context, keeper *state.Kee
 
 // returnMemory is there because Go would keep what a recovery or a long listing took for many minutes, and a host may run hundreds of supervisors.
 func returnMemory(ctx context.Context) {
-	for wait.Sleep(ctx, wait.UntilPulse(session.SurveyRestful)) {
+	for wait.Sleep(ctx, wait.UntilPulse(session.PollRestful)) {
 		debug.FreeOSMemory()
 	}
 }

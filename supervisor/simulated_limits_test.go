@@ -19,7 +19,7 @@ func (s *simulation) noteUnseen() {
 	if s.world.Daemon != nil && s.world.Daemon.Frozen {
 		lastLook = s.frozenAt
 	}
-	// A survey that fails sees nothing.
+	// A poll that fails sees nothing.
 	if time.Since(s.world.LastUnanswered) < settleTime {
 		lastLook = s.world.LastListed
 	}

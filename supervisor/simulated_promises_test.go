@@ -268,7 +268,7 @@ func (s *simulation) hasPolicy(selector xfrm.Selector) bool {
 
 // checkAtRest comes when nothing has been in the way for long. Each packet then fares as the narrowest intent for it says.
 func (s *simulation) checkAtRest() {
-	// A few surveys and probes make up the steps of a supervisor that has nothing to do. One that spins takes hundreds.
+	// A few polls and probes make up the steps of a supervisor that has nothing to do. One that spins takes hundreds.
 	const mostSteps = 60
 	var before int
 	s.locked(func() { before = s.steps })

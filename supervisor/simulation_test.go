@@ -46,7 +46,7 @@ func TestSimulation(t *testing.T) {
 	}
 }
 
-// Random histories seldom have a request follow a listen before the next survey, so a quick batch would miss this.
+// Random histories seldom have a request follow a listen before the next poll, so a quick batch would miss this.
 func TestATrapThatPlutoForgetsGoesWithItsConnection(t *testing.T) {
 	const site, autoStart, autoRoute = 0, 0, 1
 	for _, variant := range []int{autoStart, autoRoute} {
@@ -93,8 +93,8 @@ func TestUnroutingAGroupLeavesItsTunnelsTheirBridges(t *testing.T) {
 	}
 }
 
-// The kernel has refused each survey until pluto installs the shunt.
-func TestAShuntFromBeforeTheFirstSurveyIsPlutos(t *testing.T) {
+// The kernel has refused each poll until pluto installs the shunt.
+func TestAShuntFromBeforeTheFirstPollIsPlutos(t *testing.T) {
 	const group, fourErrors, toItsPeer = 7, 10, 0
 	h := history{sections: []section{{role: group}}, moves: []move{
 		{verb: togglePeer, role: group},
@@ -169,9 +169,9 @@ func (h history) String() string {
 func TestHistoriesWithARareStep(t *testing.T) {
 	builds := whacktest.Builds()
 	for what, seed := range map[string]uint64{
-		"a death between the two directions of a narrowed bridge":         6107,
-		"a death while pluto installs a narrowed tunnel":                  10308,
-		"a trap that no survey has seen, whose address and subnet change": 66616,
+		"a death between the two directions of a narrowed bridge":       6107,
+		"a death while pluto installs a narrowed tunnel":                10308,
+		"a trap that no poll has seen, whose address and subnet change": 66616,
 	} {
 		h := randomHistory(rand.New(rand.NewPCG(seed, 0)))
 		if failure := play(t, builds[seed%uint64(len(builds))].Version, h); failure != "" {

@@ -98,7 +98,7 @@ func (s *supervisor) run(ctx context.Context, chores ...func(context.Context)) e
 	var working sync.WaitGroup
 	choresCtx, stopChores := context.WithCancel(ctx)
 	followConfig := func(ctx context.Context) { s.reloader.follow(ctx, s.config.WatchConfig) }
-	for _, chore := range append(chores, s.keepClosed, s.tend, followConfig, s.shared.Report.KeepFresh) {
+	for _, chore := range append(chores, s.keepClosed, s.retire, followConfig, s.shared.Report.KeepFresh) {
 		working.Go(func() { chore(choresCtx) })
 	}
 	time.Sleep(delay)
@@ -128,8 +128,8 @@ func (s *supervisor) kernelEvent(event xfrm.Event) {
 	s.shared.Inbox.KernelChanged(event.Selector)
 }
 
-// tend retires what was kept, on its own goroutine: neither a busy pluto nor a missing one may hold that up.
-func (s *supervisor) tend(ctx context.Context) {
+// retire removes what was kept and has been replaced, on its own goroutine: neither a busy pluto nor a missing one may hold that up.
+func (s *supervisor) retire(ctx context.Context) {
 	keeper, inbox := s.host.store.Keeper, s.shared.Inbox
 	for idle := time.Duration(0); ; {
 		var again <-chan time.Time
@@ -139,12 +139,12 @@ func (s *supervisor) tend(ctx context.Context) {
 		select {
 		case <-ctx.Done():
 			return
-		case <-inbox.Tend:
+		case <-inbox.Retire:
 			idle = 0
 		case <-again:
 		}
 		began := time.Now()
-		ignored, changed, err := keeper.Tend()
+		ignored, changed, err := keeper.Retire()
 		s.shared.Report.KernelError(err)
 		if len(ignored) > 0 {
 			inbox.Ignored(ignored)

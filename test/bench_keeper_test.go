@@ -120,9 +120,9 @@ func BenchmarkNativeKeeperGrowth(b *testing.B) {
 			keeper, err := state.NewKeeper(state.KeeperConfig{Kernel: kernel, Dir: b.TempDir(), KeepFor: time.Hour, OtherIKE: func() bool { return false }})
 			lab.Must(b, err)
 			measure(snapshot[n], func() error {
-				_, err := keeper.Survey(func(bool) (*whack.Loaded, []whack.State, error) {
+				_, err := keeper.Poll(func(bool) (*whack.Loaded, []whack.State, error) {
 					return whack.NewLoaded(listing.Connections), listing.States, nil
-				}, func(string) bridge.Standing { return bridge.Standing{Known: true} })
+				}, func(string) bridge.Intent { return bridge.Intent{Known: true} })
 				return err
 			})
 			measure(bridging[n], func() error {

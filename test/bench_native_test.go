@@ -108,7 +108,7 @@ func BenchmarkNativeThousandConnections(b *testing.B) {
 		add.target = 1.2
 		calls := func(g *gateway, readings func(*figure) *samples) time.Duration {
 			status := func(times int) time.Duration {
-				time.Sleep(time.Second) // for the survey that follows a change
+				time.Sleep(time.Second) // for the poll that follows a change
 				return g.timed(strings.Repeat(whackPath+" --status\n", times)) / time.Duration(times)
 			}
 			took := g.timed(declarations(few))
@@ -232,7 +232,7 @@ func BenchmarkNativeReplayGrowth(b *testing.B) {
 			cpu.add(cpuTime(b, pid) - before)
 			*peak = append(*peak, megabytes(b, pid, "VmHWM"))
 			g.wantConnections(n)
-			g.daemon.Stop(syscall.SIGKILL) // or its surveys would run beside the other's recovery
+			g.daemon.Stop(syscall.SIGKILL) // or its polls would run beside the other's recovery
 		}
 		ready, cpu, peak := growth("replay: time to ready", " ms"), growth("replay: the supervisor's CPU time", " ms"), growth("replay: the supervisor's peak RSS", " MB")
 		ready.target = 0 // nearly all of it is pluto's own CPU time

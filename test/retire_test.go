@@ -243,7 +243,7 @@ func TestDemotedGatewayGetsNoPolicyBack(t *testing.T) {
 
 			p.a.Run("pluto-supervisor", "restart")
 			p.a.awaitState(cable{}.name(), health.Up)
-			// The survey that found the SAs may have read the policies just before. A request brings on another.
+			// The poll that found the SAs may have read the policies just before. A request brings on another.
 			p.a.whack("--listen")
 			p.a.await("converged")
 		}

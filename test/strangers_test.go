@@ -32,8 +32,8 @@ func (p pair) callAs(number int, id string, more ...string) {
 	p.b.tryWhack("--name", name, "--initiate", "--asynchronous")
 }
 
-// resurvey returns once the supervisor has read all of pluto's status again.
-func (p pair) resurvey() health.Status {
+// repoll returns once the supervisor has read all of pluto's status again.
+func (p pair) repoll() health.Status {
 	p.t.Helper()
 	p.addByWhack("marker", p.a.Addr.String(), 5)
 	p.a.whack("--name", "marker", "--route")
@@ -59,7 +59,7 @@ func TestAPeersIDChangesNoOtherConnection(t *testing.T) {
 		p.callAs(0, "@x\": a...b]\n000 "+forged+"\n000 \"t\"[1]:   conn serial: $9;\n000 \"ghost\": 192.0.2.1...192.0.2.89; unrouted; : | x")
 		// The login is in the log as one line, and not taken for debugging.
 		p.a.awaitLog(p.a.daemon, `\n000 "ghost": 192.0.2.1...192.0.2.89; unrouted; : | x'`)
-		status := p.resurvey()
+		status := p.repoll()
 		wantText(t, p.a.whack("--status"), forged+"\n")
 		p.wantUntouched(status)
 	})
@@ -89,7 +89,7 @@ func TestAPeerWithoutTheKeyBlamesNobodyElse(t *testing.T) {
 					return nil
 				})
 				p.a.awaitReason("t", whack.Authentication)
-				p.wantUntouched(p.resurvey())
+				p.wantUntouched(p.repoll())
 
 				p.a.strike(syscall.SIGABRT)
 				status := p.a.awaitStatus("the crash", func(s health.Status) bool { return len(s.Recoveries) > 0 })
@@ -116,7 +116,7 @@ func TestAUsersNameForgesNoState(t *testing.T) {
 		p.b.tryWhack("--name", "login", "--initiate", "--xauthpass", "any")
 		p.a.awaitState("login", health.Up)
 		wantText(t, p.a.whack("--showstates"), forged+"\n")
-		status := p.resurvey()
+		status := p.repoll()
 		if login := connection(status, "login"); login.State != health.Up {
 			t.Errorf("have %+v", login)
 		}

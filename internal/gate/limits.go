@@ -86,9 +86,9 @@ func (p *place) leave() {
 
 // handOver returns a place with the same tokens, which then outlive the client.
 func (p *place) handOver() *place {
-	heir := *p
+	successor := *p
 	p.tokens = nil
-	return &heir
+	return &successor
 }
 
 // refusalWait is how long a client past the limit gets to send its request, without which it could not be told why it fails.

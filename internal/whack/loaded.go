@@ -10,7 +10,7 @@ import (
 	"pluto-supervisor/internal/xfrm"
 )
 
-// A Loaded is pluto's loaded connections, indexed. A nil Roster is empty.
+// A Loaded is pluto's loaded connections, indexed. A nil list of connections is empty.
 type Loaded struct {
 	// Connections leaves out the instances of templates.
 	Connections []Connection
@@ -53,7 +53,7 @@ func NewLoaded(connections []Connection) *Loaded {
 	return r
 }
 
-// LoadedIn is NewRoster with the listing's opportunistic shunts.
+// LoadedIn is NewLoaded with the listing's opportunistic shunts.
 func LoadedIn(listing Listing) *Loaded {
 	r := NewLoaded(listing.Connections)
 	r.bareShunts, r.ShuntLifetime = map[netip.Prefix][]BareShunt{}, listing.ShuntLifetime
@@ -63,7 +63,7 @@ func LoadedIn(listing Listing) *Loaded {
 	return r
 }
 
-// With returns a roster that also has these connections, by name alone.
+// With returns a list of connections that also has these connections, by name alone.
 func (r *Loaded) With(names []string) *Loaded {
 	connections := slices.Clone(r.Connections)
 	for _, name := range names {

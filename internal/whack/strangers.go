@@ -86,7 +86,7 @@ func userNamesIn(traffic Reply) userNames {
 
 // skip takes the rest of a listing from a user's name on, and returns what follows that name's line. Here a newline follows the name,
 // and in the traffic status a comma, so the name is what both have in common. If the SA has ended between the two listings,
-// skip leaves out all that could be a part of the name. That end brings another survey.
+// skip leaves out all that could be a part of the name. That end brings another poll.
 func (users userNames) skip(serial, text string) string {
 	reach := text[:min(len(text), longestUserName+1)]
 	last := strings.LastIndex(reach, "\n")

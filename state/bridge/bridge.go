@@ -15,10 +15,10 @@ import (
 // A Death is a Look for when pluto has gone, or is to let go of some connections.
 type Death struct {
 	Look
-	// Latest may be newer than the roster, and is there even if the kernel could never be read.
+	// Latest may be newer than the list of connections, and is there even if the kernel could never be read.
 	Latest *whack.Loaded
-	// Sighted has the traps and shunts that the last survey has looked into, be they pluto's or not.
-	Sighted map[Sighting]bool
+	// Observed has the traps and shunts that the last poll has looked into, be they pluto's or not.
+	Observed map[ObservedPolicy]bool
 	// Adopt allows taking on what the snapshot doesn't know.
 	Adopt bool
 	// Unexplained has the selectors whose guards an earlier supervisor has left, and for which the intent has no reason.
@@ -56,7 +56,7 @@ type bridger struct {
 	Death
 	Bridging
 
-	// placed has the SAs whose policies the last survey found.
+	// placed has the SAs whose policies the last poll found.
 	placed map[xfrm.SAID]bool
 	shared map[netip.Addr]bool
 	tags   map[xfrm.SAID]kernel.Tag // of the SAs handled so far; one SA can serve several selectors
@@ -96,12 +96,12 @@ func (b *bridger) run() {
 	for key := range b.Snap.Selectors {
 		b.View.Selector(key)
 	}
-	orphans, surveyed := slices.AppendSeq(loggedSAs(b.View, b.Hints), maps.Keys(b.Snap.Listed)), len(b.Snap.Selectors) > 0 || b.Roster != nil
+	orphans, polled := slices.AppendSeq(loggedSAs(b.View, b.Hints), maps.Keys(b.Snap.Listed)), len(b.Snap.Selectors) > 0 || b.Loaded != nil
 	b.Snap.Listed = map[xfrm.SAID]bool{}
 	for _, s := range b.View.Selectors {
 		orphans = append(orphans, b.selector(s)...)
 	}
-	if surveyed && b.Adopt {
+	if polled && b.Adopt {
 		orphans = append(orphans, b.halfInstalled()...)
 	}
 	for _, id := range orphans {
@@ -116,7 +116,7 @@ func (b *bridger) run() {
 	}
 }
 
-// halfInstalled finds the SAs that pluto added as it died, ahead of their policies: they have come since the last survey,
+// halfInstalled finds the SAs that pluto added as it died, ahead of their policies: they have come since the last poll,
 // have a reqid of its series, join us to one of its peers, and no policy uses them.
 func (b *bridger) halfInstalled() []xfrm.SAID {
 	suspects := map[kernel.Flow][]xfrm.SA{}
@@ -142,8 +142,8 @@ func (b *bridger) halfInstalled() []xfrm.SAID {
 			peers[[2]netip.Addr{sa.Src, sa.Dst}] = true
 		}
 	}
-	if b.Roster != nil {
-		for _, c := range b.Roster.Connections {
+	if b.Loaded != nil {
+		for _, c := range b.Loaded.Connections {
 			peers[[2]netip.Addr{c.Local.Host, c.Remote.Host}] = true
 		}
 	}
@@ -168,20 +168,20 @@ func (b *bridger) selector(s *kernel.Selector) []xfrm.SAID {
 	}
 	mark := b.tagFor(s, t)
 	b.Clock = b.Within(record.Terms.Lifetime)
-	inherited := b.isMarkedByItsGuard(s) || s.Stale != nil || s.Bridge != nil && !kernel.TagOf(s.Bridge.Lifetime).Has(kernel.TagPresumed)
+	inherited := b.isMarkedByItsGuard(s) || s.Stale != nil || s.Bridge != nil && !kernel.TagOf(s.Bridge.Lifetime).Has(kernel.TagAdopted)
 	orphans := slices.Concat(kernel.IDs(t.OutSAs), kernel.IDs(t.InSAs))
 	switch {
-	case s.Stale != nil && kernel.TagOf(s.Stale.Lifetime).Has(kernel.TagPresumed):
+	case s.Stale != nil && kernel.TagOf(s.Stale.Lifetime).Has(kernel.TagAdopted):
 		return nil
 	case !recorded && record.Name == "" && (!inherited || !b.Adopt):
 		if b.Adopt && t.LooksLikePlutos() {
-			b.Plan.Add(b.bridges(s, t, mark|kernel.TagTunnel|kernel.TagPresumed)...)
-			b.Snap.Presume(mark, s.Live, t)
+			b.Plan.Add(b.bridges(s, t, mark|kernel.TagTunnel|kernel.TagAdopted)...)
+			b.Snap.Adopt(mark, s.Live, t)
 		}
 		return nil
-	case s.Live == nil && !inherited && (!record.Excused || !record.Guarded):
+	case s.Live == nil && !inherited && (!record.LossExplained || !record.Guarded):
 		// Pluto removes SAs along with policies, and never the guard: with the SAs still there, it was someone else.
-		if record.Guarded && !record.Excused && slices.ContainsFunc(record.SAs, b.View.Has) {
+		if record.Guarded && !record.LossExplained && slices.ContainsFunc(record.SAs, b.View.Has) {
 			b.Fenced = append(b.Fenced, record.Name)
 		}
 		delete(b.Snap.Selectors, s.Key)
@@ -209,17 +209,17 @@ func (b *bridger) selector(s *kernel.Selector) []xfrm.SAID {
 	kept.Discarded = kept.Discarded && s.Live == nil
 	if t.Whole {
 		// Only the supervisor that saw the request to take it down would know which SAs that was for.
-		kept.UpSinceDown = b.Roster != nil && !b.Condemned[t.OutSAs[0].SPI]
+		kept.UpSinceDown = b.Loaded != nil && !b.Closing[t.OutSAs[0].SPI]
 		kept.Ends = time.Time{}
 		kept.Terms = cmp.Or(record.Terms, kept.Terms)
 	}
 	return orphans
 }
 
-// borrows reports whether a site is an administrator's, which sends more traffic through the SAs of one of pluto's tunnels.
+// borrows reports whether a selector is an administrator's, which sends more traffic through the SAs of one of pluto's tunnels.
 func (b *bridger) borrows(s *kernel.Selector, t kernel.Tunnel) bool {
 	_, recorded := b.Snap.Selectors[s.Key]
-	if recorded || b.isMarkedByItsGuard(s) || s.Stale != nil || s.Bridge != nil || len(b.Roster.At(s.Key)) > 0 {
+	if recorded || b.isMarkedByItsGuard(s) || s.Stale != nil || s.Bridge != nil || len(b.Loaded.At(s.Key)) > 0 {
 		return false
 	}
 	return slices.ContainsFunc(t.OutSAs, func(sa xfrm.SA) bool { return b.placed[kernel.Unmarked(sa.SAID)] })
@@ -235,7 +235,7 @@ func (b *bridger) isMarkedByItsGuard(s *kernel.Selector) bool {
 
 // owner names the dead pluto's connection for a policy that it made too late for the snapshot.
 func (b *bridger) owner(s *kernel.Selector, t kernel.Tunnel) string {
-	if s.Live != nil && !b.Sighted[SightingOf(*s.Live)] {
+	if s.Live != nil && !b.Observed[Observe(*s.Live)] {
 		if name, found := installer(b.Latest, *s.Live); found {
 			return name
 		}
@@ -246,7 +246,7 @@ func (b *bridger) owner(s *kernel.Selector, t kernel.Tunnel) string {
 		}
 	}
 	if sas := slices.Concat(t.OutSAs, t.InSAs); len(sas) > 0 && kernel.InSeries(sas[0].Reqid) {
-		return b.Roster.Claimant(s.Key, t.Local, t.Peer, "")
+		return b.Loaded.Claimant(s.Key, t.Local, t.Peer, "")
 	}
 	return ""
 }

@@ -15,7 +15,7 @@ func (b *bridger) tagFor(s *kernel.Selector, t kernel.Tunnel) kernel.Tag {
 	case s.Bridge != nil:
 		return kernel.TagOf(s.Bridge.Lifetime).ID()
 	case s.Stale != nil:
-		return kernel.TagOf(s.Stale.Lifetime) &^ kernel.TagPresumed
+		return kernel.TagOf(s.Stale.Lifetime) &^ kernel.TagAdopted
 	case len(t.OutSAs) > 0 && b.tags[t.OutSAs[0].SAID] != 0:
 		return b.tags[t.OutSAs[0].SAID]
 	}
@@ -44,7 +44,7 @@ func (b *bridger) bridges(s *kernel.Selector, t kernel.Tunnel, mark kernel.Tag) 
 		}
 		if existing, ok := b.ranks[p.Key]; ok && existing <= p.Priority {
 			bridge.Priority = existing
-		} else if p.Priority > 0 && (mark.Has(kernel.TagPresumed) || !b.tiesAhead(p)) {
+		} else if p.Priority > 0 && (mark.Has(kernel.TagAdopted) || !b.tiesAhead(p)) {
 			bridge.Priority--
 		}
 		b.ranks[p.Key] = bridge.Priority

@@ -28,7 +28,7 @@ func (f Findings) Heard(child whack.State) bool {
 }
 
 // crossings leaves out IKEv1, whose responder waits for a third message, and templates, whose instances whack can't tell apart.
-func (s *surveyor) crossings(states []whack.State) []Crossing {
+func (s *poller) crossings(states []whack.State) []Crossing {
 	children := map[xfrm.SAID]whack.State{}
 	for _, st := range states {
 		if st.IsIKEv2Child() && len(s.View.Flows[kernel.FlowOf(s.View.SAs[st.SAs[0]])]) > 1 {
@@ -39,9 +39,9 @@ func (s *surveyor) crossings(states []whack.State) []Crossing {
 	for id, st := range children {
 		out := s.View.SAs[id]
 		generations := s.View.Flows[kernel.FlowOf(out)]
-		c, _ := s.Roster.Get(st.Name)
+		c, _ := s.Loaded.Get(st.Name)
 		// Of SAs from the same second, the kernel may take any.
-		if out.Added < generations[0].Added || s.Hints[out.SPI].Initiator || s.Condemned[out.SPI] || c.Template() {
+		if out.Added < generations[0].Added || s.Hints[out.SPI].Initiator || s.Closing[out.SPI] || c.Template() {
 			continue
 		}
 		crossed := slices.ContainsFunc(generations, func(other xfrm.SA) bool {

@@ -5,7 +5,7 @@ import (
 	"time"
 )
 
-// This file has what a survey tells the planner and the status.
+// This file has what a poll tells the planner and the status.
 
 // A Role is which side began a connection's last exchange.
 type Role string
@@ -54,17 +54,17 @@ type Drift struct {
 	Trap bool
 }
 
-// Findings are what a survey brought out.
+// Findings are what a poll brought out.
 type Findings struct {
 	Connections map[string]*Observation
 	Drift       []Drift
 	// Removed has the connections that lack a policy for certain, and are not fenced: we have seen it go, or pluto says that it should be there.
 	Removed map[string]bool
-	// ListingInDoubt is set if a policy has gone that the roster says is there. Pluto may have unrouted its connection by itself.
+	// ListingInDoubt is set if a policy has gone that the list of connections says is there. Pluto may have unrouted its connection by itself.
 	ListingInDoubt bool
-	// Narrowed is set if a bridge has been cut down to its connection's subnets. Another survey must judge what is left.
+	// Narrowed is set if a bridge has been cut down to its connection's subnets. Another poll must judge what is left.
 	Narrowed bool
-	// Unsure is set if there is a sign of more drift, which another survey must confirm.
+	// Unsure is set if there is a sign of more drift, which another poll must confirm.
 	Unsure bool
 	// Fenced names the connections whose policies another process has just deleted.
 	Fenced []string
@@ -81,8 +81,8 @@ type Peering struct {
 	Local, Peer netip.Addr
 }
 
-// A Standing is a connection's intent, as far as its guards and what is kept for it depend on that.
-type Standing struct {
+// An Intent is a connection's intent, as far as its guards and what is kept for it depend on that.
+type Intent struct {
 	// Known is false for a connection that was deleted or never declared, and so is all else then.
 	Known, FromConfig bool
 	// Routed and Up are what it is meant to be. Both are false while it is Fenced.
@@ -95,7 +95,7 @@ type Standing struct {
 }
 
 // closed reports whether the connection's traffic must not leave in the clear, whatever pluto removes.
-func (s Standing) closed() bool { return s.Routed || s.Up }
+func (s Intent) closed() bool { return s.Routed || s.Up }
 
 // Stagger is how long to wait before initiating, so as not to cross with a peer that does the same: two plutos that
 // initiate together can both log success and pass nothing. The former responder waits, and on a tie the higher address.

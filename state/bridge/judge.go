@@ -10,24 +10,24 @@ import (
 	"pluto-supervisor/state/kernel"
 )
 
-// This file is the part of a survey that judges what is kept from earlier plutos against the present intent.
+// This file is the part of a poll that judges what is kept from earlier plutos against the present intent.
 // It goes by selectors, since a connection may have been renamed, widened or narrowed meanwhile.
 
-// A verdict is what becomes of one kept selector.
-type verdict int
+// A fate is what becomes of one kept selector.
+type fate int
 
 const (
 	// goes is for what its connection no longer calls for.
-	goes verdict = iota
+	goes fate = iota
 	// awaitsOwner is for what no connection calls for yet. It goes after the claim timeout.
 	awaitsOwner
 	// stays is for what lasts until pluto has replaced it.
 	stays
 )
 
-func (s *surveyor) judge(k *kernel.Kept, record *kernel.KeptRecord) {
+func (s *poller) judge(k *kernel.Kept, record *kernel.KeptRecord) {
 	if changes := s.narrow(k, record); changes != nil {
-		// The next survey judges the parts.
+		// The next poll judges the parts.
 		record.Wanted, s.Found.Narrowed = true, true
 		s.Plan.Add(changes...)
 		return
@@ -37,7 +37,7 @@ func (s *surveyor) judge(k *kernel.Kept, record *kernel.KeptRecord) {
 	best := goes
 	var going []*kernel.Selector
 	for _, at := range k.Selectors {
-		v := s.verdictOn(at, k, record)
+		v := s.fateOf(at, k, record)
 		if v == awaitsOwner && at.Bridge == nil && !record.Claimed && s.IsClosed(at.Key) {
 			v = goes // all that it does is to close what the intent closes anyway
 		}
@@ -70,14 +70,14 @@ func (s *surveyor) judge(k *kernel.Kept, record *kernel.KeptRecord) {
 
 // judgeDraining is for a tunnel of which only the inbound side is left. That stays for as long as the peer sends on it,
 // but not for ever once the tunnel that replaced it has ended too.
-func (s *surveyor) judgeDraining(k *kernel.Kept, record *kernel.KeptRecord) {
+func (s *poller) judgeDraining(k *kernel.Kept, record *kernel.KeptRecord) {
 	if s.hasWaitedEnough(record, !s.established[record.Name]) {
 		s.Plan.Add(record.Discard(k)...)
 	}
 }
 
-// hasWaitedEnough reports whether something has been waiting for a connection at each survey since the claim timeout began.
-func (s *surveyor) hasWaitedEnough(record *kernel.KeptRecord, waits bool) bool {
+// hasWaitedEnough reports whether something has been waiting for a connection at each poll since the claim timeout began.
+func (s *poller) hasWaitedEnough(record *kernel.KeptRecord, waits bool) bool {
 	if !waits {
 		record.Waiting = time.Time{}
 	} else if record.Waiting.IsZero() {
@@ -87,15 +87,15 @@ func (s *surveyor) hasWaitedEnough(record *kernel.KeptRecord, waits bool) bool {
 }
 
 // claim finds the connection that fits what is kept, if one does.
-func (s *surveyor) claim(k *kernel.Kept, record *kernel.KeptRecord) {
+func (s *poller) claim(k *kernel.Kept, record *kernel.KeptRecord) {
 	local, peer := k.Hosts()
 	name := ""
 	for _, at := range k.Selectors {
 		if name == "" && k.Tunnel {
-			name = s.Roster.Claimant(at.Key, local, peer, record.Name)
+			name = s.Loaded.Claimant(at.Key, local, peer, record.Name)
 		}
-		for _, c := range s.Roster.At(at.Key) {
-			if name == "" && !k.Tunnel && s.Standing(c.Name).closed() {
+		for _, c := range s.Loaded.At(at.Key) {
+			if name == "" && !k.Tunnel && s.IntentOf(c.Name).closed() {
 				name = c.Name
 			}
 		}
@@ -105,7 +105,7 @@ func (s *surveyor) claim(k *kernel.Kept, record *kernel.KeptRecord) {
 		return
 	}
 	record.Name = name
-	if c, _ := s.Roster.Get(name); k.Tunnel {
+	if c, _ := s.Loaded.Get(name); k.Tunnel {
 		assumeTerms(record, c, k)
 	}
 	for _, at := range k.Selectors {
@@ -113,13 +113,13 @@ func (s *surveyor) claim(k *kernel.Kept, record *kernel.KeptRecord) {
 		if at.Live != nil {
 			continue
 		}
-		// A tunnel that was only presumed to be pluto's is known to be from now on.
+		// A tunnel that was only adopted to be pluto's is known to be from now on.
 		site.Name, site.Guarded, site.Carries = name, site.Guarded || !recorded && k.Tunnel, at.Bridge != nil
 		s.Snap.Selectors[at.Key] = site
 	}
 }
 
-// assumeTerms is for a tunnel that no survey has seen with its pluto, as in a new pod. Its connection tells what can be told of it.
+// assumeTerms is for a tunnel that no poll has seen with its pluto, as in a new pod. Its connection tells what can be told of it.
 func assumeTerms(r *kernel.KeptRecord, c whack.Connection, k *kernel.Kept) {
 	r.Terms.Peer.ID = cmp.Or(r.Terms.Peer.ID, c.PeerID)
 	if r.Terms.Lifetime == 0 && c.Lifetime > 0 && len(k.OutSAs) > 0 {
@@ -128,12 +128,12 @@ func assumeTerms(r *kernel.KeptRecord, c whack.Connection, k *kernel.Kept) {
 	}
 }
 
-func (s *surveyor) verdictOn(at *kernel.Selector, k *kernel.Kept, record *kernel.KeptRecord) verdict {
-	standing := s.Standing(record.Name)
-	c, loaded := s.Roster.Get(record.Name)
+func (s *poller) fateOf(at *kernel.Selector, k *kernel.Kept, record *kernel.KeptRecord) fate {
+	asked := s.IntentOf(record.Name)
+	c, loaded := s.Loaded.Get(record.Name)
 	// With subnets=, the parts of one old tunnel may be several connections'.
 	if loaded && !c.Spans(at.Key) {
-		siblings := s.Roster.OfSection(record.Name)
+		siblings := s.Loaded.OfSection(record.Name)
 		if i := slices.IndexFunc(siblings, func(c whack.Connection) bool { return c.Spans(at.Key) }); i >= 0 {
 			c = siblings[i]
 		}
@@ -143,9 +143,9 @@ func (s *surveyor) verdictOn(at *kernel.Selector, k *kernel.Kept, record *kernel
 		return goes
 	case at.Stale != nil && at.Stale.Lifetime.HardAdd != 0:
 		return stays // it is an opportunistic shunt, which the kernel ends when pluto would have
-	case record.Claimed && standing.TakenDown && !record.UpSinceDown && !k.IsYoungerThan(standing.DownAt):
+	case record.Claimed && asked.TakenDown && !record.UpSinceDown && !k.IsYoungerThan(asked.DownAt):
 		return goes
-	case !standing.Known && !record.Claimed, k.Presumed && !record.Claimed, !loaded && s.Roster.Has(record.Name):
+	case !asked.Known && !record.Claimed, k.Adopted && !record.Claimed, !loaded && s.Loaded.Has(record.Name):
 		return awaitsOwner
 	case !loaded || !c.Parsed:
 		return stays // there is nothing to judge it by until the connection is whole
@@ -164,18 +164,18 @@ func (s *surveyor) verdictOn(at *kernel.Selector, k *kernel.Kept, record *kernel
 		// Its connection has another peer now, or is a group whose trap would find out that the peer no longer answers.
 		// A group that is not routed can't be initiated at all, so only a bridge is worth keeping for it.
 		return awaitsOwner
-	case k.Tunnel, standing.closed(), standing.Trapped:
+	case k.Tunnel, asked.closed(), asked.Trapped:
 		return stays
-	case standing.FromConfig:
+	case asked.FromConfig:
 		return goes
 	}
 	return awaitsOwner // the client that has declared the connection may be about to route it
 }
 
 // isShunted reports whether a client has put a passthrough or drop connection on a selector, or pluto an opportunistic shunt.
-func (s *surveyor) isShunted(at *kernel.Selector) bool {
-	c, routed := s.Roster.RoutedAt(at.Key)
-	return (routed && c.Shunt || s.Roster.HasBareShunt(at.Key)) && at.Live != nil && !kernel.IsTunnel(*at.Live)
+func (s *poller) isShunted(at *kernel.Selector) bool {
+	c, routed := s.Loaded.RoutedAt(at.Key)
+	return (routed && c.Shunt || s.Loaded.HasBareShunt(at.Key)) && at.Live != nil && !kernel.IsTunnel(*at.Live)
 }
 
 // fitsKind reports whether a connection could have made what is kept: a passthrough only as a shunt of exactly that selector.

@@ -16,11 +16,11 @@ type Look struct {
 	kernel.Clock
 	Dump     xfrm.Dump
 	Snapshot *kernel.Snapshot
-	// Roster has the connections of the last pluto that has listed any, or is nil.
-	Roster *whack.Loaded
+	// Conns has the connections of the last pluto that has listed any, or is nil.
+	Loaded *whack.Loaded
 	Logged
-	// Condemned has the SPIs of connections that a client took down, while pluto still says goodbye on them.
-	Condemned map[uint32]bool
+	// Closing has the SPIs of connections that a client took down, while pluto still says goodbye on them.
+	Closing map[uint32]bool
 	// Packets has the SAs' counters at the last look.
 	Packets map[xfrm.SAID]uint64
 	// LostGuards has the selectors whose guards another process has deleted of late, be they back or not.
@@ -57,12 +57,12 @@ func (l Logged) initiated(name string, sa xfrm.SA) bool {
 	return l.Hints[sa.SPI].Initiator || name != "" && name == l.Installing
 }
 
-// A Sighting tells a trap or shunt from one that replaces it.
-type Sighting struct {
+// A ObservedPolicy tells a trap or shunt from one that replaces it.
+type ObservedPolicy struct {
 	kernel.PolicyStamp
 	priority uint32
 }
 
-func SightingOf(p xfrm.Policy) Sighting {
-	return Sighting{kernel.PolicyStamp{Key: p.Key, Added: p.Added}, p.Priority}
+func Observe(p xfrm.Policy) ObservedPolicy {
+	return ObservedPolicy{kernel.PolicyStamp{Key: p.Key, Added: p.Added}, p.Priority}
 }

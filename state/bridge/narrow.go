@@ -10,15 +10,15 @@ import (
 
 // narrow plans to cut a tunnel's bridges down to the traffic that its connection still has. The old SAs carry any part of what they
 // were negotiated for. It plans nothing if no bridge is wider than its connection.
-func (s *surveyor) narrow(k *kernel.Kept, record *kernel.KeptRecord) (changes []kernel.Change) {
-	if record.Discarded || k.Presumed {
+func (s *poller) narrow(k *kernel.Kept, record *kernel.KeptRecord) (changes []kernel.Change) {
+	if record.Discarded || k.Adopted {
 		return nil
 	}
 	for _, at := range k.Selectors {
-		if at.Bridge == nil || len(s.Roster.At(at.Key)) > 0 {
+		if at.Bridge == nil || len(s.Loaded.At(at.Key)) > 0 {
 			continue
 		}
-		parts := partsOf(at.Key, s.Roster.OfSection(record.Name))
+		parts := partsOf(at.Key, s.Loaded.OfSection(record.Name))
 		if parts == nil {
 			continue
 		}
@@ -51,7 +51,7 @@ func partsOf(key xfrm.Key, connections []whack.Connection) (parts []xfrm.Key) {
 }
 
 // bridgePart copies the bridges of a selector to a part of it.
-func (s *surveyor) bridgePart(k *kernel.Kept, whole, part *kernel.Selector, name string) (changes []kernel.Change) {
+func (s *poller) bridgePart(k *kernel.Kept, whole, part *kernel.Selector, name string) (changes []kernel.Change) {
 	if part.Bridge != nil {
 		return nil
 	}

@@ -8,8 +8,8 @@ import (
 	"pluto-supervisor/internal/xfrm"
 )
 
-// Heirs are the connections that an edit has added or changed. One of them may take over traffic from a definition that is no more.
-type Heirs struct {
+// Successors are the connections that an edit has added or changed. One of them may take over traffic from a definition that is no more.
+type Successors struct {
 	byName    map[string]whack.Connection
 	selectors []xfrm.Selector
 	// names has the connection for each of the selectors.
@@ -18,9 +18,9 @@ type Heirs struct {
 	exact map[xfrm.Selector]string
 }
 
-// NewHeirs indexes the connections.
-func NewHeirs(connections []whack.Connection) Heirs {
-	h := Heirs{byName: map[string]whack.Connection{}, exact: map[xfrm.Selector]string{}}
+// NewSuccessors indexes the connections.
+func NewSuccessors(connections []whack.Connection) Successors {
+	h := Successors{byName: map[string]whack.Connection{}, exact: map[xfrm.Selector]string{}}
 	for _, c := range connections {
 		h.byName[c.Name] = c
 		for _, oriented := range c.Orientations() {
@@ -34,12 +34,12 @@ func NewHeirs(connections []whack.Connection) Heirs {
 }
 
 // Of names the connection that has some of a policy's traffic, if any does: the one of the same name, or else one with that very selector.
-func (h Heirs) Of(name string, key xfrm.Key) string {
+func (h Successors) Of(name string, key xfrm.Key) string {
 	if c, same := h.byName[name]; same && (c.Spans(key) || len(ownKeys(c, key)) > 0) {
 		return name
 	}
-	if heir := h.exact[key.Selector]; heir != "" {
-		return heir
+	if successor := h.exact[key.Selector]; successor != "" {
+		return successor
 	}
 	if at := slices.IndexFunc(h.selectors, key.Overlaps); at >= 0 {
 		return h.names[at]

@@ -39,7 +39,7 @@ func (b Bridging) noteFailure(sequence int, undone []kernel.Change) {
 		}
 		return
 	}
-	b.Snap.Presume(t.mark, t.out, t.Tunnel)
+	b.Snap.Adopt(t.mark, t.out, t.Tunnel)
 	record := b.Snap.Kept[t.mark.ID()]
 	record.Unfinished = append(record.Unfinished, slices.DeleteFunc(slices.Clone(undone), TouchesPlutosPolicy)...)
 }

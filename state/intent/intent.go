@@ -41,16 +41,16 @@ func (e Entry) Replayable(build string) bool {
 	return len(e.Requests) > 0 && e.Build == build && !e.SetAside()
 }
 
-// Standing is that of a connection, or else of the section that it was made from.
-func (l *Ledger) Standing(name string) bridge.Standing {
+// IntentOf is that of a connection, or else of the section that it was made from.
+func (l *Ledger) IntentOf(name string) bridge.Intent {
 	e, ok := l.Get(name)
 	if !ok {
 		e, ok = l.Get(whack.Section(name))
 	}
 	if !ok || e.Deleted {
-		return bridge.Standing{}
+		return bridge.Intent{}
 	}
-	return bridge.Standing{
+	return bridge.Intent{
 		Known: true, FromConfig: e.Origin == FromConfig, Automatic: e.isAutomatic(),
 		Routed: e.WantsRoute() && !e.Fenced, Up: e.WantsUp() && !e.Fenced, Fenced: e.Fenced,
 		WasUp: len(e.Peers) > 0 && !e.Fenced, Trapped: e.Trapped, TakenDown: e.TakenDown(), Pending: e.Pending, DownAt: e.DownAt,

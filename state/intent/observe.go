@@ -12,11 +12,11 @@ import (
 // This file enters in the ledger what pluto has made of its config, and how each connection was last seen.
 
 // Enrol makes sure that every loaded connection has an entry, with its traffic, and gives those of the config their section's auto=.
-func (l *Ledger) Enrol(roster *whack.Loaded, autos map[string]libreswan.Auto) {
+func (l *Ledger) Enrol(conns *whack.Loaded, autos map[string]libreswan.Auto) {
 	l.mu.Lock()
 	defer l.mu.Unlock()
 	var r record
-	for i, c := range roster.Connections {
+	for i, c := range conns.Connections {
 		e, known := l.entries[c.Name]
 		if !known {
 			e = Entry{Name: c.Name, Origin: FromConfig, Serial: l.serial + uint64(i) + 1}
@@ -38,16 +38,16 @@ func (l *Ledger) Enrol(roster *whack.Loaded, autos map[string]libreswan.Auto) {
 		}
 	}
 	l.commit(r)
-	l.dropCovered(roster.Has)
+	l.dropCovered(conns.Has)
 }
 
 // EnrolMissing gives an entry to each section that pluto should have loaded at its start, and has not.
-func (l *Ledger) EnrolMissing(roster *whack.Loaded, autos map[string]libreswan.Auto) {
+func (l *Ledger) EnrolMissing(conns *whack.Loaded, autos map[string]libreswan.Auto) {
 	l.mu.Lock()
 	defer l.mu.Unlock()
 	var r record
 	for name := range autos {
-		if roster.Has(name) {
+		if conns.Has(name) {
 			continue
 		}
 		e, known := l.entries[name]
@@ -71,14 +71,14 @@ func (e Entry) autoIn(autos map[string]libreswan.Auto) libreswan.Auto {
 }
 
 // Observe notes which connections are up, and with whom. Those that returning names keep what they had: they are on their way back.
-func (l *Ledger) Observe(found bridge.Findings, roster *whack.Loaded, returning map[string]bool) {
+func (l *Ledger) Observe(found bridge.Findings, conns *whack.Loaded, returning map[string]bool) {
 	hasLeftItsGroup := func(name string) bool {
-		group, _ := roster.Get(whack.Section(name))
-		return group.Group && !roster.Has(name)
+		group, _ := conns.Get(whack.Section(name))
+		return group.Group && !conns.Has(name)
 	}
 	l.KeepClosed(hasLeftItsGroup)
 	l.Revise(func(e *Entry) bool {
-		c, loaded := roster.Get(e.Name)
+		c, loaded := conns.Get(e.Name)
 		if hasLeftItsGroup(e.Name) {
 			return e.Deleted
 		}

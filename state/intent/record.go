@@ -145,7 +145,7 @@ func (l *Ledger) choose(t Request, failed bool) {
 		if e.Deleted {
 			continue
 		}
-		e.Pending = e.Pending && failed // an earlier try may have installed a policy, which the next survey finds
+		e.Pending = e.Pending && failed // an earlier try may have installed a policy, which the next poll finds
 		if t.Ops.Has(whack.Route) && !failed {
 			e.Route, e.Fenced, e.Strikes = Yes, false, 0
 		}

@@ -50,7 +50,7 @@ func (c DeleteSA) apply(k Kernel) error     { return k.DeleteSA(c.SAID) }
 
 func (c DeleteStale) apply(k Kernel) error {
 	return k.DeletePolicyIf(c.Key, func(now xfrm.Policy) bool {
-		return TagOf(now.Lifetime) != 0 || TagOf(c.Lifetime).Has(TagPresumed) && now.Added == c.Added
+		return TagOf(now.Lifetime) != 0 || TagOf(c.Lifetime).Has(TagAdopted) && now.Added == c.Added
 	})
 }
 

@@ -49,17 +49,17 @@ func (k *Kept) RemoveSelector(s *Selector) []Change {
 	return changes
 }
 
-// InboundAt picks the inbound policies that answer a site's selector.
+// InboundAt picks the inbound policies that answer a selector's selector.
 func InboundAt(s *Selector, policies []*xfrm.Policy) []*xfrm.Policy {
 	return slices.DeleteFunc(slices.Clone(policies), func(in *xfrm.Policy) bool { return in.Key.Reversed(xfrm.Out).Outline() != s.Key.Outline() })
 }
 
 // Discard plans the removal of all that is kept under the record, but for guards. If the kernel refuses, the keeper tries again.
-// Of a tunnel that was only presumed to be pluto's and never claimed, just our bridges go.
+// Of a tunnel that was only adopted to be pluto's and never claimed, just our bridges go.
 func (r *KeptRecord) Discard(k *Kept) []Change {
 	r.Discarded, r.Unfinished = true, nil
-	if k.Presumed && !r.Claimed {
-		r.Presumed = presumedObjects{}
+	if k.Adopted && !r.Claimed {
+		r.Adopted = adoptedObjects{}
 		return k.unbridge()
 	}
 	return k.remove()

@@ -35,13 +35,13 @@ type SelectorRecord struct {
 	// Expires is when pluto would remove an opportunistic shunt, in seconds of the wall clock. Such a record has no name.
 	Expires uint64
 
-	// MayBeLeft is set if a policy there may be one that no pluto knows of: a dead pluto's, whose tag the kernel refused,
+	// MayBeOrphan is set if a policy there may be one that no pluto knows of: a dead pluto's, whose tag the kernel refused,
 	// or one that the running pluto has forgotten.
-	MayBeLeft bool
-	// Vacant is set if the last survey found no policy there but the guard.
-	Vacant bool
-	// Excused is set if there is another explanation for a missing policy or guard than that somebody has deleted the connection's.
-	Excused bool
+	MayBeOrphan bool
+	// NoPolicy is set if the last poll found no policy there but the guard.
+	NoPolicy bool
+	// LossExplained is set if there is another explanation for a missing policy or guard than that somebody has deleted the connection's.
+	LossExplained bool
 	// Unaccounted are the policies there, if they are ours and pluto doesn't know of them. It would not remove them with their connection.
 	Unaccounted []xfrm.Policy
 }
@@ -50,8 +50,8 @@ type SelectorRecord struct {
 type KeptRecord struct {
 	Name  string
 	Terms Terms
-	// Presumed are its objects that have no tag in the kernel: they only look like pluto's, or the kernel refused the tag.
-	Presumed presumedObjects
+	// Adopted are its objects that have no tag in the kernel: they only look like pluto's, or the kernel refused the tag.
+	Adopted adoptedObjects
 
 	// Unfinished are the steps of its bridging that the kernel has refused so far.
 	Unfinished []Change
@@ -78,7 +78,7 @@ type Terms struct {
 	Lifetime uint64
 }
 
-type presumedObjects struct {
+type adoptedObjects struct {
 	Out      []xfrm.SAID   `json:"out,omitempty"`
 	In       []xfrm.SAID   `json:"in,omitempty"`
 	Policies []PolicyStamp `json:"policies,omitempty"`
@@ -104,26 +104,26 @@ func (s *Snapshot) Keep(t Tag, name string) *KeptRecord {
 	return record
 }
 
-func (s *Snapshot) Presume(mark Tag, out *xfrm.Policy, t Tunnel) {
-	p := &s.Keep(mark, "").Presumed
+func (s *Snapshot) Adopt(mark Tag, out *xfrm.Policy, t Tunnel) {
+	p := &s.Keep(mark, "").Adopted
 	p.Out, p.In = append(p.Out, IDs(t.OutSAs)...), append(p.In, IDs(t.InSAs)...)
 	for _, policy := range append(slices.Clone(t.Inbound), out) {
 		p.Policies = append(p.Policies, PolicyStamp{policy.Key, policy.Added})
 	}
 }
 
-// ExcuseAll is for when policies and guards may be missing by no client's will, as after a flush.
-func (s *Snapshot) ExcuseAll() {
+// ExplainLosses is for when policies and guards may be missing by no client's will, as after a flush.
+func (s *Snapshot) ExplainLosses() {
 	for key, record := range s.Selectors {
-		record.Excused = true
+		record.LossExplained = true
 		s.Selectors[key] = record
 	}
 }
 
-// NoteOrphans is for when the kernel may have refused to remove policies that no pluto knows of. The next survey finds them again.
+// NoteOrphans is for when the kernel may have refused to remove policies that no pluto knows of. The next poll finds them again.
 func (s *Snapshot) NoteOrphans(names map[xfrm.Key]string) {
 	for key, name := range names {
-		s.Selectors[key] = SelectorRecord{Name: name, MayBeLeft: true}
+		s.Selectors[key] = SelectorRecord{Name: name, MayBeOrphan: true}
 	}
 }
 
@@ -132,26 +132,26 @@ func (s *Snapshot) Clone() *Snapshot {
 	c := *s
 	c.Selectors, c.Kept = maps.Clone(s.Selectors), make(map[Tag]*KeptRecord, len(s.Kept))
 	for id, record := range s.Kept {
-		r, p := *record, record.Presumed
-		r.Presumed = presumedObjects{slices.Clip(p.Out), slices.Clip(p.In), slices.Clip(p.Policies)}
+		r, p := *record, record.Adopted
+		r.Adopted = adoptedObjects{slices.Clip(p.Out), slices.Clip(p.In), slices.Clip(p.Policies)}
 		r.Unfinished = slices.Clip(r.Unfinished)
 		c.Kept[id] = &r
 	}
 	return &c
 }
 
-// presumed gives the tags that the objects of presumed tunnels would have.
-func (s *Snapshot) presumed() (map[xfrm.SAID]Tag, map[PolicyStamp]Tag) {
+// adopted gives the tags that the objects of adopted tunnels would have.
+func (s *Snapshot) adopted() (map[xfrm.SAID]Tag, map[PolicyStamp]Tag) {
 	sas, policies := map[xfrm.SAID]Tag{}, map[PolicyStamp]Tag{}
 	for id, record := range s.Kept {
-		for _, sa := range record.Presumed.Out {
+		for _, sa := range record.Adopted.Out {
 			sas[Unmarked(sa)] = id
 		}
-		for _, sa := range record.Presumed.In {
+		for _, sa := range record.Adopted.In {
 			sas[Unmarked(sa)] = id | TagInbound
 		}
-		for _, policy := range record.Presumed.Policies {
-			policies[policy] = id | TagTunnel | TagPresumed
+		for _, policy := range record.Adopted.Policies {
+			policies[policy] = id | TagTunnel | TagAdopted
 		}
 	}
 	return sas, policies
@@ -159,7 +159,7 @@ func (s *Snapshot) presumed() (map[xfrm.SAID]Tag, map[PolicyStamp]Tag) {
 
 // KeepSAs enters a tunnel's SAs, the outbound one first, as kept without a bridge. They go at the next opportunity.
 func (s *Snapshot) KeepSAs(key xfrm.Key, name string, sas []xfrm.SAID) {
-	p := &s.Keep(NewTag(key), name).Presumed
+	p := &s.Keep(NewTag(key), name).Adopted
 	for _, id := range sas {
 		if id.Dst == sas[0].Dst {
 			p.Out = append(p.Out, id)
@@ -171,7 +171,7 @@ func (s *Snapshot) KeepSAs(key xfrm.Key, name string, sas []xfrm.SAID) {
 
 func (s *Snapshot) NoteUntagged(key xfrm.Key) {
 	if record, recorded := s.Selectors[key]; recorded {
-		record.MayBeLeft = true
+		record.MayBeOrphan = true
 		s.Selectors[key] = record
 	}
 }

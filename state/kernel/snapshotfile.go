@@ -49,13 +49,13 @@ type (
 		Lifetime uint64 `json:"lifetime,omitempty"`
 	}
 	keptEntry struct {
-		Tag         Tag             `json:"tag"`
-		Name        string          `json:"name,omitempty"`
-		Presumed    presumedObjects `json:"presumed,omitzero"`
-		Discarded   bool            `json:"discarded,omitempty"`
-		UpSinceDown bool            `json:"up_since_down,omitempty"`
-		Ends        time.Time       `json:"ends,omitzero"`
-		Terms       termsEntry      `json:"terms,omitzero"`
+		Tag         Tag            `json:"tag"`
+		Name        string         `json:"name,omitempty"`
+		Adopted     adoptedObjects `json:"presumed,omitzero"`
+		Discarded   bool           `json:"discarded,omitempty"`
+		UpSinceDown bool           `json:"up_since_down,omitempty"`
+		Ends        time.Time      `json:"ends,omitzero"`
+		Terms       termsEntry     `json:"terms,omitzero"`
 	}
 )
 
@@ -90,11 +90,11 @@ func LoadSnapshot(path, epoch string) (*Snapshot, error) {
 	s.Queueing = file.Queueing
 	for _, e := range file.Selectors {
 		if e.Key.Src.IsValid() && e.Key.Dst.IsValid() {
-			s.Selectors[e.Key] = SelectorRecord{Name: jsontext.Unescape(e.Name), SAs: e.SAs, Guarded: e.Guarded, MayBeLeft: e.Untagged, Expires: e.Expires, Terms: e.Terms.terms()}
+			s.Selectors[e.Key] = SelectorRecord{Name: jsontext.Unescape(e.Name), SAs: e.SAs, Guarded: e.Guarded, MayBeOrphan: e.Untagged, Expires: e.Expires, Terms: e.Terms.terms()}
 		}
 	}
 	for _, e := range file.Kept {
-		s.Kept[e.Tag] = &KeptRecord{Name: jsontext.Unescape(e.Name), Presumed: e.Presumed, Discarded: e.Discarded, UpSinceDown: e.UpSinceDown, Ends: e.Ends, Terms: e.Terms.terms()}
+		s.Kept[e.Tag] = &KeptRecord{Name: jsontext.Unescape(e.Name), Adopted: e.Adopted, Discarded: e.Discarded, UpSinceDown: e.UpSinceDown, Ends: e.Ends, Terms: e.Terms.terms()}
 	}
 	for _, id := range file.Listed {
 		s.Listed[id] = true
@@ -110,14 +110,14 @@ func (s *Snapshot) Save(path, epoch string) error {
 	file := snapshotFile{Version: snapshotVersion, Epoch: epoch, Selectors: make([]selectorEntry, 0, len(s.Selectors)), Kept: make([]keptEntry, 0, len(s.Kept))}
 	file.Queueing = s.Queueing
 	for key, r := range s.Selectors {
-		file.Selectors = append(file.Selectors, selectorEntry{key, jsontext.Escape(r.Name), r.SAs, r.Guarded, r.MayBeLeft, r.Expires, r.Terms.entry()})
+		file.Selectors = append(file.Selectors, selectorEntry{key, jsontext.Escape(r.Name), r.SAs, r.Guarded, r.MayBeOrphan, r.Expires, r.Terms.entry()})
 	}
 	slices.SortFunc(file.Selectors, func(a, b selectorEntry) int {
 		return cmp.Or(cmp.Compare(a.Name, b.Name), a.Key.Dst.Compare(b.Key.Dst), a.Key.Src.Compare(b.Key.Src))
 	})
 	for _, id := range slices.Sorted(maps.Keys(s.Kept)) {
 		r := s.Kept[id]
-		file.Kept = append(file.Kept, keptEntry{id, jsontext.Escape(r.Name), r.Presumed, r.Discarded, r.UpSinceDown, r.Ends, r.Terms.entry()})
+		file.Kept = append(file.Kept, keptEntry{id, jsontext.Escape(r.Name), r.Adopted, r.Discarded, r.UpSinceDown, r.Ends, r.Terms.entry()})
 	}
 	bySPI := func(a, b xfrm.SAID) int { return cmp.Or(cmp.Compare(a.SPI, b.SPI), a.Dst.Compare(b.Dst)) }
 	file.Listed, file.Foreign = slices.SortedFunc(maps.Keys(s.Listed), bySPI), slices.SortedFunc(maps.Keys(s.Foreign), bySPI)

@@ -27,8 +27,8 @@ const (
 	TagInbound Tag = 1 << 40
 	// TagTunnel is for what was an established tunnel, as opposed to a trap or a shunt.
 	TagTunnel Tag = 1 << 41
-	// TagPresumed is for a tunnel that only looks like pluto's. Its own SAs and policies are never changed.
-	TagPresumed Tag = 1 << 42
+	// TagAdopted is for a tunnel that only looks like pluto's. Its own SAs and policies are never changed.
+	TagAdopted Tag = 1 << 42
 )
 
 func NewTag(key xfrm.Key) Tag {

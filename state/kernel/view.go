@@ -44,11 +44,11 @@ type Selector struct {
 type Kept struct {
 	id Tag
 	// Selectors have an outbound bridge or a stale policy of this tunnel.
-	Selectors        []*Selector
-	InBridges        []*xfrm.Policy
-	StaleIn          []*xfrm.Policy
-	OutSAs, InSAs    []xfrm.SA
-	Tunnel, Presumed bool
+	Selectors       []*Selector
+	InBridges       []*xfrm.Policy
+	StaleIn         []*xfrm.Policy
+	OutSAs, InSAs   []xfrm.SA
+	Tunnel, Adopted bool
 }
 
 // NewView changes neither the dump nor the snapshot.
@@ -59,16 +59,16 @@ func NewView(dump xfrm.Dump, snap *Snapshot) *View {
 		ByKey: make(map[xfrm.Key]*Selector, len(dump.SAs)/2), Kept: make(map[Tag]*Kept, len(snap.Kept)), Inbound: make(map[xfrm.Key][]*xfrm.Policy, tunnels),
 		Flows: make(map[Flow][]xfrm.SA, 2*tunnels), SAs: make(map[xfrm.SAID]xfrm.SA, len(dump.SAs)), Policies: dump.Policies,
 	}
-	presumedSAs, presumedPolicies := snap.presumed()
+	adoptedSAs, adoptedPolicies := snap.adopted()
 	for _, sa := range dump.SAs {
-		if t, ok := presumedSAs[Unmarked(sa.SAID)]; ok {
+		if t, ok := adoptedSAs[Unmarked(sa.SAID)]; ok {
 			sa.Lifetime.SoftUse = uint64(t)
 		}
 		v.addSA(sa, snap.Foreign[Unmarked(sa.SAID)])
 	}
 	for i := range dump.Policies {
 		p := &dump.Policies[i]
-		if t, ok := presumedPolicies[PolicyStamp{p.Key, p.Added}]; ok && TagOf(p.Lifetime) == 0 {
+		if t, ok := adoptedPolicies[PolicyStamp{p.Key, p.Added}]; ok && TagOf(p.Lifetime) == 0 {
 			p.Lifetime.SoftUse = uint64(t)
 		}
 		v.addPolicy(p)
@@ -139,7 +139,7 @@ func (v *View) addPolicy(p *xfrm.Policy) {
 		}
 		return
 	case p.User == BridgeUser:
-		s.Bridge, v.group(t).Presumed = p, t.Has(TagPresumed)
+		s.Bridge, v.group(t).Adopted = p, t.Has(TagAdopted)
 	default:
 		s.Stale = p
 	}
@@ -163,7 +163,7 @@ func FlowsOf(p xfrm.Policy) []Flow {
 	return flows
 }
 
-// A Tunnel is what a living pluto put at a site, or one that has only just died.
+// A Tunnel is what a living pluto put at a selector, or one that has only just died.
 type Tunnel struct {
 	Inbound       []*xfrm.Policy
 	OutSAs, InSAs []xfrm.SA
@@ -177,7 +177,7 @@ func (t Tunnel) LooksLikePlutos() bool {
 	return t.Whole && len(t.InSAs) > 0 && len(t.Inbound) > 0 && InSeries(t.OutSAs[0].Reqid)
 }
 
-// TunnelAt collects a site's SAs and inbound policies, less those that are tagged.
+// TunnelAt collects a selector's SAs and inbound policies, less those that are tagged.
 func (v *View) TunnelAt(s *Selector) Tunnel {
 	var t Tunnel
 	var flows []Flow
@@ -261,7 +261,7 @@ func (v *View) SharedPeers() map[netip.Addr]bool {
 	return shared
 }
 
-// AddHalfMade makes a site for each inbound tunnel policy that has none.
+// AddHalfMade makes a selector for each inbound tunnel policy that has none.
 func (v *View) AddHalfMade() {
 	for _, policies := range v.Inbound {
 		for _, in := range policies {

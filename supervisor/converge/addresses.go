@@ -59,12 +59,12 @@ func (f *Host) lacks(addr netip.Addr) bool {
 // planListen is for the first connection that waits for an address which has come. One listen serves them all.
 func (r *round) planListen() {
 	host := &r.facts.Host
-	name, addr := host.waiter(r.facts.Roster.Connections)
+	name, addr := host.waiter(r.facts.Loaded.Connections)
 	if name == "" || r.intent.Deaf {
 		return
 	}
 	const remedy = `connection %q waits for pluto to listen on %v, but %w, or accept the loss with "ipsec whack --listen"`
-	switch harm := host.CheckListen(r.facts.Roster.Connections, r.facts.States); {
+	switch harm := host.CheckListen(r.facts.Loaded.Connections, r.facts.States); {
 	case harm != nil:
 		r.plan.HeldBack = fmt.Errorf(remedy, name, addr, harm)
 	case !r.options.Repair:

@@ -44,13 +44,13 @@ type Intent struct {
 
 // Facts are what is known of pluto, the kernel and the host.
 type Facts struct {
-	// Survey counts the surveys of this pluto. While it is zero, clients wait, and there is only the Roster to go by.
-	Survey int
+	// Poll counts the polls of this pluto. While it is zero, clients wait, and there is only the list of connections to go by.
+	Poll int
 	// Time is from before pluto was asked.
 	Time   time.Time
-	Roster *whack.Loaded
-	// RosterSerial was the ledger's when the roster was read. Later entries can't be in it.
-	RosterSerial uint64
+	Loaded *whack.Loaded
+	// LoadedSerial was the ledger's when the list of connections was read. Later entries can't be in it.
+	LoadedSerial uint64
 	States       []whack.State
 	Found        bridge.Findings
 	Kept         []state.Kept
@@ -60,7 +60,7 @@ type Facts struct {
 	Lookups map[NamedPeer][]netip.Addr
 }
 
-// News is what has happened since the last survey, and shows in no listing.
+// News is what has happened since the last poll, and shows in no listing.
 type News struct {
 	// GivenUp has the time at which pluto gave up on the answer to a connection's IKE_AUTH request.
 	GivenUp map[string]time.Time
@@ -185,9 +185,9 @@ func (p *Planner) Plan(intent Intent, facts Facts, now time.Time) Plan {
 			delete(p.ladders, e.Name)
 		}
 		s.ladder = p.ladderOf(e)
-		s.conn, s.loaded = facts.Roster.Get(e.Name)
-		// The roster can't show what a client has declared since it was read.
-		if e.Serial <= facts.RosterSerial {
+		s.conn, s.loaded = facts.Loaded.Get(e.Name)
+		// The list of connections can't show what a client has declared since it was read.
+		if e.Serial <= facts.LoadedSerial {
 			r.planConnection(s)
 		}
 		p.keepIfInUse(e.Name, s.ladder, now)
@@ -205,7 +205,7 @@ func (p *Planner) Plan(intent Intent, facts Facts, now time.Time) Plan {
 func (p *Planner) newRound(intent Intent, facts Facts, now time.Time) *round {
 	p.rounds++
 	r := &round{
-		planner: p, options: p.options, intent: intent, facts: facts, now: now, isNew: facts.Survey != p.last.Survey,
+		planner: p, options: p.options, intent: intent, facts: facts, now: now, isNew: facts.Poll != p.last.Poll,
 		states: map[string][]whack.State{}, kept: map[string][]state.Kept{}, drift: map[string]bridge.Drift{},
 		serials: map[int]bool{}, peersWithIKE: map[netip.Addr]bool{}, plan: Plan{Lacks: map[string]Lack{}, Owed: map[string]bool{}, OnLoan: map[string]bool{}},
 	}
@@ -213,7 +213,7 @@ func (p *Planner) newRound(intent Intent, facts Facts, now time.Time) *round {
 		r.states[s.Name] = append(r.states[s.Name], s)
 		r.serials[s.Serial] = true
 		if s.IsIKE() {
-			c, _ := facts.Roster.Get(s.Name)
+			c, _ := facts.Loaded.Get(s.Name)
 			r.peersWithIKE[c.Remote.Host] = true
 		}
 	}
@@ -232,7 +232,7 @@ func (p *Planner) newRound(intent Intent, facts Facts, now time.Time) *round {
 }
 
 // loading reports whether pluto has yet to be opened to clients.
-func (r *round) loading() bool { return r.facts.Survey == 0 }
+func (r *round) loading() bool { return r.facts.Poll == 0 }
 
 // planConnection climbs the ladder: a connection is defined, then routed, then brought up, and then kept working.
 func (r *round) planConnection(s subject) {

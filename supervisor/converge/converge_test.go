@@ -43,12 +43,12 @@ func (r *rig) establish() {
 	r.facts.Found.Connections = map[string]*bridge.Observation{"c": {Policy: true, Peers: []bridge.Peering{{Name: "c", Local: first, Peer: peer}}}}
 }
 
-// run surveys each second, carries out all actions, and lists them.
+// run polls each second, carries out all actions, and lists them.
 func (r *rig) run(d time.Duration) (did []string) {
 	for began := r.now; r.now.Sub(began) < d; r.now = r.now.Add(time.Second) {
-		r.facts.Survey++
+		r.facts.Poll++
 		sibling := whack.Connection{Name: "sibling", Parsed: true, Local: whack.End{Host: first}, Remote: whack.End{Host: peer}}
-		r.facts.Time, r.facts.Roster = r.now, whack.NewLoaded([]whack.Connection{r.conn, sibling})
+		r.facts.Time, r.facts.Loaded = r.now, whack.NewLoaded([]whack.Connection{r.conn, sibling})
 		r.last = r.planner.Plan(Intent{Entries: []intent.Entry{r.entry}}, r.facts, r.now)
 		r.facts.News = News{}
 		for _, a := range r.last.Actions {
@@ -106,7 +106,7 @@ func TestAConnectionThatItsPeerBroughtUpFirstIsInitiatedWhenThatTunnelEnds(t *te
 		"only loaded":    {"", nil},
 	} {
 		r := newRig(t, "5.2")
-		r.planner, r.facts.Survey = New(Options{Quirks: r.planner.options.Quirks}), 0 // a recovery needs no leave to repair
+		r.planner, r.facts.Poll = New(Options{Quirks: r.planner.options.Quirks}), 0 // a recovery needs no leave to repair
 		r.entry.Up, r.entry.Peers = tt.up, []netip.Addr{peer}
 		r.establish()
 		r.want(name+", with the peer's tunnel", r.run(time.Hour))
@@ -172,8 +172,8 @@ func TestAStartUnroutesATrapAndNeverATunnel(t *testing.T) {
 	for tunnelled, want := range map[bool]int{false: 1, true: 0} {
 		planner := New(Options{Quirks: libreswan.Version("4.10").Quirks()})
 		unrouted := intent.Entry{Name: "c", Origin: intent.FromConfig, Auto: libreswan.AutoRoute, Route: intent.No}
-		roster := whack.NewLoaded([]whack.Connection{{Name: "c", Parsed: true, Routed: true, Tunnelled: tunnelled}})
-		plan := planner.Plan(Intent{Entries: []intent.Entry{unrouted}}, Facts{Roster: roster}, time.Now())
+		conns := whack.NewLoaded([]whack.Connection{{Name: "c", Parsed: true, Routed: true, Tunnelled: tunnelled}})
+		plan := planner.Plan(Intent{Entries: []intent.Entry{unrouted}}, Facts{Loaded: conns}, time.Now())
 		if len(plan.Actions) != want {
 			t.Errorf("with a tunnel: %v; want %d unroutes, have %+v", tunnelled, want, plan.Actions)
 		}

@@ -82,8 +82,8 @@ func usesOf(entries []intent.Entry, config string) map[string]use {
 }
 
 // Compare finds the edit. The ledger has the entries, and the sections as pluto got them.
-// With a roster, a section that pluto should have and lacks counts as added, so that it is tried again.
-func Compare(config Config, entries []intent.Entry, got map[string]libreswan.Settings, roster *whack.Loaded) Edit {
+// With a list of connections, a section that pluto should have and lacks counts as added, so that it is tried again.
+func Compare(config Config, entries []intent.Entry, got map[string]libreswan.Settings, conns *whack.Loaded) Edit {
 	uses := usesOf(entries, config.Path)
 	names := slices.AppendSeq(slices.Collect(maps.Keys(uses)), maps.Keys(config.Autos))
 	slices.Sort(names)
@@ -94,7 +94,7 @@ func Compare(config Config, entries []intent.Entry, got map[string]libreswan.Set
 		_, inFile := config.Text.Sections[name]
 		// Pluto ignores a section without auto=, but a client may have it loaded.
 		wanted := config.Autos[name] != "" || u.added && inFile
-		missing := roster != nil && u.present && !u.idle && !roster.Has(name)
+		missing := conns != nil && u.present && !u.idle && !conns.Has(name)
 		switch {
 		case u.taken && (had != wanted || wanted && before != config.Text.Of(name)):
 			edit.Moot = append(edit.Moot, name)

@@ -71,7 +71,7 @@ func TestPlanHandover(t *testing.T) {
 	pool := conn("pool", 5)
 	pool.Leases = true
 	all := []whack.Connection{conn("changed", 0), conn("renamed", 1), conn("removed", 2), conn("sibling", 3), conn("other", 4), pool, conn("natted", 6)}
-	facts := Facts{Roster: whack.NewLoaded(all), Found: bridge.Findings{Connections: map[string]*bridge.Observation{}}}
+	facts := Facts{Loaded: whack.NewLoaded(all), Found: bridge.Findings{Connections: map[string]*bridge.Observation{}}}
 	for _, c := range all {
 		facts.Found.Connections[c.Name] = &bridge.Observation{Peers: []bridge.Peering{{Peer: peer}}, BehindNAT: c.Name == "natted"}
 	}
@@ -81,7 +81,7 @@ func TestPlanHandover(t *testing.T) {
 	}
 	edit := Edit{Added: []string{"new"}, Changed: []string{"changed", "natted", "pool"}, Removed: []string{"removed", "renamed"}}
 
-	have := PlanHandover(edit, facts, bridge.NewHeirs([]whack.Connection{conn("new", 1)}))
+	have := PlanHandover(edit, facts, bridge.NewSuccessors([]whack.Connection{conn("new", 1)}))
 	have.Interrupted = nil
 	want := Handover{
 		Ending: []string{"changed", "natted", "pool", "removed", "renamed"}, Told: []string{"natted", "pool", "removed"},

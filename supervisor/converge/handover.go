@@ -21,22 +21,22 @@ type Handover struct {
 	Interrupted []whack.Connection
 }
 
-// PlanHandover needs the heirs only to tell whether a removed section's traffic goes on under another name.
-func PlanHandover(edit Edit, facts Facts, heirs bridge.Heirs) Handover {
+// PlanHandover needs the successors only to tell whether a removed section's traffic goes on under another name.
+func PlanHandover(edit Edit, facts Facts, successors bridge.Successors) Handover {
 	h := Handover{Bridged: map[string]bool{}}
 	edited, knownToPeer := edit.Sections(), map[string]bool{}
 	for _, st := range facts.States {
 		knownToPeer[whack.Section(st.Name)] = true
 	}
 	for _, section := range slices.Sorted(maps.Keys(edited)) {
-		connections := facts.Roster.MadeOf(section)
+		connections := facts.Loaded.MadeOf(section)
 		if len(connections) == 0 {
 			continue
 		}
 		_, removed := slices.BinarySearch(edit.Removed, section)
 		carried := false
 		for _, c := range connections {
-			goesOn := !removed || hasHeir(c, heirs)
+			goesOn := !removed || hasSuccessor(c, successors)
 			observed := facts.Found.Connections[c.Name]
 			up := observed != nil && len(observed.Peers) > 0
 			if goesOn && (up || c.Routed) {
@@ -57,8 +57,8 @@ func PlanHandover(edit Edit, facts Facts, heirs bridge.Heirs) Handover {
 	return h
 }
 
-func hasHeir(c whack.Connection, heirs bridge.Heirs) bool {
-	return slices.ContainsFunc(c.Selectors(), func(s xfrm.Selector) bool { return heirs.Of(c.Name, xfrm.Key{Selector: s}) != "" })
+func hasSuccessor(c whack.Connection, successors bridge.Successors) bool {
+	return slices.ContainsFunc(c.Selectors(), func(s xfrm.Selector) bool { return successors.Of(c.Name, xfrm.Key{Selector: s}) != "" })
 }
 
 // addSiblings leaves out IKEv1, whose Child SAs outlive their IKE SA.
@@ -71,7 +71,7 @@ func (h *Handover) addSiblings(edited map[string]bool, facts Facts) {
 	}
 	for _, st := range facts.States {
 		if st.IsIKEv2Child() && ending[st.Parent] && !edited[whack.Section(st.Name)] && !h.Bridged[st.Name] {
-			c, _ := facts.Roster.Get(st.Name)
+			c, _ := facts.Loaded.Get(st.Name)
 			h.Bridged[st.Name] = true
 			h.Siblings, h.Interrupted = append(h.Siblings, st.Name), append(h.Interrupted, c)
 		}

@@ -98,7 +98,7 @@ func (r *round) planHangUp(s subject, peer netip.Addr, l *loan, states []whack.S
 	r.take(s, key, s.ladder.begin(key, why, r.now), action)
 }
 
-// followLoan finds out whether the tunnel has ended. Pluto calls again so quickly that a survey may find the next one in its place.
+// followLoan finds out whether the tunnel has ended. Pluto calls again so quickly that a poll may find the next one in its place.
 func (r *round) followLoan(name string, peer netip.Addr, l *loan, states []whack.State) {
 	var tunnel bridge.Tunnel
 	if o := r.facts.Found.Connections[name]; o != nil {

@@ -23,7 +23,7 @@ func TestAConnectionThatIsOnlyLoadedIsTakenDownWhenTheTunnelThatWeMadeEnds(t *te
 		"pluto has rekeyed":        {next: bridge.Tunnel{ID: 1}},
 	} {
 		r := newRig(t, "5.2")
-		r.planner, r.facts.Survey = New(r.planner.options), 0
+		r.planner, r.facts.Poll = New(r.planner.options), 0
 		r.entry.Peers, r.entry.Role, r.entry.Route, r.conn.Routed = []netip.Addr{peer}, bridge.Initiator, tt.route, tt.route == intent.Yes
 		r.want(name+", after the crash", r.run(time.Second), "initiate after 0s")
 		r.conn.Up = true

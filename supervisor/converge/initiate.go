@@ -55,9 +55,9 @@ func (r *round) noteUnworkable(s subject) {
 	e, l := s.entry, s.ladder
 	unworkable := !s.loaded || s.conn.Unoriented
 	switch {
-	case e.Idle() || e.TakenDown() || !s.loaded && r.facts.Roster.Has(e.Name):
+	case e.Idle() || e.TakenDown() || !s.loaded && r.facts.Loaded.Has(e.Name):
 		l.toStart = cause{}
-	case (s.reloaded || r.isNew && r.facts.Survey == 1) && (len(e.Peers) > 0 || e.WantsUp()):
+	case (s.reloaded || r.isNew && r.facts.Poll == 1) && (len(e.Peers) > 0 || e.WantsUp()):
 		l.toStart = recovery
 	case l.toStart == cause{} && e.WantsUp() && !r.intent.Unread && (unworkable || r.isNew && r.facts.News.Listened && len(r.states[e.Name]) == 0 && r.facts.Host.Changes > 0):
 		l.toStart = cause{"it is meant to be up, and has been without its address", true}

@@ -31,7 +31,7 @@ func (r *round) planDefinition(s subject) (settled bool) {
 	}
 	key := step{op: health.ActionLoad}
 	a := s.ladder.opened(key)
-	present := r.facts.Roster.Has(e.Name)
+	present := r.facts.Loaded.Has(e.Name)
 	if a == nil && e.Replayable(r.options.Build) && r.loading() && (!present || e.Overrides(r.options.Config)) {
 		a = s.ladder.begin(key, recovery, r.now)
 	}
@@ -78,12 +78,12 @@ func (r *round) planReread(s subject) {
 	// Pluto rides out a short loss of its address with its SAs, which a new definition would end.
 	const ridesOut = 30 * time.Second
 	e, rr := s.entry, &s.ladder.rereads
-	missing := !r.facts.Roster.Has(e.Name)
+	missing := !r.facts.Loaded.Has(e.Name)
 	if r.loading() || e.Auto == "" || e.Idle() {
 		return
 	}
 	// The connections of a policy group come and go with their group, and with its file.
-	if section, _ := r.facts.Roster.Get(whack.Section(e.Name)); section.Group && section.Name != e.Name {
+	if section, _ := r.facts.Loaded.Get(whack.Section(e.Name)); section.Group && section.Name != e.Name {
 		return
 	}
 	away := s.loaded && !s.conn.Unoriented && r.facts.Host.lacks(s.conn.Local.Host)
@@ -151,7 +151,7 @@ func (r *round) planRoute(s subject) {
 	asked := e.Route == intent.Yes || e.WantsRoute() && (!unlisted || waitingGroup)
 	// A trap that pluto had put by itself is brought back by a recovery, and is pluto's own affair from then on.
 	inherited := e.Trapped && (r.loading() || s.reloaded || a != nil)
-	// The roster may be older than a tunnel, whose policy routes the connection too.
+	// The list of connections may be older than a tunnel, whose policy routes the connection too.
 	routed := c.Routed || !c.Template() && r.isUp(e.Name, c.Remote.Host)
 	if !asked && !inherited || routed {
 		return

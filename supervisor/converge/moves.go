@@ -48,7 +48,7 @@ func namedPeerOf(e intent.Entry, c whack.Connection) (peer NamedPeer, named bool
 	return peer, peer.Name != ""
 }
 
-// A contact is what one survey shows of all the connections with a named peer.
+// A contact is what one poll shows of all the connections with a named peer.
 type contact struct {
 	established, retransmitting bool
 	received, sent              uint64
@@ -115,7 +115,7 @@ func (r *round) contacts() map[NamedPeer]contact {
 	}
 	contacts := map[NamedPeer]contact{}
 	for _, e := range r.intent.Entries {
-		conn, _ := r.facts.Roster.Get(e.Name)
+		conn, _ := r.facts.Loaded.Get(e.Name)
 		peer, named := namedPeerOf(e, conn)
 		if !named {
 			continue

@@ -49,7 +49,7 @@ func (h *Handover) KeepRoutesOf(owners []string, facts Facts) {
 		return observed != nil && len(observed.Peers) > 0
 	}
 	h.Told = slices.DeleteFunc(h.Told, func(section string) bool {
-		connections := facts.Roster.MadeOf(section)
+		connections := facts.Loaded.MadeOf(section)
 		return slices.ContainsFunc(connections, isOwner) && !slices.ContainsFunc(connections, isUp)
 	})
 }

@@ -51,7 +51,7 @@ func TestWhichRoutesMayGoWithAConnection(t *testing.T) {
 
 func TestAConnectionWithRoutesIsTakenDownOnlyForAPeersSake(t *testing.T) {
 	facts := factsWithPeerOf("up")
-	facts.Roster = whack.NewLoaded([]whack.Connection{connectionTo("up", ""), connectionTo("calling", ""), connectionTo("plain", "")})
+	facts.Loaded = whack.NewLoaded([]whack.Connection{connectionTo("up", ""), connectionTo("calling", ""), connectionTo("plain", "")})
 	h := Handover{Told: []string{"calling", "plain", "up"}}
 	h.KeepRoutesOf([]string{"calling", "up"}, facts)
 	if want := []string{"plain", "up"}; !slices.Equal(h.Told, want) {

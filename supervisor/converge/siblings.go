@@ -81,7 +81,7 @@ func (r *round) planOrphan(s subject) {
 }
 
 // isIdle reports whether pluto means to keep a connection up, and shows no sign of trying.
-// The roster may be from before our own initiate, which is what made pluto want that.
+// The list of connections may be from before our own initiate, which is what made pluto want that.
 func (r *round) isIdle(s subject) bool {
 	ours := s.ladder.opened(step{op: health.ActionInitiate})
 	toBeUp := s.conn.Up || ours != nil && ours.tries > 0
@@ -91,7 +91,7 @@ func (r *round) isIdle(s subject) bool {
 
 // isDropped reports whether an idle connection is one that pluto will not revive.
 func (r *round) isDropped(s subject) bool {
-	// A request for a Child SA can come and go between two surveys.
+	// A request for a Child SA can come and go between two polls.
 	unseenGuest := s.ladder.part == 0 && r.peersWithIKE[s.conn.Remote.Host]
 	return r.isIdle(s) && (s.ladder.part == guest || unseenGuest)
 }

@@ -19,8 +19,8 @@ type connection struct {
 	entry    intent.Entry
 	conn     whack.Connection
 	observed bridge.Observation
-	// surveyed is set if the last survey came after its declaration, and outdated if it is recorded for another build of Libreswan.
-	surveyed, loaded, outdated bool
+	// polled is set if the last poll came after its declaration, and outdated if it is recorded for another build of Libreswan.
+	polled, loaded, outdated bool
 	// bridged and closed tell of what is kept for it.
 	bridged, closed   bool
 	keptPeers         []bridge.Peering
@@ -53,7 +53,7 @@ func (c *connection) describe() health.Connection {
 	}
 	switch {
 	case line.Detail != "":
-	case !c.surveyed:
+	case !c.polled:
 		line.Detail = "waiting for pluto"
 	case c.lack.Op != "":
 		line.Detail = c.describeLack()
@@ -70,7 +70,7 @@ func (c *connection) describe() health.Connection {
 	return line
 }
 
-// isMeantToProtect reports whether the connection's packets are never to leave in the clear. It needs a survey.
+// isMeantToProtect reports whether the connection's packets are never to leave in the clear. It needs a poll.
 func (c *connection) isMeantToProtect() bool {
 	// A template has no traffic but for its peers'.
 	known := c.loaded && c.conn.Parsed && !c.awaitsCallers() && !c.conn.Shunt || !c.loaded
@@ -111,11 +111,11 @@ func (c *connection) state() (_ health.ConnectionState, detail string) {
 		return health.Fenced, "another process deleted its policies"
 	case c.entry.SetAside():
 		return health.Stuck, "set aside: pluto ended each time that it was replayed"
-	case c.surveyed && !c.loaded && c.outdated:
+	case c.polled && !c.loaded && c.outdated:
 		return health.Stuck, "not loaded: it can't be encoded for this build of Libreswan; declare it again"
-	case c.surveyed && !c.loaded && c.lack.Refusal == nil:
+	case c.polled && !c.loaded && c.lack.Refusal == nil:
 		return health.Stuck, "not loaded: pluto did not take it; see its log"
-	case c.surveyed && (!c.loaded || routeFails):
+	case c.polled && (!c.loaded || routeFails):
 		return health.Stuck, c.describeLack()
 	case !c.wedged.IsZero():
 		return health.Stuck, "its exchange has no timer"

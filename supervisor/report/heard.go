@@ -18,7 +18,7 @@ type heard struct {
 	byName map[string]whack.Failure
 }
 
-// NoteFailure takes in a failure from pluto's log. It shows soon, or if it needs pluto's states, after the next survey.
+// NoteFailure takes in a failure from pluto's log. It shows soon, or if it needs pluto's states, after the next poll.
 func (r *Reporter) NoteFailure(f whack.Failure) {
 	h := &r.heard
 	h.mu.Lock()
@@ -34,7 +34,7 @@ func (h *heard) take(name string, facts converge.Facts) (whack.Failure, bool) {
 	h.mu.Lock()
 	defer h.mu.Unlock()
 	f, failed := h.byName[name]
-	if awaitsSurvey := f.NeedsStates() && facts.Roster != nil && facts.Time.Before(f.Time); !failed || awaitsSurvey {
+	if awaitsPoll := f.NeedsStates() && facts.Loaded != nil && facts.Time.Before(f.Time); !failed || awaitsPoll {
 		return whack.Failure{}, false
 	}
 	delete(h.byName, name)

@@ -65,7 +65,7 @@ func (p *past) noteEnds(c *connection, policies *policies, line *health.Connecti
 	}
 	line.Selectors, line.Traffic = p.shownText, policies.fateOf(keys)
 	unprotected := line.Traffic == health.Cleartext || line.Traffic == health.Passthrough
-	if c.surveyed {
+	if c.polled {
 		p.meantToProtect = c.isMeantToProtect()
 	}
 	line.Leaking = unprotected && p.meantToProtect && !c.entry.Idle()
@@ -84,15 +84,15 @@ func (p *past) noteState(line *health.Connection, facts converge.Facts, now time
 	hasSAs := line.State == health.Up || line.State == health.Bridged
 	// A bridge that hears nothing doesn't count as up, and is handed over like any other.
 	hadSAs := p.up || p.state == health.Bridged
-	// A bridge goes as soon as there are new SAs, which only the next survey finds. And one that is unsure may have missed an SA.
-	mayBeOutdated := facts.Roster != nil && (p.state == health.Bridged || facts.Found.Unsure)
+	// A bridge goes as soon as there are new SAs, which only the next poll finds. And one that is unsure may have missed an SA.
+	mayBeOutdated := facts.Loaded != nil && (p.state == health.Bridged || facts.Found.Unsure)
 	switch {
-	case hasSAs, !p.doubted.IsZero() && (facts.Roster == nil || facts.Time.After(p.doubted)):
+	case hasSAs, !p.doubted.IsZero() && (facts.Loaded == nil || facts.Time.After(p.doubted)):
 		p.doubted = time.Time{}
 	case hadSAs && p.doubted.IsZero() && mayBeOutdated:
 		p.doubted = now
 	}
-	// Until that survey, a tunnel that has been handed over would seem to have nothing in the kernel.
+	// Until that poll, a tunnel that has been handed over would seem to have nothing in the kernel.
 	lacksOnlySAs := line.State == health.Loaded || line.State == health.Routed || line.State == health.Negotiating
 	if !p.doubted.IsZero() && p.state == health.Bridged && lacksOnlySAs && line.Traffic == health.Protected {
 		line.State = health.Bridged

@@ -12,12 +12,12 @@ import (
 	"pluto-supervisor/supervisor/converge"
 )
 
-func TestAHandoverShowsAsBridgedUntilASurveyHasSeenIt(t *testing.T) {
+func TestAHandoverShowsAsBridgedUntilAPollHasSeenIt(t *testing.T) {
 	cases := []struct {
 		name    string
 		traffic health.Traffic
-		// seeming is the state by the old survey once the bridge has gone, and shown what the status makes of that.
-		seeming, shown, surveyed health.ConnectionState
+		// seeming is the state by the old poll once the bridge has gone, and shown what the status makes of that.
+		seeming, shown, polled health.ConnectionState
 	}{
 		{"handed over", health.Protected, health.Loaded, health.Bridged, health.Up},
 		{"handed over, and lost again", health.Protected, health.Negotiating, health.Bridged, health.Routed},
@@ -28,19 +28,19 @@ func TestAHandoverShowsAsBridgedUntilASurveyHasSeenIt(t *testing.T) {
 		t.Run(c.name, func(t *testing.T) {
 			var p past
 			at := func(second int) time.Time { return time.Unix(int64(second), 0) }
-			note := func(seeming health.ConnectionState, surveyedAt, now int) health.ConnectionState {
+			note := func(seeming health.ConnectionState, polledAt, now int) health.ConnectionState {
 				line := health.Connection{State: seeming, Traffic: c.traffic}
-				p.noteState(&line, converge.Facts{Roster: &whack.Loaded{}, Time: at(surveyedAt)}, at(now))
+				p.noteState(&line, converge.Facts{Loaded: &whack.Loaded{}, Time: at(polledAt)}, at(now))
 				return line.State
 			}
 			note(health.Bridged, 1, 2)
 			for now := 3; now <= 4; now++ {
 				if have := note(c.seeming, 1, now); have != c.shown {
-					t.Errorf("before the survey: have %s, want %s", have, c.shown)
+					t.Errorf("before the poll: have %s, want %s", have, c.shown)
 				}
 			}
-			if have := note(c.surveyed, 5, 6); have != c.surveyed {
-				t.Errorf("after the survey: have %s, want %s", have, c.surveyed)
+			if have := note(c.polled, 5, 6); have != c.polled {
+				t.Errorf("after the poll: have %s, want %s", have, c.polled)
 			}
 		})
 	}
@@ -52,19 +52,19 @@ func TestABridgeThatOnlySendsIsHandedOverLikeAnyOther(t *testing.T) {
 	s := story{log: hclog.New(&hclog.LoggerOptions{Output: &out, DisableTime: true})}
 	at := func(second int) time.Time { return time.Unix(int64(second), 0) }
 	for _, step := range []struct {
-		now, surveyedAt int
-		seeming, shown  health.ConnectionState
-		silentSince     time.Time
-		up              bool
+		now, polledAt  int
+		seeming, shown health.ConnectionState
+		silentSince    time.Time
+		up             bool
 	}{
-		{now: 2, surveyedAt: 1, seeming: health.Bridged, shown: health.Bridged, up: true},
-		{now: 20, surveyedAt: 19, seeming: health.Bridged, shown: health.Bridged, silentSince: at(3)},
-		{now: 21, surveyedAt: 19, seeming: health.Loaded, shown: health.Bridged},
-		{now: 22, surveyedAt: 19, seeming: health.Loaded, shown: health.Bridged},
-		{now: 24, surveyedAt: 23, seeming: health.Up, shown: health.Up, up: true},
+		{now: 2, polledAt: 1, seeming: health.Bridged, shown: health.Bridged, up: true},
+		{now: 20, polledAt: 19, seeming: health.Bridged, shown: health.Bridged, silentSince: at(3)},
+		{now: 21, polledAt: 19, seeming: health.Loaded, shown: health.Bridged},
+		{now: 22, polledAt: 19, seeming: health.Loaded, shown: health.Bridged},
+		{now: 24, polledAt: 23, seeming: health.Up, shown: health.Up, up: true},
 	} {
 		line := health.Connection{Name: "c", Wanted: true, State: step.seeming, Traffic: health.Protected, SilentSince: step.silentSince}
-		p.noteState(&line, converge.Facts{Roster: &whack.Loaded{}, Time: at(step.surveyedAt)}, at(step.now))
+		p.noteState(&line, converge.Facts{Loaded: &whack.Loaded{}, Time: at(step.polledAt)}, at(step.now))
 		if line.State != step.shown || line.Up != step.up {
 			t.Errorf("at %d s: have %s, up: %v; want %s, up: %v", step.now, line.State, line.Up, step.shown, step.up)
 		}

@@ -1,4 +1,4 @@
-// Package report puts what the ledger, the keeper and the last survey know on the board, from which the status is read,
+// Package report puts what the ledger, the keeper and the last poll know on the board, from which the status is read,
 // and tells in the log what becomes of the connections.
 package report
 
@@ -23,8 +23,8 @@ import (
 	"pluto-supervisor/supervisor/converge"
 )
 
-// A Survey is what the last survey of the running pluto found, and what was planned after it. It is empty while there is no pluto.
-type Survey struct {
+// A Poll is what the last poll of the running pluto found, and what was planned after it. It is empty while there is no pluto.
+type Poll struct {
 	Facts converge.Facts
 	Plan  converge.Plan
 	// Build is that of the recordings which pluto takes.
@@ -49,8 +49,8 @@ type Reporter struct {
 
 	heard heard
 
-	mu     sync.Mutex
-	survey Survey
+	mu   sync.Mutex
+	poll Poll
 	// counted has each SA's last reading. It is nil before the first.
 	counted map[bridge.Usage]uint64
 	pasts   map[string]*past
@@ -74,7 +74,7 @@ func (r *Reporter) Problem(code health.ProblemCode, err error) {
 	Problem(r.config.Board, r.config.Log, code, err)
 }
 
-// KernelError raises the problem of that name, if there is an error. A survey that goes well clears it.
+// KernelError raises the problem of that name, if there is an error. A poll that goes well clears it.
 func (r *Reporter) KernelError(err error) {
 	if err != nil {
 		r.Problem(health.ProblemKernel, err)
@@ -88,17 +88,17 @@ func (r *Reporter) Fence(names []string) {
 	}
 }
 
-// NoteSurvey replaces the last survey. It shows with the next Publish.
-func (r *Reporter) NoteSurvey(survey Survey) {
+// NotePoll replaces the last poll. It shows with the next Publish.
+func (r *Reporter) NotePoll(poll Poll) {
 	r.mu.Lock()
 	defer r.mu.Unlock()
-	r.survey = survey
-	if survey.Facts.Roster == nil {
+	r.poll = poll
+	if poll.Facts.Loaded == nil {
 		r.story.owesConverged = true
 	}
 }
 
-// KeepFresh publishes what comes between two surveys, or without a pluto to survey: failures, and what bridges carry. It returns when ctx ends.
+// KeepFresh publishes what comes between two polls, or without a pluto to poll: failures, and what bridges carry. It returns when ctx ends.
 func (r *Reporter) KeepFresh(ctx context.Context) {
 	for {
 		select {
@@ -142,7 +142,7 @@ func (r *Reporter) Publish() {
 		}
 	}
 	status.Connections = r.describeAll(listed, time.Now())
-	for _, d := range r.survey.Facts.Found.Drift {
+	for _, d := range r.poll.Facts.Found.Drift {
 		if c := all[d.Name]; c == nil || !c.entry.Fenced {
 			status.Drift = append(status.Drift, health.Drift{Connection: health.Text(d.Name), Kind: d.Kind, Missing: d.Missing})
 		}
@@ -159,7 +159,7 @@ func (r *Reporter) Publish() {
 	r.TellSystemd()
 }
 
-// TellVerdict is for when the last survey has come to count as the latest.
+// TellVerdict is for when the last poll has come to count as the latest.
 func (r *Reporter) TellVerdict() {
 	r.mu.Lock()
 	defer r.mu.Unlock()
@@ -182,8 +182,8 @@ func (r *Reporter) describeAll(connections []*connection, now time.Time) []healt
 		p.meter.read(c.observed.Usage, r.counted, counted, now)
 		p.meter.show(line)
 		p.noteEnds(c, policies, line)
-		p.noteState(line, r.survey.Facts, now)
-		if f, failed := r.heard.take(name, r.survey.Facts); failed {
+		p.noteState(line, r.poll.Facts, now)
+		if f, failed := r.heard.take(name, r.poll.Facts); failed {
 			r.fail(p, f)
 		}
 		if f, failed := c.evidentFailure(now); failed && !p.knowsOf(f, line.State) {
@@ -212,19 +212,19 @@ func (r *Reporter) fail(p *past, f whack.Failure) {
 
 // gather collects all that is known of each connection, but for what is kept.
 func (r *Reporter) gather(entries []intent.Entry) map[string]*connection {
-	facts, plan := r.survey.Facts, r.survey.Plan
+	facts, plan := r.poll.Facts, r.poll.Plan
 	all := map[string]*connection{}
 	for _, e := range entries {
 		c := &connection{
-			entry: e, surveyed: facts.Roster != nil && e.Serial <= facts.RosterSerial, outdated: len(e.Requests) > 0 && e.Build != r.survey.Build,
-			owed: plan.Owed[e.Name], onLoan: plan.OnLoan[e.Name], wedged: plan.Wedged[e.Name], lack: plan.Lacks[e.Name], refusal: r.survey.Refusals[e.Name],
+			entry: e, polled: facts.Loaded != nil && e.Serial <= facts.LoadedSerial, outdated: len(e.Requests) > 0 && e.Build != r.poll.Build,
+			owed: plan.Owed[e.Name], onLoan: plan.OnLoan[e.Name], wedged: plan.Wedged[e.Name], lack: plan.Lacks[e.Name], refusal: r.poll.Refusals[e.Name],
 		}
-		c.conn, c.loaded = facts.Roster.Get(e.Name)
+		c.conn, c.loaded = facts.Loaded.Get(e.Name)
 		if o := facts.Found.Connections[e.Name]; o != nil {
 			c.observed = *o
 		}
 		// A definition with subnets= is shown as the connections that pluto made of it.
-		if !e.Deleted && (c.loaded || !facts.Roster.Has(e.Name)) {
+		if !e.Deleted && (c.loaded || !facts.Loaded.Has(e.Name)) {
 			all[e.Name] = c
 		}
 	}

@@ -80,7 +80,7 @@ func (s *story) follow(last *told, c health.Connection) {
 	now := told{state: c.State, silent: !c.SilentSince.IsZero(), reason: c.Reason()}
 	if c.State != health.Up && c.State != health.Bridged {
 		if c.Up {
-			return // the next survey tells
+			return // the next poll tells
 		}
 		now.state = ""
 	}

@@ -45,19 +45,19 @@ func TestAThousandHandoversTakeFewLines(t *testing.T) {
 	}
 }
 
-func TestABridgeThatHasGoneIsNoOutageUntilASurveySaysSo(t *testing.T) {
+func TestABridgeThatHasGoneIsNoOutageUntilAPollSaysSo(t *testing.T) {
 	now := time.Now()
 	at := func(second int) time.Time { return now.Add(time.Duration(second) * time.Second) }
 	for then, want := range map[health.ConnectionState]bool{health.Up: true, health.Routed: false} {
 		var p past
-		note := func(current health.ConnectionState, surveyed, second int) health.Connection {
+		note := func(current health.ConnectionState, polled, second int) health.Connection {
 			line := health.Connection{State: current}
-			p.noteState(&line, converge.Facts{Roster: whack.NewLoaded(nil), Time: at(surveyed)}, at(second))
+			p.noteState(&line, converge.Facts{Loaded: whack.NewLoaded(nil), Time: at(polled)}, at(second))
 			return line
 		}
 		note(health.Bridged, 0, 1)
 		if line := note(health.Negotiating, 0, 2); !line.Up {
-			t.Errorf("by an old survey, have %+v", line)
+			t.Errorf("by an old poll, have %+v", line)
 		}
 		if line := note(then, 3, 4); line.Up != want || line.UpChanged.Equal(at(1)) != want {
 			t.Errorf("have %+v", line)

@@ -14,7 +14,7 @@ import (
 // longestTurn is how long we keep clients waiting with actions that can wait themselves.
 const longestTurn = 250 * time.Millisecond
 
-// carryOut takes actions for one turn at the gate. With othersUnderWay, it leaves the initiates that take turns to the next survey.
+// carryOut takes actions for one turn at the gate. With othersUnderWay, it leaves the initiates that take turns to the next poll.
 // It returns the initiates for which the turn was too short, if the facts that they were planned by still serve.
 func (s *Session) carryOut(ctx context.Context, actions []converge.Action, othersUnderWay bool) (left []converge.Action) {
 	if len(actions) == 0 {
@@ -125,7 +125,7 @@ func (s *Session) initiate(ctx context.Context, a converge.Action, onBridge bool
 	tried := time.Now()
 	var reply whack.Reply
 	var err error
-	switch c, _ := s.facts.Roster.Get(a.Name); {
+	switch c, _ := s.facts.Loaded.Get(a.Name); {
 	case c.Opportunistic:
 		err = s.whack(ctx, opportunisticInitiate(a)...)
 	case c.Template():
@@ -171,11 +171,11 @@ func (s *Session) listenIfHarmless(ctx context.Context, a converge.Action) (list
 	s.readAddresses(true)
 	host.SecretsErr = s.start.Process.Secrets().Check()
 	needless := a.Addr.IsValid() && !host.IsNew(a.Addr)
-	if err != nil || needless || host.CheckListen(s.facts.Roster.Connections, listing.States) != nil {
-		return false // the next survey finds the connection waiting, and says why
+	if err != nil || needless || host.CheckListen(s.facts.Loaded.Connections, listing.States) != nil {
+		return false // the next poll finds the connection waiting, and says why
 	}
 	s.announce(a)
-	s.rosterStale = true
+	s.loadedStale = true
 	if _, err := s.submit(ctx, whack.Listen, ""); err != nil {
 		return false
 	}

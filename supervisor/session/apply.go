@@ -24,8 +24,8 @@ func (s *Session) apply(ctx context.Context, review pluto.Review, edit converge.
 	if edit.Empty() && len(edit.Moot) == 0 {
 		return nil
 	}
-	s.rosterStale, s.toldSincePlan = true, true
-	s.config.Board.Update(func(f *health.Facts) { f.Unsurveyed = true })
+	s.loadedStale, s.toldSincePlan = true, true
+	s.config.Board.Update(func(f *health.Facts) { f.Unpolled = true })
 	if err := s.submitEach(ctx, whack.Down, handover.Told); err != nil {
 		return err
 	}
@@ -143,7 +143,7 @@ func (s *Session) define(ctx context.Context, review pluto.Review, edit converge
 // fillGroups has pluto make the connections of policy groups, which it does only when it listens.
 func (s *Session) fillGroups(ctx context.Context, sections []string) error {
 	for _, section := range sections {
-		if c, _ := s.facts.Roster.Get(section); !c.Group {
+		if c, _ := s.facts.Loaded.Get(section); !c.Group {
 			continue
 		}
 		if !s.listenIfHarmless(ctx, converge.Action{Op: health.ActionListen, Name: section, Reason: "pluto reads a policy group's file only then"}) {
@@ -163,7 +163,7 @@ func (s *Session) resume(ctx context.Context, names []string) error {
 			news.Reloaded[whack.Section(name)] = true
 		}
 	})
-	plan, err := s.survey(ctx)
+	plan, err := s.poll(ctx)
 	if err != nil {
 		return err
 	}
@@ -171,8 +171,8 @@ func (s *Session) resume(ctx context.Context, names []string) error {
 	if err := s.runAll(ctx, routes); err != nil {
 		return err
 	}
-	if len(routes) > 0 { // their guards come with a survey
-		if plan, err = s.survey(ctx); err != nil {
+	if len(routes) > 0 { // their guards come with a poll
+		if plan, err = s.poll(ctx); err != nil {
 			return err
 		}
 	}

@@ -16,12 +16,12 @@ import (
 )
 
 const (
-	// A survey follows every change after a lull, and comes round anyway: more often while something is unsettled.
-	surveyLull   = 30 * time.Millisecond
-	longestLull  = 200 * time.Millisecond
-	surveyLatest = 2 * time.Second
-	// SurveyRestful is the time between two surveys of a pluto at rest.
-	SurveyRestful = 15 * time.Second
+	// A poll follows every change after a lull, and comes round anyway: more often while something is unsettled.
+	pollLull    = 30 * time.Millisecond
+	longestLull = 200 * time.Millisecond
+	pollLatest  = 2 * time.Second
+	// PollRestful is the time between two polls of a pluto at rest.
+	PollRestful = 15 * time.Second
 	// The kernel lists all policies or none, so among very many the rest is longer. This keeps it to about half a percent of a core.
 	restPerPolicy = time.Millisecond
 )
@@ -51,46 +51,46 @@ func (s *Session) Attend(ctx context.Context) {
 	}
 }
 
-// A schedule says when the next survey comes.
+// A schedule says when the next poll comes.
 type schedule struct {
-	// latest is the longest wait, and took is what the last survey needed.
+	// latest is the longest wait, and took is what the last poll needed.
 	latest, took time.Duration
 	// due is that of the plan's next action, or zero.
 	due time.Time
 }
 
-// converge surveys once, and carries out the plan.
+// converge polls once, and carries out the plan.
 func (s *Session) converge(ctx context.Context, probation *probation) schedule {
-	s.config.Inbox.survey.Clear()
-	next := schedule{latest: surveyLatest}
-	var surveyed time.Time
+	s.config.Inbox.poll.Clear()
+	next := schedule{latest: pollLatest}
+	var polled time.Time
 	var initiates []converge.Action
-	_ = s.config.Exclusive(ctx, func() error { // a survey that fails is tried again after the longest wait
-		surveyed = time.Now()
+	_ = s.config.Exclusive(ctx, func() error { // a poll that fails is tried again after the longest wait
+		polled = time.Now()
 		s.start.Process.AfterLoad() // in case the request that BeforeLoad was for has failed
-		plan, err := s.survey(ctx)
-		next.took = time.Since(surveyed)
+		plan, err := s.poll(ctx)
+		next.took = time.Since(polled)
 		if err != nil {
-			s.config.Board.Update(func(f *health.Facts) { f.Unsurveyed = true })
+			s.config.Board.Update(func(f *health.Facts) { f.Unpolled = true })
 			return err
 		}
 		othersUnderWay := s.pacer.underWay(time.Now(), s.facts.States) && len(patient(s.config.Store.Keeper)) > 0
 		initiates, next.due = s.carryOut(ctx, plan.Actions, othersUnderWay), plan.Next
 		if len(plan.Actions) > 0 {
-			next.due = time.Now() // only another survey shows what has come of them, and what is left
+			next.due = time.Now() // only another poll shows what has come of them, and what is left
 		}
 		s.publish(plan)
 		if probation.review(s) && s.isAtRest() {
-			next.latest = max(SurveyRestful, restPerPolicy*time.Duration(s.facts.Found.Policies))
+			next.latest = max(PollRestful, restPerPolicy*time.Duration(s.facts.Found.Policies))
 		}
-		// Surveys take pluto's time, so they get a twentieth of it at most, unless something asks for one.
+		// Polls take pluto's time, so they get a twentieth of it at most, unless something asks for one.
 		next.latest = max(next.latest, 20*next.took)
 		return nil
 	})
-	// With many tunnels a survey takes longer than an exchange, so one serves for several turns of initiates. Clients go in between.
-	stale := surveyed.Add(20 * next.took)
+	// With many tunnels a poll takes longer than an exchange, so one serves for several turns of initiates. Clients go in between.
+	stale := polled.Add(20 * next.took)
 	if !next.due.IsZero() {
-		s.courtesy.giveWay(ctx, surveyed)
+		s.courtesy.giveWay(ctx, polled)
 	}
 	for len(initiates) > 0 && time.Now().Before(stale) {
 		began := time.Now()
@@ -118,11 +118,11 @@ func (s *Session) isAtRest() bool {
 	return !s.facts.Found.Unsure && !s.config.Store.Keeper.Busy() && !negotiating
 }
 
-// awaitChange returns true when it is time for the next survey.
+// awaitChange returns true when it is time for the next poll.
 func (s *Session) awaitChange(ctx context.Context, next schedule) bool {
-	latest, nudge := next.latest, s.config.Inbox.survey
+	latest, nudge := next.latest, s.config.Inbox.poll
 	if !next.due.IsZero() {
-		latest = min(latest, max(surveyLull, time.Until(next.due)))
+		latest = min(latest, max(pollLull, time.Until(next.due)))
 	}
 	select {
 	case <-ctx.Done():
@@ -131,8 +131,8 @@ func (s *Session) awaitChange(ctx context.Context, next schedule) bool {
 		return true
 	case <-nudge:
 	}
-	// Changes come in bursts, and one survey at the end of a burst will do.
-	lull := max(surveyLull, min(next.took, longestLull, latest))
+	// Changes come in bursts, and one poll at the end of a burst will do.
+	lull := max(pollLull, min(next.took, longestLull, latest))
 	for limit := time.Now().Add(max(time.Second, 20*next.took)); wait.Sleep(ctx, lull); {
 		now := time.Now()
 		if actionIsDue := !next.due.IsZero() && now.After(next.due); len(nudge) == 0 || now.After(limit) || actionIsDue {

@@ -27,27 +27,27 @@ import (
 // reconcileWithConfig comes once pluto has all definitions. It drops the entries that had no definition but the config's,
 // and that the config no longer asks for. And it enters the sections that the config does ask for, and that pluto lacks.
 func (s *Session) reconcileWithConfig() {
-	ledger, roster, autos := s.config.Store.Ledger, s.facts.Roster, s.start.Setup.Autos
+	ledger, conns, autos := s.config.Store.Ledger, s.facts.Loaded, s.start.Setup.Autos
 	if autos == nil {
 		return
 	}
 	var gone []string
 	for _, e := range ledger.Entries() {
 		section := whack.Section(e.Name)
-		if len(e.Requests) > 0 || roster.Has(e.Name) {
+		if len(e.Requests) > 0 || conns.Has(e.Name) {
 			continue
 		}
-		if parent, _ := ledger.Get(section); len(parent.Requests) > 0 && (e.Deleted || !roster.Has(section)) {
+		if parent, _ := ledger.Get(section); len(parent.Requests) > 0 && (e.Deleted || !conns.Has(section)) {
 			continue
 		}
-		if autos[section] == "" || !e.Deleted && roster.Has(section) {
+		if autos[section] == "" || !e.Deleted && conns.Has(section) {
 			gone = append(gone, e.Name)
 		}
 	}
 	// Unless an operator has asked, what is kept waits to be claimed.
 	s.config.Report.KernelError(s.config.Store.Forget(gone, s.editIsOrdered()))
-	ledger.EnrolMissing(roster, s.autos())
-	s.facts.RosterSerial = ledger.Serial()
+	ledger.EnrolMissing(conns, s.autos())
+	s.facts.LoadedSerial = ledger.Serial()
 }
 
 // A reading is a connection's add as addconn has read it from the config, and what pluto said to it.
@@ -103,7 +103,7 @@ func (s *Session) hasChanged(a converge.Action, name string, add []byte) bool {
 	if last, sent := s.reread[name]; sent && s.protocol.Same(last.add, add) {
 		return false
 	}
-	c, loaded := s.facts.Roster.Get(a.Name)
+	c, loaded := s.facts.Loaded.Get(a.Name)
 	return !loaded || s.facts.Host.Moves(c, whack.Request{Bytes: add})
 }
 
@@ -114,7 +114,7 @@ func (s *Session) resolved(name string, add []byte) []byte {
 	if !s.start.Build.Quirks.ResolvesHost || !bytes.Contains(add, []byte(placeholder)) {
 		return add
 	}
-	c, _ := s.facts.Roster.Get(name)
+	c, _ := s.facts.Loaded.Get(name)
 	source := s.config.DefaultSource(c.Local.Host.Is6() || c.Remote.Host.Is6())
 	return bytes.ReplaceAll(add, []byte(placeholder), []byte(source.String()))
 }
@@ -124,7 +124,7 @@ func (s *Session) loadAgain(ctx context.Context, a converge.Action, name string,
 	s.announce(a)
 	s.start.Process.BeforeLoad()
 	defer s.start.Process.AfterLoad()
-	s.rosterStale = true
+	s.loadedStale = true
 	var refusal error
 	a.Name, a.Requests = name, requests
 	for _, r := range s.requestsFor(a) {
@@ -135,7 +135,7 @@ func (s *Session) loadAgain(ctx context.Context, a converge.Action, name string,
 		refusal = cmp.Or(refusal, reply.Err())
 	}
 	s.reread[name] = reading{s.resolved(name, requests[0]), refusal}
-	if c, _ := s.facts.Roster.Get(name); c.Group && refusal == nil {
+	if c, _ := s.facts.Loaded.Get(name); c.Group && refusal == nil {
 		s.listenIfHarmless(ctx, converge.Action{Op: health.ActionListen, Name: name, Repair: true, Reason: "pluto reads a policy group's file only then"})
 	}
 	return nil

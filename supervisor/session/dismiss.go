@@ -34,8 +34,8 @@ func Dismiss(config Config, d whack.Dismissal) (reply whack.Reply, ended bool, e
 	if !d.Addr.IsValid() {
 		forgetPeers(config, result.Ended)
 	}
-	config.Inbox.Tend.Send()
-	config.Inbox.survey.Send()
+	config.Inbox.Retire.Send()
+	config.Inbox.poll.Send()
 	return reply, len(result.Ended) > 0, nil
 }
 
@@ -70,7 +70,7 @@ func (s *Session) dismiss(ctx context.Context, r whack.Request) (whack.Reply, er
 func (s *Session) endReplacedBridges(name string) {
 	isReplaced := func(other string) bool { return other == name || whack.Section(other) == name }
 	s.config.Store.Keeper.Outdate(isReplaced)
-	if slices.ContainsFunc(s.facts.Roster.MadeOf(name), func(c whack.Connection) bool { return c.Leases }) {
+	if slices.ContainsFunc(s.facts.Loaded.MadeOf(name), func(c whack.Connection) bool { return c.Leases }) {
 		_, _, err := Dismiss(s.config, whack.Dismissal{Connection: name})
 		s.config.Report.KernelError(err)
 	}
@@ -79,7 +79,7 @@ func (s *Session) endReplacedBridges(name string) {
 // identifyPeers fills in who the peer of each Child SA is. Pluto is asked only when one has come whose connection doesn't tell.
 func (s *Session) identifyPeers(ctx context.Context, states []whack.State) error {
 	isNews := func(st whack.State) bool {
-		c, _ := s.facts.Roster.Get(st.Name)
+		c, _ := s.facts.Loaded.Get(st.Name)
 		_, known := s.identities[st.Serial]
 		return len(st.SAs) > 0 && !known && (c.PeerID == "" || c.XAuth) && !c.Opportunistic
 	}
@@ -95,7 +95,7 @@ func (s *Session) identifyPeers(ctx context.Context, states []whack.State) error
 		s.identities = listed
 	}
 	for i, st := range states {
-		c, _ := s.facts.Roster.Get(st.Name)
+		c, _ := s.facts.Loaded.Get(st.Name)
 		peer := s.identities[st.Serial]
 		states[i].Peer = whack.Identity{ID: cmp.Or(peer.ID, c.PeerID), User: peer.User}
 	}

@@ -25,12 +25,12 @@ func configAtStart(setup pluto.Setup) converge.Config {
 }
 
 // compare reports false if an edit can't be told, as before the first pluto and on the basic tier.
-func compare(ledger *intent.Ledger, config converge.Config, roster *whack.Loaded) (edit converge.Edit, known bool) {
+func compare(ledger *intent.Ledger, config converge.Config, conns *whack.Loaded) (edit converge.Edit, known bool) {
 	got := ledger.Sections()
 	if _, known = got[intent.SetupSection]; !known || config.Autos == nil {
 		return converge.Edit{}, false
 	}
-	return converge.Compare(config, ledger.Entries(), got, roster), true
+	return converge.Compare(config, ledger.Entries(), got, conns), true
 }
 
 // Preview says what a reload would do, as far as that can be told without pluto.
@@ -94,7 +94,7 @@ func (s *Session) takeConfig() {
 	edit, _ := compare(ledger, config, nil)
 	// What pluto has rejected has no new definition to go by. It keeps its bridge, and shows as stuck.
 	edit = edit.Without(func(section string) bool {
-		return !s.facts.Roster.Has(section) && !slices.Contains(edit.Removed, section)
+		return !s.facts.Loaded.Has(section) && !slices.Contains(edit.Removed, section)
 	})
 	s.settleEdit(edit)
 
@@ -110,7 +110,7 @@ func (s *Session) takeConfig() {
 	}
 	gone := slices.DeleteFunc(slices.Collect(maps.Keys(ledger.Sections())), func(name string) bool {
 		_, stillGot := got[name]
-		return stillGot || config.Autos != nil && s.facts.Roster.Has(name)
+		return stillGot || config.Autos != nil && s.facts.Loaded.Has(name)
 	})
 	ledger.NoteSections(got, gone)
 	s.config.Report.Problem(health.ProblemConfig, nil)
@@ -125,22 +125,22 @@ func (s *Session) editIsOrdered() bool {
 
 // settleEdit brings the kernel's guards and bridges, and the ledger's entries, in line with an edit that pluto has.
 func (s *Session) settleEdit(edit converge.Edit) {
-	keeper, roster, edited := s.config.Store.Keeper, s.facts.Roster, edit.Sections()
+	keeper, conns, edited := s.config.Store.Keeper, s.facts.Loaded, edit.Sections()
 	s.config.Store.Ledger.KeepClosed(func(name string) bool {
 		_, removed := slices.BinarySearch(edit.Removed, whack.Section(name))
 		return removed
 	})
 	if s.editIsOrdered() && len(edited) > 0 {
-		var heirs []whack.Connection
+		var successors []whack.Connection
 		ended := maps.Clone(edited)
 		for _, section := range edit.Defined() {
-			heirs = append(heirs, roster.MadeOf(section)...)
+			successors = append(successors, conns.MadeOf(section)...)
 			// Without its address a connection may list no subnets, and all that it has stays until it does.
-			if slices.ContainsFunc(roster.MadeOf(section), func(c whack.Connection) bool { return !c.Parsed || c.Unoriented }) {
+			if slices.ContainsFunc(conns.MadeOf(section), func(c whack.Connection) bool { return !c.Parsed || c.Unoriented }) {
 				delete(ended, section)
 			}
 		}
-		s.config.Report.KernelError(keeper.Reassign(func(name string) bool { return ended[whack.Section(name)] }, bridge.NewHeirs(heirs)))
+		s.config.Report.KernelError(keeper.Reassign(func(name string) bool { return ended[whack.Section(name)] }, bridge.NewSuccessors(successors)))
 	}
 	keeper.Outdate(func(name string) bool { return edited[whack.Section(name)] })
 	s.reconcileWithConfig()

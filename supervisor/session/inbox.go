@@ -17,18 +17,18 @@ import (
 
 // An Inbox takes the news for whichever session there is. Any goroutine may call it, and none ever waits.
 type Inbox struct {
-	// Tend asks whoever retires what was kept to look at the kernel.
-	Tend wait.Nudge
+	// Retire asks whoever retires what was kept to look at the kernel.
+	Retire wait.Nudge
 	// Reloads is the one way in on which the caller waits: for a session whose pluto is ready.
 	Reloads chan ReloadOrder
 
-	survey wait.Nudge
+	poll wait.Nudge
 	// saAdded has the peers of new SAs, as far as it has room.
 	saAdded chan netip.Addr
-	// hostChanges counts the changes of addresses and default routes. They are worth a survey only while watchingHost is set.
+	// hostChanges counts the changes of addresses and default routes. They are worth a poll only while watchingHost is set.
 	hostChanges  atomic.Int64
 	watchingHost atomic.Bool
-	// scope has the policies whose changes are worth a survey.
+	// scope has the policies whose changes are worth a poll.
 	scope atomic.Pointer[whack.Scope]
 	// untidy has the names whose entries are to be compared with the config files.
 	untidy nameSet
@@ -39,7 +39,7 @@ type Inbox struct {
 
 // NewInbox makes an empty one.
 func NewInbox() *Inbox {
-	return &Inbox{Tend: wait.NewNudge(), Reloads: make(chan ReloadOrder), survey: wait.NewNudge(), saAdded: make(chan netip.Addr, 4*widestWindow)}
+	return &Inbox{Retire: wait.NewNudge(), Reloads: make(chan ReloadOrder), poll: wait.NewNudge(), saAdded: make(chan netip.Addr, 4*widestWindow)}
 }
 
 // reset comes before each pluto's start.
@@ -54,8 +54,8 @@ func (in *Inbox) KernelChanged(policy xfrm.Selector) {
 	if !in.scope.Load().Takes(policy) {
 		return
 	}
-	in.Tend.Send()
-	in.survey.Send()
+	in.Retire.Send()
+	in.poll.Send()
 }
 
 // SAAdded says that there is a new SA towards that peer.
@@ -70,7 +70,7 @@ func (in *Inbox) SAAdded(peer netip.Addr) {
 func (in *Inbox) HostChanged() {
 	in.hostChanges.Add(1)
 	if in.watchingHost.Load() {
-		in.survey.Send()
+		in.poll.Send()
 	}
 }
 
@@ -83,7 +83,7 @@ func (in *Inbox) tell(add func(*converge.News)) {
 	in.mu.Lock()
 	defer in.mu.Unlock()
 	add(&in.news)
-	in.survey.Send()
+	in.poll.Send()
 }
 
 func (in *Inbox) takeNews() (news converge.News) {
@@ -105,19 +105,19 @@ func (l logListener) Debugging() bool { return l.store.Ledger.HasSetting(whack.O
 func (l logListener) Failed(f whack.Failure) {
 	l.report.NoteFailure(f)
 	if f.NeedsStates() {
-		l.inbox.survey.Send()
+		l.inbox.poll.Send()
 	}
 }
 
 func (l logListener) Established(e whack.Established) {
 	l.store.Keeper.NoteEstablished(e)
-	l.inbox.Tend.Send()
+	l.inbox.Retire.Send()
 }
 
 func (l logListener) Installing(name string) {
 	l.store.Keeper.NoteInstalling(name)
 	if name != "" {
-		l.inbox.Tend.Send()
+		l.inbox.Retire.Send()
 	}
 }
 

@@ -56,7 +56,7 @@ func (s *Session) load(ctx context.Context) error {
 	s.config.Board.Update(func(f *health.Facts) { f.Deaf = globals.Deaf })
 	// An operator who has edited the config must find what it no longer covers gone when the restart returns.
 	if s.editIsOrdered() && s.config.Store.Keeper.Busy() {
-		if _, err := s.survey(ctx); err != nil {
+		if _, err := s.poll(ctx); err != nil {
 			// If pluto is ending, the order is left to the next one. An error of the kernel must not keep a sound one from its clients.
 			return cmp.Or(ctx.Err(), s.pluto.Probe(ctx))
 		}
@@ -69,7 +69,7 @@ func (s *Session) submit(ctx context.Context, op whack.Op, name string) (whack.R
 	return s.pluto.Submit(ctx, s.protocol.Request(op, name, ""))
 }
 
-// awaitConfig reads the roster of a pluto that has loaded its config and listens.
+// awaitConfig reads the list of connections of a pluto that has loaded its config and listens.
 func (s *Session) awaitConfig(ctx context.Context) error {
 	held, err := s.start.Process.AwaitConfig(ctx, s.config.Progress)
 	if err != nil {
@@ -90,7 +90,7 @@ func (s *Session) awaitConfig(ctx context.Context) error {
 	if len(listing.Interfaces) == 0 { // its addconn has failed to tell it
 		requests = append(requests, s.protocol.Request(whack.Listen, "", ""))
 	}
-	requests = append(requests, startsForPluto(s.facts.Roster, held)...)
+	requests = append(requests, startsForPluto(s.facts.Loaded, held)...)
 	for _, r := range requests {
 		if _, err := s.pluto.Submit(ctx, r); err != nil {
 			return err
@@ -103,8 +103,8 @@ func (s *Session) awaitConfig(ctx context.Context) error {
 }
 
 // startsForPluto picks the held requests of connections that the planner would not initiate, and leaves them to pluto's own rules.
-func startsForPluto(roster *whack.Loaded, held map[string]whack.Request) (requests []whack.Request) {
-	for _, c := range roster.Connections {
+func startsForPluto(conns *whack.Loaded, held map[string]whack.Request) (requests []whack.Request) {
+	for _, c := range conns.Connections {
 		if c.Parsed && !c.Template() && !c.Shunt && !c.Leases {
 			continue
 		}
@@ -139,16 +139,16 @@ func (s *Session) loadDefinitions(ctx context.Context) error {
 		}
 		added = append(added, a.Name)
 	}
-	s.facts.Roster = s.facts.Roster.With(added)
+	s.facts.Loaded = s.facts.Loaded.With(added)
 	return nil
 }
 
-// listLoaded reads the roster after those actions. Pluto makes the connections of a policy group only when it listens,
+// listLoaded reads the list of connections after those actions. Pluto makes the connections of a policy group only when it listens,
 // which can't harm a pluto that has only just taken on the host's addresses.
 func (s *Session) listLoaded(ctx context.Context, actions []converge.Action) error {
 	_, err := s.listAll(ctx)
 	isGroup := func(a converge.Action) bool {
-		c, _ := s.facts.Roster.Get(a.Name)
+		c, _ := s.facts.Loaded.Get(a.Name)
 		return c.Group
 	}
 	if err != nil || !slices.ContainsFunc(actions, isGroup) {
@@ -234,15 +234,15 @@ func (s *Session) runBatch(ctx context.Context, actions []converge.Action) error
 			requests, owners = append(requests, r), append(owners, a)
 		}
 	}
-	s.rosterStale = true
+	s.loadedStale = true
 	return s.pluto.DoAll(ctx, requests, func(i int, reply whack.Reply) { s.noteReply(owners[i], requests[i], reply) })
 }
 
 // runOne carries out one action. If pluto ends over it, its connection is to blame.
 func (s *Session) runOne(ctx context.Context, a converge.Action) error {
-	s.rosterStale = true
+	s.loadedStale = true
 	for _, r := range s.requestsFor(a) {
-		if s.start.AfterFailure || s.facts.Survey > 0 {
+		if s.start.AfterFailure || s.facts.Poll > 0 {
 			s.suspect = a.Name
 		}
 		reply, err := s.pluto.Submit(ctx, r)

@@ -63,7 +63,7 @@ func (s *Session) followMoves(ctx context.Context, actions []converge.Action) {
 
 // needForRestartToMove says why a connection can't be defined anew in this pluto, if it can't.
 func (s *Session) needForRestartToMove(name string) (reason string) {
-	c, _ := s.facts.Roster.Get(name)
+	c, _ := s.facts.Loaded.Get(name)
 	if !c.Routed {
 		return ""
 	}

@@ -53,7 +53,7 @@ func (s *Session) serveReloads(ctx context.Context) {
 			})
 			out.Again = out.Again || err != nil
 			order.Done <- out
-			s.config.Inbox.survey.Send()
+			s.config.Inbox.poll.Send()
 		}
 	}
 }
@@ -71,10 +71,10 @@ func (s *Session) abandon(ctx context.Context, why error) {
 func (s *Session) reload(ctx context.Context, review pluto.Review) (Reloaded, error) {
 	ledger, config := s.config.Store.Ledger, configOf(review)
 	ledger.UpdateGlobals(func(g *intent.Globals) { g.Applying = true }) // this pluto's start may have ended an earlier mark
-	if !s.surveyForReload(ctx) {
+	if !s.pollForReload(ctx) {
 		return Reloaded{Again: true}, ctx.Err()
 	}
-	edit, _ := compare(ledger, config, s.facts.Roster)
+	edit, _ := compare(ledger, config, s.facts.Loaded)
 	if !edit.Empty() && !edit.Setup && s.config.Installation.Successor(ctx, s.start.Build) != nil {
 		result := Refused(errUpgraded)
 		return Reloaded{Result: &result}, nil
@@ -87,13 +87,13 @@ func (s *Session) reload(ctx context.Context, review pluto.Review) (Reloaded, er
 		return Reloaded{}, err
 	}
 	// Reading and trying take a while, in which tunnels may have come up.
-	if !s.surveyForReload(ctx) {
+	if !s.pollForReload(ctx) {
 		return Reloaded{Again: true}, ctx.Err()
 	}
 	s.holdBackRemovals(edit, t)
 	wouldBeLost := slices.ContainsFunc(slices.Concat(edit.Changed, edit.Removed), t.refused)
 	edit = edit.Without(t.refused)
-	handover := converge.PlanHandover(edit, s.facts, bridge.NewHeirs(t.listed))
+	handover := converge.PlanHandover(edit, s.facts, bridge.NewSuccessors(t.listed))
 	result := describe(ledger, edit, review.Text)
 	routeOwners, routesErr := s.routeOwners(handover)
 	if result.Restart == "" {
@@ -117,9 +117,9 @@ func (s *Session) reload(ctx context.Context, review pluto.Review) (Reloaded, er
 	return Reloaded{Result: &result, Again: result.Restart != ""}, s.apply(ctx, review, edit, t, handover, &result)
 }
 
-// surveyForReload pauses after a failure. Nothing has been touched by then, so the same pluto may get the order again.
-func (s *Session) surveyForReload(ctx context.Context) (ok bool) {
-	_, err := s.survey(ctx)
+// pollForReload pauses after a failure. Nothing has been touched by then, so the same pluto may get the order again.
+func (s *Session) pollForReload(ctx context.Context) (ok bool) {
+	_, err := s.poll(ctx)
 	if err != nil {
 		wait.Sleep(ctx, time.Second)
 	}
@@ -140,7 +140,7 @@ func (s *Session) holdBackRemovals(edit converge.Edit, t trial) {
 // hasTraffic reports whether pluto has a tunnel or a trap for any of the sections.
 func (s *Session) hasTraffic(sections []string) bool {
 	return slices.ContainsFunc(sections, func(section string) bool {
-		return slices.ContainsFunc(s.facts.Roster.MadeOf(section), func(c whack.Connection) bool { return s.facts.Found.Connections[c.Name] != nil })
+		return slices.ContainsFunc(s.facts.Loaded.MadeOf(section), func(c whack.Connection) bool { return s.facts.Found.Connections[c.Name] != nil })
 	})
 }
 

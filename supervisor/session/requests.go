@@ -43,7 +43,7 @@ func (s *Session) Vet(ctx context.Context, r whack.Request, err error) (whack.Re
 func (s *Session) Prepare(ctx context.Context, r whack.Request) (whack.Reply, error) {
 	ledger := s.config.Store.Ledger
 	if r.Ops.Has(whack.Delete|whack.Down|whack.Dismissals) && !r.Ops.Has(whack.Add) && s.mayHaveUnclaimed() {
-		_, _ = s.survey(ctx) // if pluto has died, the request finds that out
+		_, _ = s.poll(ctx) // if pluto has died, the request finds that out
 	}
 	if r.Ops.Has(whack.Dismissals) {
 		if reply, err := s.dismiss(ctx, r); reply != "" || err != nil {
@@ -51,7 +51,7 @@ func (s *Session) Prepare(ctx context.Context, r whack.Request) (whack.Reply, er
 		}
 	}
 	e, known := ledger.Get(r.Name)
-	missing := known && !e.Deleted && e.Serial <= s.facts.RosterSerial && !s.facts.Roster.Has(r.Name)
+	missing := known && !e.Deleted && e.Serial <= s.facts.LoadedSerial && !s.facts.Loaded.Has(r.Name)
 	if r.Ops == whack.Delete && missing {
 		s.Commit(ctx, r, gate.Caller{}, "")
 		return whack.Line(whack.CodeLog, fmt.Sprintf("pluto-supervisor: forgot %q, which was not loaded", r.Name)), nil
@@ -82,22 +82,22 @@ func (s *Session) Prepare(ctx context.Context, r whack.Request) (whack.Reply, er
 	return "", err
 }
 
-// mayHaveUnclaimed reports whether a survey could find that something in the kernel is a connection's. What is deleted or taken down
+// mayHaveUnclaimed reports whether a poll could find that something in the kernel is a connection's. What is deleted or taken down
 // goes at once, so all that is the connection's must be known by then.
 func (s *Session) mayHaveUnclaimed() bool {
 	unclaimed := func(k state.Kept) bool { return k.Tunnel && !k.Claimed }
-	return s.facts.Survey == 0 || s.rosterStale && slices.ContainsFunc(s.config.Store.Keeper.Kept(), unclaimed)
+	return s.facts.Poll == 0 || s.loadedStale && slices.ContainsFunc(s.config.Store.Keeper.Kept(), unclaimed)
 }
 
-// pickUpAddressOf comes before a client's add, since the client may route or initiate the connection before the next survey.
+// pickUpAddressOf comes before a client's add, since the client may route or initiate the connection before the next poll.
 func (s *Session) pickUpAddressOf(ctx context.Context, add whack.Request) {
 	if !s.config.Repair || s.config.Store.Ledger.Globals().Deaf {
 		return
 	}
 	s.readAddresses(false)
 	host := &s.facts.Host
-	// The last survey is enough to hold back, which spares a controller a listing for each of its adds.
-	if addr := host.MentionedBy(add); addr.IsValid() && host.CheckListen(s.facts.Roster.Connections, s.facts.States) == nil {
+	// The last poll is enough to hold back, which spares a controller a listing for each of its adds.
+	if addr := host.MentionedBy(add); addr.IsValid() && host.CheckListen(s.facts.Loaded.Connections, s.facts.States) == nil {
 		s.listenIfHarmless(ctx, converge.Listen(add.Name, addr))
 	}
 }
@@ -142,14 +142,14 @@ func (s *Session) Commit(ctx context.Context, r whack.Request, from gate.Caller,
 	if told.Supersedes {
 		s.resumeWishes(ctx, r.Name)
 	}
-	s.rosterStale, s.toldSincePlan = true, true
+	s.loadedStale, s.toldSincePlan = true, true
 	s.courtesy.noteChange()
-	s.listenedSinceSurvey = s.listenedSinceSurvey || r.Ops.Has(whack.Listen)
+	s.listenedSincePoll = s.listenedSincePoll || r.Ops.Has(whack.Listen)
 	if r.Ops.Has(whack.Listen) && s.config.Inbox.hostChanges.Load() > 0 {
 		// When Libreswan 5 drops a connection along with its address, it leaves the trap in the kernel and forgets it.
 		s.config.Store.Keeper.DoubtPolicies()
 	}
-	s.config.Inbox.survey.Send()
+	s.config.Inbox.poll.Send()
 }
 
 func (s *Session) told(r whack.Request, from gate.Caller, reply whack.Reply) intent.Request {
@@ -186,9 +186,9 @@ func (s *Session) resumeWishes(ctx context.Context, name string) {
 	}
 }
 
-// Enact makes a request the intent, with or without a pluto. The status is out of date from then until the next survey.
+// Enact makes a request the intent, with or without a pluto. The status is out of date from then until the next poll.
 func Enact(config Config, told intent.Request) {
 	config.Report.KernelError(config.Store.Enact(told))
 	deaf := config.Store.Ledger.Globals().Deaf
-	config.Board.Update(func(f *health.Facts) { f.Unsurveyed, f.Deaf = true, deaf })
+	config.Board.Update(func(f *health.Facts) { f.Unpolled, f.Deaf = true, deaf })
 }

@@ -19,7 +19,7 @@ func (s *Session) followSecrets(ctx context.Context) {
 			s.config.Log.Warn("pluto may not have reread its secrets; trying again", "error", err)
 		}
 		if s.config.Inbox.watchingHost.Load() {
-			s.config.Inbox.survey.Send() // an address may have been held back until the secrets were whole
+			s.config.Inbox.poll.Send() // an address may have been held back until the secrets were whole
 		}
 	}
 }

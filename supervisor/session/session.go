@@ -70,11 +70,11 @@ type Session struct {
 	courtesy courtesy
 	lookups  *lookups
 
-	// facts are the latest. Their roster is outdated while rosterStale is set.
+	// facts are the latest. Their list of connections is outdated while loadedStale is set.
 	facts       converge.Facts
-	rosterStale bool
-	// listenedSinceSurvey is set if a client has told pluto to listen.
-	listenedSinceSurvey bool
+	loadedStale bool
+	// listenedSincePoll is set if a client has told pluto to listen.
+	listenedSincePoll bool
 	// toldSincePlan is set if a client has changed the intent since the last plan.
 	toldSincePlan bool
 	settings      settings
@@ -100,7 +100,7 @@ func New(config Config, start Start) *Session {
 	return &Session{
 		config: config, start: start, pluto: start.Process.Pluto(), protocol: protocol, planner: converge.New(options),
 		pacer: pacer{added: config.Inbox.saAdded}, replayed: map[string]whack.Reply{}, refusals: map[string]error{}, reread: map[string]reading{},
-		lookups: &lookups{moved: config.Inbox.survey, more: wait.NewNudge()},
+		lookups: &lookups{moved: config.Inbox.poll, more: wait.NewNudge()},
 	}
 }
 

@@ -17,7 +17,7 @@ import (
 type Poll struct {
 	Look
 	States   []whack.State
-	Standing func(name string) Standing
+	IntentOf func(name string) Intent
 	// IsClosed reports whether the intent closes a selector, whatever tunnels there are.
 	IsClosed     func(xfrm.Key) bool
 	ClaimTimeout time.Duration
@@ -33,12 +33,12 @@ type Polled struct {
 
 // Judge finds out whose everything is, what pluto lacks, and what of all that is kept has no more use.
 func Judge(poll Poll) Polled {
-	s := surveyor{Poll: poll, Polled: Polled{Result: poll.begin(), Orphans: map[xfrm.Key]string{}}}
+	s := poller{Poll: poll, Polled: Polled{Result: poll.begin(), Orphans: map[xfrm.Key]string{}}}
 	s.run(poll.States)
 	return s.Polled
 }
 
-type surveyor struct {
+type poller struct {
 	Poll
 	Polled
 
@@ -54,7 +54,7 @@ type surveyor struct {
 	established map[string]bool
 }
 
-func (s *surveyor) run(states []whack.State) {
+func (s *poller) run(states []whack.State) {
 	s.Found.Connections, s.Found.Removed = map[string]*Observation{}, map[string]bool{}
 	s.listed, s.owners, s.sas = map[xfrm.SAID]bool{}, map[kernel.Flow]string{}, map[kernel.Flow][]xfrm.SAID{}
 	s.established, s.stripped = map[string]bool{}, map[xfrm.SAID]bool{}
@@ -92,7 +92,7 @@ func (s *surveyor) run(states []whack.State) {
 }
 
 // findMissingSAs passes over a Child SA that a newer one has replaced. Pluto lists that until it would have expired, and nobody misses it.
-func (s *surveyor) findMissingSAs(states []whack.State) {
+func (s *poller) findMissingSAs(states []whack.State) {
 	for _, st := range states {
 		for _, id := range st.SAs {
 			withItsPeer := func(up Peering) bool { return up.Peer == st.SAs[0].Dst }
@@ -105,7 +105,7 @@ func (s *surveyor) findMissingSAs(states []whack.State) {
 }
 
 // findTunnelsWithoutPolicy finds the Child SAs that no packet can leave on, or come in on.
-func (s *surveyor) findTunnelsWithoutPolicy(states []whack.State) {
+func (s *poller) findTunnelsWithoutPolicy(states []whack.State) {
 	admitted := map[uint32]bool{} // by reqid
 	for _, policies := range s.View.Inbound {
 		for _, in := range policies {
@@ -123,17 +123,17 @@ func (s *surveyor) findTunnelsWithoutPolicy(states []whack.State) {
 			inUse[f] = true
 		}
 		// Connections that share a selector have one policy between them, whoever's tunnel that is.
-		for _, c := range s.Roster.At(at.Key) {
+		for _, c := range s.Loaded.At(at.Key) {
 			tunnelled[c.Name] = true
 		}
 	}
 
 	for _, st := range states {
-		if len(st.SAs) == 0 || !s.View.Has(st.SAs[0]) || s.Condemned[st.SAs[0].SPI] {
+		if len(st.SAs) == 0 || !s.View.Has(st.SAs[0]) || s.Closing[st.SAs[0].SPI] {
 			continue
 		}
 		out := s.View.SAs[st.SAs[0]]
-		c, _ := s.Roster.Get(st.Name)
+		c, _ := s.Loaded.Get(st.Name)
 		// A labelled connection has one policy for all its Child SAs, and one instance of a template may take another's.
 		hasPolicyOfItsOwn := st.OwnsPolicy && !c.Labelled && !c.Template()
 		displaced := hasPolicyOfItsOwn && !inUse[kernel.FlowOf(out)] && !tunnelled[st.Name]
@@ -150,14 +150,14 @@ func (s *surveyor) findTunnelsWithoutPolicy(states []whack.State) {
 	}
 }
 
-func (s *surveyor) observe(name string) *Observation {
+func (s *poller) observe(name string) *Observation {
 	if s.Found.Connections[name] == nil {
 		s.Found.Connections[name] = &Observation{Tunnels: map[netip.Addr]Tunnel{}}
 	}
 	return s.Found.Connections[name]
 }
 
-func (s *surveyor) state(st whack.State) {
+func (s *poller) state(st whack.State) {
 	if len(st.SAs) == 0 {
 		return
 	}
@@ -177,9 +177,9 @@ func (s *surveyor) state(st whack.State) {
 		}
 	}
 	s.owners[kernel.FlowOf(out)], s.sas[kernel.FlowOf(out)] = st.Name, append(s.sas[kernel.FlowOf(out)], st.SAs...)
-	c, _ := s.Roster.Get(st.Name)
+	c, _ := s.Loaded.Get(st.Name)
 	s.terms[kernel.FlowOf(out)] = kernel.Terms{Peer: st.Peer, Lifetime: uint64(c.Lifetime.Seconds())}
-	if !whole || s.Condemned[out.SPI] {
+	if !whole || s.Closing[out.SPI] {
 		return
 	}
 	role := Role("")

@@ -13,15 +13,15 @@ import (
 	"pluto-supervisor/state/kernel"
 )
 
-// ErrOutdated means that the kernel was changed under a survey, which should be tried again.
-var ErrOutdated = errors.New("the survey was overtaken by events")
+// ErrOutdated means that the kernel was changed under a poll, which should be tried again.
+var ErrOutdated = errors.New("the poll was overtaken by events")
 
-// A Lister gives pluto's account of itself. It is told whether a policy has turned up that only a fresh roster could explain.
+// A Lister gives pluto's account of itself. It is told whether a policy has turned up that only a fresh list of connections could explain.
 type Lister func(unexplained bool) (*whack.Loaded, []whack.State, error)
 
-// Survey reads the kernel, then asks pluto, and brings the snapshot and the guards up to date.
-// Pluto may take long, so the keeper goes on tending meanwhile.
-func (k *Keeper) Survey(list Lister, standing func(string) bridge.Standing) (bridge.Findings, error) {
+// Poll reads the kernel, then asks pluto, and brings the snapshot and the guards up to date.
+// Pluto may take long, so the keeper goes on retiring meanwhile.
+func (k *Keeper) Poll(list Lister, asked func(string) bridge.Intent) (bridge.Findings, error) {
 	k.mu.Lock()
 	earlierHints, outdated, losses := k.takeNews().Hints, k.outdated, k.losses()
 	dump, err := k.read()
@@ -30,14 +30,14 @@ func (k *Keeper) Survey(list Lister, standing func(string) bridge.Standing) (bri
 	if err != nil {
 		return bridge.Findings{}, err
 	}
-	roster, states, err := list(unexplained)
+	conns, states, err := list(unexplained)
 	if err != nil {
 		return bridge.Findings{}, err
 	}
 
 	k.mu.Lock()
 	defer k.mu.Unlock()
-	k.roster, k.latest = roster, roster
+	k.conns, k.latest = conns, conns
 	news := k.takeNews()
 	if k.outdated != outdated || k.missedPolicy(dump) {
 		return bridge.Findings{}, ErrOutdated
@@ -46,37 +46,37 @@ func (k *Keeper) Survey(list Lister, standing func(string) bridge.Standing) (bri
 	k.lossesSeen = losses
 	closed := sync.OnceValue(func() guard.Set { return guard.For(guard.Intent{Connections: k.intent().Connections}) })
 	s := bridge.Judge(bridge.Poll{
-		Look: k.lookAt(dump, news), States: states, Standing: standing, ClaimTimeout: k.config.ClaimTimeout,
+		Look: k.lookAt(dump, news), States: states, IntentOf: asked, ClaimTimeout: k.config.ClaimTimeout,
 		IsClosed: func(key xfrm.Key) bool { return closed()[kernel.WithUser(key, guard.User)].Block },
 	})
 	k.snap = s.Snap
 	defer k.save()
 
 	s.Found.Policies = len(dump.Policies)
-	k.sighted = map[bridge.Sighting]bool{}
+	k.observed = map[bridge.ObservedPolicy]bool{}
 	for _, p := range dump.Policies {
-		if bridge.Concerns(roster, p) {
-			k.sighted[bridge.SightingOf(p)] = true
+		if bridge.Concerns(conns, p) {
+			k.observed[bridge.Observe(p)] = true
 		}
 	}
 	stillListed := map[uint32]bool{}
 	for id := range s.Snap.Listed {
-		if k.condemned[id.SPI] {
+		if k.closing[id.SPI] {
 			stillListed[id.SPI] = true
 		}
 	}
-	k.condemned = stillListed
+	k.closing = stillListed
 	k.forgetHints(earlierHints, s.View)
 	k.confirmDrift(&s.Found)
 
 	if err = k.withGuards(func() error { return s.Plan.Apply(k.config.Kernel) }); err != nil {
-		k.snap.ExcuseAll() // a guard may be missing because we could not put it
+		k.snap.ExplainLosses() // a guard may be missing because we could not put it
 		k.snap.NoteOrphans(s.Orphans)
 	}
 	if len(k.snap.Kept) == 0 {
 		return s.Found, errors.Join(err, k.takeStock(s.View, false))
 	}
-	// Tend may have been at work since the dump; and it must see every movement of the counters itself.
+	// Retire may have been at work since the dump; and it must see every movement of the counters itself.
 	fresh, lookErr := k.view()
 	if lookErr == nil {
 		lookErr = k.summarise(fresh)
@@ -86,7 +86,7 @@ func (k *Keeper) Survey(list Lister, standing func(string) bridge.Standing) (bri
 
 // isUnexplained reports whether a trap or shunt may be one that pluto has installed by itself since it last listed its connections.
 func (k *Keeper) isUnexplained(p xfrm.Policy) bool {
-	if !bridge.Concerns(k.latest, p) || k.sighted[bridge.SightingOf(p)] {
+	if !bridge.Concerns(k.latest, p) || k.observed[bridge.Observe(p)] {
 		return false
 	}
 	_, recorded := k.snap.Selectors[p.Key]
@@ -105,7 +105,7 @@ func (k *Keeper) missedPolicy(dump xfrm.Dump) bool {
 	}
 	var missing []xfrm.Key
 	for key, record := range k.snap.Selectors {
-		if !record.Vacant && !there[key] {
+		if !record.NoPolicy && !there[key] {
 			missing = append(missing, key)
 		}
 	}
@@ -116,7 +116,7 @@ func (k *Keeper) missedPolicy(dump xfrm.Dump) bool {
 	return err != nil || slices.ContainsFunc(missing, func(key xfrm.Key) bool { return again.Selector(key).Live != nil })
 }
 
-// confirmDrift keeps only what the last survey found too. An SA that came or went between dump and listing looks like drift once.
+// confirmDrift keeps only what the last poll found too. An SA that came or went between dump and listing looks like drift once.
 func (k *Keeper) confirmDrift(found *bridge.Findings) {
 	suspected := map[bridge.Drift]bool{}
 	found.Drift = slices.DeleteFunc(found.Drift, func(d bridge.Drift) bool {

@@ -16,17 +16,17 @@ import (
 	"pluto-supervisor/supervisor/report"
 )
 
-// survey gathers the facts from the kernel, pluto and the host, and makes a plan of them.
-func (s *Session) survey(ctx context.Context) (converge.Plan, error) {
+// poll gathers the facts from the kernel, pluto and the host, and makes a plan of them.
+func (s *Session) poll(ctx context.Context) (converge.Plan, error) {
 	store, began := s.config.Store, time.Now()
-	if s.rosterStale {
+	if s.loadedStale {
 		s.config.Inbox.scope.Store(nil) // a new connection's policy may come between the dump and the listing
 	}
 	var listing whack.Listing
 	var listErr error
-	found, err := store.Keeper.Survey(func(unexplained bool) (*whack.Loaded, []whack.State, error) {
+	found, err := store.Keeper.Poll(func(unexplained bool) (*whack.Loaded, []whack.State, error) {
 		// Without calibration, any request may have changed the connections.
-		if s.rosterStale || unexplained || !s.protocol.Calibrated() {
+		if s.loadedStale || unexplained || !s.protocol.Calibrated() {
 			listing, listErr = s.listAll(ctx)
 		} else {
 			listing, listErr = s.pluto.List(ctx, whack.ShowStates)
@@ -34,10 +34,10 @@ func (s *Session) survey(ctx context.Context) (converge.Plan, error) {
 		if listErr == nil {
 			listErr = s.identifyPeers(ctx, listing.States)
 		}
-		return s.facts.Roster, listing.States, listErr
-	}, s.standing)
+		return s.facts.Loaded, listing.States, listErr
+	}, s.intentOf)
 	if errors.Is(err, state.ErrOutdated) {
-		s.config.Inbox.survey.Send()
+		s.config.Inbox.poll.Send()
 	} else if listErr == nil && (err != nil || !store.Keeper.Busy()) {
 		s.config.Report.Problem(health.ProblemKernel, err)
 	}
@@ -48,44 +48,44 @@ func (s *Session) survey(ctx context.Context) (converge.Plan, error) {
 	for _, selector := range found.Unclaimed {
 		s.config.Log.Info("removed what was inherited and not declared again", "selector", selector)
 	}
-	s.rosterStale = s.rosterStale || someNameHasResolved(s.facts.Roster, listing.States)
+	s.loadedStale = s.loadedStale || someNameHasResolved(s.facts.Loaded, listing.States)
 	if found.ListingInDoubt {
-		s.rosterStale = true
-		s.config.Inbox.survey.Send()
+		s.loadedStale = true
+		s.config.Inbox.poll.Send()
 	}
 	// What the kernel has refused is yet to be done.
 	found.Unsure = found.Unsure || found.ListingInDoubt || err != nil
 
 	f := &s.facts
-	f.Survey++
+	f.Poll++
 	f.Time, f.States, f.Found, f.News = began, listing.States, found, s.config.Inbox.takeNews()
-	f.News.Listened, s.listenedSinceSurvey = s.listenedSinceSurvey, false
+	f.News.Listened, s.listenedSincePoll = s.listenedSincePoll, false
 	s.lookAtHost()
 	plan := s.plan()
-	store.Ledger.Observe(found, f.Roster, returning(plan, f.Kept))
+	store.Ledger.Observe(found, f.Loaded, returning(plan, f.Kept))
 	return plan, nil
 }
 
 // someNameHasResolved reports whether pluto talks to a peer whose address it didn't know when it last listed its connections.
-func someNameHasResolved(roster *whack.Loaded, states []whack.State) bool {
+func someNameHasResolved(conns *whack.Loaded, states []whack.State) bool {
 	return slices.ContainsFunc(states, func(s whack.State) bool {
-		c, _ := roster.Get(s.Name)
+		c, _ := conns.Get(s.Name)
 		return c.Unresolved
 	})
 }
 
-// standing adds to the ledger's what we have undertaken ourselves: a connection stays closed while we are bringing it back.
-func (s *Session) standing(name string) bridge.Standing {
-	standing := s.config.Store.Ledger.Standing(name)
+// intentOf adds to the ledger's what we have undertaken ourselves: a connection stays closed while we are bringing it back.
+func (s *Session) intentOf(name string) bridge.Intent {
+	asked := s.config.Store.Ledger.IntentOf(name)
 	if !s.protocol.Calibrated() {
-		standing.Routed, standing.Up = false, false // a client may have ended that intent unseen
-		return standing
+		asked.Routed, asked.Up = false, false // a client may have ended that intent unseen
+		return asked
 	}
 	// The last pluto may have acted on auto= and died before anybody looked.
-	standing.Pending = standing.Pending || s.facts.Survey == 0 && standing.Automatic
-	bringingBack := s.planner.Owes(name) || s.facts.Survey == 0 && standing.WasUp
-	standing.Up = standing.Up || standing.Known && !standing.Fenced && !standing.TakenDown && bringingBack
-	return standing
+	asked.Pending = asked.Pending || s.facts.Poll == 0 && asked.Automatic
+	bringingBack := s.planner.Owes(name) || s.facts.Poll == 0 && asked.WasUp
+	asked.Up = asked.Up || asked.Known && !asked.Fenced && !asked.TakenDown && bringingBack
+	return asked
 }
 
 // returning names the connections that are on their way back to how they were last seen.
@@ -101,21 +101,21 @@ func returning(plan converge.Plan, kept []state.Kept) map[string]bool {
 	return names
 }
 
-// listAll reads the roster anew.
+// listAll reads the list of connections anew.
 func (s *Session) listAll(ctx context.Context) (whack.Listing, error) {
 	listing, err := s.pluto.List(ctx, whack.Status)
-	s.rosterStale = err != nil
+	s.loadedStale = err != nil
 	if err != nil {
 		return whack.Listing{}, err
 	}
 	s.config.Report.Problem(health.ProblemListing, unreadProblem(listing.Unread))
-	s.facts.Roster = whack.LoadedIn(listing)
+	s.facts.Loaded = whack.LoadedIn(listing)
 	if s.protocol.Calibrated() { // otherwise a client may add a connection unseen
-		s.config.Inbox.scope.Store(s.facts.Roster.Scope())
+		s.config.Inbox.scope.Store(s.facts.Loaded.Scope())
 	}
 	s.facts.Host.NotePluto(listing.Interfaces)
-	s.config.Report.KernelError(s.config.Store.Enrol(s.facts.Roster, s.autos()))
-	s.facts.RosterSerial = s.config.Store.Ledger.Serial()
+	s.config.Report.KernelError(s.config.Store.Enrol(s.facts.Loaded, s.autos()))
+	s.facts.LoadedSerial = s.config.Store.Ledger.Serial()
 	return listing, nil
 }
 
@@ -128,12 +128,12 @@ func unreadProblem(lines []string) error {
 
 // lookAtHost brings the facts about the host up to date.
 func (s *Session) lookAtHost() {
-	unoriented := slices.ContainsFunc(s.facts.Roster.Connections, func(c whack.Connection) bool { return c.Unoriented })
+	unoriented := slices.ContainsFunc(s.facts.Loaded.Connections, func(c whack.Connection) bool { return c.Unoriented })
 	missing := false
 	for section := range s.start.Setup.Autos {
-		missing = missing || !s.facts.Roster.Has(section)
+		missing = missing || !s.facts.Loaded.Has(section)
 	}
-	// First, so that a change which comes after the reading brings another survey.
+	// First, so that a change which comes after the reading brings another poll.
 	s.config.Inbox.watchingHost.Store(unoriented || missing)
 	s.readAddresses(false)
 	s.facts.Host.SecretsErr = nil
@@ -156,15 +156,15 @@ func (s *Session) readAddresses(anew bool) {
 	host.NoteHost(addresses)
 }
 
-// publish shows the last survey and its plan in the status.
+// publish shows the last poll and its plan in the status.
 func (s *Session) publish(plan converge.Plan) {
 	c := s.config
 	c.Report.Problem(health.ProblemAddress, plan.HeldBack)
-	c.Report.NoteSurvey(report.Survey{Facts: s.facts, Plan: plan, Build: s.protocol.Build, Refusals: maps.Clone(s.refusals)})
-	// In this order, there is no moment at which an old list of connections counts as surveyed.
-	unsure := s.facts.Found.Unsure || s.rosterStale
-	c.Board.Update(func(f *health.Facts) { f.Unsurveyed = f.Unsurveyed || unsure })
+	c.Report.NotePoll(report.Poll{Facts: s.facts, Plan: plan, Build: s.protocol.Build, Refusals: maps.Clone(s.refusals)})
+	// In this order, there is no moment at which an old list of connections counts as polled.
+	unsure := s.facts.Found.Unsure || s.loadedStale
+	c.Board.Update(func(f *health.Facts) { f.Unpolled = f.Unpolled || unsure })
 	c.Report.Publish()
-	c.Board.Update(func(f *health.Facts) { f.Unsurveyed = unsure })
+	c.Board.Update(func(f *health.Facts) { f.Unpolled = unsure })
 	c.Report.TellVerdict()
 }
