@@ -9,6 +9,8 @@ import (
 	"net/http"
 
 	"github.com/prometheus/client_golang/prometheus/promhttp"
+
+	"pluto-supervisor/internal/status"
 )
 
 // probePaths are the routes of the three probes.
@@ -50,16 +52,16 @@ func Handler(board *Board, restart func(context.Context) error) http.Handler {
 
 // writeStatus encodes one connection at a time, so that a slow reader holds no copy of them all.
 // Pluto's log, and who is connected to whom, are for root alone.
-func writeStatus(w io.Writer, status Status, forRoot bool) error {
+func writeStatus(w io.Writer, all status.Status, forRoot bool) error {
 	const indent, key = "  ", "\n  \"connections\": ["
-	connections := status.Connections
-	status.Connections = []Connection{}
-	for i := range status.Recoveries {
+	connections := all.Connections
+	all.Connections = []status.Connection{}
+	for i := range all.Recoveries {
 		if !forRoot {
-			status.Recoveries[i].Evidence = nil
+			all.Recoveries[i].Evidence = nil
 		}
 	}
-	text, err := json.MarshalIndent(status, "", indent)
+	text, err := json.MarshalIndent(all, "", indent)
 	if err != nil {
 		return err
 	}
@@ -69,9 +71,9 @@ func writeStatus(w io.Writer, status Status, forRoot bool) error {
 	part.WriteString(key)
 	encoder := json.NewEncoder(&part)
 	encoder.SetIndent(indent+indent, indent)
-	var c Connection // one for all, since the encoder's argument goes to the heap
+	var c status.Connection // one for all, since the encoder's argument goes to the heap
 	for i := range connections {
-		if c = connections[i].aged(); !forRoot {
+		if c = connections[i].Aged(); !forRoot {
 			c.Local, c.Peers, c.Selectors, c.LastError.Line = "", "", "", ""
 		}
 		part.WriteString("\n" + indent + indent)

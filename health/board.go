@@ -1,3 +1,4 @@
+// Package health judges pluto, and tells people, Kubernetes, systemd and Prometheus the result.
 package health
 
 import (
@@ -6,6 +7,8 @@ import (
 	"slices"
 	"sync"
 	"time"
+
+	"pluto-supervisor/internal/status"
 )
 
 const (
@@ -19,7 +22,7 @@ const (
 
 // Facts are what the verdicts are drawn from. Slices are replaced, never changed in place.
 type Facts struct {
-	Status
+	status.Status
 	// Beat is when the supervisor's loop last came round.
 	Beat time.Time
 	// AwaySince is since when no pluto has been ready.
@@ -39,15 +42,15 @@ type Board struct {
 
 	mu       sync.Mutex
 	facts    Facts
-	problems map[ProblemCode]string
+	problems map[status.ProblemCode]string
 	// earlier has the recoveries that earlier supervisors have recorded.
-	earlier []Recovery
+	earlier []status.Recovery
 }
 
 // NewBoard starts in the state Starting.
 func NewBoard(version string) *Board {
-	b := &Board{problems: map[ProblemCode]string{}}
-	b.facts = Facts{Status: Status{State: Starting, Version: version, Unit: OwnUnit()}, Beat: time.Now(), AwaySince: time.Now(), Unpolled: true}
+	b := &Board{problems: map[status.ProblemCode]string{}}
+	b.facts = Facts{Status: status.Status{State: status.Starting, Version: version, Unit: status.OwnUnit()}, Beat: time.Now(), AwaySince: time.Now(), Unpolled: true}
 	b.Metrics = newMetrics(b)
 	return b
 }
@@ -57,7 +60,7 @@ func (b *Board) Update(change func(*Facts)) {
 	b.mu.Lock()
 	defer b.mu.Unlock()
 	change(&b.facts)
-	if len(b.facts.Recoveries) == 0 || b.facts.State != Running {
+	if len(b.facts.Recoveries) == 0 || b.facts.State != status.Running {
 		return
 	}
 	last := &b.facts.Recoveries[len(b.facts.Recoveries)-1]
@@ -73,10 +76,10 @@ func (b *Board) Update(change func(*Facts)) {
 }
 
 // Recover records that a pluto is being replaced.
-func (b *Board) Recover(r Recovery) {
+func (b *Board) Recover(r status.Recovery) {
 	b.mu.Lock()
 	defer b.mu.Unlock()
-	if r.Cause != CauseTakeover {
+	if r.Cause != status.CauseTakeover {
 		b.facts.Restarts++
 		b.Metrics.restarts.WithLabelValues(string(r.Cause)).Inc()
 	}
@@ -84,14 +87,14 @@ func (b *Board) Recover(r Recovery) {
 }
 
 // Inherit puts the recoveries of earlier supervisors before our own.
-func (b *Board) Inherit(earlier []Recovery) {
+func (b *Board) Inherit(earlier []status.Recovery) {
 	b.mu.Lock()
 	defer b.mu.Unlock()
 	b.earlier = earlier
 }
 
 // SetProblem raises a problem, or with a nil error clears it, and reports whether it is newly raised.
-func (b *Board) SetProblem(code ProblemCode, err error) bool {
+func (b *Board) SetProblem(code status.ProblemCode, err error) bool {
 	b.mu.Lock()
 	defer b.mu.Unlock()
 	_, had := b.problems[code]
@@ -104,49 +107,42 @@ func (b *Board) SetProblem(code ProblemCode, err error) bool {
 }
 
 // Status is the present state, with its verdicts.
-func (b *Board) Status() Status {
+func (b *Board) Status() status.Status {
 	s := b.Shared()
-	s.Connections = append([]Connection{}, s.Connections...)
+	s.Connections = append([]status.Connection{}, s.Connections...)
 	for i, c := range s.Connections {
-		s.Connections[i] = c.aged()
+		s.Connections[i] = c.Aged()
 	}
 	return s
 }
 
-func (c Connection) aged() Connection {
-	if !c.Since.IsZero() {
-		c.AgeSeconds = time.Since(c.Since).Seconds()
-	}
-	return c
-}
-
 // Shared is Status without a copy of the connections, which must not be changed, and lack their AgeSeconds.
-func (b *Board) Shared() Status {
+func (b *Board) Shared() status.Status {
 	b.mu.Lock()
 	defer b.mu.Unlock()
 	s := b.facts.Status
 	s.Live, s.Ready, s.Converged = b.facts.live(time.Now()), b.facts.ready(), b.facts.converged()
 	// Copies, which also make an empty list [] in JSON and not null.
 	s.Recoveries = b.recoveries()
-	s.Unclaimed, s.Drift, s.Problems = append([]Unclaimed{}, s.Unclaimed...), append([]Drift{}, s.Drift...), []Problem{}
+	s.Unclaimed, s.Drift, s.Problems = append([]status.Unclaimed{}, s.Unclaimed...), append([]status.Drift{}, s.Drift...), []status.Problem{}
 	for _, code := range slices.Sorted(maps.Keys(b.problems)) {
-		s.Problems = append(s.Problems, Problem{code, b.problems[code]})
+		s.Problems = append(s.Problems, status.Problem{Code: code, Message: b.problems[code]})
 	}
 	return s
 }
 
 // Recoveries are those of the status.
-func (b *Board) Recoveries() []Recovery {
+func (b *Board) Recoveries() []status.Recovery {
 	b.mu.Lock()
 	defer b.mu.Unlock()
 	return b.recoveries()
 }
 
 // recoveries drops takeovers and planned restarts first, so that a run of those doesn't push out the evidence of a crash.
-func (b *Board) recoveries() []Recovery {
-	all := append(append([]Recovery{}, b.earlier...), b.facts.Recoveries...)
+func (b *Board) recoveries() []status.Recovery {
+	all := append(append([]status.Recovery{}, b.earlier...), b.facts.Recoveries...)
 	for len(all) > keptRecoveries {
-		at := max(0, slices.IndexFunc(all[:keptRecoveries/2], func(r Recovery) bool { return r.Evidence == nil }))
+		at := max(0, slices.IndexFunc(all[:keptRecoveries/2], func(r status.Recovery) bool { return r.Evidence == nil }))
 		all = slices.Delete(all, at, at+1)
 	}
 	return all
@@ -156,11 +152,11 @@ func (b *Board) recoveries() []Recovery {
 func (b *Board) inOrder() bool {
 	b.mu.Lock()
 	defer b.mu.Unlock()
-	return b.facts.convergedButFor(func(c Connection) bool { return c.AwaitsPeer }).OK
+	return b.facts.convergedButFor(func(c status.Connection) bool { return c.AwaitsPeer }).OK
 }
 
 // Verdict answers one probe: live, ready or converged.
-func (b *Board) Verdict(probe string) Verdict {
+func (b *Board) Verdict(probe string) status.Verdict {
 	b.mu.Lock()
 	defer b.mu.Unlock()
 	switch probe {
@@ -172,40 +168,40 @@ func (b *Board) Verdict(probe string) Verdict {
 	return b.facts.converged()
 }
 
-func no(reason string) Verdict { return Verdict{Reason: reason} }
+func no(reason string) status.Verdict { return status.Verdict{Reason: reason} }
 
 // live fails only when killing the supervisor could help.
-func (f *Facts) live(now time.Time) Verdict {
+func (f *Facts) live(now time.Time) status.Verdict {
 	if stuck := now.Sub(f.Beat); stuck > loopLimit {
 		return no(fmt.Sprintf("the supervisor's loop has been stuck for %v", stuck.Round(time.Second)))
 	}
-	if away := now.Sub(f.AwaySince); f.State != Running && f.Pluto.Error != "" && away > failureLimit && f.BridgedSAs == 0 {
+	if away := now.Sub(f.AwaySince); f.State != status.Running && f.Pluto.Error != "" && away > failureLimit && f.BridgedSAs == 0 {
 		return no(fmt.Sprintf("pluto has failed to start for %v, and no SA is left to protect: %s", away.Round(time.Second), f.Pluto.Error))
 	}
-	return Verdict{OK: true}
+	return status.Verdict{OK: true}
 }
 
-func (f *Facts) ready() Verdict {
+func (f *Facts) ready() status.Verdict {
 	switch {
-	case f.State == Stopping:
+	case f.State == status.Stopping:
 		return no("the supervisor is stopping")
-	case f.State != Running && f.Pluto.Error != "":
+	case f.State != status.Running && f.Pluto.Error != "":
 		return no("pluto can't start: " + f.Pluto.Error)
-	case f.State != Running:
+	case f.State != status.Running:
 		return no("pluto has yet to load everything (state: " + string(f.State) + ")")
 	case f.Silence > 0:
 		return no(fmt.Sprintf("pluto has not answered for %v", f.Silence))
 	case f.Deaf:
 		return no("a client has told pluto not to listen")
 	}
-	return Verdict{OK: true}
+	return status.Verdict{OK: true}
 }
 
-func (f *Facts) converged() Verdict {
-	return f.convergedButFor(func(Connection) bool { return false })
+func (f *Facts) converged() status.Verdict {
+	return f.convergedButFor(func(status.Connection) bool { return false })
 }
 
-func (f *Facts) convergedButFor(excused func(Connection) bool) Verdict {
+func (f *Facts) convergedButFor(excused func(status.Connection) bool) status.Verdict {
 	if ready := f.ready(); !ready.OK {
 		return ready
 	}
@@ -213,16 +209,16 @@ func (f *Facts) convergedButFor(excused func(Connection) bool) Verdict {
 		return no("a change has yet to be checked against pluto and the kernel")
 	}
 	for _, c := range f.Connections {
-		if (c.Wanted && c.State != Up || c.State == Bridged || c.State == Stuck) && !excused(c) {
+		if (c.Wanted && c.State != status.Up || c.State == status.Bridged || c.State == status.Stuck) && !excused(c) {
 			reason := fmt.Sprintf("connection %q is %s", c.Name, c.State)
 			if c.Detail != "" {
 				reason += ": " + c.Detail
 			} else if c.Reason() != "" {
-				reason += ": " + inWords(c.Reason())
+				reason += ": " + status.InWords(c.Reason())
 			}
 			return no(reason)
 		}
-		if c.State == Up && c.Traffic == Blocked {
+		if c.State == status.Up && c.Traffic == status.Blocked {
 			return no(fmt.Sprintf("connection %q is up, and a policy blocks its packets", c.Name))
 		}
 	}
@@ -235,5 +231,5 @@ func (f *Facts) convergedButFor(excused func(Connection) bool) Verdict {
 	if len(f.Unclaimed) > 0 {
 		return no("nobody has declared what was inherited for " + f.Unclaimed[0].Selector)
 	}
-	return Verdict{OK: true}
+	return status.Verdict{OK: true}
 }

@@ -8,6 +8,7 @@ import (
 	"io/fs"
 	"net"
 	"net/http"
+	"os"
 	"strings"
 	"time"
 
@@ -87,4 +88,9 @@ func (c Client) Probe(ctx context.Context, probe string, wait time.Duration) err
 func (c Client) Restart(ctx context.Context) error {
 	_, err := c.do(ctx, http.MethodPost, "/restart")
 	return err
+}
+
+func hostHasSystemd() bool {
+	_, err := os.Stat("/run/systemd/system")
+	return err == nil
 }

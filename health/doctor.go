@@ -14,6 +14,7 @@ import (
 	"pluto-supervisor/internal/libreswan"
 	"pluto-supervisor/internal/proc"
 	"pluto-supervisor/internal/rundir"
+	"pluto-supervisor/internal/status"
 	"pluto-supervisor/internal/veto"
 	"pluto-supervisor/internal/whack"
 	"pluto-supervisor/internal/xfrm"
@@ -128,16 +129,13 @@ func (d *Doctor) libreswan(ctx context.Context) (release libreswan.Release, setu
 	return release, setup
 }
 
-// BasicTier says what a pluto gets whose requests we can't read.
-const BasicTier = "this pluto gets the basic tier: connections declared at run time don't outlive it, and nothing is repaired while it runs"
-
 func (d *Doctor) calibration(ctx context.Context, install libreswan.Install, socket string) {
 	_, err := whack.Calibrate(ctx, install, socket)
 	if err == nil {
 		d.note("calibration", "whack's requests can be recorded and replayed", OK, nil, "")
 		return
 	}
-	d.note("calibration", "", Warn, fmt.Errorf("%s: %w", BasicTier, err), "for the full tier, install whack, addconn and pluto from one package of Libreswan 4.6 or later")
+	d.note("calibration", "", Warn, fmt.Errorf("%s: %w", status.BasicTier, err), "for the full tier, install whack, addconn and pluto from one package of Libreswan 4.6 or later")
 	if _, err := whack.LearnRelay(ctx, install, socket); err != nil {
 		d.note("whack", "", Fail, err, "install whack and pluto from one package")
 	}
@@ -213,7 +211,7 @@ func (d *Doctor) flushers(ctx context.Context, dropIns dropIns) {
 }
 
 func howToSwitch(pid int) string {
-	if isInStockUnit(fmt.Sprint(pid)) {
+	if status.IsInStockUnit(fmt.Sprint(pid)) {
 		return `leave it running, install the package, and run "systemctl restart ipsec"`
 	}
 	return fmt.Sprintf(`run "kill -9 %d", which leaves the tunnels in the kernel, and then "pluto-supervisor run"`, pid)

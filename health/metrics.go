@@ -8,6 +8,7 @@ import (
 	"github.com/prometheus/client_golang/prometheus"
 	"github.com/prometheus/client_golang/prometheus/collectors"
 
+	"pluto-supervisor/internal/status"
 	"pluto-supervisor/internal/whack"
 	"pluto-supervisor/internal/xfrm"
 )
@@ -49,10 +50,10 @@ func newMetrics(board *Board) *Metrics {
 			histogram("recovery_duration_seconds", "Time from the end of one pluto until the next was ready, or converged.", 0.025), []string{"until"}),
 	}
 	// A series that is there from the start lets increase() see its first event.
-	for _, cause := range RestartCauses {
+	for _, cause := range status.RestartCauses {
 		m.restarts.WithLabelValues(string(cause))
 	}
-	for _, action := range Actions {
+	for _, action := range status.Actions {
 		m.repairs.WithLabelValues(string(action))
 	}
 	for _, reason := range whack.Reasons {
@@ -73,7 +74,7 @@ func (m *Metrics) Probed(took time.Duration) { m.probes.Observe(took.Seconds()) 
 func (m *Metrics) Vetoed() { m.vetoes.Inc() }
 
 // Repaired counts a repair.
-func (m *Metrics) Repaired(action Action) { m.repairs.WithLabelValues(string(action)).Inc() }
+func (m *Metrics) Repaired(action status.Action) { m.repairs.WithLabelValues(string(action)).Inc() }
 
 // Failed counts a connection's failure.
 func (m *Metrics) Failed(reason whack.Reason) { m.reasons.WithLabelValues(string(reason)).Inc() }
@@ -127,16 +128,16 @@ func (c boardCollector) Collect(out chan<- prometheus.Metric) {
 		out <- prometheus.MustNewConstMetric(desc, prometheus.CounterValue, float64(value), labels...)
 	}
 	s := c.board.Shared()
-	gauge(infoDesc, 1, s.Version, Text(s.Pluto.Version), s.Preserve)
+	gauge(infoDesc, 1, s.Version, status.Text(s.Pluto.Version), s.Preserve)
 	gauge(liveDesc, truth(s.Live.OK))
 	gauge(readyDesc, truth(s.Ready.OK))
 	gauge(convergedDesc, truth(s.Converged.OK))
 	gauge(inOrderDesc, truth(c.board.inOrder()))
 	gauge(bridgedDesc, float64(s.BridgedSAs))
-	for _, state := range States {
+	for _, state := range status.States {
 		gauge(stateDesc, truth(s.State == state), string(state))
 	}
-	connections, drift, problems := map[ConnectionState]float64{}, map[string]float64{}, map[ProblemCode]float64{}
+	connections, drift, problems := map[status.ConnectionState]float64{}, map[string]float64{}, map[status.ProblemCode]float64{}
 	for _, conn := range s.Connections {
 		connections[conn.State]++
 		counter(bytesDesc, conn.InBytes, conn.Name, "in")
@@ -147,7 +148,7 @@ func (c boardCollector) Collect(out chan<- prometheus.Metric) {
 		gauge(leakingDesc, truth(conn.Leaking), conn.Name)
 		gauge(connectionDesc, 1, conn.Name, string(conn.State), string(conn.Traffic), string(cmp.Or(conn.Reason(), "none")))
 	}
-	for _, state := range ConnectionStates {
+	for _, state := range status.ConnectionStates {
 		gauge(connectionsDesc, connections[state], string(state))
 	}
 	for _, d := range s.Drift {
@@ -158,7 +159,7 @@ func (c boardCollector) Collect(out chan<- prometheus.Metric) {
 	for _, p := range s.Problems {
 		problems[p.Code] = 1
 	}
-	for _, code := range ProblemCodes {
+	for _, code := range status.ProblemCodes {
 		gauge(problemDesc, problems[code], string(code))
 	}
 	for reason, count := range c.board.Metrics.XFRMErrors() {

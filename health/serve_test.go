@@ -12,6 +12,8 @@ import (
 	"time"
 
 	"github.com/hashicorp/go-hclog"
+
+	"pluto-supervisor/internal/status"
 )
 
 func TestStalledClientsDoNotSilenceTheProbes(t *testing.T) {
@@ -64,7 +66,7 @@ func TestAnOrderGetsItsAnswerInACrowd(t *testing.T) {
 		<-finish
 	}
 	restart := func(context.Context) error { work(); return nil }
-	reload := func(context.Context, bool) Reload { work(); return Reload{} }
+	reload := func(context.Context, bool) status.Reload { work(); return status.Reload{} }
 	defer Serve(listener, WithReload(Handler(NewBoard("test"), restart), reload), limit, hclog.NewNullLogger())()
 	client := http.Client{Timeout: time.Minute, Transport: &http.Transport{DisableKeepAlives: true}}
 	want := func(method, path string, code int) {

@@ -14,6 +14,7 @@ import (
 	"pluto-supervisor/internal/libreswan"
 	"pluto-supervisor/internal/pluto"
 	"pluto-supervisor/internal/proc"
+	"pluto-supervisor/internal/status"
 	"pluto-supervisor/internal/whack"
 	"pluto-supervisor/supervisor/session"
 )
@@ -49,16 +50,16 @@ type attempt struct {
 
 // A verdict is our reason for killing a pluto.
 type verdict struct {
-	cause    health.Cause
+	cause    status.Cause
 	detail   string
-	evidence *health.Evidence
+	evidence *status.Evidence
 }
 
 func (v *verdict) Error() string { return v.detail }
 
 // An outcome is how an attempt ended. With a refusal, Libreswan would not start.
 type outcome struct {
-	health.Recovery
+	status.Recovery
 	exit    proc.Exit
 	refusal error
 }
@@ -81,7 +82,7 @@ func (a *attempt) run(ctx context.Context) {
 	a.shared.Board.Update(func(f *health.Facts) { f.Pluto.Pid = a.process.Pid() })
 	a.session = session.New(a.shared, session.Start{
 		Build: a.build, Setup: setup, Process: a.process, AfterFailure: a.doubts.AfterFailure, LastRestart: a.lastRestart,
-		Restart: func(cause health.Cause, reason string) { a.end(&verdict{cause, reason, nil}) },
+		Restart: func(cause status.Cause, reason string) { a.end(&verdict{cause, reason, nil}) },
 	})
 	var probing, attending sync.WaitGroup
 	sessionCtx, cancel := context.WithCancel(ctx)
@@ -91,7 +92,7 @@ func (a *attempt) run(ctx context.Context) {
 	}
 	probing.Go(func() {
 		if hang := a.prober.AwaitHang(ctx, a.process); hang != nil {
-			a.end(&verdict{health.CauseHang, "pluto " + hang.Why, hang.Evidence})
+			a.end(&verdict{status.CauseHang, "pluto " + hang.Why, hang.Evidence})
 		}
 	})
 	attending.Go(func() { a.attend(sessionCtx) })
@@ -125,8 +126,8 @@ func (a *attempt) prepare(ctx context.Context) (pluto.Setup, error) {
 		return pluto.Setup{}, err
 	}
 	a.build = build
-	a.shared.Report.Problem(health.ProblemUpgrade, nil)
-	a.shared.Report.Problem(health.ProblemSecrets, nil)
+	a.shared.Report.Problem(status.ProblemUpgrade, nil)
+	a.shared.Report.Problem(status.ProblemSecrets, nil)
 	setup, err := installation.Prepare(ctx, build, a.doubts)
 	a.shared.Board.Update(func(f *health.Facts) { f.Pluto.Version, f.Preserve = string(build.Version), string(setup.Preserve) })
 	if err != nil {
@@ -144,7 +145,7 @@ func (a *attempt) attend(ctx context.Context) {
 
 // judge says why an attempt has ended. The cause is why we have ended it, if we have, and process is nil if there was none.
 func judge(cause error, process pluto.Process) outcome {
-	out := outcome{Recovery: health.Recovery{Time: time.Now(), Evidence: &health.Evidence{}}}
+	out := outcome{Recovery: status.Recovery{Time: time.Now(), Evidence: &status.Evidence{}}}
 	ours, killed := errors.AsType[*verdict](cause)
 	if killed {
 		out.Cause, out.Detail = ours.cause, ours.detail
@@ -155,7 +156,7 @@ func judge(cause error, process pluto.Process) outcome {
 	ending := process.Ending()
 	out.exit = ending.Exit
 	// A pluto that ends by another signal than ours had crashed already, and was slow over its core dump.
-	if killed && ours.cause == health.CauseHang && out.exit.Signal != 0 && out.exit.Signal != unix.SIGKILL {
+	if killed && ours.cause == status.CauseHang && out.exit.Signal != 0 && out.exit.Signal != unix.SIGKILL {
 		killed = false
 	}
 	switch {
@@ -163,9 +164,9 @@ func judge(cause error, process pluto.Process) outcome {
 		out.Evidence = ours.evidence
 	case killed:
 	case out.exit.Signal != 0:
-		out.Cause, out.Detail = health.CauseCrash, fmt.Sprint("pluto ", out.exit)
+		out.Cause, out.Detail = status.CauseCrash, fmt.Sprint("pluto ", out.exit)
 	default:
-		out.Cause, out.Detail = health.CauseExit, fmt.Sprint("pluto ", out.exit)
+		out.Cause, out.Detail = status.CauseExit, fmt.Sprint("pluto ", out.exit)
 		if meaning := libreswan.ExplainExit(out.exit.Code); meaning != "" {
 			out.Detail += " (" + meaning + ")"
 		}
@@ -186,9 +187,9 @@ func judge(cause error, process pluto.Process) outcome {
 // blame counts strikes against the connections that may have ended pluto.
 func (a *attempt) blame() {
 	out := a.outcome
-	if !slices.Contains([]health.Cause{health.CauseCrash, health.CauseExit, health.CauseHang}, out.Cause) {
+	if !slices.Contains([]status.Cause{status.CauseCrash, status.CauseExit, status.CauseHang}, out.Cause) {
 		return // pluto was still answering when we ended it
 	}
-	fromOutside := out.Cause != health.CauseHang && (out.exit.Signal == unix.SIGKILL || out.exit == proc.Exit{})
+	fromOutside := out.Cause != status.CauseHang && (out.exit.Signal == unix.SIGKILL || out.exit == proc.Exit{})
 	a.session.Blame(!fromOutside)
 }

@@ -8,11 +8,11 @@ import (
 	"slices"
 	"time"
 
-	"pluto-supervisor/health"
 	"pluto-supervisor/internal/libreswan"
 	"pluto-supervisor/internal/nss"
 	"pluto-supervisor/internal/pluto"
 	"pluto-supervisor/internal/rundir"
+	"pluto-supervisor/internal/status"
 	"pluto-supervisor/internal/wait"
 	"pluto-supervisor/internal/watch"
 )
@@ -78,7 +78,7 @@ func (in certifiedInstallation) report(ctx context.Context, err error) {
 	if err != nil {
 		err = fmt.Errorf("can't import the files in %s, so pluto keeps the certificate that it has, if any: %w", in.database.Source, err)
 	}
-	in.host.problem(health.ProblemCertificate, err)
+	in.host.problem(status.ProblemCertificate, err)
 }
 
 // follow returns when ctx ends.
@@ -86,7 +86,7 @@ func (in certifiedInstallation) follow(ctx context.Context, orders *orders, watc
 	follower := watcher.Follow(in.database)
 	defer follower.Close()
 	for ctx.Err() == nil {
-		if in.host.board.Shared().State != health.Running {
+		if in.host.board.Shared().State != status.Running {
 			wait.Sleep(ctx, wait.UntilPulse(time.Second)) // the next pluto gets the files as they are at its start
 			continue
 		}
@@ -107,7 +107,7 @@ func (in certifiedInstallation) follow(ctx context.Context, orders *orders, watc
 func restartUnlessStopping(ctx context.Context, orders *orders) error {
 	done := make(chan error, 1)
 	go func() {
-		done <- orders.replacePluto(ctx, health.CauseCertificate, "the certificate's files have changed")
+		done <- orders.replacePluto(ctx, status.CauseCertificate, "the certificate's files have changed")
 	}()
 	select {
 	case err := <-done:

@@ -5,7 +5,7 @@ import (
 	"slices"
 	"time"
 
-	"pluto-supervisor/health"
+	"pluto-supervisor/internal/status"
 )
 
 // A crashLoop tells plutos that keep ending from one that has ended once.
@@ -17,9 +17,9 @@ type crashLoop struct {
 
 // after takes in the end of a pluto, and returns the problem if there is one. An operator's restart wipes the slate,
 // and the other planned ends change nothing.
-func (c *crashLoop) after(end health.Recovery) error {
+func (c *crashLoop) after(end status.Recovery) error {
 	const often, within = 3, 10 * time.Minute
-	if end.Cause == health.CauseOperator {
+	if end.Cause == status.CauseOperator {
 		*c = crashLoop{}
 	}
 	if end.Cause.Planned() {

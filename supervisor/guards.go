@@ -4,7 +4,7 @@ import (
 	"context"
 	"time"
 
-	"pluto-supervisor/health"
+	"pluto-supervisor/internal/status"
 	"pluto-supervisor/internal/wait"
 )
 
@@ -34,7 +34,7 @@ func (s *supervisor) keepClosed(ctx context.Context) {
 		s.shared.Report.KernelError(err)
 		hit = hit && err != nil
 		storeErr := s.host.storeGuards()
-		s.shared.Report.Problem(health.ProblemStateDir, storeErr)
+		s.shared.Report.Problem(status.ProblemStateDir, storeErr)
 		if retry = nil; !done || storeErr != nil {
 			retry = time.After(retryAfter)
 		}

@@ -10,7 +10,7 @@ import (
 	"github.com/hashicorp/go-hclog"
 	"golang.org/x/sys/unix"
 
-	"pluto-supervisor/health"
+	"pluto-supervisor/internal/status"
 	"pluto-supervisor/internal/wait"
 	"pluto-supervisor/internal/whack"
 	"pluto-supervisor/internal/xfrm"
@@ -63,7 +63,7 @@ func logOutages(log hclog.Logger) func(error) {
 	return func(err error) {
 		wasDown := down.Swap(err != nil)
 		if err != nil && !wasDown {
-			log.Warn(err.Error(), "problem", string(health.ProblemWatcher))
+			log.Warn(err.Error(), "problem", string(status.ProblemWatcher))
 		} else if err == nil && wasDown {
 			log.Info("changes of SAs and policies are heard again")
 		}

@@ -5,7 +5,7 @@ import (
 	"fmt"
 	"time"
 
-	"pluto-supervisor/health"
+	"pluto-supervisor/internal/status"
 )
 
 // This file is the lifecycle as a pure function. The loop feeds it events, and sets the gate and the status by its phase.
@@ -60,7 +60,7 @@ type event struct {
 
 // An ending is how one attempt at a pluto went, as far as the next start depends on it.
 type ending struct {
-	cause health.Cause
+	cause status.Cause
 	// refusal is Libreswan's, if it would not start. Otherwise detail says what happened.
 	refusal error
 	detail  string
@@ -87,7 +87,7 @@ func (l lifecycle) step(e event) lifecycle {
 // after works out how long to wait for the next start, and whether clients should be refused meanwhile.
 func (l lifecycle) after(e ending) lifecycle {
 	l.delay, l.refusal = 0, e.refusal
-	if e.cause == health.CauseOperator || e.readyFor >= stableAfter {
+	if e.cause == status.CauseOperator || e.readyFor >= stableAfter {
 		l.quick, l.unready = 0, 0
 	}
 	if e.readyFor > 0 {
@@ -128,16 +128,16 @@ func (l lifecycle) turnsAway() error {
 }
 
 // state is the phase as the status shows it.
-func (l lifecycle) state() health.State {
+func (l lifecycle) state() status.State {
 	switch {
 	case l.phase == stopping:
-		return health.Stopping
+		return status.Stopping
 	case l.phase == running:
-		return health.Running
+		return status.Running
 	case (l.phase == bridging || l.phase == waiting) && l.delay > 0:
-		return health.Backoff
+		return status.Backoff
 	case l.everReady:
-		return health.Recovering
+		return status.Recovering
 	}
-	return health.Starting
+	return status.Starting
 }

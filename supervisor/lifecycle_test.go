@@ -7,15 +7,15 @@ import (
 	"testing"
 	"time"
 
-	"pluto-supervisor/health"
-
 	"pgregory.net/rapid"
+
+	"pluto-supervisor/internal/status"
 )
 
 func TestLifecycleOverAnyHistory(t *testing.T) {
 	rapid.Check(t, func(t *rapid.T) {
 		kinds := map[string]ending{
-			"stable": {readyFor: time.Hour}, "brief": {readyFor: time.Second}, "unready": {}, "refused": {refusal: errors.New("bad config")}, "asked": {cause: health.CauseOperator},
+			"stable": {readyFor: time.Hour}, "brief": {readyFor: time.Second}, "unready": {}, "refused": {refusal: errors.New("bad config")}, "asked": {cause: status.CauseOperator},
 		}
 		var l lifecycle
 		last, unready := "asked", 0
@@ -45,18 +45,18 @@ func TestLifecycleOverAnyHistory(t *testing.T) {
 }
 
 func TestAPlannedEndNeitherWaitsNorEndsABackOff(t *testing.T) {
-	end := func(l lifecycle, cause health.Cause) lifecycle {
+	end := func(l lifecycle, cause status.Cause) lifecycle {
 		return l.step(event{phase: bridging, ending: ending{cause: cause, readyFor: time.Second}})
 	}
-	crashedTwice := end(end(lifecycle{}, health.CauseCrash), health.CauseCrash)
-	for cause, want := range map[health.Cause][2]time.Duration{
-		health.CauseOperator:     {0, 0},
-		health.CauseCertificate:  {0, 200 * time.Millisecond},
-		health.CauseReload:       {0, 200 * time.Millisecond},
-		health.CauseReloadFailed: {200 * time.Millisecond, 400 * time.Millisecond},
+	crashedTwice := end(end(lifecycle{}, status.CauseCrash), status.CauseCrash)
+	for cause, want := range map[status.Cause][2]time.Duration{
+		status.CauseOperator:     {0, 0},
+		status.CauseCertificate:  {0, 200 * time.Millisecond},
+		status.CauseReload:       {0, 200 * time.Millisecond},
+		status.CauseReloadFailed: {200 * time.Millisecond, 400 * time.Millisecond},
 	} {
 		l := end(crashedTwice, cause)
-		if have := [2]time.Duration{l.delay, end(l, health.CauseCrash).delay}; have != want {
+		if have := [2]time.Duration{l.delay, end(l, status.CauseCrash).delay}; have != want {
 			t.Errorf("%s and the next crash wait %v; want %v", cause, have, want)
 		}
 	}
@@ -68,7 +68,7 @@ func TestTheShippedAlertIgnoresJustThePlannedCauses(t *testing.T) {
 		t.Fatal(err)
 	}
 	var planned []string
-	for _, cause := range health.RestartCauses {
+	for _, cause := range status.RestartCauses {
 		if cause.Planned() {
 			planned = append(planned, string(cause))
 		}
@@ -83,25 +83,25 @@ func TestACrashLoopIsAProblem(t *testing.T) {
 	start := time.Now()
 	for _, end := range []struct {
 		minute  int
-		cause   health.Cause
+		cause   status.Cause
 		problem bool
 	}{
-		{0, health.CauseCrash, false}, {0, health.CauseCertificate, false}, {0, health.CauseReload, false}, {1, health.CauseHang, false},
-		{2, health.CauseReloadFailed, true}, {3, health.CauseExit, true}, {3, health.CauseCertificate, true}, {3, health.CauseReload, true},
-		{4, health.CauseOperator, false}, {5, health.CauseExit, false}, {12, health.CauseExit, false}, {19, health.CauseExit, false},
+		{0, status.CauseCrash, false}, {0, status.CauseCertificate, false}, {0, status.CauseReload, false}, {1, status.CauseHang, false},
+		{2, status.CauseReloadFailed, true}, {3, status.CauseExit, true}, {3, status.CauseCertificate, true}, {3, status.CauseReload, true},
+		{4, status.CauseOperator, false}, {5, status.CauseExit, false}, {12, status.CauseExit, false}, {19, status.CauseExit, false},
 	} {
-		err := loop.after(health.Recovery{Time: start.Add(time.Duration(end.minute) * time.Minute), Cause: end.cause, Detail: "FATAL ERROR: why"})
+		err := loop.after(status.Recovery{Time: start.Add(time.Duration(end.minute) * time.Minute), Cause: end.cause, Detail: "FATAL ERROR: why"})
 		if (err != nil) != end.problem || err != nil && !strings.Contains(err.Error(), "FATAL ERROR: why") {
 			t.Errorf("in minute %d, have %v", end.minute, err)
 		}
 	}
-	if loop.after(health.Recovery{Time: start.Add(20 * time.Minute), Cause: health.CauseCrash}) == nil {
+	if loop.after(status.Recovery{Time: start.Add(20 * time.Minute), Cause: status.CauseCrash}) == nil {
 		t.Error("three ends within eight minutes are no problem")
 	}
 	if loop.whileReady(13*time.Minute) == nil || loop.whileReady(14*time.Minute) != nil {
 		t.Error("after ends that were seven minutes apart, a pluto should have to last for fourteen")
 	}
-	if err := loop.after(health.Recovery{Time: start.Add(35 * time.Minute), Cause: health.CauseCertificate}); err != nil {
+	if err := loop.after(status.Recovery{Time: start.Add(35 * time.Minute), Cause: status.CauseCertificate}); err != nil {
 		t.Errorf("a renewal has brought the problem back: %v", err)
 	}
 }

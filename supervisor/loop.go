@@ -11,6 +11,7 @@ import (
 	"pluto-supervisor/health"
 	"pluto-supervisor/internal/gate"
 	"pluto-supervisor/internal/pluto"
+	"pluto-supervisor/internal/status"
 	"pluto-supervisor/internal/wait"
 	"pluto-supervisor/internal/whack"
 	"pluto-supervisor/state/intent"
@@ -86,7 +87,7 @@ func (l *loop) run(ctx context.Context) exit {
 			l.beat()
 			tick.Reset(wait.UntilPulse(interval))
 			if l.lifecycle.phase == running {
-				l.shared.Report.Problem(health.ProblemCrashLoop, l.crashes.whileReady(time.Since(l.readyAt)))
+				l.shared.Report.Problem(status.ProblemCrashLoop, l.crashes.whileReady(time.Since(l.readyAt)))
 			}
 			if l.host.runDirectory.Gone() {
 				return exit{keepTunnels: l.config.OnStop == OnStopKeep, err: fmt.Errorf("the run directory %s has been removed", l.config.Dir)}
@@ -121,7 +122,7 @@ func (l *loop) step(e event) {
 		l.gate.Queue()
 	}
 	l.shared.Board.Update(func(f *health.Facts) {
-		if f.State == health.Running {
+		if f.State == status.Running {
 			f.AwaySince = time.Now()
 		}
 		f.State, f.Pluto.Error, f.Silence = next.state(), "", 0
@@ -141,7 +142,10 @@ func (l *loop) start(ctx context.Context, asked bool) {
 	ctx, end := context.WithCancelCause(ctx)
 	l.attempt = &attempt{
 		shared: l.shared, openGate: l.host.runDirectory.OpenGate, lastRestart: l.lastRestart,
-		prober: pluto.Prober{Interval: l.config.ProbeInterval, Timeout: l.config.ProbeTimeout, Board: l.shared.Board, Problem: l.shared.Report.Problem},
+		prober: pluto.Prober{
+			Interval: l.config.ProbeInterval, Timeout: l.config.ProbeTimeout, Problem: l.shared.Report.Problem, Answered: l.shared.Board.Metrics.Probed,
+			Silent: func(silence time.Duration) { l.shared.Board.Update(func(f *health.Facts) { f.Silence = silence }) },
+		},
 		doubts: pluto.Doubts{
 			MayBeRefused: l.lifecycle.refusal != nil || !l.lifecycle.everReady, AfterFailure: l.lifecycle.unready > 0,
 			Reload: l.shared.Store.Ledger.Globals().Reload,
@@ -196,7 +200,7 @@ func (l *loop) recover(ctx context.Context) (exit, bool) {
 		e.readyFor = max(1, time.Since(l.readyAt))
 	}
 	// Without calibration we can't see a client's shutdown pass, but pluto's exit code shows it.
-	shutDown := e.readyFor > 0 && !a.build.Protocol.Calibrated() && out.Cause == health.CauseExit && out.exit.Code == 0
+	shutDown := e.readyFor > 0 && !a.build.Protocol.Calibrated() && out.Cause == status.CauseExit && out.exit.Code == 0
 	// Whoever waits for our start, be it a script or systemctl, hears of a refusal at once, as they would from pluto.
 	awaited := !before.everReady && (l.config.Started != nil || l.config.OnStop == OnStopSystemd)
 	if shutDown || awaited && out.refusal != nil {
@@ -237,20 +241,20 @@ func (l *loop) noteRecovery(out outcome, delay time.Duration) {
 	if out.refusal != nil {
 		return
 	}
-	if out.Cause == health.CauseStuck || out.Cause == health.CausePeerMoved {
+	if out.Cause == status.CauseStuck || out.Cause == status.CausePeerMoved {
 		l.lastRestart = out.Time
 	}
 	l.shared.Board.Recover(out.Recovery)
 	l.host.recovered.Send()
 	l.config.Log.Warn(out.Detail+"; keeping its tunnels and starting another", "cause", string(out.Cause), "in", delay)
-	l.shared.Report.Problem(health.ProblemCrashLoop, l.crashes.after(out.Recovery))
+	l.shared.Report.Problem(status.ProblemCrashLoop, l.crashes.after(out.Recovery))
 }
 
 // bridge makes the kernel safe for the next pluto, and returns how long that must wait at the least.
 func (l *loop) bridge() time.Duration {
 	l.workOnKernel(func() {
 		fenced, err := l.shared.Store.Keeper.Bridge()
-		l.shared.Report.Problem(health.ProblemKernel, err)
+		l.shared.Report.Problem(status.ProblemKernel, err)
 		l.shared.Report.Fence(fenced)
 	})
 	// No earlier, or the tunnels would seem down until they have their bridges.
@@ -275,7 +279,7 @@ func (l *loop) awaitReady(ctx context.Context, done chan error) {
 // restart replaces pluto. Only an operator's makes the config the truth again, and gives what was fenced or set aside another chance.
 func (l *loop) restart(ctx context.Context, order restartOrder) {
 	l.waiters = append(l.waiters, order.done)
-	byOperator := order.why.cause == health.CauseOperator
+	byOperator := order.why.cause == status.CauseOperator
 	if byOperator {
 		ledger := l.shared.Store.Ledger
 		ledger.UpdateGlobals(func(g *intent.Globals) { g.Reload = true })

@@ -7,7 +7,7 @@ import (
 	"sync/atomic"
 	"time"
 
-	"pluto-supervisor/health"
+	"pluto-supervisor/internal/status"
 	"pluto-supervisor/internal/whack"
 	"pluto-supervisor/state/intent"
 	"pluto-supervisor/supervisor/session"
@@ -45,15 +45,15 @@ func newOrders() *orders {
 
 // restart is an operator's.
 func (o *orders) restart(ctx context.Context) error {
-	if err := o.replacePluto(ctx, health.CauseOperator, "an operator asked for a restart"); err != nil {
+	if err := o.replacePluto(ctx, status.CauseOperator, "an operator asked for a restart"); err != nil {
 		return err
 	}
 	return o.Stored()
 }
 
 // replacePluto refuses if the next pluto could not start, and otherwise returns when that is ready.
-func (o *orders) replacePluto(ctx context.Context, cause health.Cause, reason string) error {
-	hasPlutoToLose := o.shared.Board.Shared().State == health.Running
+func (o *orders) replacePluto(ctx context.Context, cause status.Cause, reason string) error {
+	hasPlutoToLose := o.shared.Board.Shared().State == status.Running
 	if err := o.shared.Installation.Check(ctx, hasPlutoToLose); err != nil {
 		return fmt.Errorf("not restarting, because the next pluto could not start: %w", err)
 	}

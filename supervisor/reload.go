@@ -7,8 +7,8 @@ import (
 	"strings"
 	"time"
 
-	"pluto-supervisor/health"
 	"pluto-supervisor/internal/pluto"
+	"pluto-supervisor/internal/status"
 	"pluto-supervisor/state/intent"
 	"pluto-supervisor/supervisor/session"
 )
@@ -45,7 +45,7 @@ func (r *reloader) takeTurn(ctx context.Context) bool {
 func (r *reloader) endTurn() { <-r.turn }
 
 // reload returns when the config is in force, as far as Libreswan takes it.
-func (r *reloader) reload(ctx context.Context, dryRun bool) (result health.Reload) {
+func (r *reloader) reload(ctx context.Context, dryRun bool) (result status.Reload) {
 	if !r.takeTurn(ctx) {
 		return session.Refused(ctx.Err())
 	}
@@ -81,7 +81,7 @@ func (r *reloader) reload(ctx context.Context, dryRun bool) (result health.Reloa
 }
 
 // seeThrough repeats the order until a pluto has outlived it. The result has the edit as it was first found, and the last refusals.
-func (r *reloader) seeThrough(ctx context.Context) (result health.Reload, err error) {
+func (r *reloader) seeThrough(ctx context.Context) (result status.Reload, err error) {
 	const tries = 6
 	ledger, begun := r.shared.Store.Ledger, false
 	for try := range tries {
@@ -100,7 +100,7 @@ func (r *reloader) seeThrough(ctx context.Context) (result health.Reload, err er
 		}
 		if len(preview.Setup) > 0 {
 			if err := r.shared.Installation.Check(ctx, r.isRunning()); err != nil {
-				return health.Reload{}, fmt.Errorf("nothing is applied, because the next pluto could not start: %w", err)
+				return status.Reload{}, fmt.Errorf("nothing is applied, because the next pluto could not start: %w", err)
 			}
 		}
 		ledger.UpdateGlobals(func(g *intent.Globals) { g.Applying = true })
@@ -126,14 +126,14 @@ func (r *reloader) seeThrough(ctx context.Context) (result health.Reload, err er
 func (r *reloader) applyByRestart(ctx context.Context, reason string) error {
 	ledger := r.shared.Store.Ledger
 	ledger.UpdateGlobals(func(g *intent.Globals) { g.Applying = true })
-	err := r.orders.replacePluto(ctx, health.CauseReload, "a reload needs a new pluto, because "+reason)
+	err := r.orders.replacePluto(ctx, status.CauseReload, "a reload needs a new pluto, because "+reason)
 	if err != nil && r.isRunning() { // the restart was refused, so a later crash is not to finish this reload
 		ledger.UpdateGlobals(func(g *intent.Globals) { g.Applying = false })
 	}
 	return err
 }
 
-func (r *reloader) isRunning() bool { return r.shared.Board.Shared().State == health.Running }
+func (r *reloader) isRunning() bool { return r.shared.Board.Shared().State == status.Running }
 
 // order gives the last review to a session, and reports whether it had to wait for one. It fails if pluto can't start.
 func (r *reloader) order(ctx context.Context) (_ session.Reloaded, waited bool, err error) {
@@ -154,7 +154,7 @@ func (r *reloader) order(ctx context.Context) (_ session.Reloaded, waited bool, 
 func (r *reloader) showPending() (pending bool) {
 	installation := r.shared.Installation
 	if installation.Text().Stamp == installation.Accepted() {
-		r.shared.Report.Problem(health.ProblemConfig, nil)
+		r.shared.Report.Problem(status.ProblemConfig, nil)
 		return false
 	}
 	var differences string
@@ -162,7 +162,7 @@ func (r *reloader) showPending() (pending bool) {
 		preview, known := session.Preview(r.shared.Store.Ledger, r.last)
 		if differences = sumUp(preview); differences == "" && known {
 			installation.Accept(r.last) // whatever was refused was not about the config
-			r.shared.Report.Problem(health.ProblemConfig, nil)
+			r.shared.Report.Problem(status.ProblemConfig, nil)
 			return false
 		}
 	}
@@ -170,15 +170,15 @@ func (r *reloader) showPending() (pending bool) {
 	if r.refusal != nil {
 		problem = fmt.Errorf("pluto doesn't have the config as it is now: %w", r.refusal)
 	} else if differences != "" {
-		problem = fmt.Errorf(`the config differs from what pluto has (%s): run %s`, differences, health.Command("reload", health.OwnUnit()))
+		problem = fmt.Errorf(`the config differs from what pluto has (%s): run %s`, differences, status.Command("reload", status.OwnUnit()))
 	} else if r.last.Text == nil {
 		return false // a look follows
 	}
-	r.shared.Report.Problem(health.ProblemConfig, problem)
+	r.shared.Report.Problem(status.ProblemConfig, problem)
 	return problem != nil
 }
 
-func sumUp(preview health.Reload) string {
+func sumUp(preview status.Reload) string {
 	if err := preview.Err(); err != nil {
 		return err.Error()
 	}

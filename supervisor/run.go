@@ -17,6 +17,7 @@ import (
 	"pluto-supervisor/internal/pluto"
 	"pluto-supervisor/internal/proc"
 	"pluto-supervisor/internal/rundir"
+	"pluto-supervisor/internal/status"
 	"pluto-supervisor/internal/wait"
 	"pluto-supervisor/internal/watch"
 	"pluto-supervisor/internal/xfrm"
@@ -76,7 +77,7 @@ type realHost struct {
 	lasting    *intent.Lasting
 }
 
-func (r *realHost) problem(code health.ProblemCode, err error) {
+func (r *realHost) problem(code status.ProblemCode, err error) {
 	report.Problem(r.board, r.config.Log, code, err)
 }
 
@@ -177,7 +178,7 @@ func (r *realHost) openStore(hold *natt.Hold) (state.Store, error) {
 	if r.lasting != nil {
 		lastingErr = r.lasting.Restore(ledger)
 	}
-	r.problem(health.ProblemDamaged, errors.Join(ledgerErr, snapshotErr, lastingErr))
+	r.problem(status.ProblemDamaged, errors.Join(ledgerErr, snapshotErr, lastingErr))
 	return state.Store{Ledger: ledger, Keeper: keeper}, nil
 }
 
@@ -194,7 +195,7 @@ func (r *realHost) replaceLeftoverCurtain(ctx context.Context, keeper *state.Kee
 		err = pluto.LiftCurtain(ctx, r.config.Install.Reaper)
 	}
 	if err != nil {
-		r.problem(health.ProblemRestore, fmt.Errorf("the nftables table pluto-supervisor is left over, and drops unprotected traffic: %w", err))
+		r.problem(status.ProblemRestore, fmt.Errorf("the nftables table pluto-supervisor is left over, and drops unprotected traffic: %w", err))
 	}
 }
 

@@ -15,6 +15,7 @@ import (
 	"pluto-supervisor/health"
 	"pluto-supervisor/internal/gate"
 	"pluto-supervisor/internal/rundir"
+	"pluto-supervisor/internal/status"
 	"pluto-supervisor/internal/wait"
 	"pluto-supervisor/internal/watch"
 	"pluto-supervisor/internal/whack"
@@ -35,7 +36,7 @@ type directory struct {
 	watcher *watch.Watcher
 	store   state.Store
 	gate    *gate.Gate
-	problem func(health.ProblemCode, error)
+	problem func(status.ProblemCode, error)
 	// serve answers the API's requests on a socket, until the function that it returns is called.
 	serve func(net.Listener) (stop func())
 	// saveEvidence comes one last time while the directory is still ours.
@@ -123,11 +124,11 @@ func (d *directory) keepFiles(ctx context.Context) {
 			return
 		}
 		if err := d.restoreOwnFiles(); err != nil {
-			d.problem(health.ProblemRunDirectory, fmt.Errorf("%s went missing, and can't be made again: %w: make %s writable", missing, err, d.dir))
+			d.problem(status.ProblemRunDirectory, fmt.Errorf("%s went missing, and can't be made again: %w: make %s writable", missing, err, d.dir))
 			wait.Sleep(ctx, time.Second)
 			continue
 		}
-		d.problem(health.ProblemRunDirectory, nil)
+		d.problem(status.ProblemRunDirectory, nil)
 		d.log.Warn("another process removed files of the supervisor; they are back", "files", missing)
 	}
 }
@@ -155,6 +156,6 @@ func (d *directory) keepStateStored(ctx context.Context) {
 		if err != nil {
 			err = fmt.Errorf("connections will outlive pluto but not the supervisor, because its state can't be written: %w: make room in %s", err, d.dir.State())
 		}
-		d.problem(health.ProblemUnwritable, err)
+		d.problem(status.ProblemUnwritable, err)
 	}
 }

@@ -11,9 +11,9 @@ import (
 	"sync"
 	"time"
 
-	"pluto-supervisor/health"
 	"pluto-supervisor/internal/libreswan"
 	"pluto-supervisor/internal/pluto/plutotest"
+	"pluto-supervisor/internal/status"
 	"pluto-supervisor/internal/whack"
 	"pluto-supervisor/internal/whack/whacktest"
 	"pluto-supervisor/internal/xfrm"
@@ -523,6 +523,6 @@ func (s *simulation) heal() {
 	}
 }
 
-func (s *simulation) status() health.Status {
+func (s *simulation) status() status.Status {
 	return s.awaitSupervisor().supervisor.shared.Board.Status()
 }

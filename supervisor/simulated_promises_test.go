@@ -8,9 +8,9 @@ import (
 	"strings"
 	"time"
 
-	"pluto-supervisor/health"
 	"pluto-supervisor/internal/libreswan"
 	"pluto-supervisor/internal/pluto/plutotest"
+	"pluto-supervisor/internal/status"
 	"pluto-supervisor/internal/whack"
 	"pluto-supervisor/internal/xfrm"
 	"pluto-supervisor/internal/xfrm/xfrmtest"
@@ -273,18 +273,18 @@ func (s *simulation) checkAtRest() {
 	var before int
 	s.locked(func() { before = s.steps })
 	time.Sleep(settleTime)
-	status := s.status()
+	shown := s.status()
 	s.world.Lock()
 	defer s.world.Unlock()
 	if s.steps-before > mostSteps {
 		s.fail("at rest, pluto and the kernel were asked %d times within %v", s.steps-before, settleTime)
 	}
-	s.removeUnknowable(status.Restarts)
-	if unmet := s.unmetIntent(); unmet != "" || !status.Converged.OK || status.BridgedSAs > 0 {
-		s.fail("at rest, with %d SAs bridged: %s; the status says: %s", status.BridgedSAs, unmet, status.Converged.Reason)
+	s.removeUnknowable(shown.Restarts)
+	if unmet := s.unmetIntent(); unmet != "" || !shown.Converged.OK || shown.BridgedSAs > 0 {
+		s.fail("at rest, with %d SAs bridged: %s; the status says: %s", shown.BridgedSAs, unmet, shown.Converged.Reason)
 	}
-	if slices.ContainsFunc(status.Problems, func(p health.Problem) bool { return p.Code == health.ProblemConfig }) {
-		s.fail("at rest, the status has %v", status.Problems)
+	if slices.ContainsFunc(shown.Problems, func(p status.Problem) bool { return p.Code == status.ProblemConfig }) {
+		s.fail("at rest, the status has %v", shown.Problems)
 	}
 	if s.world.Kernel.Queues {
 		s.fail("at rest, the kernel still queues packets that have no SA")

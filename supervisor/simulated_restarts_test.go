@@ -7,8 +7,8 @@ import (
 	"testing"
 	"testing/synctest"
 
-	"pluto-supervisor/health"
 	"pluto-supervisor/internal/libreswan"
+	"pluto-supervisor/internal/status"
 	"pluto-supervisor/internal/xfrm"
 )
 
@@ -63,7 +63,7 @@ func removeAmidRestart(version libreswan.Version, dir string, step int) (reached
 // Pluto's socket fails at each step of a reload in turn.
 func TestAReloadThatCannotBeFinishedHasItsOwnCause(t *testing.T) {
 	const site, autoStart, otherSubnet = 0, 0, 3
-	causes := map[health.Cause]int{}
+	causes := map[status.Cause]int{}
 	for step := range stepsOfAReload {
 		dir := t.TempDir()
 		synctest.Test(t, func(t *testing.T) {
@@ -79,7 +79,7 @@ func TestAReloadThatCannotBeFinishedHasItsOwnCause(t *testing.T) {
 			}
 		})
 	}
-	if len(causes) != 1 || causes[health.CauseReloadFailed] == 0 {
+	if len(causes) != 1 || causes[status.CauseReloadFailed] == 0 {
 		t.Errorf("have the causes %v", causes)
 	}
 }

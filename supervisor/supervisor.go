@@ -11,6 +11,7 @@ import (
 	"pluto-supervisor/health"
 	"pluto-supervisor/internal/gate"
 	"pluto-supervisor/internal/pluto"
+	"pluto-supervisor/internal/status"
 	"pluto-supervisor/internal/wait"
 	"pluto-supervisor/internal/whack"
 	"pluto-supervisor/internal/xfrm"
@@ -93,7 +94,7 @@ func (s *supervisor) run(ctx context.Context, chores ...func(context.Context)) e
 	delay := l.bridge()
 	if kept := len(s.host.store.Keeper.Kept()); kept > 0 {
 		detail := fmt.Sprintf("the supervisor started over %d kept tunnels, traps and shunts", kept)
-		s.shared.Board.Recover(health.Recovery{Time: time.Now(), Cause: health.CauseTakeover, Detail: detail})
+		s.shared.Board.Recover(status.Recovery{Time: time.Now(), Cause: status.CauseTakeover, Detail: detail})
 	}
 	var working sync.WaitGroup
 	choresCtx, stopChores := context.WithCancel(ctx)

@@ -5,7 +5,7 @@ import (
 	"errors"
 	"sync"
 
-	"pluto-supervisor/health"
+	"pluto-supervisor/internal/status"
 	"pluto-supervisor/internal/xfrm"
 )
 
@@ -17,7 +17,7 @@ func (r *realHost) watchKernel(ctx context.Context, s *supervisor) {
 		mu.Lock()
 		defer mu.Unlock()
 		*last = err
-		r.problem(health.ProblemWatcher, errors.Join(xfrmErr, addressErr))
+		r.problem(status.ProblemWatcher, errors.Join(xfrmErr, addressErr))
 	}
 	handle := func(event xfrm.Event) {
 		if event.Kind == xfrm.SAsFlushed {

@@ -9,7 +9,7 @@ import (
 	"testing"
 	"time"
 
-	"pluto-supervisor/health"
+	"pluto-supervisor/internal/status"
 	"pluto-supervisor/test/lab"
 )
 
@@ -99,7 +99,7 @@ func TestNewContainerClaimsWhatIsDeclaredAgain(t *testing.T) {
 		server(p.a, "%any")
 		p.a.awaitLog(p.a.daemon, "not declared again")
 		wantEmpty(t, p.a.Kernel().Matching(p.a.Subnet(1).String()))
-		p.a.awaitState("server", health.Bridged)
+		p.a.awaitState("server", status.Bridged)
 		survived(t, flows...)
 
 		lift()
@@ -200,7 +200,7 @@ func TestNoAcknowledgedDefinitionIsLost(t *testing.T) {
 		adder := g.Start("sh", "-c", `i=0; while i=$((i+1)); do `+whackPath+
 			` --name c$i --psk --encrypt --host 192.0.2.1 --to --host 198.18.$((i/250)).$((i%250+1)) >/dev/null 2>&1 && echo "c$i" || sleep 0.3; done`)
 		for range 3 {
-			g.awaitStatus("more connections", func(health.Status) bool {
+			g.awaitStatus("more connections", func(status.Status) bool {
 				return strings.Count(g.daemon.Output(), `": added `) > len(strings.Fields(adder.Output()))/2+5
 			})
 			g.daemon.Stop(syscall.SIGKILL)
@@ -304,7 +304,7 @@ func TestUpgradeUnderTraffic(t *testing.T) {
 	} else { // the new whack can't connect, as it couldn't to the old pluto
 		wantFailure(t, p.a.tryWhack("--status"), "wrong type")
 	}
-	p.a.awaitStatus("the upgrade noticed", func(s health.Status) bool { return hasProblem(s, health.ProblemUpgrade) })
+	p.a.awaitStatus("the upgrade noticed", func(s status.Status) bool { return hasProblem(s, status.ProblemUpgrade) })
 
 	p.a.Write("/run/broken", "#!/bin/sh\necho 'error while loading shared libraries' >&2; exit 127\n")
 	p.a.Bind(p.a.Path("/run/broken"), plutoPath)
@@ -313,7 +313,7 @@ func TestUpgradeUnderTraffic(t *testing.T) {
 	lab.Must(t, syscall.Unmount(p.a.Path(plutoPath), 0))
 
 	p.a.Run("pluto-supervisor", "restart")
-	wantText(t, p.a.awaitState("obsolete", health.Stuck).Detail, "declare it again")
+	wantText(t, p.a.awaitState("obsolete", status.Stuck).Detail, "declare it again")
 	p.a.whack("--name", "obsolete", "--delete")
 	p.a.handedOver(before)
 	survived(t, flows...)
@@ -350,12 +350,12 @@ func TestFullStateDirectoryStopsNoTunnel(t *testing.T) {
 	p.survivesCrash(flows...)
 
 	p.a.Remove(fillerPath)
-	p.a.awaitStatus("no problem", func(s health.Status) bool { return len(s.Problems) == 0 })
+	p.a.awaitStatus("no problem", func(s status.Status) bool { return len(s.Problems) == 0 })
 	before := p.a.settled()
 	p.a.daemon.Stop(syscall.SIGKILL)
 	p.a.Shell("mount -o remount,ro /run/pluto/state")
 	p.a.supervise()
 	p.a.handedOver(before)
 	survived(t, flows...)
-	p.a.awaitStatus("the problem", func(s health.Status) bool { return hasProblem(s, health.ProblemUnwritable) })
+	p.a.awaitStatus("the problem", func(s status.Status) bool { return hasProblem(s, status.ProblemUnwritable) })
 }

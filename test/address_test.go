@@ -12,7 +12,7 @@ import (
 
 	"github.com/google/go-cmp/cmp"
 
-	"pluto-supervisor/health"
+	"pluto-supervisor/internal/status"
 	"pluto-supervisor/test/lab"
 )
 
@@ -69,7 +69,7 @@ func TestAnAddressThatIsAwayCostsNothing(t *testing.T) {
 					p.a.Run("ip", "addr", "add", outage.late, "dev", "lo")
 				}
 				if outage.late != "" && r.supervised {
-					p.a.awaitStatus("the address held back", func(s health.Status) bool { return hasProblem(s, health.ProblemAddress) })
+					p.a.awaitStatus("the address held back", func(s status.Status) bool { return hasProblem(s, status.ProblemAddress) })
 				}
 				lab.Throughout(t, sized(3*time.Second, 10*time.Second), func() error {
 					now := p.a.Kernel()
@@ -82,7 +82,7 @@ func TestAnAddressThatIsAwayCostsNothing(t *testing.T) {
 				p.a.RestoreLink()
 				if outage.late != "" && r.supervised {
 					p.a.awaitListening(outage.late)
-					p.a.awaitStatus("no problem", func(s health.Status) bool { return len(s.Problems) == 0 })
+					p.a.awaitStatus("no problem", func(s status.Status) bool { return len(s.Problems) == 0 })
 				}
 				for _, flow := range flows {
 					flow.Measure()
@@ -140,8 +140,8 @@ func TestALateAddressWaitsForWholeSecrets(t *testing.T) {
 		g.Write(secretsPath, sharedKey)
 		g.supervise()
 		awaitReason := func(reason string) {
-			g.awaitStatus(reason, func(s health.Status) bool {
-				return hasProblem(s, health.ProblemAddress) && strings.Contains(fmt.Sprint(s.Problems), reason)
+			g.awaitStatus(reason, func(s status.Status) bool {
+				return hasProblem(s, status.ProblemAddress) && strings.Contains(fmt.Sprint(s.Problems), reason)
 			})
 		}
 		const mainFile = "/etc/ipsec.secrets"

@@ -13,7 +13,7 @@ import (
 
 	"github.com/google/go-cmp/cmp"
 
-	"pluto-supervisor/health"
+	"pluto-supervisor/internal/status"
 	"pluto-supervisor/test/lab"
 )
 
@@ -91,7 +91,7 @@ func TestDeployOpenVSwitch(t *testing.T) {
 	a := nodes[0]
 	flows := []*lab.Flow{n.Flow(a.At(overlay(0)), nodes[1].At(overlay(1)), rate), n.Flow(a.At(overlay(0)), nodes[2].At(overlay(2)), rate)}
 	for _, g := range nodes {
-		g.awaitStatus("four connections up", func(s health.Status) bool {
+		g.awaitStatus("four connections up", func(s status.Status) bool {
 			return strings.Count(fmt.Sprint(s.Connections), " up addconn ") == 4 && s.Converged.OK
 		})
 	}
@@ -189,7 +189,7 @@ func TestDeployNeutron(t *testing.T) {
 
 		before := p.a.settled()
 		lab.Must(t, syscall.Kill(p.a.status().Pluto.Pid, syscall.SIGKILL))
-		p.a.awaitStatus("a restart", func(s health.Status) bool { return s.Restarts == 1 })
+		p.a.awaitStatus("a restart", func(s status.Status) bool { return s.Restarts == 1 })
 		p.a.awaitKernel("the old SAs gone", func(k lab.Kernel) bool { return k.Matching(before.SPIs()[0]).Empty() && len(k.SAs) == 2 })
 		wantText(t, r.must("whack --status"), "esp.")
 		survived(t, flow)

@@ -5,7 +5,7 @@ import (
 	"strings"
 	"testing"
 
-	"pluto-supervisor/health"
+	"pluto-supervisor/internal/status"
 	"pluto-supervisor/test/lab"
 )
 
@@ -50,14 +50,14 @@ func TestAutoStartWaitsForItsAddress(t *testing.T) {
 	p.b.stock()
 	p.a.superviseInContainer()
 	flow := p.flow(0)
-	p.a.awaitState("c", health.Up)
+	p.a.awaitState("c", status.Up)
 	p.a.Favour(true)
 
 	p.a.killContainer()
 	p.a.superviseInContainer()
-	p.a.awaitState("c", health.Up)
+	p.a.awaitState("c", status.Up)
 	p.a.Shell(fmt.Sprintf("ip addr add %s/24 dev eth0", late))
-	p.a.awaitState("late", health.Up)
+	p.a.awaitState("late", status.Up)
 	survived(t, flow)
 }
 

@@ -10,7 +10,7 @@ import (
 
 	"golang.org/x/sys/unix"
 
-	"pluto-supervisor/health"
+	"pluto-supervisor/internal/status"
 	"pluto-supervisor/test/lab"
 )
 
@@ -69,7 +69,7 @@ func (g *gateway) timeCrash() time.Duration {
 	// The gate holds this until pluto is ready, so nothing polls meanwhile.
 	time.Sleep(50 * time.Millisecond)
 	g.whack("--briefstatus")
-	r := lastRecovery(g.t, g.awaitStatus("a recovery", func(s health.Status) bool { return s.Restarts == 1 && s.Converged.OK }))
+	r := lastRecovery(g.t, g.awaitStatus("a recovery", func(s status.Status) bool { return s.Restarts == 1 && s.Converged.OK }))
 	return r.Time.Add(time.Duration(r.ReadySeconds * float64(time.Second))).Sub(began)
 }
 

@@ -10,7 +10,7 @@ import (
 	"testing"
 	"time"
 
-	"pluto-supervisor/health"
+	"pluto-supervisor/internal/status"
 	"pluto-supervisor/test/lab"
 )
 
@@ -28,10 +28,10 @@ func idleTunnels(b *testing.B, v lab.System, n int, theirs string) pair {
 func (g *gateway) crashUntilUp(want int) time.Duration {
 	began := g.strike(syscall.SIGKILL)
 	var last time.Time
-	g.awaitStatus(fmt.Sprint(want, " connections up again"), func(s health.Status) bool {
+	g.awaitStatus(fmt.Sprint(want, " connections up again"), func(s status.Status) bool {
 		up := 0
 		for _, c := range s.Connections {
-			if c.State == health.Up && c.StateSince.After(began) {
+			if c.State == status.Up && c.StateSince.After(began) {
 				up++
 				if c.StateSince.After(last) {
 					last = c.StateSince
@@ -121,7 +121,7 @@ func BenchmarkGuestDeletingBridged(b *testing.B) {
 				p := idleTunnels(b, v, n, "")
 				p.b.daemon.Signal(syscall.SIGSTOP)
 				lab.Must(b, syscall.Kill(p.a.pluto(), syscall.SIGKILL))
-				p.a.awaitStatus("all bridged", func(s health.Status) bool { return s.Restarts == 1 && s.Ready.OK && s.BridgedSAs == 2*n })
+				p.a.awaitStatus("all bridged", func(s status.Status) bool { return s.Restarts == 1 && s.Ready.OK && s.BridgedSAs == 2*n })
 				took.add(p.a.timed(fmt.Sprintf("for i in $(seq 0 %d); do %s --delete --name c$i; done", n-1, whackPath)))
 				if left := p.a.Kernel().SPIs(); len(left) > 0 {
 					b.Errorf("%d SAs are left", len(left))

@@ -9,7 +9,7 @@ import (
 	"testing"
 	"time"
 
-	"pluto-supervisor/health"
+	"pluto-supervisor/internal/status"
 	"pluto-supervisor/test/lab"
 )
 
@@ -42,7 +42,7 @@ func (g *gateway) switchToSupervisor() {
 func (g *gateway) awaitRest() {
 	g.t.Helper()
 	g.await("converged")
-	g.awaitStatus("no SA bridged", func(s health.Status) bool { return s.Converged.OK && s.BridgedSAs == 0 })
+	g.awaitStatus("no SA bridged", func(s status.Status) bool { return s.Converged.OK && s.BridgedSAs == 0 })
 }
 
 // awaitTunnels waits until a stock pluto has the n tunnels of manyTunnels.

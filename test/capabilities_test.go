@@ -10,7 +10,7 @@ import (
 	"testing"
 	"time"
 
-	"pluto-supervisor/health"
+	"pluto-supervisor/internal/status"
 	"pluto-supervisor/test/lab"
 )
 
@@ -61,13 +61,13 @@ func TestAMissingCapabilityAndItsCrashLoopAreNamed(t *testing.T) {
 	wantFailure(t, p.a.Try(confined(tooFew[:1], "pluto-supervisor", "doctor")...), "missing NET_BIND_SERVICE")
 
 	p.a.daemon = p.a.Start(confined(tooFew, append(smallStack, "pluto-supervisor", "run")...)...)
-	status := p.a.awaitStatus("a crash loop", func(s health.Status) bool { return hasProblem(s, health.ProblemCrashLoop) })
-	wantText(t, fmt.Sprint(status.Problems), "missing AUDIT_WRITE", fatal)
+	shown := p.a.awaitStatus("a crash loop", func(s status.Status) bool { return hasProblem(s, status.ProblemCrashLoop) })
+	wantText(t, fmt.Sprint(shown.Problems), "missing AUDIT_WRITE", fatal)
 
 	// The other remedy. The loop's problem ends once a pluto has lasted.
 	p.a.setup("audit-log=no")
 	lab.Within(t, 5*time.Minute, func() error {
-		if hasProblem(p.a.status(), health.ProblemCrashLoop) {
+		if hasProblem(p.a.status(), status.ProblemCrashLoop) {
 			return errors.New("the crash loop is still a problem")
 		}
 		return nil

@@ -5,17 +5,17 @@ import (
 	"os/exec"
 	"testing"
 
-	"pluto-supervisor/health"
 	"pluto-supervisor/internal/nss/nsstest"
+	"pluto-supervisor/internal/status"
 	"pluto-supervisor/test/lab"
 )
 
 // These scenarios tell an operator's restart from the other occasions on which the supervisor replaces pluto.
 
 // awaitReplacement waits until a pluto is ready that has replaced another for that cause, which has been counted once.
-func (g *gateway) awaitReplacement(restarts int, cause health.Cause) {
+func (g *gateway) awaitReplacement(restarts int, cause status.Cause) {
 	g.t.Helper()
-	status := g.awaitStatus("a new pluto", func(s health.Status) bool { return s.Restarts == restarts && s.Ready.OK })
+	status := g.awaitStatus("a new pluto", func(s status.Status) bool { return s.Restarts == restarts && s.Ready.OK })
 	if last := lastRecovery(g.t, status); last.Cause != cause {
 		g.t.Errorf("want the cause %s, have %s: %s", cause, last.Cause, last.Detail)
 	}
@@ -53,12 +53,12 @@ func TestOnlyAnOperatorsRestartUndoesDeletesAndFences(t *testing.T) {
 		p.a.whack("--delete", "--name", "c")
 		p.a.await("converged")
 		p.a.Run("ip", "xfrm", "policy", "deleteall")
-		p.a.awaitState(demoted.name(), health.Fenced)
+		p.a.awaitState(demoted.name(), status.Fenced)
 		wantBothToStand := func() {
 			t.Helper()
 			p.a.await("converged")
 			wantNoText(t, p.a.whack("--status"), `"c":`)
-			if state := connection(p.a.status(), demoted.name()).State; state != health.Fenced {
+			if state := connection(p.a.status(), demoted.name()).State; state != status.Fenced {
 				t.Fatalf("the fenced connection is %s", state)
 			}
 		}
@@ -73,9 +73,9 @@ func TestOnlyAnOperatorsRestartUndoesDeletesAndFences(t *testing.T) {
 		wantBothToStand()
 
 		p.a.Run("pluto-supervisor", "restart")
-		p.a.awaitReplacement(3, health.CauseOperator)
-		p.a.awaitState("c", health.Routed)
-		p.a.awaitState(demoted.name(), health.Routed)
+		p.a.awaitReplacement(3, status.CauseOperator)
+		p.a.awaitState("c", status.Routed)
+		p.a.awaitState(demoted.name(), status.Routed)
 	})
 }
 
@@ -87,6 +87,6 @@ func TestAReloadOnTheBasicTierIsNoOperatorsRestart(t *testing.T) {
 		p.a.Write(configPath, p.section("c", p.subnets(0)...))
 		p.a.reload(edit{})
 		p.a.awaitReplacement(1, "reload")
-		p.a.awaitState("c", health.Loaded)
+		p.a.awaitState("c", status.Loaded)
 	})
 }

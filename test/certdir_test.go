@@ -7,8 +7,8 @@ import (
 	"strings"
 	"testing"
 
-	"pluto-supervisor/health"
 	"pluto-supervisor/internal/nss/nsstest"
+	"pluto-supervisor/internal/status"
 	"pluto-supervisor/test/lab"
 )
 
@@ -57,13 +57,13 @@ func TestCertDirReachesPlutoAndItsPeer(t *testing.T) {
 	hostDatabase := p.a.Read("/var/lib/ipsec/nss/cert9.db")
 
 	p.start("--cert-dir", "/etc/tls")
-	p.a.awaitStatus("the missing files named", func(s health.Status) bool { return hasProblem(s, health.ProblemCertificate) })
+	p.a.awaitStatus("the missing files named", func(s status.Status) bool { return hasProblem(s, status.ProblemCertificate) })
 	p.a.Write("/etc/tls/ca.crt", oldCA.Cert+newCA.Cert)
 	p.a.Write("/etc/tls/tls.key", first.Key)
 	p.a.Write("/etc/tls/tls.crt", first.Cert)
 	p.b.awaitAuthentication("old-ca")
 	p.a.awaitLog(p.a.daemon, "authenticated peer")
-	p.a.awaitStatus("no problem", func(s health.Status) bool { return s.Ready.OK && !hasProblem(s, health.ProblemCertificate) })
+	p.a.awaitStatus("no problem", func(s status.Status) bool { return s.Ready.OK && !hasProblem(s, status.ProblemCertificate) })
 
 	// A certificate without its key costs nothing, even over a crash.
 	pid := p.a.pluto()

@@ -20,8 +20,8 @@ import (
 	"testing"
 	"time"
 
-	"pluto-supervisor/health"
 	"pluto-supervisor/internal/proc"
+	"pluto-supervisor/internal/status"
 	"pluto-supervisor/test/lab"
 )
 
@@ -249,7 +249,7 @@ func (c *cluster) renews(fault func()) {
 	c.awaitStatus("rest", atRest)
 }
 
-func atRest(s health.Status) bool { return s.Converged.OK && s.BridgedSAs == 0 }
+func atRest(s status.Status) bool { return s.Converged.OK && s.BridgedSAs == 0 }
 
 func (c *cluster) wantOnlyNATT() {
 	c.t.Helper()

@@ -9,7 +9,7 @@ import (
 
 	"github.com/google/go-cmp/cmp"
 
-	"pluto-supervisor/health"
+	"pluto-supervisor/internal/status"
 	"pluto-supervisor/test/lab"
 )
 
@@ -31,7 +31,7 @@ func (g *gateway) compareWithStock(config, secrets string) (accepted bool) {
 	}()
 	if check := g.Try(addconnPath, "--config", "/etc/ipsec.conf", "--checkconfig"); check.Code != 0 {
 		g.launch()
-		wantText(g.t, g.awaitStatus("an error", func(s health.Status) bool { return s.Pluto.Error != "" }).Pluto.Error, health.Text(strings.TrimSpace(check.Output)))
+		wantText(g.t, g.awaitStatus("an error", func(s status.Status) bool { return s.Pluto.Error != "" }).Pluto.Error, status.Text(strings.TrimSpace(check.Output)))
 		return false
 	}
 	g.stock()

@@ -16,7 +16,7 @@ import (
 
 	"github.com/google/go-cmp/cmp"
 
-	"pluto-supervisor/health"
+	"pluto-supervisor/internal/status"
 	"pluto-supervisor/test/lab"
 )
 
@@ -258,7 +258,7 @@ func TestBrokenConfigStopsNoTraffic(t *testing.T) {
 		mend := p.a.breakConfig()
 		wantFailure(t, p.a.Try("pluto-supervisor", "restart"), "not restarting", "nonsense")
 		p.a.strike(syscall.SIGKILL)
-		p.a.awaitStatus("pluto's error", func(s health.Status) bool { return s.State == health.Backoff && s.Pluto.Error != "" })
+		p.a.awaitStatus("pluto's error", func(s status.Status) bool { return s.State == status.Backoff && s.Pluto.Error != "" })
 		wantText(t, p.a.Run("pluto-supervisor", "status"), "broken.conf", "nonsense", "bridged")
 		wantFailure(t, p.a.tryWhack("--status"), "pluto can't start", "nonsense")
 		wantFailure(t, p.a.tryWhack("--initiate", "--asynchronous", "--name", "c"), "pluto can't start")
@@ -326,7 +326,7 @@ func TestAnUnrouteThatCrashesPlutoCostsNoTraffic(t *testing.T) {
 		before := p.a.settled()
 		flow.Begin()
 		t.Log(p.a.tryWhack("--name", cable{}.name(), "--unroute"))
-		p.a.awaitStatus("a restart", func(s health.Status) bool { return s.Restarts > 0 })
+		p.a.awaitStatus("a restart", func(s status.Status) bool { return s.Restarts > 0 })
 		p.a.handedOver(before)
 		survived(t, flow)
 	})

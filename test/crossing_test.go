@@ -9,7 +9,7 @@ import (
 	"testing"
 	"time"
 
-	"pluto-supervisor/health"
+	"pluto-supervisor/internal/status"
 	"pluto-supervisor/test/lab"
 )
 
@@ -79,7 +79,7 @@ func TestAConnectionWhoseExchangeIsSupersededAsksForItsChildSA(t *testing.T) {
 		p.start()
 		newSiding(p.a, p.b)
 		p.a.whack("--name", "c", "--initiate", "--asynchronous")
-		p.a.awaitState("c", health.Negotiating)
+		p.a.awaitState("c", status.Negotiating)
 		p.b.whack("--name", "other", "--initiate", "--asynchronous")
 		p.a.awaitGivingUp()
 		p.a.awaitLog(p.a.daemon, "sent CREATE_CHILD_SA request")

@@ -7,7 +7,7 @@ import (
 	"testing"
 	"time"
 
-	"pluto-supervisor/health"
+	"pluto-supervisor/internal/status"
 	"pluto-supervisor/test/lab"
 )
 
@@ -35,7 +35,7 @@ func withRoadWarriors(t *testing.T, v lab.System, more ...string) (a *gateway, a
 		return roadWarrior{p.b, n.Flow(a.Client(0), p.b.At(netip.MustParseAddr(leased)), rate).Begin()}
 	}
 	alice, bob = connect("alice", "10.2.200.1"), connect("bob", "10.2.200.2")
-	a.awaitStatus("two peers", func(s health.Status) bool { return len(connection(s, "c").Peers.Items()) == 2 })
+	a.awaitStatus("two peers", func(s status.Status) bool { return len(connection(s, "c").Peers.Items()) == 2 })
 	return a, alice, bob
 }
 
@@ -43,7 +43,7 @@ func TestEndingAPeerEndsItsBridgeAndNoOther(t *testing.T) {
 	onVersion(t, lab.V5, func(t *testing.T, v lab.System) {
 		a, alice, bob := withRoadWarriors(t, v)
 		a.Run("pluto-supervisor", "restart")
-		a.awaitState("c", health.Bridged)
+		a.awaitState("c", status.Bridged)
 
 		reply := a.whack("--deleteid", "--name", "@alice")
 		wantText(t, reply, fmt.Sprintf(`ended the bridged tunnel of "c" with %v`, alice.Addr))
@@ -82,7 +82,7 @@ func TestEndingAUserEndsItsBridge(t *testing.T) {
 		p.b.supervise()
 		p.a.whack("--name", "c", "--initiate", "--username", "alice", "--xauthpass", "secret")
 		flow := p.flow(0)
-		p.b.awaitState("c", health.Up)
+		p.b.awaitState("c", status.Up)
 		p.a.dropIKE("")
 		p.b.crash()
 
@@ -126,7 +126,7 @@ func hangUpOnALoadedConnection(p pair, r runner, right string) {
 	r.start(p.a)
 	p.b.whack("--name", "c", "--initiate")
 	if r.supervised {
-		p.a.awaitState("c", health.Up)
+		p.a.awaitState("c", status.Up)
 		before := p.a.settled()
 		p.a.crash()
 		p.a.handedOver(before)

@@ -4,8 +4,8 @@ import (
 	"syscall"
 	"testing"
 
-	"pluto-supervisor/health"
 	"pluto-supervisor/internal/nss/nsstest"
+	"pluto-supervisor/internal/status"
 	"pluto-supervisor/test/lab"
 )
 
@@ -18,7 +18,7 @@ func TestAFIFOAsTheKeyHoldsNothingUp(t *testing.T) {
 		g.Write("/etc/tls/tls.crt", ca.Cert)
 		g.Run("mkfifo", "/etc/tls/tls.key")
 		g.supervise("--cert-dir", "/etc/tls")
-		g.awaitProblemWith(health.ProblemCertificate, "/etc/tls/tls.key is a FIFO")
+		g.awaitProblemWith(status.ProblemCertificate, "/etc/tls/tls.key is a FIFO")
 		g.crash()
 		if result := g.daemon.Stop(syscall.SIGTERM); result.Code != 0 {
 			t.Errorf("the stop exits with %d", result.Code)
@@ -34,7 +34,7 @@ func TestAnIncludedFilePastALimitIsRefused(t *testing.T) {
 		g.daemon = g.Start("sh", "-c", "ulimit -v 2500000; exec pluto-supervisor run")
 		g.await("ready")
 		pid := g.pluto()
-		for file, problem := range map[string]health.ProblemCode{"/etc/ipsec.d/x.conf": health.ProblemConfig, "/etc/ipsec.d/x.secrets": health.ProblemSecrets} {
+		for file, problem := range map[string]status.ProblemCode{"/etc/ipsec.d/x.conf": status.ProblemConfig, "/etc/ipsec.d/x.secrets": status.ProblemSecrets} {
 			for command, reason := range map[string]string{"truncate -s 300M ": " is larger than the limit of 64 MiB", "mkfifo ": " is a FIFO", "ln -s /dev/zero ": " is a device"} {
 				g.Shell(command + file)
 				g.awaitProblemWith(problem, file+reason)

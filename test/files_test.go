@@ -8,7 +8,7 @@ import (
 	"testing"
 	"time"
 
-	"pluto-supervisor/health"
+	"pluto-supervisor/internal/status"
 	"pluto-supervisor/test/lab"
 )
 
@@ -109,11 +109,11 @@ func TestRemovedFilesComeBack(t *testing.T) {
 			wantFailure(t, g.Try("pluto-supervisor", "run"), "in use by pluto-supervisor")
 		}
 		g.wantSamePluto(pid)
-		g.awaitStatus("no problem", func(s health.Status) bool { return s.Converged.OK && len(s.Problems) == 0 })
+		g.awaitStatus("no problem", func(s status.Status) bool { return s.Converged.OK && len(s.Problems) == 0 })
 
 		g.daemon.Stop(syscall.SIGKILL)
 		g.supervise()
-		g.awaitState("c", health.Routed)
+		g.awaitState("c", status.Routed)
 		g.Remove("/run/pluto")
 		if wantFailure(t, g.daemon.Wait(), "has been removed"); g.Exists("/run/pluto") {
 			t.Error("the run directory itself came back")

@@ -5,7 +5,7 @@ import (
 	"syscall"
 	"testing"
 
-	"pluto-supervisor/health"
+	"pluto-supervisor/internal/status"
 	"pluto-supervisor/test/lab"
 )
 
@@ -53,7 +53,7 @@ func TestRequestsOnAFullDiskOutlastTheSupervisor(t *testing.T) {
 		p.a.Remove(fillerPath)
 		p.a.supervise()
 		wantNoText(t, p.a.whack("--status"), `"c":`, churn.name())
-		p.a.awaitState(added.name(), health.Routed)
+		p.a.awaitState(added.name(), status.Routed)
 		p.a.awaitKernel("nothing of c", func(k lab.Kernel) bool { return k.Matching(p.b.Subnet(0).String()).Empty() })
 	})
 }
@@ -81,7 +81,7 @@ func TestARequestThatCannotBeStoredFails(t *testing.T) {
 		listed := p.a.whack("--status")
 		wantText(t, listed, added.name())
 		wantNoText(t, listed, `"c":`)
-		p.a.awaitStatus("the problem", func(s health.Status) bool { return hasProblem(s, health.ProblemUnwritable) })
+		p.a.awaitStatus("the problem", func(s status.Status) bool { return hasProblem(s, status.ProblemUnwritable) })
 		wantFailure(t, p.a.Try("pluto-supervisor", "reload"), why)
 		wantFailure(t, p.a.Try("pluto-supervisor", "restart"), why)
 

@@ -14,8 +14,8 @@ import (
 
 	"github.com/google/go-cmp/cmp"
 
-	"pluto-supervisor/health"
 	"pluto-supervisor/internal/gate"
+	"pluto-supervisor/internal/status"
 	"pluto-supervisor/test/lab"
 )
 
@@ -401,7 +401,7 @@ func TestXauthPromptsAreRelayedAndNotRecorded(t *testing.T) {
 		const password = "sesame-open"
 		p := newPair(t, v).withXauth()
 		p.start().a.whack("--name", "c", "--initiate", "--username", "lab", "--xauthpass", password)
-		p.a.awaitState("c", health.Up)
+		p.a.awaitState("c", status.Up)
 		wantNoText(t, p.a.Read("/run/pluto/state/ledger")+p.a.daemon.Output(), password)
 	})
 }
@@ -426,7 +426,7 @@ func TestOddNamesStayText(t *testing.T) {
 		g.daemon.Stop(syscall.SIGKILL)
 		g.supervise("--log-format", "json")
 		for _, name := range names {
-			g.awaitState(health.Text(name), health.Routed)
+			g.awaitState(status.Text(name), status.Routed)
 		}
 		if status := g.status(); len(status.Connections) != len(names) || g.Exists("/run/x") {
 			t.Errorf("have %v", status.Connections)
@@ -460,7 +460,7 @@ func TestARouteThatPlutoRefusesIsNamed(t *testing.T) {
 		for _, flags := range [][]string{nil, g.spoilCalibration()} {
 			g.daemon.Stop(syscall.SIGKILL)
 			g.supervise(flags...)
-			wantText(t, g.awaitState("c", health.Stuck).Detail, "not routed", "waiting for a local address")
+			wantText(t, g.awaitState("c", status.Stuck).Detail, "not routed", "waiting for a local address")
 		}
 	})
 }

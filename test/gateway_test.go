@@ -16,6 +16,7 @@ import (
 
 	"pluto-supervisor/health"
 	"pluto-supervisor/internal/rundir"
+	"pluto-supervisor/internal/status"
 	"pluto-supervisor/test/lab"
 )
 
@@ -152,7 +153,7 @@ func (g *gateway) await(probe string) {
 
 func (g *gateway) probe(probe string) error { return g.api().Probe(context.Background(), probe, 0) }
 
-func (g *gateway) tryStatus() (status health.Status, err error) {
+func (g *gateway) tryStatus() (status status.Status, err error) {
 	text, err := g.api().Status(context.Background())
 	if err == nil {
 		err = json.Unmarshal(text, &status)
@@ -160,7 +161,7 @@ func (g *gateway) tryStatus() (status health.Status, err error) {
 	return status, err
 }
 
-func (g *gateway) status() health.Status {
+func (g *gateway) status() status.Status {
 	g.t.Helper()
 	status, err := g.tryStatus()
 	lab.Must(g.t, err)
@@ -168,7 +169,7 @@ func (g *gateway) status() health.Status {
 }
 
 // awaitStatus waits for a status that is as described.
-func (g *gateway) awaitStatus(description string, ok func(health.Status) bool) (status health.Status) {
+func (g *gateway) awaitStatus(description string, ok func(status.Status) bool) (status status.Status) {
 	g.t.Helper()
 	lab.Eventually(g.t, func() (err error) {
 		if status, err = g.tryStatus(); err == nil && !ok(status) {
@@ -179,23 +180,23 @@ func (g *gateway) awaitStatus(description string, ok func(health.Status) bool) (
 	return status
 }
 
-func connection(s health.Status, name string) health.Connection {
+func connection(s status.Status, name string) status.Connection {
 	for _, c := range s.Connections {
 		if c.Name == name {
 			return c
 		}
 	}
-	return health.Connection{}
+	return status.Connection{}
 }
 
-func hasProblem(s health.Status, code health.ProblemCode) bool {
-	return slices.ContainsFunc(s.Problems, func(p health.Problem) bool { return p.Code == code })
+func hasProblem(s status.Status, code status.ProblemCode) bool {
+	return slices.ContainsFunc(s.Problems, func(p status.Problem) bool { return p.Code == code })
 }
 
 // awaitState waits until the connection is in that state. The empty one is for a connection that isn't there.
-func (g *gateway) awaitState(name string, state health.ConnectionState) health.Connection {
+func (g *gateway) awaitState(name string, state status.ConnectionState) status.Connection {
 	g.t.Helper()
-	return connection(g.awaitStatus(fmt.Sprintf("%q %s", name, state), func(s health.Status) bool { return connection(s, name).State == state }), name)
+	return connection(g.awaitStatus(fmt.Sprintf("%q %s", name, state), func(s status.Status) bool { return connection(s, name).State == state }), name)
 }
 
 func (g *gateway) awaitLog(p *lab.Process, text string) {
@@ -231,7 +232,7 @@ func (g *gateway) strike(sig syscall.Signal) (at time.Time) {
 	before, pid := g.status().Restarts, g.pluto()
 	at = time.Now()
 	lab.Must(g.t, syscall.Kill(pid, sig))
-	g.awaitStatus("one more restart", func(s health.Status) bool { return s.Restarts > before })
+	g.awaitStatus("one more restart", func(s status.Status) bool { return s.Restarts > before })
 	return at
 }
 

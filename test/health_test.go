@@ -9,11 +9,12 @@ import (
 	"testing"
 	"time"
 
-	"pluto-supervisor/health"
+	"pluto-supervisor/internal/pluto"
+	"pluto-supervisor/internal/status"
 	"pluto-supervisor/test/lab"
 )
 
-func lastRecovery(t testing.TB, s health.Status) health.Recovery {
+func lastRecovery(t testing.TB, s status.Status) status.Recovery {
 	t.Helper()
 	if len(s.Recoveries) == 0 {
 		t.Fatal("the status has no recovery")
@@ -38,7 +39,7 @@ func TestFrozenPlutoIsReplaced(t *testing.T) {
 		lab.Must(t, syscall.Kill(p.a.pluto(), syscall.SIGSTOP))
 		frozen := time.Now()
 		client := p.a.Start(whackPath, "--trafficstatus")
-		p.a.awaitStatus("a restart", func(s health.Status) bool { return s.Restarts == 1 })
+		p.a.awaitStatus("a restart", func(s status.Status) bool { return s.Restarts == 1 })
 		p.a.handedOver(before)
 		survived(t, flow)
 		if r := client.Wait(); r.Code != 0 {
@@ -46,7 +47,7 @@ func TestFrozenPlutoIsReplaced(t *testing.T) {
 		}
 
 		r := lastRecovery(t, p.a.status())
-		if took := r.Time.Sub(frozen); r.Cause != health.CauseHang || took < timeout-time.Second || took > timeout+4*time.Second {
+		if took := r.Time.Sub(frozen); r.Cause != status.CauseHang || took < timeout-time.Second || took > timeout+4*time.Second {
 			t.Errorf("replaced after %v, for %q", took, r.Cause)
 		}
 		if r.ReadySeconds <= 0 || r.ConvergedSeconds < r.ReadySeconds || r.Evidence.ProcessState != "T" || r.Evidence.Wchan == "" {
@@ -67,7 +68,7 @@ func TestRoutesAnswerWhilePlutoIsFrozen(t *testing.T) {
 		g.crash()
 		lab.Must(t, syscall.Kill(g.pluto(), syscall.SIGSTOP))
 		g.Start(whackPath, "--trafficstatus")
-		g.awaitStatus("pluto not ready", func(s health.Status) bool { return strings.Contains(s.Ready.Reason, "has not answered") })
+		g.awaitStatus("pluto not ready", func(s status.Status) bool { return strings.Contains(s.Ready.Reason, "has not answered") })
 		for _, where := range []string{"", address} {
 			for path, want := range map[string]int{"/livez": http.StatusOK, "/readyz": http.StatusServiceUnavailable, "/status": http.StatusOK, "/metrics": http.StatusOK} {
 				// Kubernetes waits a second. A busy guest may overrun that once, but a route that waits for pluto would every time.
@@ -105,8 +106,8 @@ func TestSpinningPlutoIsReplacedAtTheHardCap(t *testing.T) {
 	g.LimitCPU(5)
 	g.strike(syscall.SIGKILL)
 	began := time.Now()
-	var status health.Status
-	lab.Within(t, 2*health.SilenceLimit, func() error {
+	var status status.Status
+	lab.Within(t, 2*pluto.SilenceLimit, func() error {
 		if status = g.status(); status.Restarts < 2 {
 			time.Sleep(time.Second) // the supervisor shares the twentieth
 			return fmt.Errorf("not replaced: %v", status.Ready)
@@ -114,7 +115,7 @@ func TestSpinningPlutoIsReplacedAtTheHardCap(t *testing.T) {
 		return nil
 	})
 	g.LimitCPU(200)
-	if r := lastRecovery(t, status); r.Time.Sub(began) < health.SilenceLimit-5*time.Second || !strings.Contains(r.Detail, "busy but answered nobody") {
+	if r := lastRecovery(t, status); r.Time.Sub(began) < pluto.SilenceLimit-5*time.Second || !strings.Contains(r.Detail, "busy but answered nobody") {
 		t.Errorf("replaced after %v: %s", r.Time.Sub(began), r.Detail)
 	}
 	g.await("ready")
@@ -170,7 +171,7 @@ func TestWedgedInitiateIsReleasedAndCured(t *testing.T) {
 	if r := wedge(t, p).Wait(); r.Code != 0 || time.Since(began) > 10*time.Second {
 		t.Errorf("after %v the client ended with %v", time.Since(began), r)
 	}
-	if c := p.a.awaitState(c2.name(), health.Stuck); c.Request != "initiate+asynchronous" || c.AgeSeconds < 3 {
+	if c := p.a.awaitState(c2.name(), status.Stuck); c.Request != "initiate+asynchronous" || c.AgeSeconds < 3 {
 		t.Errorf("have %+v", c)
 	}
 	wantText(t, p.a.whack("--showstates"), "RETRANSMIT")
@@ -178,8 +179,8 @@ func TestWedgedInitiateIsReleasedAndCured(t *testing.T) {
 	wantText(t, p.a.Run("pluto-supervisor", "status"), "stuck", "initiate+asynchronous unanswered for")
 	wantText(t, p.a.Run("pluto-supervisor", "doctor"), "nhelpers=0")
 	lab.Within(t, time.Until(began.Add(2*time.Minute)), func() error { return p.a.probe("converged") })
-	if status := p.a.status(); status.Restarts != 1 || lastRecovery(t, status).Cause != health.CauseStuck {
-		t.Errorf("have %v", status.Recoveries)
+	if shown := p.a.status(); shown.Restarts != 1 || lastRecovery(t, shown).Cause != status.CauseStuck {
+		t.Errorf("have %v", shown.Recoveries)
 	}
 	p.flow(2)
 	survived(t, flow)
@@ -198,7 +199,7 @@ func TestInitiateOutlivesADeadIKESA(t *testing.T) {
 		first.add(p.b, p.a)
 		second.add(p.b, p.a)
 		second.declare(p.a, p.b)
-		p.a.awaitState(second.name(), health.Up)
+		p.a.awaitState(second.name(), status.Up)
 		wantText(t, p.a.daemon.Output(), "timeout exceeded")
 		p.a.await("converged")
 		p.flow(1)
@@ -215,10 +216,10 @@ func TestAbsentPeerCausesNoRestart(t *testing.T) {
 		flow := p.flow(0)
 		p.b.daemon.Stop(syscall.SIGKILL)
 		p.b.Shell("ip xfrm state flush")
-		p.a.awaitStatus("the tunnel down", func(s health.Status) bool { return connection(s, "c").State != health.Up })
+		p.a.awaitStatus("the tunnel down", func(s status.Status) bool { return connection(s, "c").State != status.Up })
 		flow.Pause(true)
 		lab.Throughout(t, sized(30*time.Second, 4*time.Minute), func() error {
-			if s := p.a.status(); !s.Live.OK || !s.Ready.OK || s.Converged.OK || s.Restarts > 0 || connection(s, "c").State == health.Stuck {
+			if s := p.a.status(); !s.Live.OK || !s.Ready.OK || s.Converged.OK || s.Restarts > 0 || connection(s, "c").State == status.Stuck {
 				return fmt.Errorf("have %+v", s)
 			}
 			return nil
@@ -248,15 +249,15 @@ func TestPoisonousConnectionIsSetAside(t *testing.T) {
 
 				p.a.Write("/run/armed", "")
 				p.a.strike(syscall.SIGKILL)
-				p.a.awaitStatus("the one set aside and the other up", func(s health.Status) bool {
-					return strings.Contains(connection(s, bad.name()).Detail, "set aside") && connection(s, cable{subnet: 1}.name()).State == health.Up
+				p.a.awaitStatus("the one set aside and the other up", func(s status.Status) bool {
+					return strings.Contains(connection(s, bad.name()).Detail, "set aside") && connection(s, cable{subnet: 1}.name()).State == status.Up
 				})
 				sealed(t, flow)
 				flow.Begin()
 
 				p.a.Remove("/run/armed")
 				p.a.Run("pluto-supervisor", "restart")
-				p.a.awaitState(bad.name(), health.Up)
+				p.a.awaitState(bad.name(), status.Up)
 			})
 		}
 	})
@@ -271,9 +272,9 @@ func TestDriftAndMetrics(t *testing.T) {
 		p.a.await("converged")
 		p.a.Run("ip", "xfrm", "state", "deleteall", "dst", p.a.Addr.String())
 		p.a.Run("ip", "xfrm", "policy", "flush")
-		status := p.a.awaitStatus("two drifts", func(s health.Status) bool { return len(s.Drift) == 2 })
-		if c := connection(status, cable{}.name()); status.Converged.OK || c.State == health.Fenced || c.InBytes == 0 || c.OutBytes == 0 {
-			t.Errorf("have %+v", status)
+		shown := p.a.awaitStatus("two drifts", func(s status.Status) bool { return len(s.Drift) == 2 })
+		if c := connection(shown, cable{}.name()); shown.Converged.OK || c.State == status.Fenced || c.InBytes == 0 || c.OutBytes == 0 {
+			t.Errorf("have %+v", shown)
 		}
 		wantText(t, p.a.Run("pluto-supervisor", "status"), "the kernel lacks esp.", "the kernel lacks the outbound policy")
 		wantFailure(t, p.a.Try("pluto-supervisor", "probe", "converged", "--wait", "200ms"), "not converged")

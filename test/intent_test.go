@@ -11,7 +11,7 @@ import (
 	"testing"
 	"time"
 
-	"pluto-supervisor/health"
+	"pluto-supervisor/internal/status"
 	"pluto-supervisor/test/lab"
 )
 
@@ -159,7 +159,7 @@ func TestAConnectionWaitsForTheDefaultRoute(t *testing.T) {
 	eachVersion(t, func(t *testing.T, v lab.System) {
 		p := newPair(t, v)
 		p.configure("ondemand", p.subnets(0, "left=%defaultroute")...).a.supervise()
-		p.a.awaitStatus("c waiting, and no convergence", func(s health.Status) bool {
+		p.a.awaitStatus("c waiting, and no convergence", func(s status.Status) bool {
 			return regexp.MustCompile("not loaded|waiting").MatchString(connection(s, "c").Detail) && !s.Converged.OK
 		})
 
@@ -177,9 +177,9 @@ func TestARejectedConnectionIsInTheStatus(t *testing.T) {
 		p := newPair(t, v)
 		p.a.Write(configPath, p.section("bad", p.subnets(0, "esp=nonsense")...)+p.section("good", p.subnets(1, "auto=ondemand", "dpdaction=restart")...))
 		p.a.supervise()
-		p.a.awaitState("good", health.Routed)
+		p.a.awaitState("good", status.Routed)
 
-		p.a.awaitStatus("the rejected connection", func(s health.Status) bool { return connection(s, "bad").Name != "" })
+		p.a.awaitStatus("the rejected connection", func(s status.Status) bool { return connection(s, "bad").Name != "" })
 		p.a.staysUnconverged(3 * time.Second)
 		// Libreswan 5 warns of dpdaction=, and the words of that are no connections.
 		if connections := p.a.status().Connections; len(connections) != 2 {
@@ -199,7 +199,7 @@ func TestWidenedSubnetsCarryAllTheirTraffic(t *testing.T) {
 		const added = 16 // the first subnet beyond the /24
 		p.flow(added)
 		p.flow(0)
-		p.a.awaitStatus("convergence, and no SA bridged", func(s health.Status) bool { return s.Converged.OK && s.BridgedSAs == 0 })
+		p.a.awaitStatus("convergence, and no SA bridged", func(s status.Status) bool { return s.Converged.OK && s.BridgedSAs == 0 })
 		p.a.awaitKernel("nothing of the old subnets", func(k lab.Kernel) bool { return k.Matching("/24").Empty() })
 		sealed(t, covered)
 	})
@@ -216,7 +216,7 @@ func TestNarrowedSubnetsLetTheRestGo(t *testing.T) {
 		p.a.Run("pluto-supervisor", "restart")
 		wantOpen(t, p.outbound(1))
 		p.flow(0)
-		p.a.awaitStatus("convergence, and no SA bridged", func(s health.Status) bool { return s.Converged.OK && s.BridgedSAs == 0 })
+		p.a.awaitStatus("convergence, and no SA bridged", func(s status.Status) bool { return s.Converged.OK && s.BridgedSAs == 0 })
 		p.a.awaitKernel("nothing of the old subnets", func(k lab.Kernel) bool { return k.Matching("/24").Empty() })
 		sealed(t, covered)
 	})
@@ -269,7 +269,7 @@ func TestAnAddEndsAutoUntilARestart(t *testing.T) {
 		p := newPair(t, v)
 		p.configure("ondemand", p.subnets(0)...).a.supervise()
 		p.a.Run(addconnPath, "--config", "/etc/ipsec.conf", "c")
-		p.a.awaitState("c", health.Loaded)
+		p.a.awaitState("c", status.Loaded)
 		p.a.crash()
 		p.a.await("converged")
 		wantEmpty(t, p.a.Kernel().Matching(p.b.Subnet(0).String()))
@@ -322,7 +322,7 @@ func TestARoadWarriorWhoReturnedStaysOnItsBridge(t *testing.T) {
 		leased := p.configureAddressPool()
 		p.a.supervise()
 		p.b.stock()
-		p.a.awaitState("c", health.Up)
+		p.a.awaitState("c", status.Up)
 
 		// The client would call again at once, so its IKE_SA_INIT is dropped until the template is down.
 		lift := p.a.dropIKE("@th,208,8 34")
@@ -330,14 +330,14 @@ func TestARoadWarriorWhoReturnedStaysOnItsBridge(t *testing.T) {
 		p.a.awaitKernel("no SA", func(k lab.Kernel) bool { return len(k.SAs) == 0 })
 		p.b.rebootStock()
 		lift()
-		p.a.awaitState("c", health.Up)
+		p.a.awaitState("c", status.Up)
 		flow := p.Flow(p.a.Client(0), p.b.At(leased), rate).Begin()
 		p.a.settled()
 
 		p.a.crash()
 		p.a.whack("--listen") // a request makes the supervisor look again
 		staysSealed(t, 4*time.Second, flow)
-		p.a.awaitState("c", health.Bridged)
+		p.a.awaitState("c", status.Bridged)
 		survived(t, flow)
 	})
 }
@@ -424,7 +424,7 @@ func TestAStartedConnectionIsRevivedThoughItsPeerCameFirstAfterACrash(t *testing
 		lift := p.b.dropIKE(initiatorsRequest)
 		p.configure("start", p.subnets(0)...).start()
 		p.b.whack("--name", "c", "--initiate")
-		p.a.awaitState("c", health.Up)
+		p.a.awaitState("c", status.Up)
 
 		p.a.crash()
 		p.a.daemon.Signal(syscall.SIGSTOP)
@@ -432,7 +432,7 @@ func TestAStartedConnectionIsRevivedThoughItsPeerCameFirstAfterACrash(t *testing
 		p.b.whack("--crash", p.a.Addr.String())
 		p.a.awaitKernel("the peer's new SAs", func(k lab.Kernel) bool { return len(k.SAs) >= 4 })
 		p.a.daemon.Signal(syscall.SIGCONT)
-		p.a.awaitStatus("the handover", func(s health.Status) bool { return s.Converged.OK && s.BridgedSAs == 0 })
+		p.a.awaitStatus("the handover", func(s status.Status) bool { return s.Converged.OK && s.BridgedSAs == 0 })
 		wantNoText(t, p.a.whack("--status"), "+UP")
 
 		before := len(p.a.daemon.Output())

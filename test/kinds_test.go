@@ -9,7 +9,7 @@ import (
 	"testing"
 	"time"
 
-	"pluto-supervisor/health"
+	"pluto-supervisor/internal/status"
 	"pluto-supervisor/test/lab"
 )
 
@@ -220,7 +220,7 @@ func TestBridgesKeepTheOrderOfShunts(t *testing.T) {
 		before := p.a.settled()
 
 		lift := p.stayBridged()
-		p.a.awaitState("c", health.Bridged)
+		p.a.awaitState("c", status.Bridged)
 		lift()
 		p.a.handedOver(before)
 		survived(t, tunnelled, behind)
@@ -253,7 +253,7 @@ func TestTwoIdentitiesBehindOneNAT(t *testing.T) {
 		for _, p := range peers {
 			p.b.stock()
 			flows = append(flows, p.flow(0))
-			a.awaitState(p.b.Name, health.Up)
+			a.awaitState(p.b.Name, status.Up)
 		}
 		a.await("converged")
 		a.crash()
@@ -276,7 +276,7 @@ func TestTwoIdentitiesBehindOneNAT(t *testing.T) {
 		for _, p := range peers {
 			p.b.whack("--crash", a.Addr.String())
 		}
-		a.awaitStatus("no bridge", func(s health.Status) bool { return s.BridgedSAs == 0 })
+		a.awaitStatus("no bridge", func(s status.Status) bool { return s.BridgedSAs == 0 })
 		sealed(t, flows...)
 		for _, flow := range flows {
 			flow.Begin()
@@ -292,7 +292,7 @@ func TestResponderOnlyTemplate(t *testing.T) {
 		p.b.Write(configPath, p.section("c", p.subnets(0, "auto=start")...))
 		p.a.supervise()
 		p.b.stock()
-		p.a.awaitState("c", health.Up)
+		p.a.awaitState("c", status.Up)
 		p.survivesCrash(p.flow(0))
 	})
 }
@@ -316,10 +316,10 @@ func TestRoadWarriorWithAnAddressPool(t *testing.T) {
 		p.a.supervise()
 		p.b.stock()
 		flow := p.Flow(p.a.Client(0), p.b.At(leased), rate).Begin()
-		p.a.awaitState("c", health.Up)
+		p.a.awaitState("c", status.Up)
 		before := p.a.settled()
 		p.a.crash()
-		p.a.awaitState("c", health.Bridged)
+		p.a.awaitState("c", status.Bridged)
 		lab.Throughout(t, 6*time.Second, func() error { return p.a.probe("ready") })
 		survived(t, flow)
 		wantNoText(t, p.a.daemon.Output(), "initiating", "[WARN]  tunnel", "hears nothing")

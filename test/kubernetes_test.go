@@ -11,8 +11,8 @@ import (
 	"testing"
 	"time"
 
-	"pluto-supervisor/health"
 	"pluto-supervisor/internal/nss/nsstest"
+	"pluto-supervisor/internal/status"
 	"pluto-supervisor/test/lab"
 )
 
@@ -159,7 +159,7 @@ func chartStory(c *cluster, byKey, byCert pair) {
 		pid, untouched, changed := c.pluto(), c.Kernel().Matching(byCert.b.Addr.String()).SPIs(), c.Kernel().Matching(byKey.b.Addr.String()).SPIs()
 		values.Connections = psk("auto=start", "esp=aes_gcm128") + added("auto=start") + rest
 		c.helmUpgrade(values)
-		c.awaitState("added", health.Up)
+		c.awaitState("added", status.Up)
 		c.awaitKernel("new SAs for the changed connection", func(k lab.Kernel) bool {
 			return !slices.ContainsFunc(k.SPIs(), func(spi string) bool { return slices.Contains(changed, spi) })
 		})
@@ -178,19 +178,19 @@ func chartStory(c *cluster, byKey, byCert pair) {
 		pid := c.pluto()
 		c.rotateKey(byKey.b, "a second key for the lab, and long enough for any PRF")
 		c.inGateway("ipsec", "up", "spare")
-		c.awaitState("spare", health.Up)
+		c.awaitState("spare", status.Up)
 		c.wantSamePluto(pid)
 	})
 	c.hitless("chart: certificate with the wrong key", func() {
 		pid := c.pluto()
 		putCertificate(second.Cert, first.Key)
-		c.awaitStatus("that problem", func(s health.Status) bool { return hasProblem(s, health.ProblemCertificate) })
+		c.awaitStatus("that problem", func(s status.Status) bool { return hasProblem(s, status.ProblemCertificate) })
 		c.wantSamePluto(pid)
 	})
 	c.hitless("chart: rotated certificate", func() {
 		c.renews(func() { putCertificate(second.Cert, second.Key) })
 		byCert.b.awaitAuthentication("new-ca")
-		c.awaitStatus("no problem", func(s health.Status) bool { return len(s.Problems) == 0 })
+		c.awaitStatus("no problem", func(s status.Status) bool { return len(s.Problems) == 0 })
 	})
 	c.step("chart: retired node", func() {
 		c.Run("kubectl", "label", "node", "node", "ipsec-")
@@ -275,7 +275,7 @@ func sidecarStory(c *cluster, p pair) {
 		p.b.whack(named(another.args(p.b, p.a))...)
 		whack(named(another.args(p.a, p.b))...)
 		whack("--initiate", "--name", another.name())
-		c.awaitState(another.name(), health.Up)
+		c.awaitState(another.name(), status.Up)
 		c.wantSamePluto(pid)
 	})
 	c.step("sidecar: removal", func() {

@@ -13,8 +13,8 @@ import (
 
 	"github.com/google/go-cmp/cmp"
 
-	"pluto-supervisor/health"
 	"pluto-supervisor/internal/gate"
+	"pluto-supervisor/internal/status"
 	"pluto-supervisor/test/lab"
 )
 
@@ -134,8 +134,8 @@ func TestAKeyThatCannotBeKeptIsNamed(t *testing.T) {
 		t.Errorf("have %v", keys)
 	}
 	g.Run("pluto-supervisor", "restart")
-	if status := g.status(); hasProblem(status, health.ProblemReplay) {
-		t.Errorf("have %v", status.Problems)
+	if shown := g.status(); hasProblem(shown, status.ProblemReplay) {
+		t.Errorf("have %v", shown.Problems)
 	}
 }
 

@@ -8,7 +8,7 @@ import (
 	"syscall"
 	"testing"
 
-	"pluto-supervisor/health"
+	"pluto-supervisor/internal/status"
 	"pluto-supervisor/test/lab"
 )
 
@@ -25,7 +25,7 @@ func TestLockdownBlanksKeys(t *testing.T) {
 
 	p.a.daemon.Stop(syscall.SIGTERM)
 	p.a.supervise("--preserve", "restore")
-	p.a.awaitStatus("the problem", func(s health.Status) bool { return hasProblem(s, health.ProblemRestore) && s.Converged.OK })
+	p.a.awaitStatus("the problem", func(s status.Status) bool { return hasProblem(s, status.ProblemRestore) && s.Converged.OK })
 	wantText(t, p.a.Run("pluto-supervisor", "status"), "blanks SA keys")
 	flow.Measure()
 	sealed(t, flow)

@@ -7,7 +7,7 @@ import (
 	"testing"
 	"time"
 
-	"pluto-supervisor/health"
+	"pluto-supervisor/internal/status"
 	"pluto-supervisor/internal/whack"
 	"pluto-supervisor/test/lab"
 )
@@ -79,10 +79,10 @@ func (m mishap) prepare(p pair) {
 }
 
 // awaitReason waits until that is why the connection is not up.
-func (g *gateway) awaitReason(name string, reason whack.Reason) health.Connection {
+func (g *gateway) awaitReason(name string, reason whack.Reason) status.Connection {
 	g.t.Helper()
 	described := fmt.Sprintf("the reason %q for %q", reason, name)
-	return connection(g.awaitStatus(described, func(s health.Status) bool { return connection(s, name).Reason() == reason }), name)
+	return connection(g.awaitStatus(described, func(s status.Status) bool { return connection(s, name).Reason() == reason }), name)
 }
 
 // The responder logs to a file, and the initiator to us.
@@ -111,7 +111,7 @@ func TestEachFailureGivesItsReason(t *testing.T) {
 				t.Errorf("%s: have %+v", m.name, c)
 			}
 			if m.initiator == whack.NameNotResolved || m.initiator == whack.NoAnswer {
-				a.awaitTraffic("c", health.Cleartext, true)
+				a.awaitTraffic("c", status.Cleartext, true)
 			}
 			if m.initiator != whack.NoLocalAddress { // which shows in pluto's listing before it says so
 				wantText(t, c.LastError.Line, `"c"`)
@@ -166,7 +166,7 @@ func TestALogFileIsFollowedThroughRotation(t *testing.T) {
 			rotate()
 			rotated := time.Now()
 			p.a.tryWhack("--name", "c", "--initiate")
-			p.a.awaitStatus("a failure from after the rotation", func(s health.Status) bool {
+			p.a.awaitStatus("a failure from after the rotation", func(s status.Status) bool {
 				e := connection(s, "c").LastError
 				return e.Reason == whack.Authentication && e.Time.After(rotated) && strings.HasPrefix(e.Line, `"c" #`)
 			})

@@ -8,14 +8,14 @@ import (
 	"testing"
 	"time"
 
-	"pluto-supervisor/health"
+	"pluto-supervisor/internal/status"
 	"pluto-supervisor/internal/whack"
 	"pluto-supervisor/test/lab"
 )
 
-func (g *gateway) awaitTraffic(name string, traffic health.Traffic, leaking bool) {
+func (g *gateway) awaitTraffic(name string, traffic status.Traffic, leaking bool) {
 	g.t.Helper()
-	g.awaitStatus(fmt.Sprintf("%q %s, leaking: %v", name, traffic, leaking), func(s health.Status) bool {
+	g.awaitStatus(fmt.Sprintf("%q %s, leaking: %v", name, traffic, leaking), func(s status.Status) bool {
 		return connection(s, name).Traffic == traffic && connection(s, name).Leaking == leaking
 	})
 }
@@ -31,10 +31,10 @@ func TestTrafficIsWhatThePoliciesDo(t *testing.T) {
 		p.a.Write(configPath, p.section("loaded", p.subnets(0)...)+p.section("trapped", p.subnets(1, "auto=route")...)+shunt("passed", 2, "passthrough")+shunt("dropped", 3, "drop"))
 		p.a.supervise("--listen", address)
 		for range 2 {
-			p.a.awaitTraffic("loaded", health.Cleartext, false)
-			p.a.awaitTraffic("trapped", health.Blocked, false)
-			p.a.awaitTraffic("passed", health.Passthrough, false)
-			p.a.awaitTraffic("dropped", health.Blocked, false)
+			p.a.awaitTraffic("loaded", status.Cleartext, false)
+			p.a.awaitTraffic("trapped", status.Blocked, false)
+			p.a.awaitTraffic("passed", status.Passthrough, false)
+			p.a.awaitTraffic("dropped", status.Blocked, false)
 			p.a.crash()
 		}
 		p.a.await("converged")
@@ -46,7 +46,7 @@ func TestTrafficIsWhatThePoliciesDo(t *testing.T) {
 		wantNoText(t, public, "192.0.2.")
 
 		p.a.Run("ip", "xfrm", "policy", "add", "src", "10.0.0.0/8", "dst", "10.0.0.0/8", "dir", "out", "priority", "5", "action", "allow")
-		p.a.awaitTraffic("trapped", health.Passthrough, true)
+		p.a.awaitTraffic("trapped", status.Passthrough, true)
 		wantText(t, p.a.metrics(), `connection_leaking{connection="trapped"} 1`, `connection_leaking{connection="passed"} 0`)
 		_, rows, _ := strings.Cut(p.a.Run("pluto-supervisor", "status"), "DETAIL\n")
 		if first, _, _ := strings.Cut(rows, "\n"); !strings.HasPrefix(first, "trapped") || !strings.Contains(first, "PASSTHROUGH") {
@@ -61,7 +61,7 @@ func TestATunnelsStory(t *testing.T) {
 		p := newPair(t, v)
 		p.configure("start", p.subnets(0)...).start()
 		flow := p.flow(0)
-		p.a.awaitTraffic("c", health.Protected, false)
+		p.a.awaitTraffic("c", status.Protected, false)
 		p.survivesCrash(flow)
 		p.a.awaitLog(p.a.daemon, "tunnel handed over to new SAs: connection=c peer=192.0.2.2")
 		wantText(t, p.a.daemon.Output(), "tunnel up: connection=c", "tunnel bridged", "converged: all that should be up is up")
@@ -74,8 +74,8 @@ func TestATunnelsStory(t *testing.T) {
 		p.a.crash()
 		crashed := time.Now()
 		p.a.awaitReason("c", whack.Authentication)
-		c := connection(p.a.awaitStatus("a packet on the bridge", func(s health.Status) bool { return connection(s, "c").LastReceived.After(crashed) }), "c")
-		if c.State != health.Bridged || c.Traffic != health.Protected || !c.Up || !c.UpChanged.Equal(up.UpChanged) || !c.StateSince.After(up.StateSince) {
+		c := connection(p.a.awaitStatus("a packet on the bridge", func(s status.Status) bool { return connection(s, "c").LastReceived.After(crashed) }), "c")
+		if c.State != status.Bridged || c.Traffic != status.Protected || !c.Up || !c.UpChanged.Equal(up.UpChanged) || !c.StateSince.After(up.StateSince) {
 			t.Errorf("have %+v; before, %+v", c, up)
 		}
 		t.Log(p.a.Run("grep", "-v", " pluto: ", "/run/pluto/state/log") + p.a.Run("pluto-supervisor", "status") + p.a.Run("pluto-supervisor", "status", "c"))
@@ -106,7 +106,7 @@ func TestEvidenceOutlivesTheSupervisor(t *testing.T) {
 			g.supervise()
 			crash := g.status().Recoveries[0]
 			requests := strings.Join(crash.Evidence.Requests, "\n")
-			if crash.Cause != health.CauseCrash || strings.Count(requests, "status") != 1 || strings.Contains(requests, "showstates") {
+			if crash.Cause != status.CauseCrash || strings.Count(requests, "status") != 1 || strings.Contains(requests, "showstates") {
 				t.Fatalf("have %+v with %+v", crash, crash.Evidence)
 			}
 			wantText(t, requests, `add "`+cable{}.name(), "trafficstatus")
@@ -145,12 +145,12 @@ func TestALeakShowsWithoutAPlutoAndItsRemedyWorks(t *testing.T) {
 		config := p.section("c", p.subnets(0, "auto=start")...)
 		p.a.Write(configPath, config)
 		p.a.supervise()
-		p.a.awaitTraffic("c", health.Cleartext, true)
+		p.a.awaitTraffic("c", status.Cleartext, true)
 
 		p.a.Write(configPath, config+"\tno such line\n")
 		p.a.strike(syscall.SIGKILL)
-		p.a.awaitStatus("no pluto", func(s health.Status) bool { return s.State == health.Backoff })
-		p.a.awaitTraffic("c", health.Cleartext, true)
+		p.a.awaitStatus("no pluto", func(s status.Status) bool { return s.State == status.Backoff })
+		p.a.awaitTraffic("c", status.Cleartext, true)
 		p.a.Write(configPath, config)
 		p.a.await("ready")
 
@@ -158,7 +158,7 @@ func TestALeakShowsWithoutAPlutoAndItsRemedyWorks(t *testing.T) {
 		p.a.whack("--name", "c", "--terminate")
 		p.a.whack("--name", "c", "--route")
 		p.a.whack("--name", "c", "--initiate", "--asynchronous")
-		p.a.awaitTraffic("c", health.Blocked, false)
+		p.a.awaitTraffic("c", status.Blocked, false)
 	})
 }
 
@@ -172,7 +172,7 @@ func TestAPeerShowsOnceItsNameResolves(t *testing.T) {
 		p.a.awaitReason("c", "name_not_resolved")
 		p.a.Shell("echo 192.0.2.98 branch.example.test >>/etc/hosts")
 		p.a.whack("--ctlsocket", "/run/pluto/child/pluto.ctl", "--ddns")
-		p.a.awaitStatus("the peer's address", func(s health.Status) bool {
+		p.a.awaitStatus("the peer's address", func(s status.Status) bool {
 			return connection(s, "c").Peers == "192.0.2.98" && connection(s, "c").Wanted
 		})
 	})
@@ -184,11 +184,11 @@ func TestAnUnreadableSecretIsAProblemUntilItIsMended(t *testing.T) {
 		g := alone(t, v)
 		g.supervise()
 		g.Write(secretsPath, "@c @d : PSK unquoted\n")
-		status := g.awaitStatus("a problem", func(s health.Status) bool { return len(s.Problems) > 0 })
-		if have := status.Problems[0]; have.Code != health.ProblemSecrets || !strings.Contains(have.Message, secretsPath+":1") || strings.Contains(have.Message, "unquoted") {
+		shown := g.awaitStatus("a problem", func(s status.Status) bool { return len(s.Problems) > 0 })
+		if have := shown.Problems[0]; have.Code != status.ProblemSecrets || !strings.Contains(have.Message, secretsPath+":1") || strings.Contains(have.Message, "unquoted") {
 			t.Errorf("have %+v", have)
 		}
 		g.Write(secretsPath, sharedKey)
-		g.awaitStatus("no problem", func(s health.Status) bool { return len(s.Problems) == 0 })
+		g.awaitStatus("no problem", func(s status.Status) bool { return len(s.Problems) == 0 })
 	})
 }

@@ -7,7 +7,7 @@ import (
 	"testing"
 	"time"
 
-	"pluto-supervisor/health"
+	"pluto-supervisor/internal/status"
 	"pluto-supervisor/test/lab"
 )
 
@@ -89,8 +89,8 @@ func TestAGroupGoesWholeAfterACrash(t *testing.T) {
 		g.crash()
 
 		g.whack("--name", group, "--delete")
-		g.awaitStatus("convergence, and nothing of the group", func(s health.Status) bool {
-			return s.Converged.OK && !slices.ContainsFunc(s.Connections, func(c health.Connection) bool { return strings.HasPrefix(c.Name, group) })
+		g.awaitStatus("convergence, and nothing of the group", func(s status.Status) bool {
+			return s.Converged.OK && !slices.ContainsFunc(s.Connections, func(c status.Connection) bool { return strings.HasPrefix(c.Name, group) })
 		})
 		wantEmpty(t, g.Kernel().Matching("dst 192.0.2.0/24"))
 		// Bare pluto too leaves a shunt to its time when the group is deleted.

@@ -9,7 +9,7 @@ import (
 
 	"github.com/google/go-cmp/cmp"
 
-	"pluto-supervisor/health"
+	"pluto-supervisor/internal/status"
 	"pluto-supervisor/test/lab"
 )
 
@@ -72,7 +72,7 @@ func TestAPeerIsCalledWhereItsNameHasMoved(t *testing.T) {
 			"--to", "--id", "@b2", "--host", peerName, "--client", p.b.Subnet(2).String())
 		p.a.whack("--name", "addconn", "--initiate", "--asynchronous")
 		p.a.whack("--name", "whack", "--initiate", "--asynchronous")
-		p.a.awaitState("whack", health.Negotiating)
+		p.a.awaitState("whack", status.Negotiating)
 		p.a.awaitTrap("trap", p.b.Subnet(3))
 		p.a.awaitKernel("a guard", func(k lab.Kernel) bool { return !k.Matching("priority 4294967294").Empty() })
 		flow := p.Flow(p.a.Client(3), p.b.Client(3), rate)
@@ -169,7 +169,7 @@ func TestATunnelFollowsItsPeerOnlyOnceThatHasGone(t *testing.T) {
 		p.b.Run(addconnPath, "--config", "/etc/ipsec.conf", "c")
 		moved := time.Now()
 		lab.Within(t, time.Minute, func() error {
-			if c := connection(p.a.status(), "c"); c.State != health.Up || string(c.Peers) != p.b.Addr.String() {
+			if c := connection(p.a.status(), "c"); c.State != status.Up || string(c.Peers) != p.b.Addr.String() {
 				return fmt.Errorf("the tunnel is %s with %s", c.State, c.Peers)
 			}
 			return nil

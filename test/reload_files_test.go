@@ -13,7 +13,7 @@ import (
 
 	"github.com/google/go-cmp/cmp"
 
-	"pluto-supervisor/health"
+	"pluto-supervisor/internal/status"
 	"pluto-supervisor/test/lab"
 )
 
@@ -21,15 +21,15 @@ import (
 
 func (g *gateway) awaitPending(parts ...string) {
 	g.t.Helper()
-	g.awaitStatus(fmt.Sprintf("a pending config, with %q", parts), func(s health.Status) bool {
+	g.awaitStatus(fmt.Sprintf("a pending config, with %q", parts), func(s status.Status) bool {
 		message := fmt.Sprint(s.Problems)
-		return hasProblem(s, health.ProblemConfig) && !slices.ContainsFunc(parts, func(part string) bool { return !strings.Contains(message, part) })
+		return hasProblem(s, status.ProblemConfig) && !slices.ContainsFunc(parts, func(part string) bool { return !strings.Contains(message, part) })
 	})
 }
 
 func (g *gateway) awaitNoProblem() {
 	g.t.Helper()
-	g.awaitStatus("no problem", func(s health.Status) bool { return len(s.Problems) == 0 })
+	g.awaitStatus("no problem", func(s status.Status) bool { return len(s.Problems) == 0 })
 }
 
 func TestEditsReachTheConnectionsThatUseThem(t *testing.T) {
@@ -93,8 +93,8 @@ func TestAReloadLeavesWhatClientsDid(t *testing.T) {
 		g.reload(edit{Added: []string{"back"}, Changed: []string{"by-name"}})
 		for _, then := range []func(){func() {}, func() { g.Run("ip", "route", "add", "default", "via", p.b.Addr.String()); g.crash() }} {
 			then()
-			for name, state := range map[string]health.ConnectionState{
-				"deleted": "", "unrouted": health.Loaded, "back": health.Loaded, "by-name": health.Routed, "whacks": health.Loaded, "route": health.Routed,
+			for name, state := range map[string]status.ConnectionState{
+				"deleted": "", "unrouted": status.Loaded, "back": status.Loaded, "by-name": status.Routed, "whacks": status.Loaded, "route": status.Routed,
 			} {
 				g.awaitState(name, state)
 			}
@@ -159,11 +159,11 @@ func TestAnEditOfTheSetupRestartsPluto(t *testing.T) {
 
 		g.Write(configPath, p.apart("c", 0, "auto=ondemand")+p.apart("deleted", 1))
 		result := g.reload(edit{})
-		if want := []health.Difference{{Key: "uniqueids", Old: "yes", New: "no"}}; !slices.Equal(result.Setup, want) || g.status().Restarts != 1 {
+		if want := []status.Difference{{Key: "uniqueids", Old: "yes", New: "no"}}; !slices.Equal(result.Setup, want) || g.status().Restarts != 1 {
 			t.Errorf("have %+v after %d restarts", result, g.status().Restarts)
 		}
 		wantText(t, g.whack("--status"), "uniqueids=no")
-		g.awaitState("c", health.Routed)
+		g.awaitState("c", status.Routed)
 		g.wantConnections(1)
 	})
 }
@@ -242,7 +242,7 @@ func TestAWatchedConfigIsReloadedOnceItIsWhole(t *testing.T) {
 		g.Shell("ln -s /etc/volume/..data/lab.conf " + configPath)
 		g.supervise("--watch-config")
 		swap("2", one+two)
-		g.awaitState("two", health.Routed)
+		g.awaitState("two", status.Routed)
 
 		swap("3", one+two+"\tlefft=1\n")
 		g.awaitPending("lefft")
@@ -315,7 +315,7 @@ func TestMistakesThatLibreswanPassesOver(t *testing.T) {
 		result := g.Try("pluto-supervisor", "reload")
 		wantFailure(t, result, "1 added", "/etc/ipsec.d/more.secrets:")
 		wantNoText(t, result.Output, "never closed")
-		if have := g.Kernel().Matching(p.b.Subnet(1).String()).Policies; len(have) != 2 || hasProblem(g.status(), health.ProblemConfig) {
+		if have := g.Kernel().Matching(p.b.Subnet(1).String()).Policies; len(have) != 2 || hasProblem(g.status(), status.ProblemConfig) {
 			t.Errorf("want a trap, its guard and no problem; have %q and %v", have, g.status().Problems)
 		}
 	})

@@ -11,13 +11,13 @@ import (
 	"github.com/google/go-cmp/cmp"
 	"github.com/google/go-cmp/cmp/cmpopts"
 
-	"pluto-supervisor/health"
+	"pluto-supervisor/internal/status"
 	"pluto-supervisor/test/lab"
 )
 
 // These scenarios reload the config under traffic.
 
-func (g *gateway) tryReload(flags ...string) (result health.Reload, code int) {
+func (g *gateway) tryReload(flags ...string) (result status.Reload, code int) {
 	g.t.Helper()
 	r := g.Try("sh", "-c", "pluto-supervisor reload --json 2>/dev/null "+strings.Join(flags, " "))
 	if err := json.Unmarshal([]byte(r.Output), &result); err != nil {
@@ -29,7 +29,7 @@ func (g *gateway) tryReload(flags ...string) (result health.Reload, code int) {
 // An edit is the names that a reload is to list.
 type edit struct{ Added, Changed, Removed []string }
 
-func editOf(result health.Reload) edit {
+func editOf(result status.Reload) edit {
 	e := edit{Added: result.Added, Removed: result.Removed}
 	for _, c := range result.Changed {
 		e.Changed = append(e.Changed, c.Name)
@@ -38,7 +38,7 @@ func editOf(result health.Reload) edit {
 }
 
 // reload must succeed, and do just that.
-func (g *gateway) reload(want edit) health.Reload {
+func (g *gateway) reload(want edit) status.Reload {
 	g.t.Helper()
 	result, code := g.tryReload()
 	if diff := cmp.Diff(want, editOf(result), cmpopts.EquateEmpty()); diff != "" || code != 0 {
@@ -268,7 +268,7 @@ func TestARoadWarriorIsToldOfAnEdit(t *testing.T) {
 		leased := p.configureAddressPool()
 		p.a.supervise()
 		p.b.stock()
-		p.a.awaitState("c", health.Up)
+		p.a.awaitState("c", status.Up)
 		old := p.a.settled().SPIs()
 
 		p.a.Write(configPath, p.a.Read(configPath)+"\tsalifetime=2h\n")
@@ -295,7 +295,7 @@ func TestABadEditLosesNoTunnel(t *testing.T) {
 		} {
 			p.a.Write(configPath, config)
 			wantFailure(t, p.a.Try("pluto-supervisor", "reload"), message)
-			if !hasProblem(p.a.status(), health.ProblemConfig) {
+			if !hasProblem(p.a.status(), status.ProblemConfig) {
 				t.Errorf("no problem stands over %q", config)
 			}
 		}

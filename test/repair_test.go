@@ -9,8 +9,8 @@ import (
 	"testing"
 	"time"
 
-	"pluto-supervisor/health"
 	"pluto-supervisor/internal/libreswan"
+	"pluto-supervisor/internal/status"
 	"pluto-supervisor/test/lab"
 )
 
@@ -48,8 +48,8 @@ func TestAFlushIsRepaired(t *testing.T) {
 		p, flow := flushedUnderPluto(t, v)
 		p.a.awaitTrap("trap", p.b.Subnet(1))
 		p.a.awaitKernel("new SAs", func(k lab.Kernel) bool { return len(k.SAs) >= 2 })
-		p.a.awaitStatus("convergence, no drift and no fence", func(s health.Status) bool {
-			return s.Converged.OK && len(s.Drift) == 0 && connection(s, "trap").State == health.Routed && connection(s, cable{}.name()).State == health.Up
+		p.a.awaitStatus("convergence, no drift and no fence", func(s status.Status) bool {
+			return s.Converged.OK && len(s.Drift) == 0 && connection(s, "trap").State == status.Routed && connection(s, cable{}.name()).State == status.Up
 		})
 		flow.Pause(false)
 		flow.Measure()
@@ -86,7 +86,7 @@ func TestNoRepairOnlyReportsAFlush(t *testing.T) {
 	longOnly(t)
 	eachVersion(t, func(t *testing.T, v lab.System) {
 		p, _ := flushedUnderPluto(t, v, "--no-repair")
-		p.a.awaitStatus("drift", func(s health.Status) bool { return len(s.Drift) > 0 })
+		p.a.awaitStatus("drift", func(s status.Status) bool { return len(s.Drift) > 0 })
 		lab.Throughout(t, 5*time.Second, func() error {
 			if s := p.a.status(); s.Converged.OK || len(s.Drift) == 0 {
 				return fmt.Errorf("converged: %v; drift: %v", s.Converged, s.Drift)
@@ -104,7 +104,7 @@ func TestNoRepairOnlyReportsAFlush(t *testing.T) {
 func TestDeletingAConnectionLeavesItsSiblingUp(t *testing.T) {
 	longOnly(t)
 	eachVersion(t, func(t *testing.T, v lab.System) {
-		for _, state := range []health.ConnectionState{health.Up, health.Negotiating} {
+		for _, state := range []status.ConnectionState{status.Up, status.Negotiating} {
 			t.Run(string(state), func(t *testing.T) {
 				t.Parallel()
 				p := newPair(t, v).start()
@@ -112,7 +112,7 @@ func TestDeletingAConnectionLeavesItsSiblingUp(t *testing.T) {
 				sibling.add(p.b, p.a)
 				p.connect(owner).Pause(true)
 				lift := func() {}
-				if state == health.Negotiating {
+				if state == status.Negotiating {
 					lift = p.b.dropIKE("")
 				}
 				sibling.declare(p.a, p.b)

@@ -4,7 +4,7 @@ import (
 	"syscall"
 	"testing"
 
-	"pluto-supervisor/health"
+	"pluto-supervisor/internal/status"
 	"pluto-supervisor/test/lab"
 )
 
@@ -14,9 +14,9 @@ func TestRestoreWhenTheListenerIsRefused(t *testing.T) {
 	unchanged := plantForeign(p, "ip -o")
 	p.b.stock()
 	p.a.daemon = p.a.StartWithoutSeccompListener("pluto-supervisor", "run", "--claim-timeout", "1s")
-	status := p.a.awaitStatus("ready", func(s health.Status) bool { return s.Ready.OK })
-	if status.Preserve != "restore" || !hasProblem(status, health.ProblemPreserve) {
-		t.Fatalf("have %+v", status)
+	shown := p.a.awaitStatus("ready", func(s status.Status) bool { return s.Ready.OK })
+	if shown.Preserve != "restore" || !hasProblem(shown, status.ProblemPreserve) {
+		t.Fatalf("have %+v", shown)
 	}
 	p.connect(cable{}).Pause(true)
 	// The faster flow gives the gap that the docs quote.

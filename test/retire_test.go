@@ -9,7 +9,7 @@ import (
 
 	"github.com/google/go-cmp/cmp"
 
-	"pluto-supervisor/health"
+	"pluto-supervisor/internal/status"
 	"pluto-supervisor/test/lab"
 )
 
@@ -47,13 +47,13 @@ func TestDeleteOrDownRemovesABridgeAtOnce(t *testing.T) {
 		// The same while pluto can't start.
 		mend := p.a.breakConfig()
 		p.a.strike(syscall.SIGKILL)
-		p.a.awaitStatus("an error", func(s health.Status) bool { return s.Pluto.Error != "" })
+		p.a.awaitStatus("an error", func(s status.Status) bool { return s.Pluto.Error != "" })
 		p.a.whack("--name", cable{subnet: 2}.name(), "--delete")
 		wantEmpty(t, left(2, 4))
 		p.a.whack("--name", cable{subnet: 3}.name(), "--terminate")
 		wantText(t, left(3, 2).String(), "action block")
 		mend()
-		p.a.awaitState(cable{subnet: 3}.name(), health.Routed)
+		p.a.awaitState(cable{subnet: 3}.name(), status.Routed)
 		p.a.await("ready")
 		wantNoText(t, p.a.whack("--showstates"), cable{subnet: 1}.name(), cable{subnet: 3}.name())
 		wantNoText(t, p.a.whack("--status"), cable{}.name(), cable{subnet: 2}.name())
@@ -91,7 +91,7 @@ func TestPeerReturnsFromAnotherAddress(t *testing.T) {
 		p.a.supervise()
 		p.b.stock()
 		flow := p.flow(0)
-		p.a.awaitState("c", health.Up)
+		p.a.awaitState("c", status.Up)
 		old := p.a.settled().SPIs()
 		p.b.daemon.Stop(syscall.SIGKILL)
 		p.a.crash()
@@ -116,18 +116,18 @@ func TestKeepForEndsInAClosedSelector(t *testing.T) {
 		// The config still has it, and passes the check, but pluto rejects it.
 		p.a.Write(configPath, p.section("c", append(unloadable, "esp=nonsense")...))
 		lift := p.stayBridged()
-		p.a.awaitStatus("c bridged, and why", func(s health.Status) bool {
-			return connection(s, "c").State == health.Bridged && strings.Contains(connection(s, "c").Detail, "not loaded")
+		p.a.awaitStatus("c bridged, and why", func(s status.Status) bool {
+			return connection(s, "c").State == status.Bridged && strings.Contains(connection(s, "c").Detail, "not loaded")
 		})
 		survived(t, flows...)
 		p.a.Favour(false)
 
 		p.a.awaitKernel("no SA", func(k lab.Kernel) bool { return len(k.SAs) == 0 })
-		wantText(t, p.a.awaitState("c", health.Stuck).Detail, "not loaded")
+		wantText(t, p.a.awaitState("c", status.Stuck).Detail, "not loaded")
 		flows[0].AwaitDark()
 		flows[1].AwaitDark()
 		lift()
-		p.a.awaitState(cable{}.name(), health.Up)
+		p.a.awaitState(cable{}.name(), status.Up)
 		sealed(t, flows...)
 
 		// A stop that keeps gives the same limit, and the policies stay.
@@ -226,7 +226,7 @@ func TestDemotedGatewayGetsNoPolicyBack(t *testing.T) {
 		for _, demote := range []func(){
 			func() {
 				p.a.Run("ip", "-4", "xfrm", "policy", "deleteall")
-				p.a.awaitState(cable{}.name(), health.Fenced)
+				p.a.awaitState(cable{}.name(), status.Fenced)
 			},
 			// Here pluto dies before the supervisor can ask it anything.
 			func() {
@@ -237,12 +237,12 @@ func TestDemotedGatewayGetsNoPolicyBack(t *testing.T) {
 			demote()
 			p.a.crash()
 			p.a.await("converged")
-			p.a.awaitState(cable{}.name(), health.Fenced)
+			p.a.awaitState(cable{}.name(), status.Fenced)
 			wantText(t, p.a.loaded()[cable{}.name()], "unrouted")
 			wantEmpty(t, p.a.Kernel())
 
 			p.a.Run("pluto-supervisor", "restart")
-			p.a.awaitState(cable{}.name(), health.Up)
+			p.a.awaitState(cable{}.name(), status.Up)
 			// The poll that found the SAs may have read the policies just before. A request brings on another.
 			p.a.whack("--listen")
 			p.a.await("converged")

@@ -7,7 +7,7 @@ import (
 	"strings"
 	"testing"
 
-	"pluto-supervisor/health"
+	"pluto-supervisor/internal/status"
 	"pluto-supervisor/internal/whack"
 	"pluto-supervisor/internal/xfrm"
 	"pluto-supervisor/test/lab"
@@ -67,7 +67,7 @@ func TestAReloadKeepsTheRouteOfATunnelThatIsBeingRevived(t *testing.T) {
 		p.b.whack("--shutdown")
 		own := p.Flow(p.a.At(netip.IPv4Unspecified()), p.b.Client(0), 200)
 		own.OutOnly()
-		p.a.awaitStatus("a peer that doesn't answer", func(s health.Status) bool { return connection(s, "c").Reason() == whack.NoAnswer })
+		p.a.awaitStatus("a peer that doesn't answer", func(s status.Status) bool { return connection(s, "c").Reason() == whack.NoAnswer })
 
 		p.a.Write(configPath, p.a.Read(configPath)+"\tsalifetime=2h\n")
 		p.a.reload(edit{Changed: []string{"c"}})

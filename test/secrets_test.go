@@ -5,7 +5,7 @@ import (
 	"strings"
 	"testing"
 
-	"pluto-supervisor/health"
+	"pluto-supervisor/internal/status"
 	"pluto-supervisor/test/lab"
 )
 
@@ -31,9 +31,9 @@ func (g *gateway) wantKeys(want int) {
 	})
 }
 
-func (g *gateway) awaitProblemWith(code health.ProblemCode, text string) {
+func (g *gateway) awaitProblemWith(code status.ProblemCode, text string) {
 	g.t.Helper()
-	g.awaitStatus(fmt.Sprintf("the problem %s: %s", code, text), func(s health.Status) bool {
+	g.awaitStatus(fmt.Sprintf("the problem %s: %s", code, text), func(s status.Status) bool {
 		for _, p := range s.Problems {
 			if p.Code == code && strings.Contains(p.Message, text) {
 				return true
@@ -54,7 +54,7 @@ func TestAnEmptiedSecretsFileIsNotApplied(t *testing.T) {
 		for _, file := range []string{mainSecrets, secretsPath} {
 			whole := g.Read(file)
 			g.Shell(": >" + file)
-			g.awaitProblemWith(health.ProblemSecrets, file+" is empty")
+			g.awaitProblemWith(status.ProblemSecrets, file+" is empty")
 			wantFailure(t, g.Try("pluto-supervisor", "reload"), file+" is empty")
 			wantFailure(t, g.Try("pluto-supervisor", "restart"), file+" is empty")
 			g.wantKeys(1)
@@ -69,7 +69,7 @@ func TestAnEmptiedSecretsFileIsNotApplied(t *testing.T) {
 		g.Write(configPath, late)
 
 		g.Shell("ip addr add 192.0.2.103/24 dev eth0")
-		g.awaitProblemWith(health.ProblemAddress, secretsPath+" is empty")
+		g.awaitProblemWith(status.ProblemAddress, secretsPath+" is empty")
 		g.wantKeys(1)
 		g.wantSamePluto(pid)
 
@@ -83,7 +83,7 @@ func TestAnEmptiedSecretsFileIsNotApplied(t *testing.T) {
 		g.wantKeys(1)
 		g.Shell(": >" + secretsPath)
 		g.crash()
-		g.awaitProblemWith(health.ProblemSecrets, "lacks some of its keys, because "+secretsPath+" is empty")
+		g.awaitProblemWith(status.ProblemSecrets, "lacks some of its keys, because "+secretsPath+" is empty")
 	})
 }
 
@@ -96,7 +96,7 @@ func TestAControllerMayEmptyItsSecrets(t *testing.T) {
 			g.Write(secretsPath, sharedKey)
 			g.reload(edit{})
 			g.Shell(": >" + secretsPath)
-			g.awaitProblemWith(health.ProblemSecrets, "is empty")
+			g.awaitProblemWith(status.ProblemSecrets, "is empty")
 			g.whack(request)
 			if keys, problems := g.keysHeld(), g.status().Problems; keys != 0 || len(problems) > 0 {
 				t.Errorf("after %s pluto has %d keys, and the problems are %v", request, keys, problems)
@@ -146,7 +146,7 @@ func TestAReloadFailsExactlyIfPlutoSkipsAKey(t *testing.T) {
 		} {
 			g.Write(secretsPath, c.text)
 			result := g.Try("pluto-supervisor", "reload")
-			skipped, failed, shows := g.keysHeld() < 2, result.Code != 0, hasProblem(g.status(), health.ProblemSecrets)
+			skipped, failed, shows := g.keysHeld() < 2, result.Code != 0, hasProblem(g.status(), status.ProblemSecrets)
 			if skipped != c.skips || failed != c.skips || shows != c.skips {
 				t.Errorf("%s: skipped: %v, failed: %v, shows: %v; want all %v\n%s", name, skipped, failed, shows, c.skips, result.Output)
 			}
@@ -156,6 +156,6 @@ func TestAReloadFailsExactlyIfPlutoSkipsAKey(t *testing.T) {
 		g.Write(secretsPath, " "+both)
 		wantFailure(t, g.Try("pluto-supervisor", "reload"), secretsPath, "indented")
 		g.crash()
-		g.awaitProblemWith(health.ProblemSecrets, "indented")
+		g.awaitProblemWith(status.ProblemSecrets, "indented")
 	})
 }

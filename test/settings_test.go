@@ -9,7 +9,7 @@ import (
 
 	"github.com/google/go-cmp/cmp"
 
-	"pluto-supervisor/health"
+	"pluto-supervisor/internal/status"
 	"pluto-supervisor/test/lab"
 )
 
@@ -55,8 +55,8 @@ func (g *gateway) wantSameAfterCrash(after string) string {
 	if diff := cmp.Diff(before, now); diff != "" {
 		g.t.Errorf("after %s, pluto came back different:\n%s", after, diff)
 	}
-	if status := g.status(); hasProblem(status, health.ProblemReplay) {
-		g.t.Errorf("after %s, have %v", after, status.Problems)
+	if shown := g.status(); hasProblem(shown, status.ProblemReplay) {
+		g.t.Errorf("after %s, have %v", after, shown.Problems)
 	}
 	return now
 }

@@ -12,7 +12,7 @@ import (
 
 	"github.com/google/go-cmp/cmp"
 
-	"pluto-supervisor/health"
+	"pluto-supervisor/internal/status"
 	"pluto-supervisor/test/lab"
 )
 
@@ -76,7 +76,7 @@ func (s *soak) faults() map[string]func() {
 	// The next fault may come at any point of the recovery from this one.
 	signal := func(g *gateway, sig syscall.Signal) func() {
 		return func() {
-			pid := g.awaitStatus("a pluto", func(s health.Status) bool { return s.Pluto.Pid != 0 }).Pluto.Pid
+			pid := g.awaitStatus("a pluto", func(s status.Status) bool { return s.Pluto.Pid != 0 }).Pluto.Pid
 			_ = syscall.Kill(pid, sig) // an earlier fault may just have ended it
 		}
 	}
@@ -124,14 +124,14 @@ func (s *soak) check() {
 	for i := range s.flows {
 		// Any sooner, the peer's trap would cross with the first initiate, which can leave stock 4.10 one-way.
 		if s.flows[i] == nil {
-			s.a.awaitState(soakCable(i).name(), health.Up)
+			s.a.awaitState(soakCable(i).name(), status.Up)
 			s.flows[i] = s.Flow(s.a.Client(i), s.b.Client(i), rate/2)
 		}
 		s.flows[i].Measure()
 		sealed(s.t, s.flows[i])
 	}
 	if s.configured == nil {
-		s.a.awaitState("configured", health.Up)
+		s.a.awaitState("configured", status.Up)
 		s.configured = s.Flow(s.a.Client(soakCables), s.b.Client(soakCables), rate/2)
 	}
 	s.configured.Measure()

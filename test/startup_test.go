@@ -9,8 +9,8 @@ import (
 	"syscall"
 	"testing"
 
-	"pluto-supervisor/health"
 	"pluto-supervisor/internal/proc"
+	"pluto-supervisor/internal/status"
 	"pluto-supervisor/test/lab"
 )
 
@@ -132,7 +132,7 @@ func TestPreflightAndPlutosArguments(t *testing.T) {
 		// A database that is damaged is reported, and not replaced.
 		g.Write("/srv/nss/cert9.db", "not a database")
 		g.launch(args...)
-		wantText(t, g.awaitStatus("an error", func(s health.Status) bool { return s.Pluto.Error != "" }).Pluto.Error, "FATAL ERROR: NSS")
+		wantText(t, g.awaitStatus("an error", func(s status.Status) bool { return s.Pluto.Error != "" }).Pluto.Error, "FATAL ERROR: NSS")
 		wantText(t, g.Read("/srv/nss/cert9.db"), "not a database")
 	})
 }

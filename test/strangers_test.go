@@ -7,8 +7,8 @@ import (
 	"syscall"
 	"testing"
 
-	"pluto-supervisor/health"
 	"pluto-supervisor/internal/libreswan"
+	"pluto-supervisor/internal/status"
 	"pluto-supervisor/internal/whack"
 	"pluto-supervisor/test/lab"
 )
@@ -18,7 +18,7 @@ func withOpenTemplate(t *testing.T, v lab.System, flags ...string) pair {
 	t.Helper()
 	p := newPair(t, v)
 	p.a.Write(configPath, p.section("c", p.subnets(0, "right=192.0.2.77", "auto=route")...)+p.section("t", p.subnets(1, "right=%any", "rightid=%any")...))
-	p.start(flags...).a.awaitState("c", health.Routed)
+	p.start(flags...).a.awaitState("c", status.Routed)
 	return p
 }
 
@@ -33,21 +33,21 @@ func (p pair) callAs(number int, id string, more ...string) {
 }
 
 // repoll returns once the supervisor has read all of pluto's status again.
-func (p pair) repoll() health.Status {
+func (p pair) repoll() status.Status {
 	p.t.Helper()
 	p.addByWhack("marker", p.a.Addr.String(), 5)
 	p.a.whack("--name", "marker", "--route")
-	return p.a.awaitStatus("the marker routed", func(s health.Status) bool { return connection(s, "marker").State == health.Routed })
+	return p.a.awaitStatus("the marker routed", func(s status.Status) bool { return connection(s, "marker").State == status.Routed })
 }
 
-func (p pair) wantUntouched(status health.Status) {
+func (p pair) wantUntouched(shown status.Status) {
 	p.t.Helper()
-	c := connection(status, "c")
-	if c.State != health.Routed || c.Traffic != health.Blocked || c.Peers != "192.0.2.77" || c.LastError.Reason != "" {
+	c := connection(shown, "c")
+	if c.State != status.Routed || c.Traffic != status.Blocked || c.Peers != "192.0.2.77" || c.LastError.Reason != "" {
 		p.t.Errorf("have %+v", c)
 	}
-	if repairs := p.a.repairs(); len(status.Connections) != 3 || len(status.Problems) > 0 || len(repairs) > 0 {
-		p.t.Errorf("have the connections %+v, the problems %v and the repairs %q", status.Connections, status.Problems, repairs)
+	if repairs := p.a.repairs(); len(shown.Connections) != 3 || len(shown.Problems) > 0 || len(repairs) > 0 {
+		p.t.Errorf("have the connections %+v, the problems %v and the repairs %q", shown.Connections, shown.Problems, repairs)
 	}
 }
 
@@ -92,7 +92,7 @@ func TestAPeerWithoutTheKeyBlamesNobodyElse(t *testing.T) {
 				p.wantUntouched(p.repoll())
 
 				p.a.strike(syscall.SIGABRT)
-				status := p.a.awaitStatus("the crash", func(s health.Status) bool { return len(s.Recoveries) > 0 })
+				status := p.a.awaitStatus("the crash", func(s status.Status) bool { return len(s.Recoveries) > 0 })
 				wantNoText(t, status.Recoveries[0].Detail, "forged")
 			})
 		}
@@ -114,13 +114,13 @@ func TestAUsersNameForgesNoState(t *testing.T) {
 			"--host", p.b.Addr.String(), "--id", "@b", "--client", p.b.Subnet(1).String(), "--xauthclient", "--username", "x\n000 "+forged,
 			"--to", "--host", p.a.Addr.String(), "--id", "@a", "--client", p.a.Subnet(1).String(), "--xauthserver")
 		p.b.tryWhack("--name", "login", "--initiate", "--xauthpass", "any")
-		p.a.awaitState("login", health.Up)
+		p.a.awaitState("login", status.Up)
 		wantText(t, p.a.whack("--showstates"), forged+"\n")
-		status := p.repoll()
-		if login := connection(status, "login"); login.State != health.Up {
+		shown := p.repoll()
+		if login := connection(shown, "login"); login.State != status.Up {
 			t.Errorf("have %+v", login)
 		}
-		p.wantUntouched(status)
+		p.wantUntouched(shown)
 	})
 }
 
@@ -128,17 +128,17 @@ func TestABridgeThatOnlySendsIsToldAsHandedOver(t *testing.T) {
 	longOnly(t)
 	onVersion(t, lab.V5, func(t *testing.T, v lab.System) {
 		p := newPair(t, v)
-		p.configure("start", p.subnets(0)...).start().a.awaitState("c", health.Up)
+		p.configure("start", p.subnets(0)...).start().a.awaitState("c", status.Up)
 		flow := p.outbound(0)
 		lift := p.stayBridged()
 		p.a.awaitLog(p.a.daemon, "bridged tunnel sends and hears nothing: connection=c")
 		lift()
-		p.a.awaitStatus("the handover", func(s health.Status) bool {
+		p.a.awaitStatus("the handover", func(s status.Status) bool {
 			c := connection(s, "c")
-			if c.State != health.Bridged && c.State != health.Up {
+			if c.State != status.Bridged && c.State != status.Up {
 				t.Fatalf("have %+v", c)
 			}
-			return c.State == health.Up
+			return c.State == status.Up
 		})
 		p.a.awaitLog(p.a.daemon, "tunnel handed over to new SAs: connection=c")
 		wantNoText(t, p.a.daemon.Output(), "tunnel down")

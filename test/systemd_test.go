@@ -7,7 +7,7 @@ import (
 	"strings"
 	"testing"
 
-	"pluto-supervisor/health"
+	"pluto-supervisor/internal/status"
 	"pluto-supervisor/test/lab"
 )
 
@@ -113,7 +113,7 @@ func TestLongLoadExtendsSystemdsTimeout(t *testing.T) {
 	}
 	g.Write("/run/slow", "")
 	g.Run("systemctl", "restart", "ipsec")
-	status := g.awaitStatus("the last route", func(s health.Status) bool { return connection(s, "slow7").State == health.Routed })
+	status := g.awaitStatus("the last route", func(s status.Status) bool { return connection(s, "slow7").State == status.Routed })
 	if took := lastRecovery(t, status).ReadySeconds; took < limit || g.unit("NRestarts") != "0" {
 		t.Errorf("the load took %.0f s, and systemd restarted the unit %s times", took, g.unit("NRestarts"))
 	}
@@ -188,8 +188,8 @@ func TestOnlyAStopOrAShutdownTearsDown(t *testing.T) {
 		restartSlowly := func() {
 			old := p.a.unit("MainPID")
 			p.a.Run("systemctl", "restart", "--no-block", "ipsec")
-			p.a.awaitStatus("a new supervisor whose pluto is held", func(s health.Status) bool {
-				return s.State == health.Starting && s.Pluto.Pid != 0 && p.a.unit("MainPID") != old
+			p.a.awaitStatus("a new supervisor whose pluto is held", func(s status.Status) bool {
+				return s.State == status.Starting && s.Pluto.Pid != 0 && p.a.unit("MainPID") != old
 			})
 		}
 

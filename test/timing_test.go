@@ -9,7 +9,7 @@ import (
 
 	"golang.org/x/sys/unix"
 
-	"pluto-supervisor/health"
+	"pluto-supervisor/internal/status"
 	"pluto-supervisor/test/lab"
 )
 
@@ -43,7 +43,7 @@ func TestCrashDuringARekey(t *testing.T) {
 			release := p.a.breakConfig()
 			p.a.strike(syscall.SIGKILL)
 			// By now the bridge is pinned; until then, what pluto sent on SAs that the peer lacks was lost.
-			p.a.awaitStatus("an error", func(s health.Status) bool { return s.Pluto.Error != "" })
+			p.a.awaitStatus("an error", func(s status.Status) bool { return s.Pluto.Error != "" })
 			flow.Begin()
 			lift()
 			release()
@@ -100,7 +100,7 @@ func TestPeerThatIgnoresTheNewSAsIsAskedAgain(t *testing.T) {
 		// From now on only an exchange that we begin can succeed.
 		p.b.Run("nft", "flush chain inet fault in; add rule inet fault in udp dport 500 @th,208,16 0x2320 drop")
 		p.a.awaitLog(p.a.daemon, "the peer ignores the new SAs")
-		p.a.awaitStatus("no bridge", func(s health.Status) bool { return s.BridgedSAs == 0 })
+		p.a.awaitStatus("no bridge", func(s status.Status) bool { return s.BridgedSAs == 0 })
 		wantEmpty(t, p.a.Kernel().Matching(before.SPIs()[0]))
 		survived(t, flow)
 	})
@@ -123,7 +123,7 @@ func TestTenCrashesInARow(t *testing.T) {
 					return nil
 				})
 			} else {
-				p.a.awaitStatus("a pluto", func(s health.Status) bool { return s.Pluto.Pid != 0 })
+				p.a.awaitStatus("a pluto", func(s status.Status) bool { return s.Pluto.Pid != 0 })
 			}
 		}
 		p.a.handedOver(before)
@@ -154,7 +154,7 @@ func TestBothEndsCrashAtOnce(t *testing.T) {
 				lab.Must(t, syscall.Kill(pid, syscall.SIGKILL))
 			}
 			for g := range before {
-				g.awaitStatus("a restart", func(s health.Status) bool { return s.Restarts > restarts })
+				g.awaitStatus("a restart", func(s status.Status) bool { return s.Restarts > restarts })
 			}
 			for g, kernel := range before {
 				g.handedOver(kernel)

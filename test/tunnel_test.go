@@ -8,8 +8,8 @@ import (
 	"testing"
 	"time"
 
-	"pluto-supervisor/health"
 	"pluto-supervisor/internal/libreswan"
+	"pluto-supervisor/internal/status"
 	"pluto-supervisor/test/lab"
 )
 
@@ -158,7 +158,7 @@ func (g *gateway) settled() lab.Kernel {
 // handedOver is the third meter: all SAs are new and pluto's, and there are as many policies as before, so no bridge.
 func (g *gateway) handedOver(before lab.Kernel) {
 	g.t.Helper()
-	g.awaitStatus("convergence, and no SA bridged", func(s health.Status) bool { return s.Converged.OK && s.BridgedSAs == 0 })
+	g.awaitStatus("convergence, and no SA bridged", func(s status.Status) bool { return s.Converged.OK && s.BridgedSAs == 0 })
 	g.Favour(false)
 	lab.Eventually(g.t, func() error {
 		now, states := g.Kernel(), g.whack("--showstates")

@@ -12,7 +12,7 @@ import (
 
 	"github.com/google/go-cmp/cmp"
 
-	"pluto-supervisor/health"
+	"pluto-supervisor/internal/status"
 	"pluto-supervisor/test/lab"
 )
 
@@ -86,18 +86,18 @@ func underEarlierSupervisor(t *testing.T, v lab.System, start func(h *lab.Host, 
 
 	in.lift = p.b.dropIKE("meta nfproto ipv4")
 	p.a.crash()
-	p.a.awaitState("c", health.Up)
+	p.a.awaitState("c", status.Up)
 	if version := in.awaitBridges().Version; version != earlierCommit {
 		t.Fatalf("before the upgrade, %s is running", version)
 	}
 	return in
 }
 
-func (in inheritance) awaitBridges() health.Status {
+func (in inheritance) awaitBridges() status.Status {
 	in.t.Helper()
-	return in.a.awaitStatus("both cables bridged, and nothing else", func(s health.Status) bool {
-		return s.BridgedSAs == 2*len(bridgedCables) && connection(s, "c").State == health.Up &&
-			connection(s, bridgedCables[0].name()).State == health.Bridged && connection(s, bridgedCables[1].name()).State == health.Bridged
+	return in.a.awaitStatus("both cables bridged, and nothing else", func(s status.Status) bool {
+		return s.BridgedSAs == 2*len(bridgedCables) && connection(s, "c").State == status.Up &&
+			connection(s, bridgedCables[0].name()).State == status.Bridged && connection(s, bridgedCables[1].name()).State == status.Bridged
 	})
 }
 
@@ -118,7 +118,7 @@ func (in inheritance) takenOver() {
 	}
 
 	// Traffic still springs the trap. The peer has none, so it must not send.
-	in.a.awaitState(routedCable.name(), health.Routed)
+	in.a.awaitState(routedCable.name(), status.Routed)
 	onDemand := in.Flow(in.a.Client(routedCable.subnet), in.b.Client(routedCable.subnet), rate)
 	onDemand.OutOnly()
 	onDemand.Measure()

@@ -13,7 +13,7 @@ import (
 
 	"golang.org/x/sys/unix"
 
-	"pluto-supervisor/health"
+	"pluto-supervisor/internal/status"
 	"pluto-supervisor/internal/whack"
 	"pluto-supervisor/test/lab"
 )
@@ -30,7 +30,7 @@ func TestAPeerThatDropsPort4500KillsNobody(t *testing.T) {
 			p.a.awaitLog(p.a.daemon, "sent IKE_AUTH request")
 			// An exchange is named stuck after 10 s, and only then can it bring a restart.
 			lab.Throughout(t, sized(16*time.Second, time.Minute), func() error {
-				if r.supervised && connection(p.a.status(), "c").State == health.Stuck {
+				if r.supervised && connection(p.a.status(), "c").State == status.Stuck {
 					return errors.New("the connection is taken for wedged")
 				}
 				return nil
@@ -125,7 +125,7 @@ func TestAPlutoThatWaitsForEverIsReplaced(t *testing.T) {
 		silent, err := net.Dial(g.socketType(), g.api().Dir.PlutoSocket())
 		lab.Must(t, err)
 		defer silent.Close()
-		r := lastRecovery(t, g.awaitStatus("a restart", func(s health.Status) bool { return s.Restarts == 1 }))
+		r := lastRecovery(t, g.awaitStatus("a restart", func(s status.Status) bool { return s.Restarts == 1 }))
 		wantText(t, r.Detail, "showed no sign of work for 3s")
 	})
 }
@@ -152,12 +152,12 @@ func TestOurOwnLackOfDescriptorsKillsNobody(t *testing.T) {
 		g.awaitLog(g.daemon, "pluto can't be probed")
 		lab.Throughout(t, 5*time.Second, func() error { return syscall.Kill(pid, 0) })
 		lab.Must(t, unix.Prlimit(g.daemon.Pid(), unix.RLIMIT_NOFILE, &unix.Rlimit{Cur: 64, Max: 64}, nil))
-		g.awaitStatus("all well", func(s health.Status) bool { return s.Ready.OK && len(s.Problems) == 0 })
+		g.awaitStatus("all well", func(s status.Status) bool { return s.Ready.OK && len(s.Problems) == 0 })
 		g.wantNoRestart()
 
 		crowd()
 		lab.Must(t, syscall.Kill(pid, syscall.SIGSTOP))
-		g.awaitStatus("a frozen pluto replaced in spite of the crowd", func(s health.Status) bool { return s.Restarts == 1 && s.Ready.OK })
+		g.awaitStatus("a frozen pluto replaced in spite of the crowd", func(s status.Status) bool { return s.Restarts == 1 && s.Ready.OK })
 	})
 }
 
@@ -197,7 +197,7 @@ func TestASlowCoreDumpIsACrash(t *testing.T) {
 				if !r.supervised {
 					return
 				}
-				if last := lastRecovery(t, g.awaitStatus("a restart", func(s health.Status) bool { return s.Restarts == 1 })); last.Cause != health.CauseCrash {
+				if last := lastRecovery(t, g.awaitStatus("a restart", func(s status.Status) bool { return s.Restarts == 1 })); last.Cause != status.CauseCrash {
 					t.Errorf("have %+v", last)
 				}
 

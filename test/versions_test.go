@@ -7,8 +7,8 @@ import (
 	"syscall"
 	"testing"
 
-	"pluto-supervisor/health"
 	"pluto-supervisor/internal/libreswan"
+	"pluto-supervisor/internal/status"
 	"pluto-supervisor/test/lab"
 )
 
@@ -59,9 +59,9 @@ func TestTheVerbsOfIpsecMeanTheSameOnEachVersion(t *testing.T) {
 		g.ipsec("down", "lowered")
 		g.ipsec("delete", "deleted")
 
-		want := map[string]health.ConnectionState{
-			"added": health.Loaded, "trapped": health.Routed, "routed": health.Routed,
-			"started": health.Negotiating, "raised": health.Negotiating, "lowered": health.Loaded, "deleted": "",
+		want := map[string]status.ConnectionState{
+			"added": status.Loaded, "trapped": status.Routed, "routed": status.Routed,
+			"started": status.Negotiating, "raised": status.Negotiating, "lowered": status.Loaded, "deleted": "",
 		}
 		for _, event := range []func(){func() {}, g.crash, func() { g.Run("pluto-supervisor", "restart") }} {
 			event()
@@ -116,7 +116,7 @@ func TestAQuestionThatAddconnCannotAnswerStopsNothing(t *testing.T) {
 		g.wrapAddconn(`case "$*" in *--configsetup*|*--checkconfig*) kill -ABRT $$ ;; esac`)
 		g.supervise()
 		g.Run("pluto-supervisor", "restart")
-		g.awaitState("c", health.Routed)
+		g.awaitState("c", status.Routed)
 		const cost = `addconn can't print "config setup"`
 		wantText(t, fmt.Sprint(g.status().Problems), cost, "the config is unchecked")
 		wantText(t, g.Try("pluto-supervisor", "doctor").Output, cost, "the config is unchecked")
@@ -181,13 +181,13 @@ func TestTheBasicTierOwnsPlutoAndBringsItsConfigBack(t *testing.T) {
 		doctorFlags := flags[slices.Index(flags, "2s")+1:]
 		wantText(t, g.Try(append([]string{"pluto-supervisor", "doctor"}, doctorFlags...)...).Output, "basic tier")
 		for _, fault := range []syscall.Signal{syscall.SIGKILL, syscall.SIGSTOP} {
-			g.awaitState("c", health.Routed)
+			g.awaitState("c", status.Routed)
 			g.strike(fault)
 			g.await("ready")
 		}
 		g.Run("pluto-supervisor", "restart")
-		g.awaitState("c", health.Routed)
-		if listed := g.whack("--status"); !strings.Contains(listed, `"c":`) || hasProblem(g.status(), health.ProblemListing) {
+		g.awaitState("c", status.Routed)
+		if listed := g.whack("--status"); !strings.Contains(listed, `"c":`) || hasProblem(g.status(), status.ProblemListing) {
 			t.Errorf("have the problems %v, and through the gate\n%s", g.status().Problems, listed)
 		}
 		g.whack("--shutdown")
@@ -213,7 +213,7 @@ func TestTheBasicTierKeepsTheTraffic(t *testing.T) {
 		flow.Begin()
 		p.a.crash()
 		p.a.awaitRest()
-		p.a.awaitState("c", health.Up)
+		p.a.awaitState("c", status.Up)
 		survived(t, flow)
 		if kept := slices.DeleteFunc(p.a.Kernel().SPIs(), func(spi string) bool { return !slices.Contains(before.SPIs(), spi) }); len(kept) > 0 {
 			t.Errorf("the old SAs %v are still there", kept)

@@ -12,7 +12,7 @@ import (
 	"github.com/mdlayher/netlink"
 	"golang.org/x/sys/unix"
 
-	"pluto-supervisor/health"
+	"pluto-supervisor/internal/status"
 	"pluto-supervisor/test/lab"
 )
 
@@ -54,8 +54,8 @@ func TestAWatcherThatEndsShowsAndIsRestarted(t *testing.T) {
 		cable{}.add(p.a, p.b)
 		p.a.whack("--name", cable{}.name(), "--route")
 		p.a.await("converged")
-		down := func(s health.Status) bool { return hasProblem(s, health.ProblemWatcher) }
-		up := func(s health.Status) bool { return !down(s) }
+		down := func(s status.Status) bool { return hasProblem(s, status.ProblemWatcher) }
+		up := func(s status.Status) bool { return !down(s) }
 
 		p.a.failWatcher(unix.NETLINK_XFRM, xfrmWatcher)
 		p.a.awaitStatus("the problem", down)
@@ -73,10 +73,10 @@ func TestTheAddressWatcherIsRestarted(t *testing.T) {
 	g := alone(t, lab.V5)
 	// Pluto's own watcher of addresses would look just like ours, so this one never gets to open it.
 	g.launch(g.wrapPluto("sleep 600")...)
-	g.awaitStatus("anything", func(health.Status) bool { return true })
+	g.awaitStatus("anything", func(status.Status) bool { return true })
 	g.failWatcher(unix.NETLINK_ROUTE, addressWatcher)
-	g.awaitStatus("the problem", func(s health.Status) bool { return hasProblem(s, health.ProblemWatcher) })
-	g.awaitStatus("no such problem", func(s health.Status) bool { return !hasProblem(s, health.ProblemWatcher) })
+	g.awaitStatus("the problem", func(s status.Status) bool { return hasProblem(s, status.ProblemWatcher) })
+	g.awaitStatus("no such problem", func(s status.Status) bool { return !hasProblem(s, status.ProblemWatcher) })
 	wantText(t, g.Run("cat", "/proc/net/netlink"), addressWatcher)
 }
 

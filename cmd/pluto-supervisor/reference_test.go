@@ -13,6 +13,7 @@ import (
 	"github.com/google/go-cmp/cmp"
 
 	"pluto-supervisor/health"
+	"pluto-supervisor/internal/status"
 	"pluto-supervisor/internal/whack"
 )
 
@@ -124,7 +125,7 @@ func TestReferenceHasTheFlagsAndMetrics(t *testing.T) {
 	}
 
 	board := health.NewBoard("")
-	board.Update(func(f *health.Facts) { f.Connections = []health.Connection{{}} })
+	board.Update(func(f *health.Facts) { f.Connections = []status.Connection{{}} })
 	board.Metrics.Requested(whack.Add, 0, false)
 	board.Metrics.XFRMErrors = func() map[string]uint64 { return map[string]uint64{"": 0} }
 	families, err := board.Metrics.Registry.Gather()
@@ -171,8 +172,8 @@ func TestReferenceHasEveryStatusFieldAndProblem(t *testing.T) {
 			walk(field.Type)
 		}
 	}
-	walk(reflect.TypeFor[health.Status]())
-	for _, code := range health.ProblemCodes {
+	walk(reflect.TypeFor[status.Status]())
+	for _, code := range status.ProblemCodes {
 		if !strings.Contains(read(t, "../../docs/troubleshooting.md"), "| `"+string(code)+"` |") {
 			t.Errorf("troubleshooting lacks the problem %s", code)
 		}

@@ -7,7 +7,7 @@ import (
 	"os"
 	"time"
 
-	"pluto-supervisor/internal/bugreport"
+	"pluto-supervisor/health/bugreport"
 	"pluto-supervisor/internal/proc"
 )
 

@@ -8,7 +8,7 @@ import (
 
 	"golang.org/x/sys/unix"
 
-	"pluto-supervisor/health"
+	"pluto-supervisor/internal/status"
 )
 
 type statusCommand struct {
@@ -31,7 +31,7 @@ func (c *statusCommand) Run() error {
 		_, err = os.Stdout.Write(text)
 		return err
 	}
-	var status health.Status
+	var status status.Status
 	if err := json.Unmarshal(text, &status); err != nil {
 		return fmt.Errorf("reading the supervisor's status: %w", err)
 	}
@@ -45,7 +45,7 @@ func (c *statusCommand) Run() error {
 	return status.WriteTable(os.Stdout)
 }
 
-func (c *statusCommand) printOne(status health.Status) error {
+func (c *statusCommand) printOne(status status.Status) error {
 	status, err := status.Only(c.Name)
 	if err != nil {
 		return err

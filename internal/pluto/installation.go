@@ -11,9 +11,9 @@ import (
 
 	"github.com/hashicorp/go-hclog"
 
-	"pluto-supervisor/health"
 	"pluto-supervisor/internal/libreswan"
 	"pluto-supervisor/internal/rundir"
+	"pluto-supervisor/internal/status"
 	"pluto-supervisor/internal/veto"
 	"pluto-supervisor/internal/wait"
 	"pluto-supervisor/internal/watch"
@@ -31,7 +31,7 @@ type Config struct {
 	Watcher  *watch.Watcher
 	Preserve Preserve
 	// Problem raises a problem, or with a nil error clears it. Vetoed counts a flush that the veto has stopped.
-	Problem func(health.ProblemCode, error)
+	Problem func(status.ProblemCode, error)
 	Vetoed  func()
 
 	// The rest is for restoring the kernel's state after a flush.

@@ -4,8 +4,8 @@ import (
 	"fmt"
 	"net"
 
-	"pluto-supervisor/health"
 	"pluto-supervisor/internal/libreswan"
+	"pluto-supervisor/internal/status"
 	"pluto-supervisor/internal/xfrm"
 )
 
@@ -17,11 +17,11 @@ const firstLink, hiddenLink = "ipsec1", "ipsec1-kept"
 // A leftoverLink is that link, as far as one pluto is concerned.
 type leftoverLink struct {
 	mustHide bool
-	problem  func(health.ProblemCode, error)
+	problem  func(status.ProblemCode, error)
 }
 
 // findLeftoverLink comes before pluto's start. An earlier supervisor may have been killed with the link hidden.
-func findLeftoverLink(quirks libreswan.Quirks, problem func(health.ProblemCode, error)) leftoverLink {
+func findLeftoverLink(quirks libreswan.Quirks, problem func(status.ProblemCode, error)) leftoverLink {
 	l := leftoverLink{problem: problem}
 	l.rename(hiddenLink, firstLink)
 	_, err := net.InterfaceByName(firstLink)
@@ -43,6 +43,6 @@ func (l leftoverLink) show() {
 
 func (l leftoverLink) rename(from, to string) {
 	if err := xfrm.RenameLink(from, to); err != nil {
-		l.problem(health.ProblemPreflight, fmt.Errorf("ipsec-interface= connections may not work, because renaming the leftover link %s failed: %w: delete it and restart", from, err))
+		l.problem(status.ProblemPreflight, fmt.Errorf("ipsec-interface= connections may not work, because renaming the leftover link %s failed: %w: delete it and restart", from, err))
 	}
 }

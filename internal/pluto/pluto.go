@@ -6,7 +6,6 @@ import (
 	"context"
 	"time"
 
-	"pluto-supervisor/health"
 	"pluto-supervisor/internal/libreswan"
 	"pluto-supervisor/internal/proc"
 	"pluto-supervisor/internal/whack"
@@ -137,7 +136,7 @@ type Process interface {
 	Pluto() whack.Pluto
 	Heard() time.Time
 	// Look tells what the process is doing. It is for the probe alone.
-	Look() (health.Sign, error)
+	Look() (Sign, error)
 
 	// AwaitAnswer returns true once pluto's event loop runs.
 	AwaitAnswer(ctx context.Context) bool

@@ -6,8 +6,8 @@ import (
 	"errors"
 	"fmt"
 
-	"pluto-supervisor/health"
 	"pluto-supervisor/internal/libreswan"
+	"pluto-supervisor/internal/status"
 	"pluto-supervisor/internal/watch"
 )
 
@@ -33,9 +33,9 @@ func (in *installation) Prepare(ctx context.Context, build *Build, doubts Doubts
 	in.preserve = in.choosePreserve(build)
 	err := build.calibrationErr
 	if err != nil {
-		err = fmt.Errorf("%s: calibration failed: %w", health.BasicTier, err)
+		err = fmt.Errorf("%s: calibration failed: %w", status.BasicTier, err)
 	}
-	in.config.Problem(health.ProblemCalibration, errors.Join(err, build.whackErr))
+	in.config.Problem(status.ProblemCalibration, errors.Join(err, build.whackErr))
 
 	in.awaitWholeForStart(ctx, &in.files.tree)
 	text := in.Text()
@@ -69,8 +69,8 @@ func (in *installation) readConfig(ctx context.Context, build *Build) error {
 	for _, c := range missing {
 		capabilitiesErr = errors.Join(capabilitiesErr, fmt.Errorf("%v: add that capability", c))
 	}
-	in.config.Problem(health.ProblemCapabilities, capabilitiesErr)
-	in.config.Problem(health.ProblemPreflight, errors.Join(checkup.Shortfall, install.PrepareKernel(ctx, in.setup, build.Version)))
+	in.config.Problem(status.ProblemCapabilities, capabilitiesErr)
+	in.config.Problem(status.ProblemPreflight, errors.Join(checkup.Shortfall, install.PrepareKernel(ctx, in.setup, build.Version)))
 	return nil
 }
 
@@ -88,6 +88,6 @@ func (in *installation) choosePreserve(build *Build) Preserve {
 	default:
 		choice, problem = PreserveOff, fmt.Errorf("pluto flushes every SA when it starts, because the veto doesn't work here: %w: use --preserve=auto", in.vetoCheck())
 	}
-	in.config.Problem(health.ProblemPreserve, problem)
+	in.config.Problem(status.ProblemPreserve, problem)
 	return choice
 }

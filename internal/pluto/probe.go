@@ -5,8 +5,8 @@ import (
 	"fmt"
 	"time"
 
-	"pluto-supervisor/health"
 	"pluto-supervisor/internal/proc"
+	"pluto-supervisor/internal/status"
 	"pluto-supervisor/internal/wait"
 	"pluto-supervisor/internal/whack"
 )
@@ -14,20 +14,21 @@ import (
 // A Prober asks pluto, one probe at a time, whether it lives.
 type Prober struct {
 	Interval, Timeout time.Duration
-	Board             *health.Board
-	Problem           func(health.ProblemCode, error)
+	// Answered is told how long each answer has taken, and Silent how long pluto has said nothing, or zero while that is usual.
+	Answered, Silent func(time.Duration)
+	Problem          func(status.ProblemCode, error)
 }
 
 // A Hang is the proof that pluto has hung.
 type Hang struct {
 	Why      string
-	Evidence *health.Evidence
+	Evidence *status.Evidence
 }
 
 // AwaitHang returns nil if ctx ends first. A kill needs proof, so time counts against pluto only while we can both ask it and look at it.
 func (p Prober) AwaitHang(ctx context.Context, process Process) *Hang {
 	step := min(p.Interval, p.Timeout/2, time.Second)
-	watch := health.HangWatch{Timeout: p.Timeout}
+	watch := HangWatch{Timeout: p.Timeout}
 	var answer chan error
 	for asked := time.Now(); ctx.Err() == nil; {
 		if answer == nil {
@@ -39,14 +40,14 @@ func (p Prober) AwaitHang(ctx context.Context, process Process) *Hang {
 		case err := <-answer:
 			answer = nil
 			if whack.IsShortage(err) {
-				p.Problem(health.ProblemResources, fmt.Errorf("pluto can't be probed, so a hang would go unseen: %w: raise the supervisor's limits", err))
+				p.Problem(status.ProblemResources, fmt.Errorf("pluto can't be probed, so a hang would go unseen: %w: raise the supervisor's limits", err))
 				wait.Sleep(ctx, step)
 				continue
 			}
-			p.Problem(health.ProblemResources, nil)
+			p.Problem(status.ProblemResources, nil)
 			if err == nil {
-				p.Board.Metrics.Probed(time.Since(asked))
-				watch = health.HangWatch{Timeout: p.Timeout}
+				p.Answered(time.Since(asked))
+				watch = HangWatch{Timeout: p.Timeout}
 				p.noteSilence(0)
 				wait.Sleep(ctx, wait.UntilPulse(p.Interval))
 				continue
@@ -74,12 +75,12 @@ func (p Prober) noteSilence(silence time.Duration) {
 	if silence <= usual {
 		silence = 0
 	}
-	p.Board.Update(func(f *health.Facts) { f.Silence = silence })
+	p.Silent(silence)
 }
 
-func evidence(sign health.Sign) *health.Evidence {
+func evidence(sign Sign) *status.Evidence {
 	const listed = 8
-	e := &health.Evidence{ProcessState: string(rune(sign.Stat.State)), Wchan: proc.Wchan(sign.Stat.Pid)}
+	e := &status.Evidence{ProcessState: string(rune(sign.Stat.State)), Wchan: proc.Wchan(sign.Stat.Pid)}
 	for _, child := range sign.Children[:min(len(sign.Children), listed)] {
 		e.Children = append(e.Children, fmt.Sprintf("%d %s (%c)", child.Pid, child.Name, child.State))
 	}

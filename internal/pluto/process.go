@@ -6,7 +6,6 @@ import (
 	"os"
 	"time"
 
-	"pluto-supervisor/health"
 	"pluto-supervisor/internal/libreswan"
 	"pluto-supervisor/internal/proc"
 	"pluto-supervisor/internal/veto"
@@ -129,12 +128,12 @@ func (p *process) AfterLoad()            { p.link.show() }
 func (p *process) Kill()                 { p.child.Kill() }
 func (p *process) Done() <-chan struct{} { return p.child.Done() }
 
-func (p *process) Look() (health.Sign, error) {
+func (p *process) Look() (Sign, error) {
 	activity, err := proc.Observe(p.child.Pid)
 	if whack.IsShortage(err) {
-		return health.Sign{}, err
+		return Sign{}, err
 	}
-	sign := health.Sign{
+	sign := Sign{
 		Stat: activity.Stat, Children: activity.Children,
 		Waiting: activity.WaitEnds || activity.DumpingCore || p.client.Prompting(), MovedOn: activity.Awaited != p.awaited,
 	}

@@ -7,8 +7,8 @@ import (
 	"sync"
 	"time"
 
-	"pluto-supervisor/health"
 	"pluto-supervisor/internal/proc"
+	"pluto-supervisor/internal/status"
 	"pluto-supervisor/internal/wait"
 	"pluto-supervisor/internal/xfrm"
 )
@@ -36,7 +36,7 @@ func (p *process) acrossFlush(ctx context.Context, f func()) {
 		if err != nil {
 			err = fmt.Errorf("restoring the kernel's state: %w", err)
 		}
-		p.config.Problem(health.ProblemRestore, err)
+		p.config.Problem(status.ProblemRestore, err)
 	})
 }
 

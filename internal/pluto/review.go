@@ -9,8 +9,8 @@ import (
 	"strings"
 	"sync"
 
-	"pluto-supervisor/health"
 	"pluto-supervisor/internal/libreswan"
+	"pluto-supervisor/internal/status"
 	"pluto-supervisor/internal/watch"
 )
 
@@ -74,7 +74,7 @@ func (in *installation) Review(ctx context.Context) (Review, error) {
 	review.Warnings = verdict.Warnings
 	if complaints := libreswan.NewComplaints(accepted.Warnings, review.Warnings); len(complaints) > 0 && accepted.Text.Stamp != "" {
 		refusal := review.Text.Explain(errors.New(strings.Join(complaints, "; ")))
-		return Review{}, fmt.Errorf(`%w: mend that, or have %s take the config as it is`, refusal, health.Command("restart", health.OwnUnit()))
+		return Review{}, fmt.Errorf(`%w: mend that, or have %s take the config as it is`, refusal, status.Command("restart", status.OwnUnit()))
 	}
 	if review.Autos != nil && accepted.Text.Stamp != "" {
 		if err := review.Text.CheckEdit(accepted.Text, review.Autos); err != nil {

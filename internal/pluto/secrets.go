@@ -12,8 +12,8 @@ import (
 
 	"github.com/hashicorp/go-hclog"
 
-	"pluto-supervisor/health"
 	"pluto-supervisor/internal/libreswan"
+	"pluto-supervisor/internal/status"
 	"pluto-supervisor/internal/watch"
 	"pluto-supervisor/internal/whack"
 )
@@ -79,7 +79,7 @@ func (l *lastSecrets) checkForRestart(ctx context.Context) error {
 // secretFiles are a real pluto's Secrets.
 type secretFiles struct {
 	log      hclog.Logger
-	problem  func(health.ProblemCode, error)
+	problem  func(status.ProblemCode, error)
 	pluto    whack.Pluto
 	protocol *whack.Protocol
 	tree     *libreswan.Tree
@@ -99,7 +99,7 @@ func newSecretFiles(config Config, tree *libreswan.Tree, pluto whack.Pluto, prot
 		now.lost = fmt.Errorf("the last pluto has ended, and this one lacks some of its keys, because %w", err)
 	}
 	config.lastSecrets.set(now)
-	config.Problem(health.ProblemSecrets, now.lost)
+	config.Problem(status.ProblemSecrets, now.lost)
 	return &secretFiles{
 		log: config.Log, problem: config.Problem, pluto: pluto, protocol: protocol,
 		tree: tree, follower: config.Watcher.Follow(tree), last: config.lastSecrets, known: now.stamp,
@@ -116,13 +116,13 @@ func (s *secretFiles) Check() error {
 		err = fmt.Errorf("%s is missing: put it back", s.tree.Root)
 	}
 	if err != nil {
-		s.problem(health.ProblemSecrets, fmt.Errorf("pluto keeps the secrets that it has, because %w", err))
+		s.problem(status.ProblemSecrets, fmt.Errorf("pluto keeps the secrets that it has, because %w", err))
 		return err
 	}
 	// The caller may now have pluto listen, and so read the files.
 	before.contents, before.hasRoot = now.contents, now.hasRoot
 	s.last.set(before)
-	s.problem(health.ProblemSecrets, before.lost)
+	s.problem(status.ProblemSecrets, before.lost)
 	return nil
 }
 
@@ -134,7 +134,7 @@ func (s *secretFiles) NoteReply(reply whack.Reply) (skipped []error) {
 	skipped = append(garbledSecrets(s.tree), skippedSecrets(reply)...)
 	now.lost = errors.Join(skipped...)
 	s.last.set(now)
-	s.problem(health.ProblemSecrets, now.lost)
+	s.problem(status.ProblemSecrets, now.lost)
 	return skipped
 }
 

@@ -16,7 +16,7 @@ type Look struct {
 	kernel.Clock
 	Dump     xfrm.Dump
 	Snapshot *kernel.Snapshot
-	// Conns has the connections of the last pluto that has listed any, or is nil.
+	// Loaded has the connections of the last pluto that has listed any, or is nil.
 	Loaded *whack.Loaded
 	Logged
 	// Closing has the SPIs of connections that a client took down, while pluto still says goodbye on them.

@@ -12,9 +12,9 @@ import (
 	"slices"
 	"sync"
 
-	"pluto-supervisor/health"
 	"pluto-supervisor/internal/bounded"
 	"pluto-supervisor/internal/rundir"
+	"pluto-supervisor/internal/status"
 	"pluto-supervisor/internal/whack"
 )
 
@@ -26,7 +26,7 @@ const (
 
 type recoveriesFile struct {
 	Version    int               `json:"version"`
-	Recoveries []health.Recovery `json:"recoveries"`
+	Recoveries []status.Recovery `json:"recoveries"`
 }
 
 // A Store is the evidence in one run directory. Any goroutine may call it.
@@ -39,7 +39,7 @@ type Store struct {
 
 	// saving covers the files, and saved, which is what was last written of the recoveries.
 	saving sync.Mutex
-	saved  []health.Recovery
+	saved  []status.Recovery
 }
 
 // In touches no file.
@@ -59,13 +59,13 @@ func (s *Store) Write(lines []byte) (int, error) {
 }
 
 // Save is for the owner of the run directory. What can't be written of the log is lost.
-func (s *Store) Save(recoveries []health.Recovery) error {
+func (s *Store) Save(recoveries []status.Recovery) error {
 	s.saving.Lock()
 	defer s.saving.Unlock()
 	return errors.Join(s.saveRecoveries(recoveries), s.saveLog())
 }
 
-func (s *Store) saveRecoveries(recoveries []health.Recovery) error {
+func (s *Store) saveRecoveries(recoveries []status.Recovery) error {
 	if slices.Equal(recoveries, s.saved) {
 		return nil
 	}
@@ -101,7 +101,7 @@ func (s *Store) saveLog() error {
 }
 
 // Recoveries returns those that are stored.
-func (s *Store) Recoveries() ([]health.Recovery, error) {
+func (s *Store) Recoveries() ([]status.Recovery, error) {
 	text, err := bounded.Evidence.Read(s.path("recoveries"))
 	if errors.Is(err, fs.ErrNotExist) {
 		return nil, nil

@@ -6,8 +6,8 @@ import (
 	"strings"
 	"testing"
 
-	"pluto-supervisor/health"
 	"pluto-supervisor/internal/rundir"
+	"pluto-supervisor/internal/status"
 )
 
 func TestTheLogIsBoundedAndKeepsItsEnd(t *testing.T) {
@@ -21,7 +21,7 @@ func TestTheLogIsBoundedAndKeepsItsEnd(t *testing.T) {
 			fmt.Fprintln(s, "a line of the log, with the number", i)
 		}
 		fmt.Fprintln(s, `ERROR "/etc/ipsec.secrets" line 3: bad key hunter2`)
-		if err := s.Save([]health.Recovery{{Detail: fmt.Sprint(round)}}); err != nil {
+		if err := s.Save([]status.Recovery{{Detail: fmt.Sprint(round)}}); err != nil {
 			t.Fatal(err)
 		}
 	}
@@ -36,7 +36,7 @@ func TestTheLogIsBoundedAndKeepsItsEnd(t *testing.T) {
 
 func TestFormat1OfTheRecoveriesIsRead(t *testing.T) {
 	stored, err := (&Store{dir: "testdata/v1"}).Recoveries()
-	if err != nil || len(stored) != 1 || stored[0].Cause != health.CauseCrash || len(stored[0].Evidence.Requests) != 1 {
+	if err != nil || len(stored) != 1 || stored[0].Cause != status.CauseCrash || len(stored[0].Evidence.Requests) != 1 {
 		t.Errorf("have %+v, %v", stored, err)
 	}
 }

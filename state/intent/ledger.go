@@ -1,3 +1,4 @@
+// Package intent stores what the config and the clients have asked for, and the traffic of each connection.
 package intent
 
 import (

@@ -5,13 +5,14 @@ import (
 	"hash/fnv"
 
 	"pluto-supervisor/internal/xfrm"
+	"pluto-supervisor/state/guard"
 )
 
 // Our own policies differ from pluto's in the selector's user field, so that pluto's never replace them.
 // These values, and the tag's layout, are a stored format: a later release finds them in the kernel.
 const (
 	BridgeUser = 0x70730001
-	GuardUser  = 0x70730002
+	GuardUser  = guard.User
 )
 
 // A Tag marks an SA or a policy as kept from a dead pluto, and ties it to the others of its tunnel.

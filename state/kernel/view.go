@@ -1,3 +1,4 @@
+// Package kernel reads the kernel's SAs and policies, tells ours from pluto's by their tags, and is the only one to change them.
 package kernel
 
 import (

@@ -1,3 +1,4 @@
+// Package natt keeps the UDP sockets and keepalives of tunnels behind a NAT alive while no pluto has them.
 package natt
 
 import (

@@ -6,7 +6,7 @@ import (
 	"net/netip"
 	"slices"
 
-	"pluto-supervisor/health"
+	"pluto-supervisor/internal/status"
 	"pluto-supervisor/internal/whack"
 	"pluto-supervisor/internal/xfrm"
 )
@@ -76,7 +76,7 @@ func (r *round) planListen() {
 
 // Listen is the action for a connection that needs an address. It has no record, since an address is offered only once.
 func Listen(name string, addr netip.Addr) Action {
-	return Action{Op: health.ActionListen, Name: name, Addr: addr, Repair: true, Reason: fmt.Sprintf("it needs the address %v, which has come", addr)}
+	return Action{Op: status.ActionListen, Name: name, Addr: addr, Repair: true, Reason: fmt.Sprintf("it needs the address %v, which has come", addr)}
 }
 
 // CheckListen fails, with a remedy, if pluto would lose anything by listening.

@@ -12,8 +12,8 @@ import (
 	"net/netip"
 	"time"
 
-	"pluto-supervisor/health"
 	"pluto-supervisor/internal/libreswan"
+	"pluto-supervisor/internal/status"
 	"pluto-supervisor/internal/whack"
 	"pluto-supervisor/internal/xfrm"
 	"pluto-supervisor/state"
@@ -76,7 +76,7 @@ type News struct {
 
 // An Action is one thing to do to pluto. Whoever carries it out tells the planner with Took.
 type Action struct {
-	Op   health.Action
+	Op   status.Action
 	Name string
 	// Repair is set unless the action is part of a recovery. Reason says which intent is unmet.
 	Repair bool
@@ -103,7 +103,7 @@ type Action struct {
 
 // A Lack is what a connection has yet to get before it is loaded and routed as it is meant to be.
 type Lack struct {
-	Op health.Action
+	Op status.Action
 	// WaitsFor is why the action can't be taken now, and Refusal what pluto said to the last attempt. Both may be empty.
 	WaitsFor string
 	Refusal  error

@@ -5,7 +5,7 @@ import (
 	"slices"
 	"time"
 
-	"pluto-supervisor/health"
+	"pluto-supervisor/internal/status"
 	"pluto-supervisor/internal/whack"
 	"pluto-supervisor/state/bridge"
 )
@@ -39,11 +39,11 @@ func (r *round) planCrossings(s subject) {
 		r.take(s, key, a, Action{})
 	}
 	// A crossing with the initiate of a recovery is a part of that recovery.
-	ours := s.ladder.attempts[step{op: health.ActionInitiate}]
+	ours := s.ladder.attempts[step{op: status.ActionInitiate}]
 	repair := ours == nil || ours.repair || r.now.Sub(ours.tried) > time.Minute
 
 	// The peer may complete an exchange that pluto has given up, and then sends for good on an SA that we lack.
-	key := step{op: health.ActionRekey, variant: givenUpVariant}
+	key := step{op: status.ActionRekey, variant: givenUpVariant}
 	if at, givenUp := r.facts.News.GivenUp[name]; givenUp && r.isNew {
 		delete(s.ladder.attempts, key)
 		s.ladder.begin(key, cause{"the peer may be sending on an SA that pluto has given up", repair}, at.Add(crossingLull))
@@ -79,13 +79,13 @@ func (r *round) planUnansweredRekey(s subject) {
 		s.ladder.rekey = awaitedRekey{}
 	case len(others) > 0:
 		for _, child := range ignored {
-			key := step{op: health.ActionDemote, variant: child.Serial}
+			key := step{op: status.ActionDemote, variant: child.Serial}
 			r.take(s, key, s.ladder.begin(key, why, r.now), Action{Child: child})
 		}
 	case r.facts.Time.Before(renegotiateAt):
 		r.plan.Next = sooner(r.plan.Next, renegotiateAt)
 	default:
-		key := step{op: health.ActionRenegotiate, addr: ignored[0].SAs[0].Dst, variant: ignored[0].Serial}
+		key := step{op: status.ActionRenegotiate, addr: ignored[0].SAs[0].Dst, variant: ignored[0].Serial}
 		r.take(s, key, s.ladder.begin(key, why, r.now), Action{Addr: key.addr})
 	}
 }
@@ -97,9 +97,9 @@ func (r *round) planIgnored() {
 		return
 	}
 	for _, p := range r.facts.News.Ignored {
-		planned := func(a Action) bool { return a.Op == health.ActionRenegotiate && a.Addr == p.Peer }
+		planned := func(a Action) bool { return a.Op == status.ActionRenegotiate && a.Addr == p.Peer }
 		if !slices.ContainsFunc(r.plan.Actions, planned) {
-			r.plan.Actions = append(r.plan.Actions, Action{Op: health.ActionRenegotiate, Name: p.Name, Addr: p.Peer, Reason: "the peer ignores the new SAs"})
+			r.plan.Actions = append(r.plan.Actions, Action{Op: status.ActionRenegotiate, Name: p.Name, Addr: p.Peer, Reason: "the peer ignores the new SAs"})
 		}
 	}
 }

@@ -4,7 +4,7 @@ import (
 	"fmt"
 	"slices"
 
-	"pluto-supervisor/health"
+	"pluto-supervisor/internal/status"
 	"pluto-supervisor/internal/whack"
 )
 
@@ -22,25 +22,25 @@ func (r *round) planDrift(s subject) {
 		return
 	}
 	why := cause{"the kernel lacks " + drift.Missing, true}
-	key := step{op: health.ActionUnroute, variant: driftVariant}
+	key := step{op: status.ActionUnroute, variant: driftVariant}
 	notBefore := r.now
 	switch {
 	case s.conn.Template() && drift.Trap:
 		// Libreswan 5 never routes a template again that it has once unrouted.
-		key.op, notBefore = health.ActionRestart, r.options.LastRestart.Add(restartInterval)
+		key.op, notBefore = status.ActionRestart, r.options.LastRestart.Add(restartInterval)
 		why.reason = fmt.Sprintf("connection %q could not be routed again after another process had removed its trap", name)
 	case s.conn.Template():
 		return // whack can't tell its instances apart, and we could not call all of their peers again
 	case slices.ContainsFunc(r.states[name], func(s whack.State) bool { return len(s.SAs) > 0 }):
-		key.op = health.ActionDown
+		key.op = status.ActionDown
 	}
-	r.take(s, key, s.ladder.begin(key, why, notBefore), Action{restarts: key.op == health.ActionDown || s.conn.Up})
+	r.take(s, key, s.ladder.begin(key, why, notBefore), Action{restarts: key.op == status.ActionDown || s.conn.Up})
 }
 
 // restartAfter has a connection initiated again that we have taken down ourselves.
 func (l *ladder) restartAfter(action Action) {
 	if action.restarts {
 		l.toStart = cause{action.Reason, true}
-		delete(l.attempts, step{op: health.ActionInitiate})
+		delete(l.attempts, step{op: status.ActionInitiate})
 	}
 }

@@ -4,7 +4,7 @@ import (
 	"net/netip"
 	"slices"
 
-	"pluto-supervisor/health"
+	"pluto-supervisor/internal/status"
 	"pluto-supervisor/internal/whack"
 	"pluto-supervisor/state/bridge"
 )
@@ -79,7 +79,7 @@ func (r *round) planHangUps(s subject) {
 
 func (r *round) planHangUp(s subject, peer netip.Addr, l *loan, states []whack.State) {
 	e, action := s.entry, Action{Addr: peer}
-	key := step{op: health.ActionDown, addr: peer, variant: hangUpVariant}
+	key := step{op: status.ActionDown, addr: peer, variant: hangUpVariant}
 	switch {
 	case l.down:
 		// Libreswan 5 puts a trap when it revives a connection. Libreswan 4 leaves one after any tunnel, as it would have without us.
@@ -87,7 +87,7 @@ func (r *round) planHangUp(s subject, peer netip.Addr, l *loan, states []whack.S
 			delete(s.ladder.loans, peer)
 			return
 		}
-		key.op = health.ActionUnroute
+		key.op = status.ActionUnroute
 	case !s.conn.Template():
 	case r.options.Quirks.NamesByState && len(states) > 0:
 		action.Child = states[0]
@@ -127,11 +127,11 @@ func (l *ladder) tookForLoans(action Action) {
 			l.loans = loans{}
 		}
 		l.loans[action.Addr] = &loan{}
-	case action.Op == health.ActionDown && action.step.variant == hangUpVariant && l.loans[action.Addr] != nil:
+	case action.Op == status.ActionDown && action.step.variant == hangUpVariant && l.loans[action.Addr] != nil:
 		l.loans[action.Addr].down = true
-	case action.Op == health.ActionUnroute && action.step.variant == hangUpVariant:
+	case action.Op == status.ActionUnroute && action.step.variant == hangUpVariant:
 		delete(l.loans, action.Addr)
-	case action.restarts, action.Op == health.ActionRenegotiate:
+	case action.restarts, action.Op == status.ActionRenegotiate:
 		for _, loan := range l.loans {
 			loan.tunnel = 0 // it is we who end that tunnel
 		}

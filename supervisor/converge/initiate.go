@@ -6,7 +6,7 @@ import (
 	"slices"
 	"time"
 
-	"pluto-supervisor/health"
+	"pluto-supervisor/internal/status"
 	"pluto-supervisor/internal/whack"
 	"pluto-supervisor/state"
 	"pluto-supervisor/state/bridge"
@@ -72,7 +72,7 @@ func initiateStep(c whack.Connection, peer netip.Addr) step {
 	if !c.Template() {
 		peer = netip.Addr{}
 	}
-	return step{op: health.ActionInitiate, addr: peer}
+	return step{op: status.ActionInitiate, addr: peer}
 }
 
 func (r *round) planInitiates(s subject) {
@@ -90,7 +90,7 @@ func (r *round) planInitiates(s subject) {
 	r.notePart(s)
 	r.beginForDropped(s)
 	for key, a := range s.ladder.attempts {
-		if key.op == health.ActionInitiate && a.open {
+		if key.op == status.ActionInitiate && a.open {
 			k, isKept := kept[key]
 			r.continueInitiate(s, key, a, k, isKept)
 		}
@@ -134,7 +134,7 @@ func (r *round) beginUntilTold(s subject) {
 		l.toTell = cause{}
 	}
 	if l.toTell != (cause{}) {
-		l.begin(step{op: health.ActionInitiate}, l.toTell, r.now)
+		l.begin(step{op: status.ActionInitiate}, l.toTell, r.now)
 	}
 }
 
@@ -239,7 +239,7 @@ func (p *Planner) Owes(name string) bool {
 		return false
 	}
 	for key, a := range l.attempts {
-		if key.op == health.ActionInitiate && a.open {
+		if key.op == status.ActionInitiate && a.open {
 			return true
 		}
 	}
@@ -250,7 +250,7 @@ func (p *Planner) Owes(name string) bool {
 func (p *Planner) Suspects(heard time.Time) (names []string) {
 	for name, l := range p.ladders {
 		for key, a := range l.attempts {
-			if key.op == health.ActionInitiate && a.open && a.tries > 0 && heard.Sub(a.tried) < Suspicion {
+			if key.op == status.ActionInitiate && a.open && a.tries > 0 && heard.Sub(a.tried) < Suspicion {
 				names = append(names, name)
 				break
 			}

@@ -4,7 +4,7 @@ import (
 	"net/netip"
 	"time"
 
-	"pluto-supervisor/health"
+	"pluto-supervisor/internal/status"
 	"pluto-supervisor/state/intent"
 )
 
@@ -41,7 +41,7 @@ type cause struct {
 
 // A step is a rung of a connection's ladder: an action, with the peer or the SA that it is for, where there can be several.
 type step struct {
-	op   health.Action
+	op   status.Action
 	addr netip.Addr
 	// variant tells apart occasions for the same action.
 	variant int
@@ -76,7 +76,7 @@ func (p *Planner) ladderOf(e intent.Entry) *ladder {
 func (p *Planner) keepIfInUse(name string, l *ladder, now time.Time) {
 	for key, a := range l.attempts {
 		a.open = a.open && a.round == p.rounds
-		worthRemembering := a.tries > 0 && (a.repair || key.op == health.ActionInitiate) && now.Sub(a.tried) < longestBackoff
+		worthRemembering := a.tries > 0 && (a.repair || key.op == status.ActionInitiate) && now.Sub(a.tried) < longestBackoff
 		if !a.open && !worthRemembering {
 			delete(l.attempts, key)
 		}
@@ -176,20 +176,20 @@ func (p *Planner) Took(action Action, now time.Time, failure error) {
 		l.tookForLoans(action)
 	}
 	switch action.Op {
-	case health.ActionLoad:
+	case status.ActionLoad:
 		l.rereads.note(action, now)
 		if failure == nil {
 			l.restartAfter(action)
 		}
-	case health.ActionInitiate:
+	case status.ActionInitiate:
 		if failure == nil {
 			l.toTell = cause{}
 		}
-	case health.ActionDown, health.ActionUnroute:
+	case status.ActionDown, status.ActionUnroute:
 		l.restartAfter(action)
-	case health.ActionRekey:
+	case status.ActionRekey:
 		l.rekey = awaitedRekey{now, lastChild(action.Name, p.last.States), a.repair}
-	case health.ActionDemote, health.ActionRenegotiate:
+	case status.ActionDemote, status.ActionRenegotiate:
 		l.rekey = awaitedRekey{}
 	default:
 	}

@@ -3,8 +3,8 @@ package converge
 import (
 	"time"
 
-	"pluto-supervisor/health"
 	"pluto-supervisor/internal/libreswan"
+	"pluto-supervisor/internal/status"
 	"pluto-supervisor/internal/whack"
 	"pluto-supervisor/state/intent"
 )
@@ -21,7 +21,7 @@ func (r *round) planDefinition(s subject) (settled bool) {
 	e := s.entry
 	if e.Deleted {
 		if s.loaded && r.loading() {
-			r.takeOnce(s, health.ActionDelete)
+			r.takeOnce(s, status.ActionDelete)
 		}
 		return false
 	}
@@ -29,7 +29,7 @@ func (r *round) planDefinition(s subject) (settled bool) {
 		r.planReread(s)
 		return true
 	}
-	key := step{op: health.ActionLoad}
+	key := step{op: status.ActionLoad}
 	a := s.ladder.opened(key)
 	present := r.facts.Loaded.Has(e.Name)
 	if a == nil && e.Replayable(r.options.Build) && r.loading() && (!present || e.Overrides(r.options.Config)) {
@@ -41,17 +41,17 @@ func (r *round) planDefinition(s subject) (settled bool) {
 	untried := a.tries == 0
 	// Unlike addconn's, whack's add doesn't replace a connection of the same name.
 	if untried && s.loaded && e.Origin == intent.FromWhack {
-		r.takeOnce(s, health.ActionDelete)
+		r.takeOnce(s, status.ActionDelete)
 	}
 	r.take(s, key, a, Action{Requests: e.Requests})
 	if !present {
-		r.plan.Lacks[e.Name] = Lack{Op: health.ActionLoad, Refusal: a.refusal}
+		r.plan.Lacks[e.Name] = Lack{Op: status.ActionLoad, Refusal: a.refusal}
 	}
 	return !untried
 }
 
 // takeOnce plans an action of a recovery that is not repeated, whatever comes of it.
-func (r *round) takeOnce(s subject, op health.Action) {
+func (r *round) takeOnce(s subject, op status.Action) {
 	key := step{op: op}
 	a := s.ladder.begin(key, recovery, r.now)
 	a.done = a.tries > 0
@@ -108,12 +108,12 @@ func (r *round) planReread(s subject) {
 	if missing {
 		why.reason = "the config asks for it, and pluto lacks it"
 	}
-	key := step{op: health.ActionLoad, variant: r.facts.Host.Changes}
+	key := step{op: status.ActionLoad, variant: r.facts.Host.Changes}
 	a := s.ladder.begin(key, why, notBefore)
 	a.once = !missing // a name that doesn't resolve may do so later, with no change on this host
 	r.take(s, key, a, Action{})
 	if missing {
-		r.plan.Lacks[e.Name] = Lack{Op: health.ActionLoad, Refusal: a.refusal}
+		r.plan.Lacks[e.Name] = Lack{Op: status.ActionLoad, Refusal: a.refusal}
 	}
 }
 
@@ -125,14 +125,14 @@ func (r *round) planUndoing(s subject) {
 		return
 	}
 	if c.Up && (e.Fenced || e.TakenDown()) {
-		r.takeOnce(s, health.ActionDown)
+		r.takeOnce(s, status.ActionDown)
 	}
 	// Libreswan 5 would route it as soon as its address comes.
 	routedLater := c.Unoriented && (e.Auto == libreswan.AutoRoute || e.Auto == libreswan.AutoStart)
 	// A tunnel that a peer has just brought up counts as routed too. An unroute would end it on 5.x, and crash 4.10.
 	trapped := c.Routed && !c.Tunnelled
 	if (trapped || routedLater) && (e.Fenced || e.Route == intent.No) {
-		r.takeOnce(s, health.ActionUnroute)
+		r.takeOnce(s, status.ActionUnroute)
 	}
 }
 
@@ -140,11 +140,11 @@ func (r *round) planRoute(s subject) {
 	e, c := s.entry, s.conn
 	// Pluto lists these as unrouted whatever they were told, or has no selector to route them with.
 	unlisted := c.Group || c.Template() && !c.Opportunistic
-	key := step{op: health.ActionRoute}
+	key := step{op: status.ActionRoute}
 	a := s.ladder.opened(key)
 	// This is what pluto's addconn does at a start, and nobody looks at what comes of it.
 	if s.reloaded && unlisted && !c.Group && e.WantsRoute() && e.Route != intent.Yes {
-		r.takeOnce(s, health.ActionRoute)
+		r.takeOnce(s, status.ActionRoute)
 		return
 	}
 	waitingGroup := c.Group && (c.Unoriented || a != nil || s.reloaded)
@@ -168,17 +168,17 @@ func (r *round) planRoute(s subject) {
 		return
 	}
 	a.once = unlisted
-	lack := Lack{Op: health.ActionRoute, Refusal: a.refusal}
+	lack := Lack{Op: status.ActionRoute, Refusal: a.refusal}
 	switch {
 	case c.Unoriented:
-		lack = Lack{Op: health.ActionRoute, WaitsFor: "a local address"}
+		lack = Lack{Op: status.ActionRoute, WaitsFor: "a local address"}
 		a.done = false
 		r.hold(a)
 	case r.options.Quirks.IgnoresRouteInFlight && !c.Template() && r.isBusy(e.Name, step{}):
-		lack = Lack{Op: health.ActionRoute, WaitsFor: "its exchange to end"}
+		lack = Lack{Op: status.ActionRoute, WaitsFor: "its exchange to end"}
 		r.hold(a)
 	case r.intent.Deaf && !r.loading():
-		lack = Lack{Op: health.ActionRoute, WaitsFor: "pluto to listen"}
+		lack = Lack{Op: status.ActionRoute, WaitsFor: "pluto to listen"}
 		r.hold(a)
 	default:
 		r.take(s, key, a, Action{})

@@ -6,8 +6,8 @@ import (
 	"slices"
 	"time"
 
-	"pluto-supervisor/health"
 	"pluto-supervisor/internal/libreswan"
+	"pluto-supervisor/internal/status"
 	"pluto-supervisor/internal/whack"
 	"pluto-supervisor/state/intent"
 )
@@ -154,14 +154,14 @@ func (r *round) planMove(s subject) (moves bool) {
 	before := len(r.plan.Actions)
 	switch {
 	case w.isGone(r.facts.Time):
-		key := step{op: health.ActionLoad, variant: movedVariant}
+		key := step{op: status.ActionLoad, variant: movedVariant}
 		r.take(s, key, s.ladder.begin(key, cause{moved, true}, r.now), Action{Addr: peer.Addr, MovedTo: found, restarts: s.entry.WantsUp()})
 		return len(r.plan.Actions) > before
 	case !w.askedAt.IsZero():
 		r.plan.Next = sooner(r.plan.Next, w.askedAt.Add(silentAfter))
 	case w.isSilent(r.facts.Time) && !w.retransmitting && w.sender == s.entry.Name:
 		// Without liveness checks pluto would ask nothing for hours. A peer that is still there loses nothing by a rekey.
-		key := step{op: health.ActionRekey, variant: movedVariant}
+		key := step{op: status.ActionRekey, variant: movedVariant}
 		r.take(s, key, s.ladder.begin(key, cause{moved + ", and its tunnel sends and receives nothing in return", true}, r.now), Action{})
 	}
 	return false

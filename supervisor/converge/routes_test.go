@@ -14,6 +14,7 @@ func connectionTo(name, subnet string) whack.Connection {
 	c := whack.Connection{Name: name, Parsed: true, Local: whack.End{Host: netip.MustParseAddr("192.0.2.1")}}
 	if subnet != "" {
 		c.Remote.Subnets = []whack.Subnet{{Prefix: netip.MustParsePrefix(subnet)}}
+		c.Local.Subnets = []whack.Subnet{{Prefix: netip.PrefixFrom(c.Remote.Subnets[0].Prefix.Addr(), 0)}} // any of the same family
 	}
 	return c
 }

@@ -4,7 +4,7 @@ import (
 	"slices"
 	"time"
 
-	"pluto-supervisor/health"
+	"pluto-supervisor/internal/status"
 	"pluto-supervisor/internal/whack"
 )
 
@@ -74,7 +74,7 @@ func (r *round) planOrphan(s subject) {
 		orphaned = true
 	}
 	if orphaned {
-		key := step{op: health.ActionDown, variant: orphanVariant}
+		key := step{op: status.ActionDown, variant: orphanVariant}
 		why := cause{"pluto has deleted its IKE SA along with another connection", true}
 		r.take(s, key, s.ladder.begin(key, why, r.now), Action{restarts: true})
 	}
@@ -83,7 +83,7 @@ func (r *round) planOrphan(s subject) {
 // isIdle reports whether pluto means to keep a connection up, and shows no sign of trying.
 // The list of connections may be from before our own initiate, which is what made pluto want that.
 func (r *round) isIdle(s subject) bool {
-	ours := s.ladder.opened(step{op: health.ActionInitiate})
+	ours := s.ladder.opened(step{op: status.ActionInitiate})
 	toBeUp := s.conn.Up || ours != nil && ours.tries > 0
 	toBeUp = toBeUp && !s.ladder.loans.anyOver()
 	return r.options.Quirks.DropsSiblings && toBeUp && !s.conn.GivesUp && !s.conn.Template() && onlyIKESAs(r.states[s.entry.Name])
@@ -100,9 +100,9 @@ func (r *round) beginForDropped(s subject) {
 	switch {
 	case r.isDropped(s):
 		why := cause{"it is meant to be up, and pluto retries only the connection that owns an IKE SA", true}
-		s.ladder.begin(step{op: health.ActionInitiate}, why, r.now.Add(droppedAfter))
+		s.ladder.begin(step{op: status.ActionInitiate}, why, r.now.Add(droppedAfter))
 	case r.isIdle(s):
 		why := cause{"it is meant to be up, and pluto has stopped trying", true}
-		s.ladder.begin(step{op: health.ActionInitiate, variant: forgottenVariant}, why, r.now.Add(forgottenAfter))
+		s.ladder.begin(step{op: status.ActionInitiate, variant: forgottenVariant}, why, r.now.Add(forgottenAfter))
 	}
 }

@@ -5,7 +5,7 @@ import (
 	"regexp"
 	"time"
 
-	"pluto-supervisor/health"
+	"pluto-supervisor/internal/status"
 	"pluto-supervisor/internal/whack"
 )
 
@@ -22,7 +22,7 @@ func (r *round) planWedge(s subject) {
 	if !wedged {
 		return
 	}
-	key := step{op: health.ActionRestart}
+	key := step{op: status.ActionRestart}
 	a := s.ladder.begin(key, cause{repair: true}, later(since.Add(r.options.WedgePatience), r.options.LastRestart.Add(restartInterval)))
 	a.reason = fmt.Sprintf("pluto had left the exchange of connection %q without a timer for %v", s.entry.Name, r.now.Sub(since).Round(time.Second))
 	r.take(s, key, a, Action{})

@@ -4,8 +4,8 @@ import (
 	"testing"
 	"time"
 
-	"pluto-supervisor/health"
 	"pluto-supervisor/internal/libreswan"
+	"pluto-supervisor/internal/status"
 	"pluto-supervisor/internal/whack"
 )
 
@@ -46,5 +46,5 @@ func TestAWedgeRestartsPlutoOnceInTenMinutes(t *testing.T) {
 	r := newRig(t, "4.10")
 	r.planner.options.LastRestart = r.now.Add(-time.Minute)
 	r.facts.States = []whack.State{{Serial: 2, Name: "c", Phase: "STATE_V2_NEW_CHILD_I1"}}
-	r.want("after a restart", r.run(9*time.Minute+time.Second), string(health.ActionRestart)+" after 9m0s")
+	r.want("after a restart", r.run(9*time.Minute+time.Second), string(status.ActionRestart)+" after 9m0s")
 }

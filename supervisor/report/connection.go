@@ -5,8 +5,8 @@ import (
 	"slices"
 	"time"
 
-	"pluto-supervisor/health"
 	"pluto-supervisor/internal/gate"
+	"pluto-supervisor/internal/status"
 	"pluto-supervisor/internal/whack"
 	"pluto-supervisor/state"
 	"pluto-supervisor/state/bridge"
@@ -41,9 +41,9 @@ func (c *connection) addKept(k state.Kept) {
 }
 
 // describe gives the connection's line of the status, but for all that depends on its past.
-func (c *connection) describe() health.Connection {
+func (c *connection) describe() status.Connection {
 	e := c.entry
-	line := health.Connection{Name: health.Text(e.Name), Origin: string(e.Origin), Wanted: c.isWanted()}
+	line := status.Connection{Name: status.Text(e.Name), Origin: string(e.Origin), Wanted: c.isWanted()}
 	if !c.unanswered.Since.IsZero() {
 		line.Request, line.Since = c.unanswered.Request.Ops.String(), c.unanswered.Since
 	}
@@ -64,7 +64,7 @@ func (c *connection) describe() health.Connection {
 	}
 	// That traffic flows on old SAs matters most.
 	if c.bridged && c.wedged.IsZero() && !e.Fenced {
-		line.State = health.Bridged
+		line.State = status.Bridged
 		line.AwaitsPeer = (c.conn.Template() || c.conn.Leases) && len(e.Targets) == 0
 	}
 	return line
@@ -80,7 +80,7 @@ func (c *connection) isMeantToProtect() bool {
 // evidentFailure is one that shows without pluto's log.
 func (c *connection) evidentFailure(now time.Time) (whack.Failure, bool) {
 	switch {
-	case c.lack.Op == health.ActionLoad && c.lack.Refusal != nil:
+	case c.lack.Op == status.ActionLoad && c.lack.Refusal != nil:
 		answer := c.lack.Refusal.Error()
 		return whack.Failure{Reason: whack.ReasonForRefusal(answer), Line: answer, Time: now}, true
 	case c.conn.Unoriented && !c.entry.Idle() && (c.entry.WantsUp() || c.entry.WantsRoute()):
@@ -103,35 +103,35 @@ func (c *connection) isWanted() bool {
 	return c.owed || e.WantsUp() || c.conn.Up && e.Up != intent.No && !c.onLoan
 }
 
-func (c *connection) state() (_ health.ConnectionState, detail string) {
+func (c *connection) state() (_ status.ConnectionState, detail string) {
 	// A standby host may lack an address of its config for good. A client's route, though, has worked before.
-	routeFails := c.lack.Op == health.ActionRoute && (c.lack.Refusal != nil || c.conn.Unoriented && c.entry.Route == intent.Yes)
+	routeFails := c.lack.Op == status.ActionRoute && (c.lack.Refusal != nil || c.conn.Unoriented && c.entry.Route == intent.Yes)
 	switch {
 	case c.entry.Fenced:
-		return health.Fenced, "another process deleted its policies"
+		return status.Fenced, "another process deleted its policies"
 	case c.entry.SetAside():
-		return health.Stuck, "set aside: pluto ended each time that it was replayed"
+		return status.Stuck, "set aside: pluto ended each time that it was replayed"
 	case c.polled && !c.loaded && c.outdated:
-		return health.Stuck, "not loaded: it can't be encoded for this build of Libreswan; declare it again"
+		return status.Stuck, "not loaded: it can't be encoded for this build of Libreswan; declare it again"
 	case c.polled && !c.loaded && c.lack.Refusal == nil:
-		return health.Stuck, "not loaded: pluto did not take it; see its log"
+		return status.Stuck, "not loaded: pluto did not take it; see its log"
 	case c.polled && (!c.loaded || routeFails):
-		return health.Stuck, c.describeLack()
+		return status.Stuck, c.describeLack()
 	case !c.wedged.IsZero():
-		return health.Stuck, "its exchange has no timer"
+		return status.Stuck, "its exchange has no timer"
 	case len(c.observed.Peers) > 0 && !c.bridged:
-		return health.Up, ""
+		return status.Up, ""
 	case c.negotiating:
-		return health.Negotiating, ""
+		return status.Negotiating, ""
 	case c.observed.Policy || c.closed:
-		return health.Routed, ""
+		return status.Routed, ""
 	}
-	return health.Loaded, ""
+	return status.Loaded, ""
 }
 
 func (c *connection) describeLack() string {
 	text := "not routed"
-	if c.lack.Op == health.ActionLoad {
+	if c.lack.Op == status.ActionLoad {
 		text = "not loaded"
 	}
 	if c.lack.WaitsFor != "" {

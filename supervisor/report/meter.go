@@ -3,7 +3,7 @@ package report
 import (
 	"time"
 
-	"pluto-supervisor/health"
+	"pluto-supervisor/internal/status"
 	"pluto-supervisor/state/bridge"
 )
 
@@ -46,9 +46,9 @@ func (m *meter) read(usage []bridge.Usage, last, next map[bridge.Usage]uint64, n
 }
 
 // show leaves silence on pluto's own SAs to pluto's liveness checks. A bridge has none.
-func (m *meter) show(line *health.Connection) {
+func (m *meter) show(line *status.Connection) {
 	line.InBytes, line.OutBytes, line.LastReceived = m.in, m.out, m.received
-	if line.State != health.Bridged {
+	if line.State != status.Bridged {
 		m.unanswered = time.Time{}
 	}
 	if !m.unanswered.IsZero() && m.sent.Sub(m.unanswered) >= silentAfter {

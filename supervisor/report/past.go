@@ -5,7 +5,7 @@ import (
 	"slices"
 	"time"
 
-	"pluto-supervisor/health"
+	"pluto-supervisor/internal/status"
 	"pluto-supervisor/internal/whack"
 	"pluto-supervisor/internal/xfrm"
 	"pluto-supervisor/supervisor/converge"
@@ -16,7 +16,7 @@ type past struct {
 	meter meter
 	told  told
 
-	state      health.ConnectionState
+	state      status.ConnectionState
 	stateSince time.Time
 	up         bool
 	upChanged  time.Time
@@ -24,7 +24,7 @@ type past struct {
 	doubted time.Time
 	// established is when it last came to be on pluto's own SAs, and left when it last ceased to.
 	established, left time.Time
-	failure           health.Failure
+	failure           status.Failure
 
 	// defined is the connection as pluto last listed it.
 	defined definition
@@ -32,11 +32,11 @@ type past struct {
 	meantToProtect bool
 	// shown are its selectors in effect, and shownText the same for the status.
 	shown     []xfrm.Selector
-	shownText health.List
+	shownText status.List
 }
 
 // noteEnds fills in who the connection is between, and what happens to its packets.
-func (p *past) noteEnds(c *connection, policies *policies, line *health.Connection) {
+func (p *past) noteEnds(c *connection, policies *policies, line *status.Connection) {
 	if c.conn.Parsed {
 		p.defined = definitionOf(c.conn)
 	}
@@ -64,28 +64,28 @@ func (p *past) noteEnds(c *connection, policies *policies, line *health.Connecti
 		p.shown, p.shownText = selectors, listOf(selectors)
 	}
 	line.Selectors, line.Traffic = p.shownText, policies.fateOf(keys)
-	unprotected := line.Traffic == health.Cleartext || line.Traffic == health.Passthrough
+	unprotected := line.Traffic == status.Cleartext || line.Traffic == status.Passthrough
 	if c.polled {
 		p.meantToProtect = c.isMeantToProtect()
 	}
 	line.Leaking = unprotected && p.meantToProtect && !c.entry.Idle()
 }
 
-func listOf[T interface{ String() string }](items []T) health.List {
+func listOf[T interface{ String() string }](items []T) status.List {
 	texts := make([]string, len(items))
 	for i, item := range items {
 		texts[i] = item.String()
 	}
-	return health.ListOf(texts...)
+	return status.ListOf(texts...)
 }
 
 // noteState fills in since when the connection has been as it is.
-func (p *past) noteState(line *health.Connection, facts converge.Facts, now time.Time) {
-	hasSAs := line.State == health.Up || line.State == health.Bridged
+func (p *past) noteState(line *status.Connection, facts converge.Facts, now time.Time) {
+	hasSAs := line.State == status.Up || line.State == status.Bridged
 	// A bridge that hears nothing doesn't count as up, and is handed over like any other.
-	hadSAs := p.up || p.state == health.Bridged
+	hadSAs := p.up || p.state == status.Bridged
 	// A bridge goes as soon as there are new SAs, which only the next poll finds. And one that is unsure may have missed an SA.
-	mayBeOutdated := facts.Loaded != nil && (p.state == health.Bridged || facts.Found.Unsure)
+	mayBeOutdated := facts.Loaded != nil && (p.state == status.Bridged || facts.Found.Unsure)
 	switch {
 	case hasSAs, !p.doubted.IsZero() && (facts.Loaded == nil || facts.Time.After(p.doubted)):
 		p.doubted = time.Time{}
@@ -93,18 +93,18 @@ func (p *past) noteState(line *health.Connection, facts converge.Facts, now time
 		p.doubted = now
 	}
 	// Until that poll, a tunnel that has been handed over would seem to have nothing in the kernel.
-	lacksOnlySAs := line.State == health.Loaded || line.State == health.Routed || line.State == health.Negotiating
-	if !p.doubted.IsZero() && p.state == health.Bridged && lacksOnlySAs && line.Traffic == health.Protected {
-		line.State = health.Bridged
+	lacksOnlySAs := line.State == status.Loaded || line.State == status.Routed || line.State == status.Negotiating
+	if !p.doubted.IsZero() && p.state == status.Bridged && lacksOnlySAs && line.Traffic == status.Protected {
+		line.State = status.Bridged
 	}
 	up := hasSAs && line.SilentSince.IsZero() || p.up && !p.doubted.IsZero()
 	if up != p.up || p.upChanged.IsZero() {
 		p.up, p.upChanged = up, now
 	}
 	if line.State != p.state {
-		if p.state == health.Up {
+		if p.state == status.Up {
 			p.left = now
-		} else if line.State == health.Up {
+		} else if line.State == status.Up {
 			p.established = now
 		}
 		p.state, p.stateSince = line.State, now
@@ -112,30 +112,30 @@ func (p *past) noteState(line *health.Connection, facts converge.Facts, now time
 	line.StateSince, line.Up, line.UpChanged = p.stateSince, p.up, p.upChanged
 }
 
-func (p *past) lastError(state health.ConnectionState) health.Failure {
+func (p *past) lastError(state status.ConnectionState) status.Failure {
 	// Pluto notices that a peer has gone a minute or so before it ends the tunnel.
 	const foreboding = 2 * time.Minute
 	f := p.failure
-	f.Current = f.Reason != "" && state != health.Up && f.Time.After(p.established) && p.left.Sub(f.Time) < foreboding
+	f.Current = f.Reason != "" && state != status.Up && f.Time.After(p.established) && p.left.Sub(f.Time) < foreboding
 	return f
 }
 
 // knowsOf reports whether an evident failure is no news. Pluto's log may have told more of it, such as the name that left an end without an address.
-func (p *past) knowsOf(evident whack.Failure, state health.ConnectionState) bool {
+func (p *past) knowsOf(evident whack.Failure, state status.ConnectionState) bool {
 	known := p.lastError(state)
 	return known.Current && (known.Reason == evident.Reason || known.Reason == whack.NameNotResolved)
 }
 
 // blameSharedPeers is for the connections that wait for another's IKE SA. Pluto logs what goes wrong with that under the other's name alone.
-func blameSharedPeers(lines []health.Connection) {
-	byPeer := map[health.List]health.Failure{}
+func blameSharedPeers(lines []status.Connection) {
+	byPeer := map[status.List]status.Failure{}
 	for _, line := range lines {
 		if reason := line.Reason(); reason == whack.NoAnswer || reason == whack.NoAnswerOn4500 || reason == whack.Authentication {
 			byPeer[line.Peers] = line.LastError
 		}
 	}
 	for i, line := range lines {
-		if failure, failed := byPeer[line.Peers]; failed && line.Peers != "" && line.Wanted && line.State != health.Up && line.Reason() == "" {
+		if failure, failed := byPeer[line.Peers]; failed && line.Peers != "" && line.Wanted && line.State != status.Up && line.Reason() == "" {
 			lines[i].LastError = failure
 		}
 	}

@@ -7,7 +7,7 @@ import (
 
 	"github.com/hashicorp/go-hclog"
 
-	"pluto-supervisor/health"
+	"pluto-supervisor/internal/status"
 	"pluto-supervisor/internal/whack"
 	"pluto-supervisor/supervisor/converge"
 )
@@ -15,25 +15,25 @@ import (
 func TestAHandoverShowsAsBridgedUntilAPollHasSeenIt(t *testing.T) {
 	cases := []struct {
 		name    string
-		traffic health.Traffic
+		traffic status.Traffic
 		// seeming is the state by the old poll once the bridge has gone, and shown what the status makes of that.
-		seeming, shown, polled health.ConnectionState
+		seeming, shown, polled status.ConnectionState
 	}{
-		{"handed over", health.Protected, health.Loaded, health.Bridged, health.Up},
-		{"handed over, and lost again", health.Protected, health.Negotiating, health.Bridged, health.Routed},
-		{"the bridge has run out", health.Blocked, health.Routed, health.Routed, health.Routed},
-		{"fenced", health.Protected, health.Fenced, health.Fenced, health.Fenced},
+		{"handed over", status.Protected, status.Loaded, status.Bridged, status.Up},
+		{"handed over, and lost again", status.Protected, status.Negotiating, status.Bridged, status.Routed},
+		{"the bridge has run out", status.Blocked, status.Routed, status.Routed, status.Routed},
+		{"fenced", status.Protected, status.Fenced, status.Fenced, status.Fenced},
 	}
 	for _, c := range cases {
 		t.Run(c.name, func(t *testing.T) {
 			var p past
 			at := func(second int) time.Time { return time.Unix(int64(second), 0) }
-			note := func(seeming health.ConnectionState, polledAt, now int) health.ConnectionState {
-				line := health.Connection{State: seeming, Traffic: c.traffic}
+			note := func(seeming status.ConnectionState, polledAt, now int) status.ConnectionState {
+				line := status.Connection{State: seeming, Traffic: c.traffic}
 				p.noteState(&line, converge.Facts{Loaded: &whack.Loaded{}, Time: at(polledAt)}, at(now))
 				return line.State
 			}
-			note(health.Bridged, 1, 2)
+			note(status.Bridged, 1, 2)
 			for now := 3; now <= 4; now++ {
 				if have := note(c.seeming, 1, now); have != c.shown {
 					t.Errorf("before the poll: have %s, want %s", have, c.shown)
@@ -53,23 +53,23 @@ func TestABridgeThatOnlySendsIsHandedOverLikeAnyOther(t *testing.T) {
 	at := func(second int) time.Time { return time.Unix(int64(second), 0) }
 	for _, step := range []struct {
 		now, polledAt  int
-		seeming, shown health.ConnectionState
+		seeming, shown status.ConnectionState
 		silentSince    time.Time
 		up             bool
 	}{
-		{now: 2, polledAt: 1, seeming: health.Bridged, shown: health.Bridged, up: true},
-		{now: 20, polledAt: 19, seeming: health.Bridged, shown: health.Bridged, silentSince: at(3)},
-		{now: 21, polledAt: 19, seeming: health.Loaded, shown: health.Bridged},
-		{now: 22, polledAt: 19, seeming: health.Loaded, shown: health.Bridged},
-		{now: 24, polledAt: 23, seeming: health.Up, shown: health.Up, up: true},
+		{now: 2, polledAt: 1, seeming: status.Bridged, shown: status.Bridged, up: true},
+		{now: 20, polledAt: 19, seeming: status.Bridged, shown: status.Bridged, silentSince: at(3)},
+		{now: 21, polledAt: 19, seeming: status.Loaded, shown: status.Bridged},
+		{now: 22, polledAt: 19, seeming: status.Loaded, shown: status.Bridged},
+		{now: 24, polledAt: 23, seeming: status.Up, shown: status.Up, up: true},
 	} {
-		line := health.Connection{Name: "c", Wanted: true, State: step.seeming, Traffic: health.Protected, SilentSince: step.silentSince}
+		line := status.Connection{Name: "c", Wanted: true, State: step.seeming, Traffic: status.Protected, SilentSince: step.silentSince}
 		p.noteState(&line, converge.Facts{Loaded: &whack.Loaded{}, Time: at(step.polledAt)}, at(step.now))
 		if line.State != step.shown || line.Up != step.up {
 			t.Errorf("at %d s: have %s, up: %v; want %s, up: %v", step.now, line.State, line.Up, step.shown, step.up)
 		}
 		s.follow(&p.told, line)
-		s.tell(health.Status{}, at(step.now))
+		s.tell(status.Status{}, at(step.now))
 	}
 	if told := out.String(); !strings.Contains(told, handedOver.one) || strings.Contains(told, "tunnel down") {
 		t.Errorf("have\n%s", told)

@@ -15,6 +15,7 @@ import (
 
 	"pluto-supervisor/health"
 	"pluto-supervisor/internal/gate"
+	"pluto-supervisor/internal/status"
 	"pluto-supervisor/internal/wait"
 	"pluto-supervisor/internal/whack"
 	"pluto-supervisor/state"
@@ -63,21 +64,21 @@ func New(config Config) *Reporter {
 }
 
 // Problem raises a problem in the status and the log, or with a nil error clears it.
-func Problem(board *health.Board, log hclog.Logger, code health.ProblemCode, err error) {
+func Problem(board *health.Board, log hclog.Logger, code status.ProblemCode, err error) {
 	if board.SetProblem(code, err) {
 		log.Warn(strings.ReplaceAll(strings.TrimSpace(err.Error()), "\n", "; "), "problem", string(code))
 	}
 }
 
 // Problem is the function of that name, for the reporter's board.
-func (r *Reporter) Problem(code health.ProblemCode, err error) {
+func (r *Reporter) Problem(code status.ProblemCode, err error) {
 	Problem(r.config.Board, r.config.Log, code, err)
 }
 
 // KernelError raises the problem of that name, if there is an error. A poll that goes well clears it.
 func (r *Reporter) KernelError(err error) {
 	if err != nil {
-		r.Problem(health.ProblemKernel, err)
+		r.Problem(status.ProblemKernel, err)
 	}
 }
 
@@ -122,13 +123,13 @@ func (r *Reporter) Publish() {
 	defer r.mu.Unlock()
 	entries := r.config.Store.Ledger.Entries()
 	all := r.gather(entries)
-	var status health.Status
+	var shown status.Status
 	for _, k := range r.config.Store.Keeper.Kept() {
-		status.BridgedSAs += k.SAs
+		shown.BridgedSAs += k.SAs
 		if c := all[k.Name]; c != nil && (k.Claimed || k.Wanted || !c.loaded) {
 			c.addKept(k)
 		} else if !k.Wanted && !k.Draining {
-			status.Unclaimed = append(status.Unclaimed, unclaimed(k))
+			shown.Unclaimed = append(shown.Unclaimed, unclaimed(k))
 		}
 	}
 	unmet := ""
@@ -137,23 +138,23 @@ func (r *Reporter) Publish() {
 		if c := all[e.Name]; c != nil {
 			listed = append(listed, c)
 			if c.lack.Op != "" && unmet == "" {
-				unmet = fmt.Sprintf("connection %q is %s", health.Text(e.Name), c.describeLack())
+				unmet = fmt.Sprintf("connection %q is %s", status.Text(e.Name), c.describeLack())
 			}
 		}
 	}
-	status.Connections = r.describeAll(listed, time.Now())
+	shown.Connections = r.describeAll(listed, time.Now())
 	for _, d := range r.poll.Facts.Found.Drift {
 		if c := all[d.Name]; c == nil || !c.entry.Fenced {
-			status.Drift = append(status.Drift, health.Drift{Connection: health.Text(d.Name), Kind: d.Kind, Missing: d.Missing})
+			shown.Drift = append(shown.Drift, status.Drift{Connection: status.Text(d.Name), Kind: d.Kind, Missing: d.Missing})
 		}
 	}
-	slices.SortFunc(status.Unclaimed, func(a, b health.Unclaimed) int { return cmp.Compare(a.Selector, b.Selector) })
+	slices.SortFunc(shown.Unclaimed, func(a, b status.Unclaimed) int { return cmp.Compare(a.Selector, b.Selector) })
 	r.config.Board.Update(func(f *health.Facts) {
 		// Slow readers of the status each hold on to the list that they began with, so one that is still true stays.
-		if !slices.Equal(f.Connections, status.Connections) {
-			f.Connections = status.Connections
+		if !slices.Equal(f.Connections, shown.Connections) {
+			f.Connections = shown.Connections
 		}
-		f.Unclaimed, f.Drift, f.BridgedSAs, f.Unmet = status.Unclaimed, status.Drift, status.BridgedSAs, unmet
+		f.Unclaimed, f.Drift, f.BridgedSAs, f.Unmet = shown.Unclaimed, shown.Drift, shown.BridgedSAs, unmet
 	})
 	r.story.tell(r.config.Board.Shared(), time.Now())
 	r.TellSystemd()
@@ -167,9 +168,9 @@ func (r *Reporter) TellVerdict() {
 }
 
 // describeAll gives the connections' lines, and brings their pasts up to date.
-func (r *Reporter) describeAll(connections []*connection, now time.Time) []health.Connection {
+func (r *Reporter) describeAll(connections []*connection, now time.Time) []status.Connection {
 	policies := indexRules(r.config.Store.Keeper.Rules())
-	lines := make([]health.Connection, len(connections))
+	lines := make([]status.Connection, len(connections))
 	pasts, counted := make(map[string]*past, len(connections)), map[bridge.Usage]uint64{}
 	for i, c := range connections {
 		name := c.entry.Name
@@ -206,7 +207,7 @@ func (r *Reporter) describeAll(connections []*connection, now time.Time) []healt
 }
 
 func (r *Reporter) fail(p *past, f whack.Failure) {
-	p.failure = health.Failure{Time: f.Time, Reason: f.Reason, Line: health.Text(f.Line)}
+	p.failure = status.Failure{Time: f.Time, Reason: f.Reason, Line: status.Text(f.Line)}
 	r.config.Board.Metrics.Failed(f.Reason)
 }
 
@@ -241,8 +242,8 @@ func (r *Reporter) gather(entries []intent.Entry) map[string]*connection {
 	return all
 }
 
-func unclaimed(k state.Kept) health.Unclaimed {
-	u := health.Unclaimed{Selector: k.Selector.String(), Bridged: k.Bridged}
+func unclaimed(k state.Kept) status.Unclaimed {
+	u := status.Unclaimed{Selector: k.Selector.String(), Bridged: k.Bridged}
 	if k.Peer.IsValid() {
 		u.Peer = k.Peer.String()
 	}
@@ -254,11 +255,11 @@ func (r *Reporter) TellSystemd() {
 	if !r.config.Systemd.Present() {
 		return
 	}
-	status := r.config.Board.Shared()
-	if status.State != health.Running {
-		r.config.Systemd.Status(status.Ready.Reason)
+	shown := r.config.Board.Shared()
+	if shown.State != status.Running {
+		r.config.Systemd.Status(shown.Ready.Reason)
 		return
 	}
-	up := countUp(status.Connections)
-	r.config.Systemd.Status(fmt.Sprintf("pluto %s is running; connections up: %d of %d; restarts: %d", status.Pluto.Version, up, len(status.Connections), status.Restarts))
+	up := countUp(shown.Connections)
+	r.config.Systemd.Status(fmt.Sprintf("pluto %s is running; connections up: %d of %d; restarts: %d", shown.Pluto.Version, up, len(shown.Connections), shown.Restarts))
 }

@@ -6,7 +6,7 @@ import (
 
 	"github.com/hashicorp/go-hclog"
 
-	"pluto-supervisor/health"
+	"pluto-supervisor/internal/status"
 	"pluto-supervisor/internal/whack"
 )
 
@@ -38,7 +38,7 @@ var (
 // told is what the log has last said of a connection.
 type told struct {
 	// state is Up, Bridged, or empty for down.
-	state  health.ConnectionState
+	state  status.ConnectionState
 	silent bool
 	reason whack.Reason
 }
@@ -57,16 +57,16 @@ type story struct {
 
 	// untold has the connections of each of the topics, which are in the order of their coming.
 	topics []topic
-	untold map[topic][]health.Connection
+	untold map[topic][]status.Connection
 	// lines counts those that have been logged since the present while began.
 	lines int
 	began time.Time
 }
 
-func (s *story) add(e event, why string, c health.Connection) {
+func (s *story) add(e event, why string, c status.Connection) {
 	t := topic{e, why}
 	if s.untold == nil {
-		s.untold = map[topic][]health.Connection{}
+		s.untold = map[topic][]status.Connection{}
 	}
 	if s.untold[t] == nil {
 		s.topics = append(s.topics, t)
@@ -76,9 +76,9 @@ func (s *story) add(e event, why string, c health.Connection) {
 }
 
 // follow compares a connection with what has been told of it.
-func (s *story) follow(last *told, c health.Connection) {
+func (s *story) follow(last *told, c status.Connection) {
 	now := told{state: c.State, silent: !c.SilentSince.IsZero(), reason: c.Reason()}
-	if c.State != health.Up && c.State != health.Bridged {
+	if c.State != status.Up && c.State != status.Bridged {
 		if c.Up {
 			return // the next poll tells
 		}
@@ -88,11 +88,11 @@ func (s *story) follow(last *told, c health.Connection) {
 	*last = now
 	switch {
 	case now.state == before.state:
-	case now.state == health.Bridged:
+	case now.state == status.Bridged:
 		s.add(bridged, "", c)
-	case now.state == health.Up && before.state == health.Bridged:
+	case now.state == status.Up && before.state == status.Bridged:
 		s.add(handedOver, "", c)
-	case now.state == health.Up:
+	case now.state == status.Up:
 		s.add(cameUp, "", c)
 	case c.Wanted:
 		s.add(lost, whyDown(before, c), c)
@@ -109,13 +109,13 @@ func (s *story) follow(last *told, c health.Connection) {
 	}
 }
 
-func whyDown(before told, c health.Connection) string {
+func whyDown(before told, c status.Connection) string {
 	switch {
 	case c.Reason() != "":
 		return string(c.Reason())
-	case c.State == health.Stuck, c.State == health.Fenced:
+	case c.State == status.Stuck, c.State == status.Fenced:
 		return string(c.State)
-	case before.state == health.Bridged:
+	case before.state == status.Bridged:
 		return "its old SAs have ended before there were new ones"
 	case c.Wanted:
 		return "pluto or the peer has ended it"
@@ -126,12 +126,12 @@ func whyDown(before told, c health.Connection) string {
 // ended is for a connection that is no more.
 func (s *story) ended(last told, name string) {
 	if last.state != "" {
-		s.add(ended, "its connection is deleted", health.Connection{Name: health.Text(name)})
+		s.add(ended, "its connection is deleted", status.Connection{Name: status.Text(name)})
 	}
 }
 
 // tell logs what is due.
-func (s *story) tell(status health.Status, now time.Time) {
+func (s *story) tell(status status.Status, now time.Time) {
 	converged := s.owesConverged && status.Converged.OK
 	due := converged || now.Sub(s.began) >= aWhile
 	if now.Sub(s.began) >= aWhile {
@@ -162,7 +162,7 @@ func (s *story) tell(status health.Status, now time.Time) {
 	}
 }
 
-func (s *story) tellOne(t topic, c health.Connection) {
+func (s *story) tellOne(t topic, c status.Connection) {
 	fields := []any{"connection", c.Name}
 	if peers := c.Peers.Items(); len(peers) == 1 {
 		fields = append(fields, "peer", peers[0])
@@ -176,7 +176,7 @@ func (s *story) tellOne(t topic, c health.Connection) {
 	s.log.Log(t.level, t.one, fields...)
 }
 
-func (s *story) tellSeveral(t topic, connections []health.Connection) {
+func (s *story) tellSeveral(t topic, connections []status.Connection) {
 	var names []string
 	for _, c := range connections[:min(len(connections), namedInASum)] {
 		names = append(names, c.Name)
@@ -188,9 +188,9 @@ func (s *story) tellSeveral(t topic, connections []health.Connection) {
 	s.log.Log(t.level, t.several, fields...)
 }
 
-func countUp(connections []health.Connection) (up int) {
+func countUp(connections []status.Connection) (up int) {
 	for _, c := range connections {
-		if c.State == health.Up {
+		if c.State == status.Up {
 			up++
 		}
 	}

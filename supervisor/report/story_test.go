@@ -8,7 +8,7 @@ import (
 
 	"github.com/hashicorp/go-hclog"
 
-	"pluto-supervisor/health"
+	"pluto-supervisor/internal/status"
 	"pluto-supervisor/internal/whack"
 	"pluto-supervisor/state/bridge"
 	"pluto-supervisor/supervisor/converge"
@@ -18,17 +18,17 @@ func TestAThousandHandoversTakeFewLines(t *testing.T) {
 	var out strings.Builder
 	s := story{log: hclog.New(&hclog.LoggerOptions{Output: &out, DisableTime: true})}
 	tolds, now := make([]told, 1000), time.Now()
-	become := func(i int, state health.ConnectionState) {
-		s.follow(&tolds[i], health.Connection{Name: fmt.Sprint("c", i), State: state, Up: true})
+	become := func(i int, state status.ConnectionState) {
+		s.follow(&tolds[i], status.Connection{Name: fmt.Sprint("c", i), State: state, Up: true})
 	}
 	for i := range tolds {
-		become(i, health.Bridged)
+		become(i, status.Bridged)
 	}
 	for i := range tolds {
-		s.tell(health.Status{}, now.Add(time.Duration(i)*60*time.Millisecond))
-		become(i, health.Up)
+		s.tell(status.Status{}, now.Add(time.Duration(i)*60*time.Millisecond))
+		become(i, status.Up)
 	}
-	s.tell(health.Status{Converged: health.Verdict{OK: true}}, now.Add(time.Minute))
+	s.tell(status.Status{Converged: status.Verdict{OK: true}}, now.Add(time.Minute))
 
 	lines, handedOver := strings.Split(strings.TrimSpace(out.String()), "\n"), 0
 	for _, line := range lines {
@@ -48,15 +48,15 @@ func TestAThousandHandoversTakeFewLines(t *testing.T) {
 func TestABridgeThatHasGoneIsNoOutageUntilAPollSaysSo(t *testing.T) {
 	now := time.Now()
 	at := func(second int) time.Time { return now.Add(time.Duration(second) * time.Second) }
-	for then, want := range map[health.ConnectionState]bool{health.Up: true, health.Routed: false} {
+	for then, want := range map[status.ConnectionState]bool{status.Up: true, status.Routed: false} {
 		var p past
-		note := func(current health.ConnectionState, polled, second int) health.Connection {
-			line := health.Connection{State: current}
+		note := func(current status.ConnectionState, polled, second int) status.Connection {
+			line := status.Connection{State: current}
 			p.noteState(&line, converge.Facts{Loaded: whack.NewLoaded(nil), Time: at(polled)}, at(second))
 			return line
 		}
-		note(health.Bridged, 0, 1)
-		if line := note(health.Negotiating, 0, 2); !line.Up {
+		note(status.Bridged, 0, 1)
+		if line := note(status.Negotiating, 0, 2); !line.Up {
 			t.Errorf("by an old poll, have %+v", line)
 		}
 		if line := note(then, 3, 4); line.Up != want || line.UpChanged.Equal(at(1)) != want {
@@ -69,7 +69,7 @@ func TestSilenceNeedsMoreThanALastPacket(t *testing.T) {
 	var m meter
 	now, last := time.Now(), map[bridge.Usage]uint64{}
 	silent := func(second int, in, out uint64) bool {
-		next, line := map[bridge.Usage]uint64{}, health.Connection{State: health.Bridged}
+		next, line := map[bridge.Usage]uint64{}, status.Connection{State: status.Bridged}
 		m.read([]bridge.Usage{{SPI: 1, Inbound: true, Bytes: in}, {SPI: 2, Bytes: out}}, last, next, now.Add(time.Duration(second)*time.Second))
 		last = next
 		m.show(&line)

@@ -5,7 +5,7 @@ import (
 	"net/netip"
 	"slices"
 
-	"pluto-supervisor/health"
+	"pluto-supervisor/internal/status"
 	"pluto-supervisor/internal/whack"
 	"pluto-supervisor/internal/xfrm"
 	"pluto-supervisor/state/kernel"
@@ -77,20 +77,20 @@ func (ps *policies) inEffect(name string, defined definition) (keys []xfrm.Key) 
 }
 
 // fates is in the order from the safest to the least safe, which begins as that of state.Effect.
-var fates = []health.Traffic{health.Protected, health.Blocked, health.Passthrough, health.Cleartext}
+var fates = []status.Traffic{status.Protected, status.Blocked, status.Passthrough, status.Cleartext}
 
 // fateOf gives the least safe among the selectors' fates. A policy for only a part of a selector is an exception to it, and doesn't count.
-func (ps *policies) fateOf(keys []xfrm.Key) health.Traffic {
+func (ps *policies) fateOf(keys []xfrm.Key) status.Traffic {
 	worst := 0
 	for _, key := range keys {
 		rule := ps.winner(key)
 		if rule == nil {
-			return health.Cleartext
+			return status.Cleartext
 		}
 		worst = max(worst, int(rule.Effect))
 	}
 	if len(keys) == 0 {
-		return health.Cleartext
+		return status.Cleartext
 	}
 	return fates[worst]
 }

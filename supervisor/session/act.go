@@ -5,7 +5,7 @@ import (
 	"fmt"
 	"time"
 
-	"pluto-supervisor/health"
+	"pluto-supervisor/internal/status"
 	"pluto-supervisor/internal/wait"
 	"pluto-supervisor/internal/whack"
 	"pluto-supervisor/supervisor/converge"
@@ -28,19 +28,19 @@ func (s *Session) carryOut(ctx context.Context, actions []converge.Action, other
 		case ctx.Err() != nil:
 		case a.MovedTo != nil:
 			moves = append(moves, a)
-		case a.Op == health.ActionLoad && a.Requests == nil:
+		case a.Op == status.ActionLoad && a.Requests == nil:
 			rereads = append(rereads, a)
-		case a.Op == health.ActionInitiate && (holdInitiates || othersUnderWay && !a.Quiet):
-		case time.Since(began) > longestTurn && a.Op != health.ActionRenegotiate:
-			if a.Op == health.ActionInitiate {
+		case a.Op == status.ActionInitiate && (holdInitiates || othersUnderWay && !a.Quiet):
+		case time.Since(began) > longestTurn && a.Op != status.ActionRenegotiate:
+			if a.Op == status.ActionInitiate {
 				left = append(left, a)
 			}
-		case a.Op == health.ActionInitiate:
+		case a.Op == status.ActionInitiate:
 			holdInitiates = !s.initiate(ctx, a, onBridge[a.Name])
 		default:
 			s.take(ctx, a)
 			// After these, the states that the initiates were planned by are out of date.
-			holdInitiates = holdInitiates || a.Op == health.ActionRenegotiate || a.Op == health.ActionListen
+			holdInitiates = holdInitiates || a.Op == status.ActionRenegotiate || a.Op == status.ActionListen
 		}
 	}
 	s.rereadConfig(ctx, rereads)
@@ -51,11 +51,11 @@ func (s *Session) carryOut(ctx context.Context, actions []converge.Action, other
 	return left
 }
 
-var announcements = map[health.Action]string{
-	health.ActionDelete: "deleting the connection", health.ActionLoad: "loading the connection", health.ActionListen: "telling pluto to listen",
-	health.ActionDown: "taking the connection down", health.ActionUnroute: "unrouting the connection", health.ActionRoute: "routing the connection",
-	health.ActionInitiate: "initiating the connection", health.ActionRekey: "rekeying", health.ActionDemote: "sending on the tunnel's other SA",
-	health.ActionRenegotiate: "negotiating all IKE SAs with the peer again", health.ActionRestart: "restarting pluto",
+var announcements = map[status.Action]string{
+	status.ActionDelete: "deleting the connection", status.ActionLoad: "loading the connection", status.ActionListen: "telling pluto to listen",
+	status.ActionDown: "taking the connection down", status.ActionUnroute: "unrouting the connection", status.ActionRoute: "routing the connection",
+	status.ActionInitiate: "initiating the connection", status.ActionRekey: "rekeying", status.ActionDemote: "sending on the tunnel's other SA",
+	status.ActionRenegotiate: "negotiating all IKE SAs with the peer again", status.ActionRestart: "restarting pluto",
 }
 
 // announce comes before each action on a pluto that is ready.
@@ -65,7 +65,7 @@ func (s *Session) announce(a converge.Action) {
 	case a.Repair:
 		s.config.Board.Metrics.Repaired(a.Op)
 		s.config.Log.Warn("repairing: "+announcements[a.Op], fields...)
-	case a.Op == health.ActionInitiate: // there is one for each tunnel, and pluto logs it
+	case a.Op == status.ActionInitiate: // there is one for each tunnel, and pluto logs it
 		s.config.Log.Debug("recovering: "+announcements[a.Op], fields...)
 	default:
 		s.config.Log.Info("recovering: "+announcements[a.Op], fields...)
@@ -74,23 +74,23 @@ func (s *Session) announce(a converge.Action) {
 
 // take carries out any action but an initiate or a reading of the config.
 func (s *Session) take(ctx context.Context, a converge.Action) {
-	if a.Op == health.ActionListen {
+	if a.Op == status.ActionListen {
 		s.listenIfHarmless(ctx, a)
 		return
 	}
 	s.announce(a)
 	var err error
 	switch a.Op {
-	case health.ActionRekey:
+	case status.ActionRekey:
 		err = s.whack(ctx, "--name", a.Name, s.start.Build.Quirks.RekeyOption, "--asynchronous")
-	case health.ActionRenegotiate:
+	case status.ActionRenegotiate:
 		err = s.whack(ctx, "--crash", a.Addr.String())
-	case health.ActionDemote:
+	case status.ActionDemote:
 		err = s.config.Store.Keeper.Demote(a.Child)
-	case health.ActionRestart:
-		s.start.Restart(health.CauseStuck, a.Reason)
+	case status.ActionRestart:
+		s.start.Restart(status.CauseStuck, a.Reason)
 	default:
-		if a.Op == health.ActionLoad {
+		if a.Op == status.ActionLoad {
 			s.start.Process.BeforeLoad()
 			defer s.start.Process.AfterLoad()
 		}

@@ -9,13 +9,14 @@ import (
 	"pluto-supervisor/health"
 	"pluto-supervisor/internal/libreswan"
 	"pluto-supervisor/internal/pluto"
+	"pluto-supervisor/internal/status"
 	"pluto-supervisor/internal/whack"
 	"pluto-supervisor/supervisor/converge"
 )
 
 // This file carries out on a running pluto what a reload has decided.
 
-func (s *Session) apply(ctx context.Context, review pluto.Review, edit converge.Edit, t trial, handover converge.Handover, result *health.Reload) error {
+func (s *Session) apply(ctx context.Context, review pluto.Review, edit converge.Edit, t trial, handover converge.Handover, result *status.Reload) error {
 	refusals, err := s.reloadSecrets(ctx)
 	if err != nil {
 		return err
@@ -30,7 +31,7 @@ func (s *Session) apply(ctx context.Context, review pluto.Review, edit converge.
 		return err
 	}
 	if result.Restart != "" {
-		s.replacePluto(ctx, health.CauseReload, "a reload needs a new pluto, because "+result.Restart)
+		s.replacePluto(ctx, status.CauseReload, "a reload needs a new pluto, because "+result.Restart)
 		return nil
 	}
 	if err := s.letGo(ctx, handover); err != nil {
@@ -45,7 +46,7 @@ func (s *Session) apply(ctx context.Context, review pluto.Review, edit converge.
 }
 
 // replacePluto returns once the session is ending, so that no client gets its turn with this pluto any more.
-func (s *Session) replacePluto(ctx context.Context, cause health.Cause, reason string) {
+func (s *Session) replacePluto(ctx context.Context, cause status.Cause, reason string) {
 	s.start.Restart(cause, reason)
 	<-ctx.Done()
 }
@@ -111,7 +112,7 @@ func (s *Session) define(ctx context.Context, review pluto.Review, edit converge
 	maps.DeleteFunc(t.definitions, func(name string, _ [][]byte) bool { return !edited[whack.Section(name)] })
 	var requests []whack.Request
 	for _, name := range slices.Sorted(maps.Keys(t.definitions)) {
-		requests = append(requests, s.requestsFor(converge.Action{Op: health.ActionLoad, Name: name, Requests: t.definitions[name]})...)
+		requests = append(requests, s.requestsFor(converge.Action{Op: status.ActionLoad, Name: name, Requests: t.definitions[name]})...)
 	}
 	s.start.Process.BeforeLoad()
 	err := s.pluto.DoAll(ctx, requests, func(int, whack.Reply) {}) // one that pluto rejects after all shows as stuck
@@ -146,7 +147,7 @@ func (s *Session) fillGroups(ctx context.Context, sections []string) error {
 		if c, _ := s.facts.Loaded.Get(section); !c.Group {
 			continue
 		}
-		if !s.listenIfHarmless(ctx, converge.Action{Op: health.ActionListen, Name: section, Reason: "pluto reads a policy group's file only then"}) {
+		if !s.listenIfHarmless(ctx, converge.Action{Op: status.ActionListen, Name: section, Reason: "pluto reads a policy group's file only then"}) {
 			return errors.New("pluto reads a policy group's file only when it listens, and would lose something by that")
 		}
 		_, err := s.listAll(ctx)
@@ -167,7 +168,7 @@ func (s *Session) resume(ctx context.Context, names []string) error {
 	if err != nil {
 		return err
 	}
-	routes := slices.DeleteFunc(slices.Clone(plan.Actions), func(a converge.Action) bool { return a.Op != health.ActionRoute || a.Repair })
+	routes := slices.DeleteFunc(slices.Clone(plan.Actions), func(a converge.Action) bool { return a.Op != status.ActionRoute || a.Repair })
 	if err := s.runAll(ctx, routes); err != nil {
 		return err
 	}

@@ -9,6 +9,7 @@ import (
 	"time"
 
 	"pluto-supervisor/health"
+	"pluto-supervisor/internal/status"
 	"pluto-supervisor/internal/wait"
 	"pluto-supervisor/internal/whack"
 	"pluto-supervisor/state/intent"
@@ -26,7 +27,7 @@ const (
 	restPerPolicy = time.Millisecond
 )
 
-var errUpgraded = fmt.Errorf("Libreswan's programs have changed since pluto started: run %s, which keeps the traffic", health.Command("restart", health.OwnUnit())) //nolint:staticcheck // a name
+var errUpgraded = fmt.Errorf("Libreswan's programs have changed since pluto started: run %s, which keeps the traffic", status.Command("restart", status.OwnUnit())) //nolint:staticcheck // a name
 
 // wedgePatience leaves time for people to see the wedge. It is random, since the peers of a wedged host tend to be wedged too.
 func wedgePatience() time.Duration { return 20*time.Second + rand.N(15*time.Second) }
@@ -43,7 +44,7 @@ func (s *Session) Attend(ctx context.Context) {
 	helpers.Go(func() { s.lookups.serve(ctx) })
 	helpers.Go(func() {
 		if s.config.Installation.AwaitUpgrade(ctx, s.start.Build) {
-			s.config.Report.Problem(health.ProblemUpgrade, errUpgraded)
+			s.config.Report.Problem(status.ProblemUpgrade, errUpgraded)
 		}
 	})
 	probation := probation{until: time.Now().Add(converge.Suspicion)}
@@ -105,7 +106,7 @@ func (s *Session) converge(ctx context.Context, probation *probation) schedule {
 func (s *Session) initiateMore(ctx context.Context, initiates []converge.Action) (left []converge.Action) {
 	_ = s.config.Exclusive(ctx, func() error { // it fails only when the session ends
 		if s.toldSincePlan {
-			initiates = slices.DeleteFunc(s.plan().Actions, func(a converge.Action) bool { return a.Op != health.ActionInitiate })
+			initiates = slices.DeleteFunc(s.plan().Actions, func(a converge.Action) bool { return a.Op != status.ActionInitiate })
 		}
 		left = s.carryOut(ctx, initiates, false)
 		return nil

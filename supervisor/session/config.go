@@ -11,11 +11,11 @@ import (
 	"sync"
 	"time"
 
-	"pluto-supervisor/health"
 	"pluto-supervisor/internal/gate"
 	"pluto-supervisor/internal/libreswan"
 	"pluto-supervisor/internal/pluto"
 	"pluto-supervisor/internal/proc"
+	"pluto-supervisor/internal/status"
 	"pluto-supervisor/internal/wait"
 	"pluto-supervisor/internal/whack"
 	"pluto-supervisor/state/intent"
@@ -136,7 +136,7 @@ func (s *Session) loadAgain(ctx context.Context, a converge.Action, name string,
 	}
 	s.reread[name] = reading{s.resolved(name, requests[0]), refusal}
 	if c, _ := s.facts.Loaded.Get(name); c.Group && refusal == nil {
-		s.listenIfHarmless(ctx, converge.Action{Op: health.ActionListen, Name: name, Repair: true, Reason: "pluto reads a policy group's file only then"})
+		s.listenIfHarmless(ctx, converge.Action{Op: status.ActionListen, Name: name, Repair: true, Reason: "pluto reads a policy group's file only then"})
 	}
 	return nil
 }

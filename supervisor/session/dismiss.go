@@ -7,7 +7,7 @@ import (
 	"net/netip"
 	"slices"
 
-	"pluto-supervisor/health"
+	"pluto-supervisor/internal/status"
 	"pluto-supervisor/internal/whack"
 	"pluto-supervisor/state/bridge"
 	"pluto-supervisor/state/intent"
@@ -24,11 +24,11 @@ func Dismiss(config Config, d whack.Dismissal) (reply whack.Reply, ended bool, e
 	}
 	for _, tunnel := range result.Ended {
 		config.Log.Info("a client has ended a peer's bridged tunnel", "connection", tunnel.Name, "peer", tunnel.Peer.String())
-		reply += whack.Line(whack.CodeLog, fmt.Sprintf("pluto-supervisor: ended the bridged tunnel of %q with %v", health.Text(tunnel.Name), tunnel.Peer))
+		reply += whack.Line(whack.CodeLog, fmt.Sprintf("pluto-supervisor: ended the bridged tunnel of %q with %v", status.Text(tunnel.Name), tunnel.Peer))
 	}
 	for _, tunnel := range result.Unknown {
 		const remedy = `pluto-supervisor: left the bridged tunnel of %q with %v, whose identity is not known: "ipsec whack --crash %[2]v" ends it`
-		reply += whack.Line(whack.CodeLog, fmt.Sprintf(remedy, health.Text(tunnel.Name), tunnel.Peer))
+		reply += whack.Line(whack.CodeLog, fmt.Sprintf(remedy, status.Text(tunnel.Name), tunnel.Peer))
 	}
 	// After --crash pluto calls the peer again. After the others it does so only for a connection that is meant to be up.
 	if !d.Addr.IsValid() {

@@ -5,9 +5,9 @@ import (
 	"maps"
 	"slices"
 
-	"pluto-supervisor/health"
 	"pluto-supervisor/internal/libreswan"
 	"pluto-supervisor/internal/pluto"
+	"pluto-supervisor/internal/status"
 	"pluto-supervisor/internal/whack"
 	"pluto-supervisor/state/bridge"
 	"pluto-supervisor/state/intent"
@@ -34,10 +34,10 @@ func compare(ledger *intent.Ledger, config converge.Config, conns *whack.Loaded)
 }
 
 // Preview says what a reload would do, as far as that can be told without pluto.
-func Preview(ledger *intent.Ledger, review pluto.Review) (result health.Reload, known bool) {
+func Preview(ledger *intent.Ledger, review pluto.Review) (result status.Reload, known bool) {
 	edit, known := compare(ledger, configOf(review), nil)
 	if !known {
-		return health.Reload{Restart: "the supervisor can't tell what this one has loaded"}, false
+		return status.Reload{Restart: "the supervisor can't tell what this one has loaded"}, false
 	}
 	if len(edit.Removed) > 0 && len(review.Emptied) > 0 {
 		return Refused(fmt.Errorf("%s is empty, as after a write that was cut short: to remove connections such as %q, put a comment in it",
@@ -47,23 +47,23 @@ func Preview(ledger *intent.Ledger, review pluto.Review) (result health.Reload, 
 }
 
 // Refused is the result of a reload that has changed nothing.
-func Refused(why error) health.Reload {
-	return health.Reload{Refused: []health.Refusal{{Message: health.Text(why.Error())}}}
+func Refused(why error) status.Reload {
+	return status.Reload{Refused: []status.Refusal{{Message: status.Text(why.Error())}}}
 }
 
 // describe must come before the ledger has the edit.
-func describe(ledger *intent.Ledger, edit converge.Edit, text *libreswan.Text) health.Reload {
-	differences := func(name string, after libreswan.Settings) []health.Difference {
+func describe(ledger *intent.Ledger, edit converge.Edit, text *libreswan.Text) status.Reload {
+	differences := func(name string, after libreswan.Settings) []status.Difference {
 		before, _ := ledger.Section(name)
-		all := []health.Difference{}
+		all := []status.Difference{}
 		for _, d := range before.Differences(after) {
-			all = append(all, health.Difference{Key: health.Text(d.Key), Old: health.Text(d.Old), New: health.Text(d.New)})
+			all = append(all, status.Difference{Key: status.Text(d.Key), Old: status.Text(d.Old), New: status.Text(d.New)})
 		}
 		return all
 	}
-	result := health.Reload{Added: asText(edit.Added), Removed: asText(edit.Removed), Unchanged: edit.Unchanged}
+	result := status.Reload{Added: asText(edit.Added), Removed: asText(edit.Removed), Unchanged: edit.Unchanged}
 	for _, name := range edit.Changed {
-		result.Changed = append(result.Changed, health.Change{Name: health.Text(name), Settings: differences(name, text.Of(name))})
+		result.Changed = append(result.Changed, status.Change{Name: status.Text(name), Settings: differences(name, text.Of(name))})
 	}
 	if edit.Setup {
 		result.Setup, result.Restart = differences(intent.SetupSection, text.Setup), `"config setup" has changed`
@@ -73,7 +73,7 @@ func describe(ledger *intent.Ledger, edit converge.Edit, text *libreswan.Text) h
 
 func asText(names []string) (texts []string) {
 	for _, name := range names {
-		texts = append(texts, health.Text(name))
+		texts = append(texts, status.Text(name))
 	}
 	return texts
 }
@@ -113,7 +113,7 @@ func (s *Session) takeConfig() {
 		return stillGot || config.Autos != nil && s.facts.Loaded.Has(name)
 	})
 	ledger.NoteSections(got, gone)
-	s.config.Report.Problem(health.ProblemConfig, nil)
+	s.config.Report.Problem(status.ProblemConfig, nil)
 }
 
 // editIsOrdered reports whether an operator has asked for the config to be applied.

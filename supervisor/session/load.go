@@ -11,6 +11,7 @@ import (
 
 	"pluto-supervisor/health"
 	"pluto-supervisor/internal/libreswan"
+	"pluto-supervisor/internal/status"
 	"pluto-supervisor/internal/wait"
 	"pluto-supervisor/internal/whack"
 	"pluto-supervisor/state/intent"
@@ -25,12 +26,12 @@ func (s *Session) Load(ctx context.Context) bool {
 	for failures := 1; ; failures++ {
 		err := s.load(ctx)
 		if err == nil {
-			s.config.Report.Problem(health.ProblemReplay, s.settings.problem())
+			s.config.Report.Problem(status.ProblemReplay, s.settings.problem())
 			return true
 		}
 		s.config.Log.Debug("the replay was cut short", "error", err)
 		if failures > explainedByDeath && ctx.Err() == nil {
-			s.config.Report.Problem(health.ProblemReplay, fmt.Errorf("pluto runs, but can't be given its connections, which is tried again each second: %w", err))
+			s.config.Report.Problem(status.ProblemReplay, fmt.Errorf("pluto runs, but can't be given its connections, which is tried again each second: %w", err))
 		}
 		if !wait.Sleep(ctx, time.Second) {
 			return false
@@ -120,7 +121,7 @@ func startsForPluto(conns *whack.Loaded, held map[string]whack.Request) (request
 
 // loadDefinitions gives pluto the connections of the ledger, and takes from it those that clients had deleted.
 func (s *Session) loadDefinitions(ctx context.Context) error {
-	actions := slices.DeleteFunc(s.plan().Actions, func(a converge.Action) bool { return a.Op != health.ActionDelete && a.Op != health.ActionLoad })
+	actions := slices.DeleteFunc(s.plan().Actions, func(a converge.Action) bool { return a.Op != status.ActionDelete && a.Op != status.ActionLoad })
 	if len(actions) == 0 {
 		return nil
 	}
@@ -134,7 +135,7 @@ func (s *Session) loadDefinitions(ctx context.Context) error {
 	var added []string
 	for _, a := range actions {
 		reached := s.config.Store.Ledger.Reach(a.Name)
-		if a.Op != health.ActionLoad || len(reached) != 1 || reached[0].Origin != intent.FromWhack || !s.replayed[a.Name].Added() {
+		if a.Op != status.ActionLoad || len(reached) != 1 || reached[0].Origin != intent.FromWhack || !s.replayed[a.Name].Added() {
 			return s.listLoaded(ctx, actions)
 		}
 		added = append(added, a.Name)
@@ -165,7 +166,7 @@ func (s *Session) loadWishes(ctx context.Context) error {
 	s.takeConfig()
 	actions := s.plan().Actions
 	// What is taken down must not come up first, so only routes can wait.
-	if len(actions) > 0 && !slices.ContainsFunc(actions, func(a converge.Action) bool { return a.Op != health.ActionRoute }) {
+	if len(actions) > 0 && !slices.ContainsFunc(actions, func(a converge.Action) bool { return a.Op != status.ActionRoute }) {
 		s.awaitCalm(ctx)
 	}
 	return s.runAll(ctx, actions)
@@ -187,7 +188,7 @@ func (s *Session) runAll(ctx context.Context, actions []converge.Action) error {
 	// A dying pluto ends a reply like any other. Once one has died before it was ready, it is worth making sure after each
 	// action, to know over which. Pluto may answer a delete or a down only when the peer has, so those too go one by one.
 	goesAlone := func(a converge.Action) bool {
-		return s.start.AfterFailure || a.Op != health.ActionLoad && a.Op != health.ActionRoute
+		return s.start.AfterFailure || a.Op != status.ActionLoad && a.Op != status.ActionRoute
 	}
 	for len(actions) > 0 {
 		n := slices.IndexFunc(actions, goesAlone)
@@ -208,15 +209,15 @@ func (s *Session) runAll(ctx context.Context, actions []converge.Action) error {
 	return nil
 }
 
-var operations = map[health.Action]whack.Op{
-	health.ActionDelete: whack.Delete, health.ActionDown: whack.Down, health.ActionUnroute: whack.Unroute, health.ActionRoute: whack.Route,
+var operations = map[status.Action]whack.Op{
+	status.ActionDelete: whack.Delete, status.ActionDown: whack.Down, status.ActionUnroute: whack.Unroute, status.ActionRoute: whack.Route,
 }
 
 func (s *Session) requestsFor(a converge.Action) []whack.Request {
-	if a.Op == health.ActionDown && a.Child.Serial != 0 {
+	if a.Op == status.ActionDown && a.Child.Serial != 0 {
 		return []whack.Request{s.protocol.Request(whack.Down, fmt.Sprint("#", a.Child.Serial), "")}
 	}
-	if a.Op != health.ActionLoad {
+	if a.Op != status.ActionLoad {
 		return []whack.Request{s.protocol.Request(operations[a.Op], a.Name, "")}
 	}
 	requests := []whack.Request{{Ops: whack.Add, Name: a.Name, Bytes: a.Requests[0]}}

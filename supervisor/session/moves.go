@@ -10,7 +10,7 @@ import (
 	"slices"
 	"time"
 
-	"pluto-supervisor/health"
+	"pluto-supervisor/internal/status"
 	"pluto-supervisor/internal/whack"
 	"pluto-supervisor/state/intent"
 	"pluto-supervisor/supervisor/converge"
@@ -50,13 +50,13 @@ func (s *Session) followMoves(ctx context.Context, actions []converge.Action) {
 		}
 	}
 	if restartReason != "" {
-		s.config.Board.Metrics.Repaired(health.ActionRestart)
-		s.replacePluto(ctx, health.CausePeerMoved, restartReason)
+		s.config.Board.Metrics.Repaired(status.ActionRestart)
+		s.replacePluto(ctx, status.CausePeerMoved, restartReason)
 		return
 	}
 	for _, name := range slices.Sorted(maps.Keys(loads)) {
 		if err := s.loadMoved(ctx, loads[name]); err != nil {
-			s.config.Log.Warn("an action has failed", "action", string(health.ActionLoad), "connection", name, "error", err)
+			s.config.Log.Warn("an action has failed", "action", string(status.ActionLoad), "connection", name, "error", err)
 		}
 	}
 }

@@ -9,6 +9,7 @@ import (
 	"time"
 
 	"pluto-supervisor/health"
+	"pluto-supervisor/internal/status"
 	"pluto-supervisor/internal/whack"
 	"pluto-supervisor/state"
 	"pluto-supervisor/state/bridge"
@@ -39,7 +40,7 @@ func (s *Session) poll(ctx context.Context) (converge.Plan, error) {
 	if errors.Is(err, state.ErrOutdated) {
 		s.config.Inbox.poll.Send()
 	} else if listErr == nil && (err != nil || !store.Keeper.Busy()) {
-		s.config.Report.Problem(health.ProblemKernel, err)
+		s.config.Report.Problem(status.ProblemKernel, err)
 	}
 	if found.Connections == nil {
 		return converge.Plan{}, err
@@ -108,7 +109,7 @@ func (s *Session) listAll(ctx context.Context) (whack.Listing, error) {
 	if err != nil {
 		return whack.Listing{}, err
 	}
-	s.config.Report.Problem(health.ProblemListing, unreadProblem(listing.Unread))
+	s.config.Report.Problem(status.ProblemListing, unreadProblem(listing.Unread))
 	s.facts.Loaded = whack.LoadedIn(listing)
 	if s.protocol.Calibrated() { // otherwise a client may add a connection unseen
 		s.config.Inbox.scope.Store(s.facts.Loaded.Scope())
@@ -159,7 +160,7 @@ func (s *Session) readAddresses(anew bool) {
 // publish shows the last poll and its plan in the status.
 func (s *Session) publish(plan converge.Plan) {
 	c := s.config
-	c.Report.Problem(health.ProblemAddress, plan.HeldBack)
+	c.Report.Problem(status.ProblemAddress, plan.HeldBack)
 	c.Report.NotePoll(report.Poll{Facts: s.facts, Plan: plan, Build: s.protocol.Build, Refusals: maps.Clone(s.refusals)})
 	// In this order, there is no moment at which an old list of connections counts as polled.
 	unsure := s.facts.Found.Unsure || s.loadedStale

@@ -9,8 +9,8 @@ import (
 	"slices"
 	"time"
 
-	"pluto-supervisor/health"
 	"pluto-supervisor/internal/pluto"
+	"pluto-supervisor/internal/status"
 	"pluto-supervisor/internal/wait"
 	"pluto-supervisor/internal/whack"
 	"pluto-supervisor/state/bridge"
@@ -32,7 +32,7 @@ type ReloadOrder struct {
 // Reloaded is what has come of a ReloadOrder.
 type Reloaded struct {
 	// Result is nil if the work has not begun.
-	Result *health.Reload
+	Result *status.Reload
 	// Again is set if the order must be given again: pluto has ended, or the files have changed since their review.
 	Again bool
 }
@@ -63,7 +63,7 @@ func (s *Session) abandon(ctx context.Context, why error) {
 	select {
 	case <-ctx.Done():
 	case <-time.After(time.Second):
-		s.replacePluto(ctx, health.CauseReloadFailed, fmt.Sprint("a reload could not be finished: ", why))
+		s.replacePluto(ctx, status.CauseReloadFailed, fmt.Sprint("a reload could not be finished: ", why))
 	}
 }
 
@@ -112,7 +112,7 @@ func (s *Session) reload(ctx context.Context, review pluto.Review) (Reloaded, er
 	}
 	for _, section := range slices.Sorted(maps.Keys(t.refusals)) {
 		message := fmt.Sprintf("%s: conn %s: %s", cmp.Or(review.Text.Places[section], review.Config), section, t.refusals[section])
-		result.Refused = append(result.Refused, health.Refusal{Name: health.Text(section), Message: health.Text(message)})
+		result.Refused = append(result.Refused, status.Refusal{Name: status.Text(section), Message: status.Text(message)})
 	}
 	return Reloaded{Result: &result, Again: result.Restart != ""}, s.apply(ctx, review, edit, t, handover, &result)
 }

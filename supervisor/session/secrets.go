@@ -6,8 +6,8 @@ import (
 	"io"
 	"strings"
 
-	"pluto-supervisor/health"
 	"pluto-supervisor/internal/pluto"
+	"pluto-supervisor/internal/status"
 	"pluto-supervisor/internal/whack"
 )
 
@@ -25,7 +25,7 @@ func (s *Session) followSecrets(ctx context.Context) {
 }
 
 // reloadSecrets fails if pluto can't be reached.
-func (s *Session) reloadSecrets(ctx context.Context) (refusals []health.Refusal, err error) {
+func (s *Session) reloadSecrets(ctx context.Context) (refusals []status.Refusal, err error) {
 	if err := s.start.Process.Secrets().Check(); err != nil {
 		return Refused(fmt.Errorf("pluto keeps the secrets that it has, because %w", err)).Refused, nil
 	}

@@ -16,6 +16,7 @@ import (
 	"pluto-supervisor/health"
 	"pluto-supervisor/internal/libreswan"
 	"pluto-supervisor/internal/pluto"
+	"pluto-supervisor/internal/status"
 	"pluto-supervisor/internal/wait"
 	"pluto-supervisor/internal/whack"
 	"pluto-supervisor/state"
@@ -55,7 +56,7 @@ type Start struct {
 	// AfterFailure is set if the last pluto never became ready.
 	AfterFailure bool
 	// Restart ends this pluto, for a reason that no request can cure. LastRestart is when a session last did so as a repair.
-	Restart     func(cause health.Cause, reason string)
+	Restart     func(cause status.Cause, reason string)
 	LastRestart time.Time
 }
 

@@ -12,7 +12,6 @@ import (
 
 	"golang.org/x/sys/unix"
 
-	"pluto-supervisor/health"
 	"pluto-supervisor/internal/pluto"
 	"pluto-supervisor/internal/proc"
 	"pluto-supervisor/internal/wait"
@@ -234,7 +233,7 @@ func (p *process) Heard() time.Time {
 	return p.heard
 }
 
-func (p *process) Look() (sign health.Sign, err error) {
+func (p *process) Look() (sign pluto.Sign, err error) {
 	p.world.Lock()
 	defer p.world.Unlock()
 	sign.Stat.State = 'R'

@@ -1,4 +1,4 @@
-package health
+package status
 
 import (
 	"cmp"
@@ -35,7 +35,7 @@ func (c Connection) trouble(now time.Time) string {
 	shouldWork := c.Wanted && !c.AwaitsPeer || c.State == Stuck
 	switch {
 	case c.Reason() != "" && !c.AwaitsPeer && (shouldWork || now.Sub(c.LastError.Time) < recent):
-		return inWords(c.Reason())
+		return InWords(c.Reason())
 	case c.Leaking:
 		return "not protected"
 	case !c.SilentSince.IsZero():
@@ -173,10 +173,10 @@ func (c Connection) remark(now time.Time) string {
 	case c.AwaitsPeer:
 		parts = append(parts, "until its peer connects again")
 	case c.Reason() != "" && c.trouble(now) == "":
-		parts = append(parts, inWords(c.Reason())+" "+ago(c.LastError.Time, now))
+		parts = append(parts, InWords(c.Reason())+" "+ago(c.LastError.Time, now))
 	case c.Reason() == whack.NoLocalAddress && c.Detail != "": // which says the same
 	case c.Reason() != "":
-		parts = append(parts, inWords(c.Reason()))
+		parts = append(parts, InWords(c.Reason()))
 	}
 	if c.Detail != "" {
 		parts = append(parts, oneLine(c.Detail))

@@ -18,6 +18,7 @@ import (
 	"pluto-supervisor/internal/libreswan"
 	"pluto-supervisor/internal/proc"
 	"pluto-supervisor/internal/rundir"
+	"pluto-supervisor/internal/status"
 	"pluto-supervisor/internal/whack"
 	"pluto-supervisor/state/evidence"
 )
@@ -35,7 +36,7 @@ type Source struct {
 // Gather takes what changes first: the status, the kernel's state and pluto's listings.
 func (s Source) Gather(ctx context.Context) *Report {
 	statusJSON, statusErr := health.Client{Dir: s.Dir}.Status(ctx)
-	var status health.Status
+	var status status.Status
 	if statusErr == nil {
 		statusErr = json.Unmarshal(statusJSON, &status)
 	}
@@ -87,7 +88,7 @@ func (s Source) argsOf(pluto int) libreswan.Args {
 	return args
 }
 
-func (s Source) versions(ctx context.Context, install libreswan.Install, status health.Status, args libreswan.Args) string {
+func (s Source) versions(ctx context.Context, install libreswan.Install, status status.Status, args libreswan.Args) string {
 	installed := "none"
 	if install.Pluto != "" {
 		installed, _ = s.Reaper.Run(ctx, install.Pluto, "--version") // what it says of a failure will do
@@ -122,7 +123,7 @@ func (r *Report) addEvidence(stored *evidence.Store) {
 	log, err := stored.Log()
 	r.add("log.txt", log, err)
 	recoveries, err := stored.Recoveries()
-	text, _ := json.MarshalIndent(append([]health.Recovery{}, recoveries...), "", "  ") // they have just been decoded
+	text, _ := json.MarshalIndent(append([]status.Recovery{}, recoveries...), "", "  ") // they have just been decoded
 	r.add("recoveries.json", string(text)+"\n", err)
 }
 

@@ -1,4 +1,4 @@
-package health
+package status
 
 import (
 	"encoding/json"
@@ -95,4 +95,12 @@ func (l *List) UnmarshalJSON(data []byte) error {
 	err := json.Unmarshal(data, &items)
 	*l = ListOf(items...)
 	return err
+}
+
+// Aged has AgeSeconds as of now.
+func (c Connection) Aged() Connection {
+	if !c.Since.IsZero() {
+		c.AgeSeconds = time.Since(c.Since).Seconds()
+	}
+	return c
 }

@@ -1,4 +1,4 @@
-package health
+package status
 
 import (
 	"os"
@@ -14,20 +14,16 @@ const stockUnit = "ipsec.service"
 
 // OwnUnit is Libreswan's unit if this process is its main one, and otherwise empty. What systemctl does to another unit is not known.
 var OwnUnit = sync.OnceValue(func() string {
-	if os.Getenv("NOTIFY_SOCKET") != "" && isInStockUnit("self") {
+	if os.Getenv("NOTIFY_SOCKET") != "" && IsInStockUnit("self") {
 		return stockUnit
 	}
 	return ""
 })
 
-func isInStockUnit(pid string) bool {
+// IsInStockUnit reports whether a process belongs to Libreswan's unit.
+func IsInStockUnit(pid string) bool {
 	groups, _ := os.ReadFile("/proc/" + pid + "/cgroup")
 	return strings.Contains(string(groups), "/"+stockUnit+"\n")
-}
-
-func hostHasSystemd() bool {
-	_, err := os.Stat("/run/systemd/system")
-	return err == nil
 }
 
 // Command gives, in quotes, the command for "reload" or "restart" on a host where the supervisor has that unit.
@@ -64,8 +60,9 @@ var explanations = map[whack.Reason]struct{ words, remedy string }{
 		`If pluto's line names another connection, the two have the same subnets: change one. Otherwise run "pluto-supervisor doctor".`},
 }
 
-// inWords also copes with the reasons of a later release.
-func inWords(reason whack.Reason) string {
+// InWords also copes with the reasons of a later release.
+// InWords gives a reason in a few words.
+func InWords(reason whack.Reason) string {
 	if e, known := explanations[reason]; known {
 		return e.words
 	}

@@ -1,4 +1,4 @@
-package health
+package status
 
 import (
 	"fmt"
@@ -81,7 +81,7 @@ func (s Status) details(c Connection, now time.Time) (g grid) {
 		if e.Current {
 			over = ""
 		}
-		add("Last error:", fmt.Sprintf("%s [%s], %s%s", inWords(e.Reason), e.Reason, at(e.Time), over), e.Line)
+		add("Last error:", fmt.Sprintf("%s [%s], %s%s", InWords(e.Reason), e.Reason, at(e.Time), over), e.Line)
 	}
 	add("What to do:", c.remedies(s.Unit)...)
 	return g

@@ -1,8 +1,6 @@
-package health
+package status
 
 import (
-	"bytes"
-	"encoding/json"
 	"fmt"
 	"strings"
 	"testing"
@@ -74,19 +72,15 @@ func TestEachReasonHasARemedyThatFitsTheHost(t *testing.T) {
 	}
 }
 
-func TestTheStatusIsStreamedAsItWouldBeEncoded(t *testing.T) {
-	for n := range 3 {
-		s := Status{Connections: []Connection{}, Version: "\n  \"connections\": ["}
-		for range n {
-			s.Connections = append(s.Connections, failed("<c>", whack.Selectors, time.Now()))
-		}
-		want, _ := json.MarshalIndent(s, "", "  ")
-		var have bytes.Buffer
-		if err := writeStatus(&have, s, true); err != nil || have.String() != string(want)+"\n" {
-			t.Errorf("have %v, and\n%swant\n%s", err, &have, want)
-		}
-	}
-}
-
 // Callers may compare connections, and use them as keys.
 var _ map[Connection]bool
+
+func TestANameCannotForgeARow(t *testing.T) {
+	var table strings.Builder
+	if err := (Status{Connections: []Connection{{Name: "a\nforged\tup\x1b[2J"}}}).WriteTable(&table); err != nil {
+		t.Fatal(err)
+	}
+	if !strings.Contains(table.String(), `"a\nforged\tup\x1b[2J"`) {
+		t.Errorf("have\n%s", table.String())
+	}
+}

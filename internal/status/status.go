@@ -1,5 +1,5 @@
-// Package health judges pluto, and tells people, Kubernetes, systemd and Prometheus the result.
-package health
+// Package status has the plain types that every part of the supervisor reports in, and says how they read to a person.
+package status
 
 import (
 	"strconv"
@@ -205,3 +205,6 @@ func Text(name string) string {
 	}
 	return strconv.Quote(name)
 }
+
+// BasicTier says what a pluto gets whose requests we can't read.
+const BasicTier = "this pluto gets the basic tier: connections declared at run time don't outlive it, and nothing is repaired while it runs"

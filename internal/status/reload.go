@@ -1,0 +1,122 @@
+package status
+
+import (
+	"encoding/json"
+	"errors"
+	"fmt"
+	"io"
+	"strings"
+)
+
+// A Reload is what a reload has done, or with DryRun would do. Its JSON is an interface: fields may be added, never changed.
+type Reload struct {
+	DryRun  bool     `json:"dry_run"`
+	Added   []string `json:"added"`
+	Changed []Change `json:"changed"`
+	Removed []string `json:"removed"`
+	// Unchanged counts the config's other connections.
+	Unchanged int `json:"unchanged"`
+	// Setup has what differs in "config setup".
+	Setup []Difference `json:"setup"`
+	// Restart is why pluto is restarted, if it is.
+	Restart string    `json:"restart,omitempty"`
+	Refused []Refusal `json:"refused"`
+}
+
+// A Change is an edited connection.
+type Change struct {
+	Name     string       `json:"name"`
+	Settings []Difference `json:"settings"`
+}
+
+// A Difference is one setting before and after. A value is empty if it is not set.
+type Difference struct {
+	Key string `json:"key"`
+	Old string `json:"old"`
+	New string `json:"new"`
+}
+
+// A Refusal is something that was not applied. Without a name, it is not about one connection.
+type Refusal struct {
+	Name    string `json:"name,omitempty"`
+	Message string `json:"message"`
+}
+
+// Err sums up the refusals, if there are any.
+func (r Reload) Err() error {
+	const shown = 3
+	if len(r.Refused) == 0 {
+		return nil
+	}
+	var messages []string
+	for _, refusal := range r.Refused[:min(len(r.Refused), shown)] {
+		messages = append(messages, refusal.Message)
+	}
+	if more := len(r.Refused) - shown; more > 0 {
+		messages = append(messages, fmt.Sprintf("and %d more", more))
+	}
+	return errors.New(strings.Join(messages, "; "))
+}
+
+// RefusedWhole reports whether there is nothing to tell but a refusal of the whole config.
+func (r Reload) RefusedWhole() bool {
+	counted := len(r.Added) + len(r.Changed) + len(r.Removed) + len(r.Setup) + r.Unchanged
+	return counted == 0 && len(r.Refused) > 0 && r.Refused[0].Name == ""
+}
+
+// WriteText prints it for a person, but for the refusals' messages.
+func (r Reload) WriteText(out io.Writer) error {
+	var text strings.Builder
+	line := func(verb, name string, settings []Difference) {
+		fmt.Fprintf(&text, "%-8s %s\n", verb, printable(name))
+		for _, d := range settings {
+			if r.DryRun {
+				fmt.Fprintf(&text, "           %s: %s -> %s\n", printable(d.Key), orUnset(d.Old), orUnset(d.New))
+			}
+		}
+	}
+	for _, name := range r.Added {
+		line("added", name, nil)
+	}
+	for _, c := range r.Changed {
+		line("changed", c.Name, c.Settings)
+	}
+	for _, name := range r.Removed {
+		line("removed", name, nil)
+	}
+	if len(r.Setup) > 0 {
+		line("changed", "config setup", r.Setup)
+	}
+	for _, refusal := range r.Refused {
+		if refusal.Name != "" {
+			line("refused", refusal.Name, nil)
+		}
+	}
+	if r.Restart != "" && r.DryRun {
+		fmt.Fprintf(&text, "Pluto would be restarted under traffic, because %s.\n", printable(r.Restart))
+	} else if r.Restart != "" {
+		fmt.Fprintf(&text, "Pluto was restarted under traffic, because %s.\n", printable(r.Restart))
+	}
+	fmt.Fprintf(&text, "%d added, %d changed, %d removed, %d left alone.", len(r.Added), len(r.Changed), len(r.Removed), r.Unchanged)
+	if r.DryRun {
+		text.WriteString(" This was a dry run: nothing is applied.")
+	}
+	_, err := fmt.Fprintln(out, text.String())
+	return err
+}
+
+func orUnset(value string) string {
+	if value == "" {
+		return "(not set)"
+	}
+	return printable(value)
+}
+
+// WriteJSON prints it for a program. An empty list is [] and not null.
+func (r Reload) WriteJSON(out io.Writer) error {
+	r.Added, r.Changed, r.Removed = append([]string{}, r.Added...), append([]Change{}, r.Changed...), append([]string{}, r.Removed...)
+	r.Setup, r.Refused = append([]Difference{}, r.Setup...), append([]Refusal{}, r.Refused...)
+	encoder := json.NewEncoder(out)
+	encoder.SetIndent("", "  ")
+	return encoder.Encode(r)
+}
