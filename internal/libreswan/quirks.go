@@ -11,6 +11,8 @@ type Quirks struct {
 	UnrouteTakesDown bool
 	// IgnoresRouteInFlight is set if pluto accepts --route for a connection that is negotiating, and does nothing, as 5.x does.
 	IgnoresRouteInFlight bool
+	// RemembersFailedRoute is set if pluto answers "already routed" after a --route that has failed, until an --unroute, as 5.x does.
+	RemembersFailedRoute bool
 	// RefusesLeftoverLink is set if pluto refuses ipsec-interface= connections when it finds an ipsec1 that it didn't make, as 4.x does.
 	RefusesLeftoverLink bool
 	// DropsSiblings is set if pluto revives only the connection that owned a lost IKE SA, as 4.x does.
@@ -32,7 +34,7 @@ func (v Version) Quirks() Quirks {
 	if !v.before5() {
 		return Quirks{
 			Flushes: true, BlocksOnAddconn: true, UnrouteTakesDown: true, IgnoresRouteInFlight: true, NamesByState: true,
-			ResolvesHost: v.AtLeast(5, 3), RekeyOption: "--rekey-child",
+			RemembersFailedRoute: true, ResolvesHost: v.AtLeast(5, 3), RekeyOption: "--rekey-child",
 		}
 	}
 	return Quirks{RefusesLeftoverLink: true, DropsSiblings: true, Wedges: v.AtLeast(4, 6), RekeyOption: "--rekey-ipsec"}

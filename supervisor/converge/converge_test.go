@@ -22,6 +22,7 @@ type rig struct {
 	now     time.Time
 	entry   intent.Entry
 	conn    whack.Connection
+	sibling whack.Connection
 	facts   Facts
 	// refusal is pluto's answer to each action.
 	refusal error
@@ -33,6 +34,7 @@ func newRig(t *testing.T, version libreswan.Version) *rig {
 		t: t, now: time.Now(), entry: intent.Entry{Name: "c", Origin: intent.FromWhack},
 		planner: New(Options{Quirks: version.Quirks(), Repair: true, WedgePatience: 20 * time.Second}),
 		conn:    whack.Connection{Name: "c", Parsed: true, Local: whack.End{Host: first}, Remote: whack.End{Host: peer}},
+		sibling: whack.Connection{Name: "sibling", Parsed: true, Local: whack.End{Host: first}, Remote: whack.End{Host: peer}},
 	}
 	r.run(time.Second)
 	return r
@@ -47,8 +49,7 @@ func (r *rig) establish() {
 func (r *rig) run(d time.Duration) (did []string) {
 	for began := r.now; r.now.Sub(began) < d; r.now = r.now.Add(time.Second) {
 		r.facts.Poll++
-		sibling := whack.Connection{Name: "sibling", Parsed: true, Local: whack.End{Host: first}, Remote: whack.End{Host: peer}}
-		r.facts.Time, r.facts.Loaded = r.now, whack.NewLoaded([]whack.Connection{r.conn, sibling})
+		r.facts.Time, r.facts.Loaded = r.now, whack.NewLoaded([]whack.Connection{r.conn, r.sibling})
 		r.last = r.planner.Plan(Intent{Entries: []intent.Entry{r.entry}}, r.facts, r.now)
 		r.facts.News = News{}
 		for _, a := range r.last.Actions {
@@ -76,6 +77,29 @@ func TestARefusedActionIsRepeatedLessAndLess(t *testing.T) {
 	if hourly := len(r.run(time.Hour)); hourly > 14 {
 		t.Errorf("%d more tries in an hour", hourly)
 	}
+}
+
+func TestARouteIsRepeatedAsSoonAsAnotherConnectionLeavesItsSubnets(t *testing.T) {
+	for version, want := range map[libreswan.Version][]string{
+		"4.10": {"route after 0s", "route after 5s"},
+		"5.2":  {"route after 0s", "unroute after 1s", "route after 1s"},
+	} {
+		r := newRig(t, version)
+		r.entry.Route, r.sibling.Routed = intent.Yes, true
+		r.want("while the other has them", r.run(time.Minute), "route after 0s", "route after 5s", "route after 15s", "route after 35s")
+		r.sibling.Routed = false
+		r.want(string(version)+", once they are free", r.run(6*time.Second), want...)
+		if hourly := len(r.run(time.Hour)); hourly > 2*18 {
+			t.Errorf("%s: %d more actions in an hour without a trap", version, hourly)
+		}
+	}
+}
+
+func TestARouteThatBroughtNoTrapCostsNoIKESA(t *testing.T) {
+	r := newRig(t, "5.2")
+	r.entry.Route = intent.Yes
+	r.facts.States = []whack.State{{Serial: 1, Name: "c", Phase: "ESTABLISHED_IKE_SA"}}
+	r.want("with an IKE SA", r.run(10*time.Second), "route after 0s", "route after 5s")
 }
 
 func TestWithoutRepairsAnUnmetIntentIsOnlyShown(t *testing.T) {

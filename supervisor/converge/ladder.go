@@ -58,6 +58,10 @@ type attempt struct {
 	tries      int
 	tried, due time.Time
 	refusal    error
+	// fruitless counts the tries since the step was last opened or held. It is still needed, so they have not helped.
+	fruitless int
+	// contested is set for a route while another connection has a policy on the same subnets.
+	contested bool
 }
 
 func backoff(tries int) time.Duration {
@@ -123,6 +127,7 @@ func (l *ladder) begin(key step, why cause, notBefore time.Time) *attempt {
 			a.tries, a.due = 0, time.Time{} // a recovery that has worked is no reason to delay a repair
 		}
 		a.open, a.done, a.refusal, a.cause, a.due = true, false, nil, why, later(a.due, notBefore)
+		a.fruitless = 0
 	}
 	return a
 }
@@ -147,6 +152,7 @@ func (r *round) isDue(a *attempt) bool {
 // hold keeps a step open that can't be taken for now. It is taken as soon as it can be.
 func (r *round) hold(a *attempt) {
 	a.round, a.tries, a.due, a.refusal = r.planner.rounds, 0, time.Time{}, nil
+	a.fruitless = 0
 }
 
 // take puts a step in the plan if it is due. The action needs only the fields that are particular to it.
@@ -170,6 +176,7 @@ func (p *Planner) Took(action Action, now time.Time, failure error) {
 	}
 	a := l.attempts[action.step]
 	a.tries++
+	a.fruitless++
 	a.tried, a.due, a.refusal = now, now.Add(backoff(a.tries)), failure
 	a.done = a.once && failure == nil
 	if failure == nil {

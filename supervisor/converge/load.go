@@ -1,15 +1,20 @@
 package converge
 
 import (
+	"slices"
 	"time"
 
 	"pluto-supervisor/internal/libreswan"
 	"pluto-supervisor/internal/status"
 	"pluto-supervisor/internal/whack"
+	"pluto-supervisor/internal/xfrm"
 	"pluto-supervisor/state/intent"
 )
 
 // This file has the lowest rungs: pluto has each connection in its last definition, and routed if it is meant to be.
+
+// failedRouteVariant is that of the unroute which makes pluto forget a route that has failed.
+const failedRouteVariant = 2
 
 var recovery = cause{reason: "that is what was last asked of it"}
 
@@ -181,9 +186,47 @@ func (r *round) planRoute(s subject) {
 		lack = Lack{Op: status.ActionRoute, WaitsFor: "pluto to listen"}
 		r.hold(a)
 	default:
-		r.take(s, key, a, Action{})
+		r.takeRoute(s, key, a)
 	}
 	if !a.done {
 		r.plan.Lacks[e.Name] = lack
 	}
+}
+
+// takeRoute plans a route that is due, and clears the way if an earlier one has brought no trap.
+// The usual cause is that another connection has the same subnets, so the back-off ends when that one lets go of them.
+func (r *round) takeRoute(s subject, key step, a *attempt) {
+	contested := r.isContested(s.conn)
+	if a.contested && !contested {
+		r.hold(a)
+	}
+	a.contested = contested
+
+	// Libreswan 5 counts a connection as routed from the first request on, even if that has failed, and only an unroute ends this.
+	// An unroute also ends the connection's SAs, and leaves a template as it is.
+	mayUnroute := !s.conn.Template() && !s.conn.Group && len(r.states[s.entry.Name]) == 0
+	needsUnroute := r.options.Quirks.RemembersFailedRoute && a.fruitless > 0 && !contested && mayUnroute
+	if needsUnroute && a.fruitless == 1 && a.refusal == nil {
+		a.due = a.tried // pluto has not even tried, so there is nothing to back off from
+	}
+	if needsUnroute && r.isDue(a) {
+		unroute := step{op: status.ActionUnroute, variant: failedRouteVariant}
+		why := cause{"pluto takes it for routed, and it has no trap", a.repair}
+		forget := s.ladder.begin(unroute, why, r.now)
+		forget.due = r.now // the route's back-off serves for both
+		r.take(s, unroute, forget, Action{restarts: s.conn.Up})
+	}
+	r.take(s, key, a, Action{})
+}
+
+// isContested reports whether another connection has a policy where this one's trap would be.
+func (r *round) isContested(c whack.Connection) bool {
+	return slices.ContainsFunc(c.Selectors(), func(selector xfrm.Selector) bool {
+		key := xfrm.Key{Selector: selector, Dir: xfrm.Out, IfID: c.IfID}
+		if c.IfID == 0 { // on an XFRM interface pluto marks the SAs instead
+			key.Mark = c.Mark
+		}
+		_, taken := r.facts.Loaded.RoutedAt(key)
+		return taken
+	})
 }
