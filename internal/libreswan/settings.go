@@ -37,3 +37,10 @@ func (s Settings) Differences(edited Settings) (differences []Difference) {
 	}
 	return differences
 }
+
+// IsGroup reports whether the section is that of a policy group.
+func (s Settings) IsGroup() bool {
+	values := s.values()
+	ends := values["left"] + " " + values["right"]
+	return strings.Contains(ends, "%group") || strings.Contains(ends, "%opportunisticgroup")
+}

@@ -12,6 +12,8 @@ import (
 // Setup is what pluto's arguments and the config's "config setup" section come to.
 type Setup struct {
 	Config, Secrets, NSSDir, LogFile string
+	// Policies is the directory with the files of policy groups.
+	Policies string
 	// DumpsCore is set if the user has named a directory for core files.
 	DumpsCore  bool
 	NFLog      bool
@@ -30,7 +32,7 @@ func (in Install) ReadSetup(ctx context.Context, args Args) (Setup, error) {
 }
 
 // setupKeys are the settings that ParseSetup looks at, for a pluto whose addconn can be asked for one at a time.
-var setupKeys = []string{"secretsfile", "nssdir", "logfile", "dumpdir", "nflog-all", "audit-log", "plutodebug"}
+var setupKeys = []string{"secretsfile", "nssdir", "ipsecdir", "logfile", "dumpdir", "nflog-all", "audit-log", "plutodebug"}
 
 // printSetup asks for one setting at a time where it can, since 5.4's addconn aborts when it is asked for all.
 func (in Install) printSetup(ctx context.Context, config string) (string, error) {
@@ -72,6 +74,7 @@ func ParseSetup(args Args, printed string) Setup {
 		Config:         args.Value(OptConfig, DefaultConfig),
 		Secrets:        cmp.Or(setting(optSecrets, "secretsfile"), section["secretsfile"], "/etc/ipsec.secrets"),
 		NSSDir:         cmp.Or(setting(optNSSDir, "nssdir"), section["nssdir"], "/var/lib/ipsec/nss"),
+		Policies:       cmp.Or(setting(Option{"ipsecdir", 6}, "ipsecdir"), section["ipsecdir"], "/etc/ipsec.d") + "/policies",
 		LogFile:        setting(optLogFile, "logfile"),
 		DumpsCore:      args.Has(optCoreDir) || cmp.Or(setting(optDumpDir, "dumpdir"), rundir.Default) != rundir.Default,
 		NFLog:          cmp.Or(section["nflog_all"], "0") != "0",

@@ -35,6 +35,8 @@ type Doubts struct {
 // A Setup is what the next pluto will run with.
 type Setup struct {
 	Config string
+	// Policies is the directory with the files of policy groups.
+	Policies string
 	// Autos has the sections of that file which pluto loads by itself.
 	Autos    map[string]libreswan.Auto
 	Text     *libreswan.Text

@@ -53,7 +53,7 @@ func (in *installation) Prepare(ctx context.Context, build *Build, doubts Doubts
 		in.Accept(Review{Text: text, Warnings: in.warnings, Autos: in.autos})
 		err = in.config.Install.EnsureNSS(ctx, in.setup)
 	}
-	return Setup{Config: in.setup.Config, Autos: in.autos, Text: text, Preserve: in.preserve}, err
+	return Setup{Config: in.setup.Config, Policies: in.setup.Policies, Autos: in.autos, Text: text, Preserve: in.preserve}, err
 }
 
 // readConfig has Libreswan check the config, and prepares the host as that asks.

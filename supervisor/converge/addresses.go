@@ -6,16 +6,11 @@ import (
 	"net/netip"
 	"slices"
 
-	"pluto-supervisor/internal/status"
 	"pluto-supervisor/internal/whack"
 	"pluto-supervisor/internal/xfrm"
 )
 
-// This file has pluto pick up addresses that come after its start.
-//
-// The only way is --listen, which also makes pluto drop every connection whose address is away or has moved at that moment.
-// Left alone, pluto and its SAs ride that out. So it is sent only for an address that a connection is waiting for,
-// and only while no connection would lose anything by it.
+// This file compares the host's addresses with those that pluto listens on.
 
 // Host is the facts about the host's addresses and pluto's. Its maps are replaced, never changed in place.
 type Host struct {
@@ -54,40 +49,6 @@ func (f *Host) Known() bool { return f.host != nil }
 // lacks reports whether an address is known to be away.
 func (f *Host) lacks(addr netip.Addr) bool {
 	return f.host != nil && addr.IsValid() && f.host[addr] == ""
-}
-
-// planListen is for the first connection that waits for an address which has come. One listen serves them all.
-func (r *round) planListen() {
-	host := &r.facts.Host
-	name, addr := host.waiter(r.facts.Loaded.Connections)
-	if name == "" || r.intent.Deaf {
-		return
-	}
-	const remedy = `connection %q waits for pluto to listen on %v, but %w, or accept the loss with "ipsec whack --listen"`
-	switch harm := host.CheckListen(r.facts.Loaded.Connections, r.facts.States); {
-	case harm != nil:
-		r.plan.HeldBack = fmt.Errorf(remedy, name, addr, harm)
-	case !r.options.Repair:
-		r.plan.HeldBack = fmt.Errorf(`connection %q waits for pluto to listen on %v, and repairs are off: run "ipsec whack --listen"`, name, addr)
-	default:
-		r.plan.Actions = append(r.plan.Actions, Listen(name, addr))
-	}
-}
-
-// Listen is the action for a connection that needs an address. It has no record, since an address is offered only once.
-func Listen(name string, addr netip.Addr) Action {
-	return Action{Op: status.ActionListen, Name: name, Addr: addr, Repair: true, Reason: fmt.Sprintf("it needs the address %v, which has come", addr)}
-}
-
-// CheckListen fails, with a remedy, if pluto would lose anything by listening.
-func (f *Host) CheckListen(connections []whack.Connection, states []whack.State) error {
-	if harm := f.harmOfListening(connections, states); harm != "" {
-		return fmt.Errorf("pluto would then drop %s: put that address back where it was", harm)
-	}
-	if f.SecretsErr != nil {
-		return fmt.Errorf("pluto would then read its secrets again, and %w", f.SecretsErr)
-	}
-	return nil
 }
 
 // Moves reports whether a definition gives a loaded connection one of the host's addresses in place of an end that it has or lacks.
@@ -170,6 +131,9 @@ func (f *Host) harmOfListening(connections []whack.Connection, states []whack.St
 }
 
 func (f *Host) describeLoss(name string, addr netip.Addr) string {
+	if !f.Known() {
+		return fmt.Sprintf("%q, if its address %v is away", name, addr)
+	}
 	if f.host[addr] == "" {
 		return fmt.Sprintf("%q, whose address %v is away, or on this host twice", name, addr)
 	}

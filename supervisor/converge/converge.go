@@ -55,6 +55,7 @@ type Facts struct {
 	Found        bridge.Findings
 	Kept         []state.Kept
 	Host         Host
+	Groups       Groups
 	News         News
 	// Lookups has the addresses that names have now, for those of the last plan that have been answered.
 	Lookups map[NamedPeer][]netip.Addr
@@ -93,12 +94,16 @@ type Action struct {
 	Traffic xfrm.Selector
 	// Child is the Child SA to demote, or for a down of one instance of a template, a state of that.
 	Child whack.State
+	// Cause is that of a restart.
+	Cause status.Cause
 
 	step step
 	// restarts is set if the connection is to be initiated after the action.
 	restarts bool
 	// lends is set for the initiate of a tunnel that nobody has asked to be up.
 	lends bool
+	// clientWaits is set for a listen in the midst of a client's request.
+	clientWaits bool
 }
 
 // A Lack is what a connection has yet to get before it is loaded and routed as it is meant to be.

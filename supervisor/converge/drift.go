@@ -34,7 +34,7 @@ func (r *round) planDrift(s subject) {
 	case slices.ContainsFunc(r.states[name], func(s whack.State) bool { return len(s.SAs) > 0 }):
 		key.op = status.ActionDown
 	}
-	r.take(s, key, s.ladder.begin(key, why, notBefore), Action{restarts: key.op == status.ActionDown || s.conn.Up})
+	r.take(s, key, s.ladder.begin(key, why, notBefore), Action{Cause: status.CauseStuck, restarts: key.op == status.ActionDown || s.conn.Up})
 }
 
 // restartAfter has a connection initiated again that we have taken down ourselves.

@@ -25,7 +25,7 @@ func (r *round) planWedge(s subject) {
 	key := step{op: status.ActionRestart}
 	a := s.ladder.begin(key, cause{repair: true}, later(since.Add(r.options.WedgePatience), r.options.LastRestart.Add(restartInterval)))
 	a.reason = fmt.Sprintf("pluto had left the exchange of connection %q without a timer for %v", s.entry.Name, r.now.Sub(since).Round(time.Second))
-	r.take(s, key, a, Action{})
+	r.take(s, key, a, Action{Cause: status.CauseStuck})
 }
 
 var childRequestPattern = regexp.MustCompile(`(NEW_CHILD|REKEY_CHILD|REKEY_IKE)_I[01]$`)

@@ -75,7 +75,7 @@ func (s *Session) announce(a converge.Action) {
 // take carries out any action but an initiate or a reading of the config.
 func (s *Session) take(ctx context.Context, a converge.Action) {
 	if a.Op == status.ActionListen {
-		s.listenIfHarmless(ctx, a)
+		_ = s.listen(ctx, a) // the next poll finds the connection waiting, and says why
 		return
 	}
 	s.announce(a)
@@ -88,7 +88,7 @@ func (s *Session) take(ctx context.Context, a converge.Action) {
 	case status.ActionDemote:
 		err = s.config.Store.Keeper.Demote(a.Child)
 	case status.ActionRestart:
-		s.start.Restart(status.CauseStuck, a.Reason)
+		s.start.Restart(a.Cause, a.Reason)
 	default:
 		if a.Op == status.ActionLoad {
 			s.start.Process.BeforeLoad()
@@ -164,21 +164,42 @@ func opportunisticInitiate(a converge.Action) []string {
 	return args
 }
 
-// listenIfHarmless looks once more. What was known is enough to hold back, but not to go ahead.
-func (s *Session) listenIfHarmless(ctx context.Context, a converge.Action) (listened bool) {
-	host := &s.facts.Host
+// listen is the only way in which we tell a pluto to listen again. It fails unless pluto has done so.
+func (s *Session) listen(ctx context.Context, a converge.Action) error {
 	listing, err := s.listAll(ctx)
+	if err != nil {
+		return err
+	}
 	s.readAddresses(true)
-	host.SecretsErr = s.start.Process.Secrets().Check()
-	needless := a.Addr.IsValid() && !host.IsNew(a.Addr)
-	if err != nil || needless || host.CheckListen(s.facts.Loaded.Connections, listing.States) != nil {
-		return false // the next poll finds the connection waiting, and says why
+	s.facts.Host.SecretsErr = s.start.Process.Secrets().Check()
+	s.facts.Groups.Files = s.start.Setup.GroupFiles()
+	fresh := s.facts
+	fresh.States = listing.States
+	if a, err = fresh.ConfirmListen(a); err != nil {
+		return err
 	}
 	s.announce(a)
+	if a.Op == status.ActionRestart {
+		s.replacePluto(ctx, a.Cause, a.Reason)
+		return ctx.Err()
+	}
 	s.loadedStale = true
 	if _, err := s.submit(ctx, whack.Listen, ""); err != nil {
-		return false
+		return err
 	}
-	host.NoteListen()
-	return true
+	s.facts.Host.NoteListen()
+	if _, err := s.listAll(ctx); err != nil {
+		return err
+	}
+	s.facts.NoteGroups()
+	s.loadedStale = true // pluto goes on to route and initiate what it has oriented
+	return nil
+}
+
+// fillGroups has pluto make the connections of those that are policy groups.
+func (s *Session) fillGroups(ctx context.Context, names ...string) error {
+	if a, needed := s.facts.ListenForGroups(names...); needed {
+		return s.listen(ctx, a)
+	}
+	return nil
 }

@@ -100,6 +100,7 @@ func (s *Session) awaitConfig(ctx context.Context) error {
 	if len(requests) > 0 {
 		_, err = s.listAll(ctx)
 	}
+	s.facts.NoteGroups()
 	return err
 }
 
@@ -132,33 +133,22 @@ func (s *Session) loadDefinitions(ctx context.Context) error {
 		return err
 	}
 	// Listing a connection takes pluto nearly as long as loading it. Where the outcome is plain, that can wait until pluto is ready.
-	var added []string
+	var names []string
+	plain := true
 	for _, a := range actions {
 		reached := s.config.Store.Ledger.Reach(a.Name)
-		if a.Op != status.ActionLoad || len(reached) != 1 || reached[0].Origin != intent.FromWhack || !s.replayed[a.Name].Added() {
-			return s.listLoaded(ctx, actions)
-		}
-		added = append(added, a.Name)
+		addsOne := a.Op == status.ActionLoad && len(reached) == 1 && reached[0].Origin == intent.FromWhack
+		plain = plain && addsOne && s.replayed[a.Name].Added()
+		names = append(names, a.Name)
 	}
-	s.facts.Loaded = s.facts.Loaded.With(added)
-	return nil
-}
-
-// listLoaded reads the list of connections after those actions. Pluto makes the connections of a policy group only when it listens,
-// which can't harm a pluto that has only just taken on the host's addresses.
-func (s *Session) listLoaded(ctx context.Context, actions []converge.Action) error {
-	_, err := s.listAll(ctx)
-	isGroup := func(a converge.Action) bool {
-		c, _ := s.facts.Loaded.Get(a.Name)
-		return c.Group
+	if plain {
+		s.facts.Loaded = s.facts.Loaded.With(names)
+		return nil
 	}
-	if err != nil || !slices.ContainsFunc(actions, isGroup) {
+	if _, err := s.listAll(ctx); err != nil {
 		return err
 	}
-	if _, err = s.submit(ctx, whack.Listen, ""); err == nil {
-		_, err = s.listAll(ctx)
-	}
-	return err
+	return s.fillGroups(ctx, names...)
 }
 
 // loadWishes routes what is meant to be routed, and undoes what the config has done against clients' wishes.

@@ -102,6 +102,8 @@ func New(config Config, start Start) *Session {
 		config: config, start: start, pluto: start.Process.Pluto(), protocol: protocol, planner: converge.New(options),
 		pacer: pacer{added: config.Inbox.saAdded}, replayed: map[string]whack.Reply{}, refusals: map[string]error{}, reread: map[string]reading{},
 		lookups: &lookups{moved: config.Inbox.poll, more: wait.NewNudge()},
+		// Pluto has only just been forked, and has yet to read these.
+		facts: converge.Facts{Groups: converge.Groups{Files: start.Setup.GroupFiles()}},
 	}
 }
 
