@@ -2,7 +2,6 @@ package session
 
 import (
 	"context"
-	"errors"
 	"maps"
 	"slices"
 
@@ -138,22 +137,7 @@ func (s *Session) define(ctx context.Context, review pluto.Review, edit converge
 	if _, err := s.listAll(ctx); err != nil {
 		return err
 	}
-	return s.fillGroups(ctx, edit.Defined())
-}
-
-// fillGroups has pluto make the connections of policy groups, which it does only when it listens.
-func (s *Session) fillGroups(ctx context.Context, sections []string) error {
-	for _, section := range sections {
-		if c, _ := s.facts.Loaded.Get(section); !c.Group {
-			continue
-		}
-		if !s.listenIfHarmless(ctx, converge.Action{Op: status.ActionListen, Name: section, Reason: "pluto reads a policy group's file only then"}) {
-			return errors.New("pluto reads a policy group's file only when it listens, and would lose something by that")
-		}
-		_, err := s.listAll(ctx)
-		return err
-	}
-	return nil
+	return s.fillGroups(ctx, edit.Defined()...)
 }
 
 // resume has the planner treat the connections as after a start, and carries out its routes. The initiates take their turns later.

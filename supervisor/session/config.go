@@ -15,7 +15,6 @@ import (
 	"pluto-supervisor/internal/libreswan"
 	"pluto-supervisor/internal/pluto"
 	"pluto-supervisor/internal/proc"
-	"pluto-supervisor/internal/status"
 	"pluto-supervisor/internal/wait"
 	"pluto-supervisor/internal/whack"
 	"pluto-supervisor/state/intent"
@@ -135,8 +134,9 @@ func (s *Session) loadAgain(ctx context.Context, a converge.Action, name string,
 		refusal = cmp.Or(refusal, reply.Err())
 	}
 	s.reread[name] = reading{s.resolved(name, requests[0]), refusal}
-	if c, _ := s.facts.Loaded.Get(name); c.Group && refusal == nil {
-		s.listenIfHarmless(ctx, converge.Action{Op: status.ActionListen, Name: name, Repair: true, Reason: "pluto reads a policy group's file only then"})
+	if listen, needed := s.facts.ListenForGroups(name); needed && refusal == nil {
+		listen.Repair = true
+		s.take(ctx, listen)
 	}
 	return nil
 }

@@ -97,7 +97,8 @@ func (s *Session) reload(ctx context.Context, review pluto.Review) (Reloaded, er
 	result := describe(ledger, edit, review.Text)
 	routeOwners, routesErr := s.routeOwners(handover)
 	if result.Restart == "" {
-		result.Restart = s.needForRestart(handover, routeOwners, routesErr)
+		s.facts.Groups.Files = s.start.Setup.GroupFiles()
+		result.Restart = cmp.Or(s.needForRestart(handover, routeOwners, routesErr), s.facts.RestartForGroups(edit, review.Text))
 	}
 	handover.KeepRoutesOf(routeOwners, s.facts)
 	if result.Restart != "" && !edit.Setup { // for an edited "config setup" the reloader has checked

@@ -12,7 +12,6 @@ import (
 	"pluto-supervisor/internal/whack"
 	"pluto-supervisor/state"
 	"pluto-supervisor/state/intent"
-	"pluto-supervisor/supervisor/converge"
 )
 
 // This file is the session as the gate sees it: it turns clients' requests into intent.
@@ -95,10 +94,8 @@ func (s *Session) pickUpAddressOf(ctx context.Context, add whack.Request) {
 		return
 	}
 	s.readAddresses(false)
-	host := &s.facts.Host
-	// The last poll is enough to hold back, which spares a controller a listing for each of its adds.
-	if addr := host.MentionedBy(add); addr.IsValid() && host.CheckListen(s.facts.Loaded.Connections, s.facts.States) == nil {
-		s.listenIfHarmless(ctx, converge.Listen(add.Name, addr))
+	if listen, needed := s.facts.ListenForAdd(add); needed {
+		s.take(ctx, listen)
 	}
 }
 
