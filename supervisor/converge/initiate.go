@@ -2,6 +2,7 @@ package converge
 
 import (
 	"cmp"
+	"maps"
 	"net/netip"
 	"slices"
 	"time"
@@ -255,6 +256,32 @@ func (p *Planner) Suspects(heard time.Time) (names []string) {
 				break
 			}
 		}
+	}
+	return names
+}
+
+// IntentOf adds to what was asked of a connection what we have undertaken ourselves: it stays closed while we are bringing it back.
+func (p *Planner) IntentOf(name string, asked bridge.Intent, firstPoll, unread bool) bridge.Intent {
+	if unread {
+		asked.Routed, asked.Up = false, false // a client may have ended that intent unseen
+		return asked
+	}
+	// The last pluto may have acted on auto= and died before anybody looked.
+	asked.Pending = asked.Pending || firstPoll && asked.Automatic
+	bringingBack := p.Owes(name) || firstPoll && asked.WasUp
+	asked.Up = asked.Up || asked.Known && !asked.Fenced && !asked.TakenDown && bringingBack
+	return asked
+}
+
+// Returning names the connections that are on their way back to how they were last seen.
+func (p Plan) Returning(kept []state.Kept) map[string]bool {
+	names := maps.Clone(p.Owed)
+	maps.Copy(names, p.OnLoan) // a trap that pluto puts for one of these is no part of how it was
+	for name := range p.Lacks {
+		names[name] = true
+	}
+	for _, k := range kept {
+		names[k.Name] = names[k.Name] || k.Claimed && !k.Draining
 	}
 	return names
 }

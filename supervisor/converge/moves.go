@@ -1,6 +1,7 @@
 package converge
 
 import (
+	"errors"
 	"fmt"
 	"net/netip"
 	"slices"
@@ -167,7 +168,14 @@ func (r *round) planMove(s subject) (moves bool) {
 	return false
 }
 
-// MayRestart reports whether the last restart that was a repair is long enough ago for another.
-func (p *Planner) MayRestart(now time.Time) bool {
-	return !now.Before(p.options.LastRestart.Add(restartInterval))
+// ConfirmMove returns the load that follows a peer, or a restart in its place if this pluto can't take that, for the given reason.
+func (p *Planner) ConfirmMove(load Action, obstacle string, now time.Time) (Action, error) {
+	if obstacle == "" {
+		return load, nil
+	}
+	// If Libreswan's resolver disagrees with ours, the next pluto will seem to need a restart too.
+	if now.Before(p.options.LastRestart.Add(restartInterval)) {
+		return Action{}, errors.New("that needs a new pluto, and a repair has restarted the last one only minutes ago")
+	}
+	return Action{Op: status.ActionRestart, Name: load.Name, Repair: true, Reason: load.Reason + ", and " + obstacle, Cause: status.CausePeerMoved}, nil
 }

@@ -6,6 +6,7 @@ import (
 	"testing"
 	"time"
 
+	"pluto-supervisor/internal/status"
 	"pluto-supervisor/internal/whack"
 	"pluto-supervisor/state/bridge"
 	"pluto-supervisor/state/intent"
@@ -100,4 +101,22 @@ func TestASilentTunnelIsAskedBeforeItIsGivenUp(t *testing.T) {
 	r.facts.States = append(r.facts.States, whack.State{Serial: 1, Name: "c", Phase: "ESTABLISHED_IKE_SA", Retransmitting: true})
 	r.want("unanswered", r.carry(10, 100, 0))
 	r.want("for too long", r.carry(1, 100, 0), "load")
+}
+
+func TestAMoveRestartsPlutoOnlyIfItMustAndNotTwiceInARow(t *testing.T) {
+	now := time.Now()
+	for name, tt := range map[string]struct {
+		obstacle     string
+		sinceRestart time.Duration
+		want         status.Action
+	}{
+		"nothing is in the way": {"", 0, status.ActionLoad},
+		"routes would go":       {"routes", restartInterval, status.ActionRestart},
+		"and it is too soon":    {"routes", restartInterval - time.Second, ""},
+	} {
+		have, err := New(Options{LastRestart: now.Add(-tt.sinceRestart)}).ConfirmMove(Action{Op: status.ActionLoad}, tt.obstacle, now)
+		if have.Op != tt.want || (err != nil) != (tt.want == "") {
+			t.Errorf("%s: have %+v, %v", name, have, err)
+		}
+	}
 }

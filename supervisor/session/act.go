@@ -20,7 +20,7 @@ func (s *Session) carryOut(ctx context.Context, actions []converge.Action, other
 	if len(actions) == 0 {
 		return nil
 	}
-	began, onBridge := time.Now(), patient(s.config.Store.Keeper)
+	began, patient := time.Now(), converge.Patient(s.config.Store.Keeper.Kept())
 	var rereads, moves []converge.Action
 	holdInitiates := false
 	for _, a := range actions {
@@ -36,7 +36,7 @@ func (s *Session) carryOut(ctx context.Context, actions []converge.Action, other
 				left = append(left, a)
 			}
 		case a.Op == status.ActionInitiate:
-			holdInitiates = !s.initiate(ctx, a, onBridge[a.Name])
+			holdInitiates = !s.initiate(ctx, a, patient[a.Name])
 		default:
 			s.take(ctx, a)
 			// After these, the states that the initiates were planned by are out of date.
@@ -112,15 +112,8 @@ func (s *Session) whack(ctx context.Context, args ...string) error {
 }
 
 // initiate reports whether the next initiate may follow, without a look at pluto's states.
-func (s *Session) initiate(ctx context.Context, a converge.Action, onBridge bool) bool {
-	switch {
-	case a.Quiet:
-		s.pacer.awaitFewerThan(ctx, s.pacer.window.width())
-	case onBridge:
-		s.pacer.awaitFewerThan(ctx, 1)
-	default:
-		s.pacer.begin()
-	}
+func (s *Session) initiate(ctx context.Context, a converge.Action, patient bool) bool {
+	s.pacer.awaitTurn(ctx, a.Quiet, patient)
 	s.announce(a)
 	tried := time.Now()
 	var reply whack.Reply
@@ -144,13 +137,13 @@ func (s *Session) initiate(ctx context.Context, a converge.Action, onBridge bool
 	}
 	s.planner.Took(a, tried, refusal)
 	if a.Quiet {
-		s.pacer.window.enter(a.Addr)
+		s.pacer.BeganQuiet(a.Addr, time.Now())
 		return true
 	}
-	if !onBridge {
-		return wait.Sleep(ctx, leastPace)
+	if !patient {
+		return wait.Sleep(ctx, converge.LeastPace)
 	}
-	return s.pacer.await(ctx, a.Addr)
+	return s.pacer.awaitSA(ctx, a.Addr)
 }
 
 // opportunisticInitiate gives whack's arguments for acting as if a packet had met the group's trap. Initiated by name,

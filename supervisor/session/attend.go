@@ -47,8 +47,8 @@ func (s *Session) Attend(ctx context.Context) {
 			s.config.Report.Problem(status.ProblemUpgrade, errUpgraded)
 		}
 	})
-	probation := probation{until: time.Now().Add(converge.Suspicion)}
-	for s.awaitChange(ctx, s.converge(ctx, &probation)) {
+	s.probationEnds = time.Now().Add(converge.Suspicion)
+	for s.awaitChange(ctx, s.converge(ctx)) {
 	}
 }
 
@@ -61,7 +61,7 @@ type schedule struct {
 }
 
 // converge polls once, and carries out the plan.
-func (s *Session) converge(ctx context.Context, probation *probation) schedule {
+func (s *Session) converge(ctx context.Context) schedule {
 	s.config.Inbox.poll.Clear()
 	next := schedule{latest: pollLatest}
 	var polled time.Time
@@ -75,13 +75,13 @@ func (s *Session) converge(ctx context.Context, probation *probation) schedule {
 			s.config.Board.Update(func(f *health.Facts) { f.Unpolled = true })
 			return err
 		}
-		othersUnderWay := s.pacer.underWay(time.Now(), s.facts.States) && len(patient(s.config.Store.Keeper)) > 0
+		othersUnderWay := s.pacer.UnderWay(time.Now(), s.facts.States) && len(converge.Patient(s.config.Store.Keeper.Kept())) > 0
 		initiates, next.due = s.carryOut(ctx, plan.Actions, othersUnderWay), plan.Next
 		if len(plan.Actions) > 0 {
 			next.due = time.Now() // only another poll shows what has come of them, and what is left
 		}
 		s.publish(plan)
-		if probation.review(s) && s.isAtRest() {
+		if s.reviewProbation() && s.isAtRest() {
 			next.latest = max(PollRestful, restPerPolicy*time.Duration(s.facts.Found.Policies))
 		}
 		// Polls take pluto's time, so they get a twentieth of it at most, unless something asks for one.
@@ -106,7 +106,7 @@ func (s *Session) converge(ctx context.Context, probation *probation) schedule {
 func (s *Session) initiateMore(ctx context.Context, initiates []converge.Action) (left []converge.Action) {
 	_ = s.config.Exclusive(ctx, func() error { // it fails only when the session ends
 		if s.toldSincePlan {
-			initiates = slices.DeleteFunc(s.plan().Actions, func(a converge.Action) bool { return a.Op != status.ActionInitiate })
+			initiates = s.plan().Only(status.ActionInitiate)
 		}
 		left = s.carryOut(ctx, initiates, false)
 		return nil
@@ -144,16 +144,10 @@ func (s *Session) awaitChange(ctx context.Context, next schedule) bool {
 	return false
 }
 
-// A probation is the time after which a pluto that still lives clears the connections of their strikes.
-type probation struct {
-	until time.Time
-	over  bool
-}
-
-// review reports whether the probation is over.
-func (p *probation) review(s *Session) bool {
-	if p.over || time.Now().Before(p.until) {
-		return p.over
+// reviewProbation clears connections of their strikes once pluto has outlived their initiates, and reports whether all are.
+func (s *Session) reviewProbation() (over bool) {
+	if s.probationEnds.IsZero() || time.Now().Before(s.probationEnds) {
+		return s.probationEnds.IsZero()
 	}
 	suspects := s.planner.Suspects(s.start.Process.Heard())
 	s.config.Store.Ledger.Revise(func(e *intent.Entry) bool {
@@ -162,8 +156,10 @@ func (p *probation) review(s *Session) bool {
 		}
 		return true
 	})
-	p.over = len(suspects) == 0
-	return p.over
+	if len(suspects) == 0 {
+		s.probationEnds = time.Time{}
+	}
+	return len(suspects) == 0
 }
 
 // Blame counts a strike against each connection that pluto was busy with for us when it came to grief. It comes after Attend has returned.

@@ -2,7 +2,7 @@ package session
 
 import (
 	"context"
-	"sync"
+	"sync/atomic"
 	"time"
 
 	"pluto-supervisor/internal/wait"
@@ -18,21 +18,15 @@ const (
 // A courtesy keeps our own work from holding up a client that sends one change after another. The gate serves in order of arrival,
 // so such a client would get one request through for each turn of ours, and our turns grow with the number of connections.
 type courtesy struct {
-	mu sync.Mutex
 	// changed is when a client last changed something.
-	changed time.Time
+	changed atomic.Pointer[time.Time]
 }
 
-func (c *courtesy) noteChange() {
-	c.mu.Lock()
-	defer c.mu.Unlock()
-	c.changed = time.Now()
-}
+func (c *courtesy) noteChange() { c.changed.Store(new(time.Now())) }
 
 func (c *courtesy) inBurstAt(t time.Time) bool {
-	c.mu.Lock()
-	defer c.mu.Unlock()
-	return t.Sub(c.changed) < burstPause
+	changed := c.changed.Load()
+	return changed != nil && t.Sub(*changed) < burstPause
 }
 
 // giveWay follows a turn of ours. If that has interrupted a burst, it returns when the burst is over or has had its share.

@@ -39,7 +39,7 @@ type Inbox struct {
 
 // NewInbox makes an empty one.
 func NewInbox() *Inbox {
-	return &Inbox{Retire: wait.NewNudge(), Reloads: make(chan ReloadOrder), poll: wait.NewNudge(), saAdded: make(chan netip.Addr, 4*widestWindow)}
+	return &Inbox{Retire: wait.NewNudge(), Reloads: make(chan ReloadOrder), poll: wait.NewNudge(), saAdded: make(chan netip.Addr, 4*converge.WidestWindow)}
 }
 
 // reset comes before each pluto's start.

@@ -6,17 +6,25 @@ import (
 	"errors"
 	"fmt"
 	"maps"
-	"slices"
 	"time"
 
 	"pluto-supervisor/health"
 	"pluto-supervisor/internal/libreswan"
+	"pluto-supervisor/internal/pluto"
 	"pluto-supervisor/internal/status"
 	"pluto-supervisor/internal/wait"
 	"pluto-supervisor/internal/whack"
 	"pluto-supervisor/state/intent"
 	"pluto-supervisor/supervisor/converge"
 )
+
+// Launch is how to start the next pluto.
+func Launch(config Config, build *pluto.Build, setup pluto.Setup) pluto.Launch {
+	config.Inbox.reset()
+	launch := converge.PlanLaunch(config.Store.Ledger.Entries(), config.Store.Keeper.Kept(), setup, build.Protocol.Build)
+	launch.Log = logListener{config.Inbox, config.Store, config.Report}
+	return launch
+}
 
 // Load brings a new pluto to the intent, but for initiating. No client may reach pluto or the ledger meanwhile.
 // It reports false if ctx ends first. A pluto that is dying ends that, and the probe sees to one that hangs.
@@ -41,7 +49,7 @@ func (s *Session) Load(ctx context.Context) bool {
 
 func (s *Session) load(ctx context.Context) error {
 	globals := s.config.Store.Ledger.Globals()
-	for _, stage := range []func(context.Context) error{s.awaitConfig, s.replaySettings, s.loadDefinitions, s.loadWishes} {
+	for _, stage := range []func(context.Context) error{s.awaitConfig, s.replaySettings, s.loadDefinitions, s.loadRoutes} {
 		if err := stage(ctx); err != nil {
 			return err
 		}
@@ -91,7 +99,7 @@ func (s *Session) awaitConfig(ctx context.Context) error {
 	if len(listing.Interfaces) == 0 { // its addconn has failed to tell it
 		requests = append(requests, s.protocol.Request(whack.Listen, "", ""))
 	}
-	requests = append(requests, startsForPluto(s.facts.Loaded, held)...)
+	requests = append(requests, converge.StartsForPluto(s.facts.Loaded, held)...)
 	for _, r := range requests {
 		if _, err := s.pluto.Submit(ctx, r); err != nil {
 			return err
@@ -104,25 +112,9 @@ func (s *Session) awaitConfig(ctx context.Context) error {
 	return err
 }
 
-// startsForPluto picks the held requests of connections that the planner would not initiate, and leaves them to pluto's own rules.
-func startsForPluto(conns *whack.Loaded, held map[string]whack.Request) (requests []whack.Request) {
-	for _, c := range conns.Connections {
-		if c.Parsed && !c.Template() && !c.Shunt && !c.Leases {
-			continue
-		}
-		for _, name := range []string{c.Name, whack.Section(c.Name)} {
-			if r, ok := held[name]; ok {
-				requests = append(requests, r)
-				delete(held, name)
-			}
-		}
-	}
-	return requests
-}
-
 // loadDefinitions gives pluto the connections of the ledger, and takes from it those that clients had deleted.
 func (s *Session) loadDefinitions(ctx context.Context) error {
-	actions := slices.DeleteFunc(s.plan().Actions, func(a converge.Action) bool { return a.Op != status.ActionDelete && a.Op != status.ActionLoad })
+	actions := s.plan().Only(status.ActionDelete, status.ActionLoad)
 	if len(actions) == 0 {
 		return nil
 	}
@@ -151,52 +143,37 @@ func (s *Session) loadDefinitions(ctx context.Context) error {
 	return s.fillGroups(ctx, names...)
 }
 
-// loadWishes routes what is meant to be routed, and undoes what the config has done against clients' wishes.
-func (s *Session) loadWishes(ctx context.Context) error {
+// loadRoutes routes what is meant to be routed, and undoes what the config has done against clients' requests.
+func (s *Session) loadRoutes(ctx context.Context) error {
 	s.takeConfig()
-	actions := s.plan().Actions
-	// What is taken down must not come up first, so only routes can wait.
-	if len(actions) > 0 && !slices.ContainsFunc(actions, func(a converge.Action) bool { return a.Op != status.ActionRoute }) {
+	plan := s.plan()
+	if plan.CanWait() {
 		s.awaitCalm(ctx)
 	}
-	return s.runAll(ctx, actions)
+	return s.runAll(ctx, plan.Actions)
 }
 
 // awaitCalm lets the exchanges end that pluto has begun by itself, for auto=start.
 func (s *Session) awaitCalm(ctx context.Context) {
-	for len(bridged(s.config.Store.Keeper)) > 0 {
+	for len(converge.Bridged(s.config.Store.Keeper.Kept())) > 0 {
 		began := time.Now()
 		listing, err := s.pluto.List(ctx, whack.ShowStates)
-		if err != nil || !s.pacer.underWay(time.Now(), listing.States) || !wait.Sleep(ctx, leastPace+min(time.Since(began), mostPace/10)) {
+		if err != nil || !s.pacer.UnderWay(time.Now(), listing.States) || !wait.Sleep(ctx, converge.LeastPace+min(time.Since(began), converge.MostPace/10)) {
 			return
 		}
 	}
 }
 
 // runAll carries out actions that are plain requests. It fails if pluto can't be reached, and not if pluto refuses one.
-func (s *Session) runAll(ctx context.Context, actions []converge.Action) error {
-	// A dying pluto ends a reply like any other. Once one has died before it was ready, it is worth making sure after each
-	// action, to know over which. Pluto may answer a delete or a down only when the peer has, so those too go one by one.
-	goesAlone := func(a converge.Action) bool {
-		return s.start.AfterFailure || a.Op != status.ActionLoad && a.Op != status.ActionRoute
-	}
-	for len(actions) > 0 {
-		n := slices.IndexFunc(actions, goesAlone)
-		if n < 0 {
-			n = len(actions)
-		}
-		var err error
-		if n == 0 {
-			n, err = 1, s.runOne(ctx, actions[0])
+func (s *Session) runAll(ctx context.Context, actions []converge.Action) (err error) {
+	for len(actions) > 0 && err == nil {
+		if n := converge.Batch(actions, s.start.AfterFailure); n > 0 {
+			actions, err = actions[n:], s.runBatch(ctx, actions[:n])
 		} else {
-			err = s.runBatch(ctx, actions[:n])
+			actions, err = actions[1:], s.runOne(ctx, actions[0])
 		}
-		if err != nil {
-			return err
-		}
-		actions = actions[n:]
 	}
-	return nil
+	return err
 }
 
 var operations = map[status.Action]whack.Op{

@@ -22,22 +22,20 @@ import (
 var (
 	errUnreadable = errors.New("its definition has the old address, and can't be read again: declare it again")
 	errEdited     = errors.New("its definition has been edited too: apply that edit")
-	errTooSoon    = errors.New("that needs a new pluto, and a repair has restarted the last one only minutes ago")
 )
 
 // followMoves carries out all of a plan's moves in one turn, since one definition can stand for several connections.
 func (s *Session) followMoves(ctx context.Context, actions []converge.Action) {
 	loads := map[string]converge.Action{}
-	restartReason := ""
+	var restart converge.Action
 	for _, a := range actions {
 		definitions, err := s.movedDefinitions(ctx, a)
-		if reason := s.needForRestartToMove(a.Name); err == nil && reason != "" {
-			// If Libreswan's resolver disagrees with ours, the next pluto will seem to need this too.
-			if s.planner.MayRestart(time.Now()) {
-				restartReason = a.Reason + ", and " + reason
-			} else {
-				err = errTooSoon
-			}
+		var confirmed converge.Action
+		if err == nil {
+			confirmed, err = s.planner.ConfirmMove(a, s.obstacleToMove(a.Name), time.Now())
+		}
+		if confirmed.Op == status.ActionRestart {
+			restart = confirmed
 		}
 		s.planner.Took(a, time.Now(), err)
 		if err != nil {
@@ -49,9 +47,9 @@ func (s *Session) followMoves(ctx context.Context, actions []converge.Action) {
 			loads[name] = a
 		}
 	}
-	if restartReason != "" {
+	if restart.Op != "" {
 		s.config.Board.Metrics.Repaired(status.ActionRestart)
-		s.replacePluto(ctx, status.CausePeerMoved, restartReason)
+		s.replacePluto(ctx, restart.Cause, restart.Reason)
 		return
 	}
 	for _, name := range slices.Sorted(maps.Keys(loads)) {
@@ -61,8 +59,8 @@ func (s *Session) followMoves(ctx context.Context, actions []converge.Action) {
 	}
 }
 
-// needForRestartToMove says why a connection can't be defined anew in this pluto, if it can't.
-func (s *Session) needForRestartToMove(name string) (reason string) {
+// obstacleToMove says why a connection can't be defined anew in this pluto, if it can't.
+func (s *Session) obstacleToMove(name string) (reason string) {
 	c, _ := s.facts.Loaded.Get(name)
 	if !c.Routed {
 		return ""

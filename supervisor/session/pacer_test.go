@@ -6,7 +6,7 @@ import (
 	"testing/synctest"
 	"time"
 
-	"pluto-supervisor/internal/whack"
+	"pluto-supervisor/supervisor/converge"
 )
 
 var onePeer, otherPeer = netip.MustParseAddr("192.0.2.2"), netip.MustParseAddr("192.0.2.3")
@@ -16,8 +16,8 @@ func TestOnlyThePeersOwnSAEndsItsTurn(t *testing.T) {
 		added, began := make(chan netip.Addr, 2), time.Now()
 		p := pacer{added: added}
 		added <- otherPeer
-		time.AfterFunc(mostPace/2, func() { added <- onePeer })
-		if next := p.await(t.Context(), onePeer); !next || time.Since(began) != mostPace/2 {
+		time.AfterFunc(converge.MostPace/2, func() { added <- onePeer })
+		if next := p.awaitSA(t.Context(), onePeer); !next || time.Since(began) != converge.MostPace/2 {
 			t.Errorf("await says %v after %v", next, time.Since(began))
 		}
 	})
@@ -28,7 +28,7 @@ func TestAbsentPeersCostLittleUntilOneAnswers(t *testing.T) {
 		added, began, listings := make(chan netip.Addr, 1), time.Now(), 0
 		p := pacer{added: added}
 		for range 200 {
-			if p.begin(); !p.await(t.Context(), onePeer) {
+			if p.awaitTurn(t.Context(), false, false); !p.awaitSA(t.Context(), onePeer) {
 				listings++
 			}
 		}
@@ -36,38 +36,22 @@ func TestAbsentPeersCostLittleUntilOneAnswers(t *testing.T) {
 			t.Errorf("200 absent peers took %v and %d listings", took, listings)
 		}
 		added <- onePeer
-		if p.begin(); p.patience() != mostPace {
-			t.Errorf("after a late answer, the next peer gets %v", p.patience())
+		if p.awaitTurn(t.Context(), false, false); p.Patience() != converge.MostPace {
+			t.Errorf("after a late answer, the next peer gets %v", p.Patience())
 		}
 	})
-}
-
-func TestAPeerThatHasAnsweredGetsLonger(t *testing.T) {
-	for phase, want := range map[string]time.Duration{
-		"STATE_V2_PARENT_I1": mostPace, "IKE_SA_INIT_I": mostPace, "STATE_MAIN_I1": mostPace,
-		"STATE_V2_PARENT_I2": longestYield, "IKE_AUTH_I": longestYield, "NEW_CHILD_I1": longestYield, "ESTABLISHED_IKE_SA": 0,
-	} {
-		var p pacer
-		began, waited := time.Now(), time.Duration(0)
-		for p.underWay(began.Add(waited), []whack.State{{Serial: 1, Phase: phase}}) {
-			waited += 100 * time.Millisecond
-		}
-		if waited != want {
-			t.Errorf("%s: waited %v; want %v", phase, waited, want)
-		}
-	}
 }
 
 // throughWindow initiates quiet tunnels on a pluto that needs some time for each, one after the other, over a network.
 // Every tenth peer may be absent. It returns how long that took, and the longest that an exchange waited in pluto.
 func throughWindow(t *testing.T, tunnels int, work, network time.Duration, absentees bool) (took, queued time.Duration) {
 	t.Helper()
-	added := make(chan netip.Addr, 4*widestWindow)
+	added := make(chan netip.Addr, 4*converge.WidestWindow)
 	p, began, free := pacer{added: added}, time.Now(), time.Now()
 	for i := range tunnels {
 		peer := netip.AddrFrom4([4]byte{198, 18, byte(i >> 8), byte(i)})
-		p.awaitFewerThan(t.Context(), p.window.width())
-		p.window.enter(peer)
+		p.awaitTurn(t.Context(), true, true)
+		p.BeganQuiet(peer, time.Now())
 		if absentees && i%10 == 0 {
 			continue
 		}

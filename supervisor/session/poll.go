@@ -36,7 +36,9 @@ func (s *Session) poll(ctx context.Context) (converge.Plan, error) {
 			listErr = s.identifyPeers(ctx, listing.States)
 		}
 		return s.facts.Loaded, listing.States, listErr
-	}, s.intentOf)
+	}, func(name string) bridge.Intent {
+		return s.planner.IntentOf(name, store.Ledger.IntentOf(name), s.facts.Poll == 0, !s.protocol.Calibrated())
+	})
 	if errors.Is(err, state.ErrOutdated) {
 		s.config.Inbox.poll.Send()
 	} else if listErr == nil && (err != nil || !store.Keeper.Busy()) {
@@ -63,7 +65,7 @@ func (s *Session) poll(ctx context.Context) (converge.Plan, error) {
 	f.News.Listened, s.listenedSincePoll = s.listenedSincePoll, false
 	s.lookAtHost()
 	plan := s.plan()
-	store.Ledger.Observe(found, f.Loaded, returning(plan, f.Kept))
+	store.Ledger.Observe(found, f.Loaded, plan.Returning(f.Kept))
 	return plan, nil
 }
 
@@ -73,33 +75,6 @@ func someNameHasResolved(conns *whack.Loaded, states []whack.State) bool {
 		c, _ := conns.Get(s.Name)
 		return c.Unresolved
 	})
-}
-
-// intentOf adds to the ledger's what we have undertaken ourselves: a connection stays closed while we are bringing it back.
-func (s *Session) intentOf(name string) bridge.Intent {
-	asked := s.config.Store.Ledger.IntentOf(name)
-	if !s.protocol.Calibrated() {
-		asked.Routed, asked.Up = false, false // a client may have ended that intent unseen
-		return asked
-	}
-	// The last pluto may have acted on auto= and died before anybody looked.
-	asked.Pending = asked.Pending || s.facts.Poll == 0 && asked.Automatic
-	bringingBack := s.planner.Owes(name) || s.facts.Poll == 0 && asked.WasUp
-	asked.Up = asked.Up || asked.Known && !asked.Fenced && !asked.TakenDown && bringingBack
-	return asked
-}
-
-// returning names the connections that are on their way back to how they were last seen.
-func returning(plan converge.Plan, kept []state.Kept) map[string]bool {
-	names := maps.Clone(plan.Owed)
-	maps.Copy(names, plan.OnLoan) // a trap that pluto puts for one of these is no part of how it was
-	for name := range plan.Lacks {
-		names[name] = true
-	}
-	for _, k := range kept {
-		names[k.Name] = names[k.Name] || k.Claimed && !k.Draining
-	}
-	return names
 }
 
 // listAll reads the list of connections anew.

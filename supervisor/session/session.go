@@ -89,6 +89,8 @@ type Session struct {
 	identities map[int]whack.Identity
 	// suspect is the connection that pluto is loading or routing for us.
 	suspect string
+	// probationEnds is when a pluto that still lives begins to clear connections of their strikes, and zero once it has.
+	probationEnds time.Time
 }
 
 // New makes the session of a pluto that has just started.
@@ -131,26 +133,4 @@ func (s *Session) plan() converge.Plan {
 	plan := s.planner.Plan(intent, s.facts, time.Now())
 	s.lookups.want(plan.Lookups)
 	return plan
-}
-
-// bridged has the names of the connections whose traffic is on a bridge.
-func bridged(keeper *state.Keeper) map[string]bool {
-	names := map[string]bool{}
-	for _, k := range keeper.Kept() {
-		if k.Bridged {
-			names[k.Name] = true
-		}
-	}
-	return names
-}
-
-// patient has those of them that lose nothing by waiting for their turn.
-func patient(keeper *state.Keeper) map[string]bool {
-	names := bridged(keeper)
-	for _, k := range keeper.Kept() {
-		if k.Urgent {
-			delete(names, k.Name)
-		}
-	}
-	return names
 }
