@@ -27,6 +27,8 @@ func TestAStandbyIsRoutedWhenItsPrimaryLeavesTheirSubnets(t *testing.T) {
 				standby := p.section("standby", p.subnets(0, fmt.Sprint("right=", standbysPeer), "rightid=@standby", "auto=ondemand")...)
 				p.a.Write(configPath, p.section("primary", p.subnets(0, "auto=ondemand")...)+standby)
 				p.a.supervise()
+				// The kernel asks pluto only once in this many seconds for one destination, whichever trap a packet meets.
+				p.a.Shell("echo 1 > /proc/sys/net/core/xfrm_acq_expires")
 				flow := p.Flow(p.a.Client(0), p.b.Client(0), 500)
 				flow.OutOnly()
 				p.a.awaitLog(p.a.daemon, "on-demand")
