@@ -59,7 +59,7 @@ func TestAnAddressThatIsAwayCostsNothing(t *testing.T) {
 			p.b.whack("--name", "template", "--initiate")
 			flows := []*lab.Flow{p.flow(0), p.flow(1), p.flow(2), p.Flow(p.a.Client6(), p.b.Client6(), rate).Begin()}
 			if r.supervised {
-				p.a.awaitKernel("five guards", func(k lab.Kernel) bool { return len(k.Matching("priority 4294967294").Policies) == 5 })
+				p.a.awaitKernel("the guards of five connections", func(k lab.Kernel) bool { return len(k.Matching(guardPriority).Policies) == 5*guardsEach })
 			}
 			before := p.a.Kernel()
 

@@ -94,7 +94,7 @@ func BenchmarkNativeForeignChurn(b *testing.B) {
 		g.whack("--name", name, "--psk", "--encrypt", "--host", "192.0.2.1", "--client", "10.1.0.0/24", "--to", "--host", "192.0.2.2", "--client", subnet)
 		g.whack("--name", name, "--route")
 		began := time.Now()
-		for !strings.Contains(monitor.Output(), "priority 4294967294") {
+		for !strings.Contains(monitor.Output(), guardPriority) {
 			if time.Sleep(5 * time.Millisecond); time.Since(began) > time.Minute {
 				b.Fatal("no guard has come")
 			}

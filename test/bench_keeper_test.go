@@ -15,6 +15,7 @@ import (
 	"pluto-supervisor/internal/xfrm"
 	"pluto-supervisor/state"
 	"pluto-supervisor/state/bridge"
+	"pluto-supervisor/state/guard"
 	"pluto-supervisor/test/lab"
 )
 
@@ -70,8 +71,8 @@ func (*tableKernel) DeleteSA(id xfrm.SAID) error { return fmt.Errorf("the SA %v 
 
 // established is what the kernel and pluto have for n tunnels, two to a peer.
 func established(n int) (*tableKernel, whack.Listing) {
-	k := &tableKernel{policyAt: make(map[xfrm.Key]int, 7*n), saAt: map[xfrm.SAID]int{}}
-	k.Policies = make([]xfrm.Policy, 0, 7*n)
+	k := &tableKernel{policyAt: make(map[xfrm.Key]int, 9*n), saAt: map[xfrm.SAID]int{}}
+	k.Policies = make([]xfrm.Policy, 0, 9*n)
 	var listing whack.Listing
 	here, ours := netip.MustParseAddr("192.0.2.1"), netip.MustParsePrefix("10.1.0.0/16")
 	for i := range n {
@@ -117,7 +118,13 @@ func BenchmarkNativeKeeperGrowth(b *testing.B) {
 	for range 3 * rounds {
 		for _, n := range []int{growthFrom, growthTo} {
 			kernel, listing := established(n)
-			keeper, err := state.NewKeeper(state.KeeperConfig{Kernel: kernel, Dir: b.TempDir(), KeepFor: time.Hour, OtherIKE: func() bool { return false }})
+			var intent []guard.Connection
+			for _, c := range listing.Connections {
+				intent = append(intent, guard.Connection{Name: c.Name, Traffic: guard.TrafficOf(c), InForce: true})
+			}
+			keeper, err := state.NewKeeper(state.KeeperConfig{
+				Kernel: kernel, Dir: b.TempDir(), KeepFor: time.Hour, OtherIKE: func() bool { return false }, Intent: func() []guard.Connection { return intent },
+			})
 			lab.Must(b, err)
 			measure(snapshot[n], func() error {
 				_, err := keeper.Poll(func(bool) (*whack.Loaded, []whack.State, error) {
@@ -129,8 +136,8 @@ func BenchmarkNativeKeeperGrowth(b *testing.B) {
 				_, err := keeper.Bridge()
 				return err
 			})
-			// Out, in and forward, a bridge for each, and the guard.
-			if len(keeper.Kept()) != n || len(kernel.Policies) != 7*n {
+			// Out, in and forward, and a bridge and a guard for each.
+			if len(keeper.Kept()) != n || len(kernel.Policies) != 9*n {
 				b.Fatalf("of %d tunnels, %d are kept, with %d policies", n, len(keeper.Kept()), len(kernel.Policies))
 			}
 		}

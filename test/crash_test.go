@@ -231,7 +231,7 @@ func TestAnAdministratorsPoliciesBesideATrapAreNeverTouched(t *testing.T) {
 		read := func() string { return p.a.Shell("ip -s -o xfrm policy | grep 'priority 100 ' | sort") }
 		before := read()
 		p.a.whack("--listen") // so that a poll follows
-		if guards := p.a.settled().Matching("priority 4294967294").Policies; len(guards) != 1+len(own) {
+		if guards := p.a.settled().Matching(guardPriority).Policies; len(guards) != guardsEach*(1+len(own)) {
 			t.Errorf("the guards are %q", guards)
 		}
 		p.a.crash()

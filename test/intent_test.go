@@ -121,7 +121,7 @@ func TestARouteWaitsClosedForItsAddress(t *testing.T) {
 		p.a.supervise("--claim-timeout", "2s")
 		p.addByWhack("c", spareAddress, 0)
 		p.a.whack("--name", "c", "--route")
-		p.a.awaitKernel("a trap and its guard", func(k lab.Kernel) bool { return len(k.Policies) == 2 })
+		p.a.awaitKernel("a trap and its guards", func(k lab.Kernel) bool { return len(k.Policies) == 1+guardsEach })
 
 		p.a.Run("ip", "addr", "del", spareAddress+"/32", "dev", "lo")
 		p.a.crash()

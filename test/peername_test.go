@@ -74,7 +74,7 @@ func TestAPeerIsCalledWhereItsNameHasMoved(t *testing.T) {
 		p.a.whack("--name", "whack", "--initiate", "--asynchronous")
 		p.a.awaitState("whack", status.Negotiating)
 		p.a.awaitTrap("trap", p.b.Subnet(3))
-		p.a.awaitKernel("a guard", func(k lab.Kernel) bool { return !k.Matching("priority 4294967294").Empty() })
+		p.a.awaitKernel("a guard", func(k lab.Kernel) bool { return !k.Matching(guardPriority).Empty() })
 		flow := p.Flow(p.a.Client(3), p.b.Client(3), rate)
 		flow.OutOnly()
 

@@ -315,8 +315,8 @@ func TestMistakesThatLibreswanPassesOver(t *testing.T) {
 		result := g.Try("pluto-supervisor", "reload")
 		wantFailure(t, result, "1 added", "/etc/ipsec.d/more.secrets:")
 		wantNoText(t, result.Output, "never closed")
-		if have := g.Kernel().Matching(p.b.Subnet(1).String()).Policies; len(have) != 2 || hasProblem(g.status(), status.ProblemConfig) {
-			t.Errorf("want a trap, its guard and no problem; have %q and %v", have, g.status().Problems)
+		if have := g.Kernel().Matching(p.b.Subnet(1).String()).Policies; len(have) != 1+guardsEach || hasProblem(g.status(), status.ProblemConfig) {
+			t.Errorf("want a trap, its guards and no problem; have %q and %v", have, g.status().Problems)
 		}
 	})
 }

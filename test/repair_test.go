@@ -38,7 +38,7 @@ func flushedUnderPluto(t *testing.T, v lab.System, flags ...string) (pair, *lab.
 	p.a.Write(configPath, p.section("trap", p.subnets(1, "right=192.0.2.77", "auto=ondemand")...))
 	flow := p.start(flags...).connect(cable{})
 	flow.Pause(true)
-	p.a.awaitKernel("two guards", func(k lab.Kernel) bool { return len(k.Matching("priority 4294967294").Policies) == 2 })
+	p.a.awaitKernel("the guards of both", func(k lab.Kernel) bool { return len(k.Matching(guardPriority).Policies) == 2*guardsEach })
 	p.a.flush()
 	return p, flow
 }

@@ -259,8 +259,7 @@ func TestTakeoverFromStockPluto(t *testing.T) {
 		p.a.awaitLog(p.a.daemon, "established Child SA")
 		cable{}.declare(p.a, p.b)
 		flows := []*lab.Flow{p.flow(0), p.flow(1)}
-		before := p.a.Kernel()
-		before.Policies = append(before.Policies, "a guard", "another")
+		before := withGuards(p.a.Kernel(), 2)
 		p.a.Favour(true)
 
 		p.a.daemon.Stop(syscall.SIGKILL)

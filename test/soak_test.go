@@ -144,8 +144,8 @@ func (s *soak) check() {
 				return fmt.Errorf("the SA %s is left over", spi)
 			}
 		}
-		// Out, in, forward and the guard.
-		if !status.Converged.OK || len(kernel.Policies) != 4*len(want) || len(s.a.Pids("")) != 2 {
+		// Out, in and forward, and a guard behind each.
+		if !status.Converged.OK || len(kernel.Policies) != 2*guardsEach*len(want) || len(s.a.Pids("")) != 2 {
 			return fmt.Errorf("converged: %v; %d policies for %d connections; processes %v", status.Converged, len(kernel.Policies), len(want), s.a.Pids(""))
 		}
 		return nil

@@ -121,6 +121,15 @@ func (p pair) manyTunnels(n int, more ...string) {
 	p.b.Run("ip", "-batch", "/run/addresses")
 }
 
+// guardPriority is in the line of each guard that no gap lies within. Each connection in tunnel mode has guardsEach: out, in and forward.
+const guardPriority, guardsEach = "priority 4294967294", 3
+
+// withGuards is the kernel of a stock pluto as handedOver is to find it under the supervisor.
+func withGuards(k lab.Kernel, tunnels int) lab.Kernel {
+	k.Policies = append(k.Policies, slices.Repeat([]string{"a guard"}, guardsEach*tunnels)...)
+	return k
+}
+
 // darkLimit tells a handover from an outage. A rekey is dark for a few tens of milliseconds in the lab, and more while
 // other scenarios have the CPU; no pluto starts and negotiates there within a second.
 const darkLimit = time.Second

@@ -6,6 +6,7 @@ import (
 	"fmt"
 	"os"
 	"os/exec"
+	"slices"
 	"strings"
 	"syscall"
 	"testing"
@@ -16,28 +17,34 @@ import (
 	"pluto-supervisor/test/lab"
 )
 
-const (
-	// earlierCommit writes version 1 of the ledger and of the snapshot.
-	earlierCommit     = "a667916c4830f8463d60a3358fe725379e44fb9e"
-	earlierSupervisor = lab.Files + "/earlier/pluto-supervisor"
-)
-
-func init() {
-	artifacts = append(artifacts, artifact{neededBy: []string{"TestDeployUpgradeFromAnEarlierSupervisor"}, build: buildEarlierSupervisor})
+// A release is an earlier supervisor, and the version of the ledger that it writes. All write version 1 of the snapshot.
+type release struct {
+	commit string
+	ledger int
 }
 
-func buildEarlierSupervisor(checkout, files string) error {
-	if said, err := exec.Command("git", "-C", checkout, "cat-file", "-e", earlierCommit+"^{commit}").CombinedOutput(); err != nil {
+var releases = []release{{"a667916c4830f8463d60a3358fe725379e44fb9e", 1}, {"893e457936372ba1ad6a07541d54f30a969f2c83", 2}}
+
+func (r release) program() string { return lab.Files + "/" + r.commit + "/pluto-supervisor" }
+
+func init() {
+	for _, r := range releases {
+		artifacts = append(artifacts, artifact{neededBy: []string{"TestDeployUpgradeFromAnEarlierSupervisor"}, build: r.build})
+	}
+}
+
+func (r release) build(checkout, files string) error {
+	if said, err := exec.Command("git", "-C", checkout, "cat-file", "-e", r.commit+"^{commit}").CombinedOutput(); err != nil {
 		return fmt.Errorf("the upgrade scenario builds the commit %s, which %s lacks: use a clone with the whole history, "+
-			"or run git fetch --unshallow (%w: %s)", earlierCommit, checkout, err, strings.TrimSpace(string(said)))
+			"or run git fetch --unshallow (%w: %s)", r.commit, checkout, err, strings.TrimSpace(string(said)))
 	}
 	const script = `source=$(mktemp -d); trap 'rm -rf "$source"' EXIT
 		git -C "$1" archive "$2" | tar -x -C "$source"
-		CGO_ENABLED=0 go build -C "$source" -trimpath -buildvcs=false -ldflags "-s -w -X main.version=$2" -o "$3/earlier/" ./cmd/pluto-supervisor`
-	cmd := exec.Command("bash", "-o", "pipefail", "-ec", script, "bash", checkout, earlierCommit, files)
+		CGO_ENABLED=0 go build -C "$source" -trimpath -buildvcs=false -ldflags "-s -w -X main.version=$2" -o "$3/$2/" ./cmd/pluto-supervisor`
+	cmd := exec.Command("bash", "-o", "pipefail", "-ec", script, "bash", checkout, r.commit, files)
 	cmd.Stdout, cmd.Stderr = os.Stdout, os.Stderr
 	if err := cmd.Run(); err != nil {
-		return fmt.Errorf("building the commit %s: %w", earlierCommit, err)
+		return fmt.Errorf("building the commit %s: %w", r.commit, err)
 	}
 	return nil
 }
@@ -45,6 +52,7 @@ func buildEarlierSupervisor(checkout, files string) error {
 // An inheritance is a gateway that the earlier supervisor runs, with some of everything that it can leave to the next.
 type inheritance struct {
 	pair
+	from  release
 	flows []*lab.Flow
 	// before and loaded are the kernel's state and pluto's connections while all was well.
 	before lab.Kernel
@@ -68,8 +76,8 @@ func (p pair) declareCables() {
 	p.a.whack("--route", "--name", routedCable.name())
 }
 
-// underEarlierSupervisor ends with two cables on their bridges, one only routed, and the config's tunnel in pluto's hands.
-func underEarlierSupervisor(t *testing.T, v lab.System, start func(h *lab.Host, argv ...string) *lab.Process) inheritance {
+// underIt ends with two cables on their bridges, one only routed, and the config's tunnel in pluto's hands.
+func (r release) underIt(t *testing.T, v lab.System, start func(h *lab.Host, argv ...string) *lab.Process) inheritance {
 	t.Helper()
 	p := newPair(t, v)
 	// The config's tunnel has its IKE on IPv6, so that it comes back from the crash and the cables don't.
@@ -77,17 +85,19 @@ func underEarlierSupervisor(t *testing.T, v lab.System, start func(h *lab.Host, 
 	for _, c := range []cable{bridgedCables[0], bridgedCables[1], routedCable} {
 		c.add(p.b, p.a)
 	}
-	p.a.daemon = start(p.a.Host, earlierSupervisor, "run")
+	p.a.daemon = start(p.a.Host, r.program(), "run")
 	p.a.await("converged")
 	p.declareCables()
 	p.a.whack("--debug", "cpu-usage")
-	in := inheritance{pair: p, flows: []*lab.Flow{p.flow(0), p.flow(1), p.flow(3)}}
+	in := inheritance{pair: p, from: r, flows: []*lab.Flow{p.flow(0), p.flow(1), p.flow(3)}}
 	in.before, in.loaded = p.a.settled(), p.a.loaded()
+	// The four connections have their outbound guards, and are to get the others.
+	in.before.Policies = append(in.before.Policies, slices.Repeat([]string{"a guard"}, 4*(guardsEach-1))...)
 
 	in.lift = p.b.dropIKE("meta nfproto ipv4")
 	p.a.crash()
 	p.a.awaitState("c", status.Up)
-	if version := in.awaitBridges().Version; version != earlierCommit {
+	if version := in.awaitBridges().Version; version != r.commit {
 		t.Fatalf("before the upgrade, %s is running", version)
 	}
 	return in
@@ -113,7 +123,7 @@ func (in inheritance) takenOver() {
 	if diff := cmp.Diff(in.loaded, in.a.loaded()); diff != "" {
 		in.t.Errorf("pluto came back different:\n%s", diff)
 	}
-	if status := in.a.status(); status.Version == earlierCommit || len(status.Problems)+len(status.Unclaimed) > 0 {
+	if status := in.a.status(); status.Version == in.from.commit || len(status.Problems)+len(status.Unclaimed) > 0 {
 		in.t.Errorf("have %+v", status)
 	}
 
@@ -131,24 +141,26 @@ func (in inheritance) takenOver() {
 
 func TestDeployUpgradeFromAnEarlierSupervisor(t *testing.T) {
 	eachVersion(t, func(t *testing.T, v lab.System) {
-		t.Run("run directory kept", func(t *testing.T) {
-			in := underEarlierSupervisor(t, v, (*lab.Host).Start)
-			in.a.daemon.Stop(syscall.SIGTERM)
-			wantText(t, in.a.Read("/run/pluto/state/ledger"), "pluto-supervisor ledger 1 ")
-			wantText(t, in.a.Read("/run/pluto/state/snapshot"), `{"version":1,`, `"tag":`)
+		for _, r := range releases {
+			t.Run(r.commit[:7]+", run directory kept", func(t *testing.T) {
+				in := r.underIt(t, v, (*lab.Host).Start)
+				in.a.daemon.Stop(syscall.SIGTERM)
+				wantText(t, in.a.Read("/run/pluto/state/ledger"), fmt.Sprintf("pluto-supervisor ledger %d ", r.ledger))
+				wantText(t, in.a.Read("/run/pluto/state/snapshot"), `{"version":1,`, `"tag":`)
 
-			in.a.supervise()
-			wantText(t, in.a.whack("--status"), "cpu-usage")
-			in.takenOver()
-		})
-		t.Run("only the kernel left", func(t *testing.T) {
-			in := underEarlierSupervisor(t, v, (*lab.Host).StartContainer)
-			in.a.killContainer()
+				in.a.supervise()
+				wantText(t, in.a.whack("--status"), "cpu-usage")
+				in.takenOver()
+			})
+			t.Run(r.commit[:7]+", only the kernel left", func(t *testing.T) {
+				in := r.underIt(t, v, (*lab.Host).StartContainer)
+				in.a.killContainer()
 
-			in.a.superviseInContainer()
-			wantNoText(t, in.a.whack("--status"), "submariner", "cpu-usage")
-			in.declareCables()
-			in.takenOver()
-		})
+				in.a.superviseInContainer()
+				wantNoText(t, in.a.whack("--status"), "submariner", "cpu-usage")
+				in.declareCables()
+				in.takenOver()
+			})
+		}
 	})
 }
