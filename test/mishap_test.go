@@ -111,7 +111,7 @@ func TestEachFailureGivesItsReason(t *testing.T) {
 				t.Errorf("%s: have %+v", m.name, c)
 			}
 			if m.initiator == whack.NameNotResolved || m.initiator == whack.NoAnswer {
-				a.awaitTraffic("c", status.Cleartext, true)
+				a.awaitTraffic("c", status.Blocked, false)
 			}
 			if m.initiator != whack.NoLocalAddress { // which shows in pluto's listing before it says so
 				wantText(t, c.LastError.Line, `"c"`)
