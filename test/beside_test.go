@@ -8,19 +8,26 @@ import (
 	"testing"
 
 	"github.com/google/go-cmp/cmp"
+	"github.com/google/go-cmp/cmp/cmpopts"
 
 	"pluto-supervisor/test/lab"
 )
 
 // holdToBare runs a script on bare and on supervised pluto. After each step the client has had the same answer,
-// pluto has the same connections, and each destination's traffic fares the same.
+// pluto has the same connections, and each destination's traffic fares the same. The one difference is that auto=start
+// closes a connection's traffic, until a client unroutes it, deletes it or defines it anew.
 func holdToBare(t *testing.T, v lab.System, s script, livePeer bool) {
 	bare, supervised := scripted(newPair(t, v), livePeer), scripted(newPair(t, v), livePeer)
 	runner{}.start(bare.a)
 	supervised.a.supervise()
+	started, closes := scriptConfig["started"].RemoteSubnet.String(), true
 	for i := 0; ; i++ {
 		lab.Eventually(t, func() error {
-			if diff := cmp.Diff(bare.a.describe(), supervised.a.describe()); diff != "" {
+			want := bare.a.describe()
+			if closes && !slices.ContainsFunc(want, func(line string) bool { return strings.HasPrefix(line, started) }) {
+				want = append(want, started+" closed")
+			}
+			if diff := cmp.Diff(want, supervised.a.describe(), cmpopts.SortSlices(strings.Compare)); diff != "" {
 				return fmt.Errorf("bare (-) and supervised (+) differ after %v:\n%s", s[:i], diff)
 			}
 			return nil
@@ -31,8 +38,12 @@ func holdToBare(t *testing.T, v lab.System, s script, livePeer bool) {
 		if bare.a.mishandles(s[i]) {
 			continue
 		}
-		if want, have := bare.take(s[i]), supervised.take(s[i]); want.Code != have.Code {
+		want, have := bare.take(s[i]), supervised.take(s[i])
+		if want.Code != have.Code {
 			t.Fatalf("after %v, bare pluto answers %v with %+v, and supervised with %+v", s[:i], s[i], want, have)
+		}
+		if s[i].name == "started" && have.Code == 0 && slices.Contains([]string{"unroute", "delete", "add"}, s[i].verb) {
+			closes = false
 		}
 	}
 	if repairs := supervised.a.repairs(); len(repairs) > 0 {
