@@ -52,7 +52,8 @@ func (p *Protocol) learnImpairments(sample []byte, help string) *impairmentList 
 		return nil
 	}
 	positions := p.ownBytes(sample)
-	count := slices.IndexFunc(positions, func(at int) bool { return sample[at] == sampleImpairments })
+	// The count is a whole number of four bytes. Beside it is the list's address in whack, of which any one byte may have the same value.
+	count := slices.IndexFunc(positions, func(at int) bool { return at%4 == 0 && binary.LittleEndian.Uint32(sample[at:]) == sampleImpairments })
 	if count < 0 {
 		return nil
 	}
