@@ -4,6 +4,7 @@ import (
 	"fmt"
 	"maps"
 	"slices"
+	"strings"
 	"sync"
 	"time"
 )
@@ -99,7 +100,7 @@ func (b *Board) SetProblem(code ProblemCode, err error) bool {
 		delete(b.problems, code)
 		return false
 	}
-	b.problems[code] = err.Error()
+	b.problems[code] = strings.ReplaceAll(err.Error(), "\n", "; ") // joined errors have a line each
 	return !had
 }
 

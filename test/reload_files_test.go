@@ -308,7 +308,18 @@ func TestMistakesThatLibreswanPassesOver(t *testing.T) {
 			wantText(t, result.Output, "0 added, 0 changed, 0 removed")
 		} else {
 			wantText(t, result.Output, configPath+" has Windows line ends")
+			wantFailure(t, g.Try("pluto-supervisor", "restart"), configPath+" has Windows line ends")
 		}
+		g.Write(configPath, "\ufeff"+good)
+		for _, verb := range []string{"reload", "restart"} {
+			wantFailure(t, g.Try("pluto-supervisor", verb), configPath+" begins with a byte order mark")
+		}
+		g.Write(configPath, good)
+		g.Run("mkdir", "/etc/ipsec.d/directory.conf")
+		if result := g.Try("pluto-supervisor", "reload"); result.Code != 0 { // some versions pass over it
+			wantText(t, result.Output, "/etc/ipsec.d/directory.conf is a directory")
+		}
+		g.Run("rmdir", "/etc/ipsec.d/directory.conf")
 
 		g.Write(configPath, good+p.apart("added", 1, "auto=ondemand"))
 		g.Write("/etc/ipsec.d/more.secrets", "@x @y : PSK \"never closed\n")

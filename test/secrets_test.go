@@ -153,6 +153,10 @@ func TestAReloadFailsExactlyIfPlutoSkipsAKey(t *testing.T) {
 			wantNoText(t, result.Output, "key of")
 		}
 
+		// Pluto holds the key, but for an identity that begins with the mark.
+		g.Write(secretsPath, "\ufeff"+both)
+		wantFailure(t, g.Try("pluto-supervisor", "reload"), secretsPath+":1", "byte order mark")
+
 		g.Write(secretsPath, " "+both)
 		wantFailure(t, g.Try("pluto-supervisor", "reload"), secretsPath, "indented")
 		g.crash()

@@ -1,6 +1,7 @@
 package libreswan
 
 import (
+	"errors"
 	"fmt"
 	"maps"
 	"slices"
@@ -29,8 +30,18 @@ func (t *Text) CheckEdit(before *Text, autos map[string]Auto) error {
 
 // Explain adds a cause that can't be seen in Libreswan's refusal, or in an editor.
 func (t *Text) Explain(refusal error) error {
-	if refusal == nil || len(t.Windows) == 0 {
+	if refusal == nil || len(t.Oddities) == 0 {
 		return refusal
 	}
-	return fmt.Errorf("%w; %s has Windows line ends, which Libreswan may not be able to read", refusal, t.Windows[0])
+	return fmt.Errorf("%w; %s", refusal, t.Oddities[0])
+}
+
+// Misread fails if addconn has accepted files that have an oddity, but with warnings that it did not give before.
+// Libreswan 5.2 ignores half of the settings of a file with Windows line ends.
+func (t *Text) Misread(warnedBefore, warnsNow string) error {
+	complaints := NewComplaints(warnedBefore, warnsNow)
+	if len(complaints) == 0 || len(t.Oddities) == 0 {
+		return nil
+	}
+	return t.Explain(errors.New(complaints[0]))
 }

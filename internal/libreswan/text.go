@@ -28,8 +28,8 @@ type Text struct {
 	Places   map[string]string
 	// Blank lists the files that have nothing in them, not even a comment.
 	Blank []string
-	// Windows lists the files whose lines end in a carriage return.
-	Windows []string
+	// Oddities say what Libreswan may trip over that no editor shows, each with its remedy.
+	Oddities []string
 	// Repeats has the place of the second section, for each name that has several.
 	Repeats map[string]string
 
@@ -65,10 +65,10 @@ type rawSection struct {
 type setting struct{ key, value string }
 
 type textReader struct {
-	sections       []*rawSection
-	blank, windows []string
-	seen           map[string]bool
-	unusual        bool
+	sections        []*rawSection
+	blank, oddities []string
+	seen            map[string]bool
+	unusual         bool
 }
 
 // ReadText reads a config with all that it includes. A file that can't be read adds nothing, and a tree past its limits is not read at all.
@@ -89,7 +89,7 @@ func ReadText(tree *Tree) *Text {
 			byName[section.name] = append(byName[section.name], section)
 		}
 	}
-	text.Setup, text.Blank, text.Windows = settingsOf(setup), r.blank, r.windows
+	text.Setup, text.Blank, text.Oddities = settingsOf(setup), r.blank, r.oddities
 	text.written, text.byName, text.unusual = r.sections, byName, r.unusual
 	var defaults []setting
 	for _, section := range byName["%default"] {
@@ -124,7 +124,11 @@ func longest(pattern string) *regexp.Regexp {
 }
 
 func (r *textReader) read(path string) {
-	if info, err := os.Stat(path); r.seen[path] || err != nil || !info.Mode().IsRegular() {
+	info, err := os.Stat(path)
+	if err == nil && info.IsDir() {
+		r.oddities = append(r.oddities, path+" is a directory: move it away, or narrow the include line")
+	}
+	if r.seen[path] || err != nil || !info.Mode().IsRegular() {
 		r.unusual = true
 		return
 	}
@@ -135,7 +139,10 @@ func (r *textReader) read(path string) {
 		r.blank = append(r.blank, path)
 	}
 	if strings.Contains(content, "\r\n") {
-		r.windows = append(r.windows, path)
+		r.oddities = append(r.oddities, path+" has Windows line ends, which Libreswan may not be able to read: save it with Unix ones")
+	}
+	if strings.HasPrefix(content, byteOrderMark) {
+		r.oddities = append(r.oddities, path+" begins with a byte order mark, which Libreswan can't read: save it without one")
 	}
 	if err != nil || strings.ContainsAny(content, "\r\x00") || content != "" && !strings.HasSuffix(content, "\n") {
 		r.unusual = true

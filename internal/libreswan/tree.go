@@ -185,11 +185,17 @@ func pastTheLimit(path, limit string) error {
 	}
 }
 
+const byteOrderMark = "\ufeff"
+
 // nothing has the characters that are no content. Some editors save an empty file as a byte order mark.
-const nothing = " \t\r\n\x00\ufeff"
+const nothing = " \t\r\n\x00" + byteOrderMark
 
 // garbledLine is zero if there is none. For pluto a line ends at a zero byte, and a comment doesn't end at a carriage return.
+// It takes a byte order mark for a part of the first word.
 func garbledLine(text []byte) (number int) {
+	if bytes.HasPrefix(text, []byte(byteOrderMark)) && contentOf(text) == Filled {
+		return 1
+	}
 	for line := range bytes.Lines(text) {
 		number++
 		_, afterZero, _ := bytes.Cut(line, []byte{0})

@@ -56,6 +56,7 @@ func TestWhatAFileHasInIt(t *testing.T) {
 		"":                      {Blank, 0},
 		" \r\n\t\n":             {Blank, 0},
 		"\ufeff":                {Blank, 0},
+		"\ufeff@a : PSK \"a\"":  {Filled, 1},
 		"\x00\x00\x00":          {Blank, 0},
 		"\n  # none\r\n":        {OnlyComments, 0},
 		"# keys\n: PSK \"a\"":   {Filled, 0},

@@ -113,10 +113,11 @@ func (in *installation) Successor(ctx context.Context, running *Build) *Build {
 
 func (in *installation) Check(ctx context.Context, hasPlutoToLose bool) error {
 	c := in.config
-	if err := c.Install.Judge(ctx, c.Args).Refusal; err != nil || !hasPlutoToLose {
-		return err
+	verdict := c.Install.Judge(ctx, c.Args)
+	if verdict.Refusal != nil || !hasPlutoToLose {
+		return in.Text().Explain(verdict.Refusal)
 	}
-	if err := c.lastSecrets.checkForRestart(ctx); err != nil {
+	if err := errors.Join(in.Text().Misread(in.lastAccepted().Warnings, verdict.Warnings), c.lastSecrets.checkForRestart(ctx)); err != nil {
 		return err
 	}
 	build, err := in.installed(ctx)

@@ -104,3 +104,11 @@ func TestAFailureInTheFileIsHeardAndNotRelayed(t *testing.T) {
 		t.Errorf("have %+v, and relayed %q", l.failures, relayed)
 	}
 }
+
+func TestAPeersControlCharactersDoNotReachATerminal(t *testing.T) {
+	var framer writeFramer
+	m, _ := framer.add([]byte("peer ID is '@\u00e4\x1b[31m\r\n\u009b'\tend\n"))
+	if want := `peer ID is '@ä\x1b[31m\r\n\u009b'` + "\tend"; m.text != want {
+		t.Errorf("have %q, want %q", m.text, want)
+	}
+}

@@ -61,9 +61,14 @@ func (f *writeFramer) add(write []byte) (message, bool) {
 	return f.flush(), true
 }
 
+// controlPattern fits what a terminal would act on. A tab only indents.
+var controlPattern = regexp.MustCompile(`[\x00-\x08\x0a-\x1f\x7f-\x9f]`)
+
+func escaped(control string) string { return strings.Trim(strconv.Quote(control), `"`) }
+
 func (f *writeFramer) flush() message {
 	text := whack.WithoutTimestamp(strings.TrimSuffix(string(f.pending), "\n"))
-	m := message{text: strings.ReplaceAll(text, "\n", `\n`), origin: certain}
+	m := message{text: controlPattern.ReplaceAllStringFunc(text, escaped), origin: certain}
 	// A newline that ends a whole piece may be pluto's or a stranger's.
 	endsWithPiece := len(f.pending)%libcPiece == 0
 	if f.open && !f.speaker.vouchesFor(text) {

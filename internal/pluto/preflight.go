@@ -61,7 +61,7 @@ func (in *installation) readConfig(ctx context.Context, build *Build) error {
 	install := in.config.Install
 	checkup := install.Check(ctx, in.config.Args)
 	// Programs that were ended with the context have not said whether the config is fit.
-	if err := cmp.Or(checkup.Refusal, context.Cause(ctx)); err != nil {
+	if err := cmp.Or(in.Text().Explain(checkup.Refusal), context.Cause(ctx)); err != nil {
 		return err
 	}
 	in.setup, in.autos, in.warnings = checkup.Setup, checkup.Autos, checkup.Warnings
@@ -70,7 +70,8 @@ func (in *installation) readConfig(ctx context.Context, build *Build) error {
 		capabilitiesErr = errors.Join(capabilitiesErr, fmt.Errorf("%v: add that capability", c))
 	}
 	in.config.Problem(health.ProblemCapabilities, capabilitiesErr)
-	in.config.Problem(health.ProblemPreflight, errors.Join(checkup.Shortfall, install.PrepareKernel(ctx, in.setup, build.Version)))
+	misread := in.Text().Misread("", checkup.Warnings)
+	in.config.Problem(health.ProblemPreflight, errors.Join(checkup.Shortfall, misread, install.PrepareKernel(ctx, in.setup, build.Version)))
 	return nil
 }
 

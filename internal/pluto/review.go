@@ -68,13 +68,12 @@ func (in *installation) Review(ctx context.Context) (Review, error) {
 	if tree.Stamp() != review.Text.Stamp || watch.BeingWritten(tree) {
 		return Review{}, ErrBeingWritten
 	}
-	if err := cmp.Or(ctx.Err(), review.Text.Explain(verdict.Refusal), verdict.Failure); err != nil {
+	if err := cmp.Or(ctx.Err(), review.Text.Explain(verdict.Refusal), review.Text.Explain(verdict.Failure), review.Text.Misread(accepted.Warnings, verdict.Warnings)); err != nil {
 		return Review{}, err
 	}
 	review.Warnings = verdict.Warnings
 	if complaints := libreswan.NewComplaints(accepted.Warnings, review.Warnings); len(complaints) > 0 && accepted.Text.Stamp != "" {
-		refusal := review.Text.Explain(errors.New(strings.Join(complaints, "; ")))
-		return Review{}, fmt.Errorf(`%w: mend that, or have %s take the config as it is`, refusal, health.Command("restart", health.OwnUnit()))
+		return Review{}, fmt.Errorf(`%s: mend that, or have %s take the config as it is`, strings.Join(complaints, "; "), health.Command("restart", health.OwnUnit()))
 	}
 	if review.Autos != nil && accepted.Text.Stamp != "" {
 		if err := review.Text.CheckEdit(accepted.Text, review.Autos); err != nil {

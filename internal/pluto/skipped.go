@@ -86,7 +86,8 @@ func isHarmless(complaint string) bool {
 // garbledSecrets has the places that pluto skips in silence.
 func garbledSecrets(tree *libreswan.Tree) (skipped []error) {
 	for _, place := range tree.Garbled() {
-		skipped = append(skipped, fmt.Errorf("%s: pluto skips what follows a zero byte or a lone carriage return: save the file as UTF-8, with Unix line ends", place))
+		skipped = append(skipped, fmt.Errorf("%s: pluto misreads what follows a byte order mark, a zero byte or a lone carriage return: "+
+			"save the file as UTF-8 without that mark, and with Unix line ends", place))
 	}
 	return skipped
 }
