@@ -5,6 +5,7 @@ import (
 	"fmt"
 	"maps"
 	"slices"
+	"strings"
 	"sync"
 	"time"
 
@@ -102,7 +103,7 @@ func (b *Board) SetProblem(code status.ProblemCode, err error) bool {
 		delete(b.problems, code)
 		return false
 	}
-	b.problems[code] = err.Error()
+	b.problems[code] = strings.ReplaceAll(err.Error(), "\n", "; ") // joined errors have a line each
 	return !had
 }
 
