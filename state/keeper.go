@@ -8,7 +8,9 @@ package state
 
 import (
 	"errors"
+	"maps"
 	"path/filepath"
+	"slices"
 	"sync"
 	"time"
 
@@ -242,9 +244,22 @@ func Epoch() (string, error) {
 	return boot + "/" + namespace, errors.Join(bootErr, namespaceErr)
 }
 
-// Rules lists the outbound policies as of the last look at the kernel.
+// Rules lists the outbound policies as of the last look at the kernel. The guards change between two looks, and are as they are now.
 func (k *Keeper) Rules() []kernel.Rule {
 	k.mu.Lock()
 	defer k.mu.Unlock()
-	return k.rules
+	guards := kernel.RulesOf(&kernel.View{Policies: slices.Collect(maps.Values(k.guards.inKernel))}, k.snap)
+	others := slices.DeleteFunc(slices.Clone(k.rules), func(r kernel.Rule) bool { return r.User == kernel.GuardUser })
+	return append(others, guards...)
+}
+
+// ReadRules looks at the kernel for Rules alone.
+func (k *Keeper) ReadRules() error {
+	k.mu.Lock()
+	defer k.mu.Unlock()
+	v, err := k.view()
+	if err == nil {
+		k.rules = kernel.RulesOf(v, k.snap)
+	}
+	return err
 }
