@@ -33,12 +33,15 @@ func (e Entry) isAutomatic() bool {
 	return e.Auto == libreswan.AutoRoute || e.Auto == libreswan.AutoStart
 }
 
+// Closes reports whether the connection keeps its traffic from the clear even if its tunnel fails.
+func (e Entry) Closes() bool {
+	hasTunnel := len(e.Peers) > 0 && !e.Traffic.Negotiable
+	return !e.Traffic.Passthrough && !e.Traffic.FailsOpen && (e.InForce() || hasTunnel)
+}
+
 // StaysClosed reports whether an edit that takes traffic from the connection leaves that closed, unless --on-remove says otherwise.
 // What a client has declared is that client's, and opens with its connection: Open vSwitch turns IPsec off in that way.
-func (e Entry) StaysClosed() bool {
-	hasTunnel := len(e.Peers) > 0 && !e.Traffic.Negotiable
-	return e.Origin == FromConfig && !e.Traffic.Passthrough && !e.Traffic.FailsOpen && (e.InForce() || hasTunnel)
-}
+func (e Entry) StaysClosed() bool { return e.Origin == FromConfig && e.Closes() }
 
 // trafficOf is that of a connection as pluto lists it. What pluto can't tell just now stays as it was.
 func trafficOf(c whack.Connection, last guard.Traffic) guard.Traffic {
@@ -133,20 +136,24 @@ func (l *Ledger) KeepClosed(removed func(name string) bool) {
 	}
 }
 
-// leaveClosed is for the part of an entry's traffic that its next definition lacks.
+// trafficLostTo is the part of an entry's traffic that its next definition lacks.
 // A selector that stands for one of the hosts follows that to another address, since no edit has taken it away.
+func (e Entry) trafficLostTo(next guard.Traffic) guard.Traffic {
+	if !next.Known() {
+		return e.Traffic
+	}
+	peer := e.Traffic.Peer
+	if e.Traffic.PeerIsName && next.PeerIsName {
+		peer = next.Peer
+	}
+	return e.Traffic.MovedTo(next.Local, peer).Without(next)
+}
+
 func (l *Ledger) leaveClosed(e Entry, next guard.Traffic) []storedClosed {
 	if l.opensRemoved || !e.StaysClosed() {
 		return nil
 	}
-	left := e.Traffic
-	if next.Known() {
-		peer := left.Peer
-		if left.PeerIsName && next.PeerIsName {
-			peer = next.Peer
-		}
-		left = left.MovedTo(next.Local, peer).Without(next)
-	}
+	left := e.trafficLostTo(next)
 	for _, earlier := range l.closed[e.Name] {
 		left = left.Without(earlier)
 	}
@@ -157,31 +164,39 @@ func (l *Ledger) leaveClosed(e Entry, next guard.Traffic) []storedClosed {
 	return []storedClosed{{e.Name, append(slices.Clone(l.closed[e.Name]), left)}}
 }
 
+// A coverage has the traffic of some connections, by its destinations.
+type coverage map[netip.Prefix][]guard.Traffic
+
+func (c coverage) add(t guard.Traffic) {
+	for _, selector := range t.Selectors {
+		c[selector.Dst.Masked()] = append(c[selector.Dst.Masked()], t)
+	}
+}
+
+// uncovered is the part of left that none of them takes over. A policy group is too wide to take over for anything but another group.
+func (c coverage) uncovered(left guard.Traffic) guard.Traffic {
+	for _, selector := range left.Selectors {
+		for bits := selector.Dst.Bits(); bits >= 0; bits-- {
+			for _, other := range c[netip.PrefixFrom(selector.Dst.Addr(), bits).Masked()] {
+				if left.InGroup || !other.InGroup {
+					left = left.Without(other)
+				}
+			}
+		}
+	}
+	return left
+}
+
 // dropCovered opens what a connection that is present has taken over: the one of the same name, or any that is in force.
-// A policy group is too wide to take over for anything but another group.
 func (l *Ledger) dropCovered(present func(name string) bool) {
 	if len(l.closed) == 0 {
 		return
 	}
-	byDestination := map[netip.Prefix][]guard.Traffic{}
+	inForce := coverage{}
 	for _, e := range l.entries {
-		for _, selector := range e.Traffic.Selectors {
-			if e.InForce() && present(e.Name) {
-				byDestination[selector.Dst.Masked()] = append(byDestination[selector.Dst.Masked()], e.Traffic)
-			}
+		if e.InForce() && present(e.Name) {
+			inForce.add(e.Traffic)
 		}
-	}
-	uncovered := func(left guard.Traffic) guard.Traffic {
-		for _, selector := range left.Selectors {
-			for bits := selector.Dst.Bits(); bits >= 0; bits-- {
-				for _, other := range byDestination[netip.PrefixFrom(selector.Dst.Addr(), bits).Masked()] {
-					if left.InGroup || !other.InGroup {
-						left = left.Without(other)
-					}
-				}
-			}
-		}
-		return left
 	}
 
 	var r record
@@ -191,7 +206,7 @@ func (l *Ledger) dropCovered(present func(name string) bool) {
 			if present(name) {
 				left = left.Without(l.entries[name].Traffic)
 			}
-			if left = uncovered(left); len(left.Selectors) > 0 {
+			if left = inForce.uncovered(left); len(left.Selectors) > 0 {
 				after = append(after, left)
 			}
 		}
@@ -203,17 +218,28 @@ func (l *Ledger) dropCovered(present func(name string) bool) {
 }
 
 // Open ends all that is left closed of a connection or a section, and says what that was.
-func (l *Ledger) Open(name string) (opened []Closed) {
+func (l *Ledger) Open(name string) []Closed {
 	l.mu.Lock()
 	defer l.mu.Unlock()
-	opening := l.opening(name)
-	for _, c := range opening {
+	opened := l.closedOf(name)
+	l.commit(record{Closed: l.opening(name)})
+	return opened
+}
+
+// ClosedOf lists what Open would end.
+func (l *Ledger) ClosedOf(name string) []Closed {
+	l.mu.Lock()
+	defer l.mu.Unlock()
+	return l.closedOf(name)
+}
+
+func (l *Ledger) closedOf(name string) (all []Closed) {
+	for _, c := range l.opening(name) {
 		for _, traffic := range l.closed[c.Name] {
-			opened = append(opened, Closed{c.Name, traffic})
+			all = append(all, Closed{c.Name, traffic})
 		}
 	}
-	l.commit(record{Closed: opening})
-	return opened
+	return all
 }
 
 func (l *Ledger) opening(name string) (changes []storedClosed) {

@@ -1,0 +1,81 @@
+package intent
+
+import (
+	"slices"
+
+	"pluto-supervisor/internal/libreswan"
+	"pluto-supervisor/internal/whack"
+	"pluto-supervisor/state/guard"
+)
+
+// This file says which traffic an edit of the config takes out of its tunnel. A reload, its dry run and the log all go by Losses.
+
+// A Loss is traffic that a connection had, and that none has any more. It travels in the clear unless it StaysClosed.
+type Loss struct {
+	Name string
+	guard.Traffic
+	StaysClosed bool
+}
+
+// Losses compares the entries from before an edit with those after it. What a client has deleted is no loss of the edit's.
+func (l *Ledger) Losses(before, after []Entry) (losses []Loss) {
+	successors := make(map[string]Entry, len(after))
+	for _, e := range after {
+		successors[e.Name] = e
+	}
+	opens := l.OpensOnRemove()
+	for _, e := range before {
+		next, stays := successors[e.Name]
+		if e.Origin == FromWhack || e.Traffic.Passthrough || stays && !next.Traffic.Known() {
+			continue
+		}
+		if lost := e.trafficLostTo(next.Traffic); len(lost.Selectors) > 0 {
+			losses = append(losses, Loss{e.Name, lost, e.StaysClosed() && !opens})
+		}
+	}
+	if losses == nil {
+		return nil
+	}
+
+	inForce, notOpened := coverage{}, coverage{}
+	for _, e := range after {
+		if e.InForce() {
+			inForce.add(e.Traffic)
+		}
+		if !e.Traffic.Passthrough {
+			notOpened.add(e.Traffic)
+		}
+	}
+	for _, c := range l.Closed() {
+		notOpened.add(c.Traffic)
+	}
+	var closed, opened []Loss
+	for _, loss := range losses {
+		if loss.StaysClosed {
+			left := inForce.uncovered(loss.Traffic)
+			notOpened.add(left)
+			closed = append(closed, Loss{loss.Name, left, true})
+		}
+	}
+	// Even what would have stayed closed is among these if a passthrough covers it.
+	for _, loss := range losses {
+		opened = append(opened, Loss{loss.Name, notOpened.uncovered(loss.Traffic), false})
+	}
+	return slices.DeleteFunc(slices.Concat(opened, closed), func(loss Loss) bool { return len(loss.Selectors) == 0 })
+}
+
+// Foresee gives the entries as they will be once pluto has those connections in place of the edited sections. It changes nothing.
+func (l *Ledger) Foresee(edited map[string]bool, successors *whack.Loaded, autos map[string]libreswan.Auto) []Entry {
+	after := slices.DeleteFunc(l.Entries(), func(e Entry) bool {
+		// Pluto makes the connections of a policy group from the group's file, and not from its section.
+		section, _ := successors.Get(whack.Section(e.Name))
+		return edited[whack.Section(e.Name)] && !section.Group
+	})
+	for _, c := range successors.Connections {
+		if section := whack.Section(c.Name); edited[section] && !c.Group {
+			last, _ := l.Get(c.Name)
+			after = append(after, Entry{Name: c.Name, Auto: autos[section], Route: last.Route, Traffic: trafficOf(c, last.Traffic)})
+		}
+	}
+	return after
+}
