@@ -61,6 +61,11 @@ func writeStatus(w io.Writer, all status.Status, forRoot bool) error {
 			all.Recoveries[i].Evidence = nil
 		}
 	}
+	for i := range all.Closed {
+		if !forRoot {
+			all.Closed[i].Selector = ""
+		}
+	}
 	text, err := json.MarshalIndent(all, "", indent)
 	if err != nil {
 		return err

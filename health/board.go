@@ -123,7 +123,7 @@ func (b *Board) Shared() status.Status {
 	s := b.facts.Status
 	s.Live, s.Ready, s.Converged = b.facts.live(time.Now()), b.facts.ready(), b.facts.converged()
 	// Copies, which also make an empty list [] in JSON and not null.
-	s.Recoveries = b.recoveries()
+	s.Recoveries, s.Closed = b.recoveries(), append([]status.Leftover{}, s.Closed...)
 	s.Unclaimed, s.Drift, s.Problems = append([]status.Unclaimed{}, s.Unclaimed...), append([]status.Drift{}, s.Drift...), []status.Problem{}
 	for _, code := range slices.Sorted(maps.Keys(b.problems)) {
 		s.Problems = append(s.Problems, status.Problem{Code: code, Message: b.problems[code]})

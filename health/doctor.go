@@ -30,7 +30,7 @@ const (
 	Fail Severity = "FAIL"
 )
 
-// A Finding is the result of one check. All but OK ones have a remedy.
+// A Finding is the result of one check. All but OK ones have a remedy, or share that of the next.
 type Finding struct {
 	Severity            Severity
 	Check, Text, Remedy string
@@ -109,6 +109,7 @@ func (d *Doctor) libreswan(ctx context.Context) (release libreswan.Release, setu
 		return release, setup
 	}
 	setup = checkup.Setup
+	d.cleartext(ctx, install, checkup.Autos)
 	if err := (&libreswan.Tree{Root: setup.Secrets}).Check(); err != nil {
 		d.note("secrets", "", Fail, err, "correct the file")
 	}

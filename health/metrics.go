@@ -104,6 +104,7 @@ var (
 	connectionDesc  = describe("connection_info", "A connection's state and traffic, and the reason of its current error, or none. Always 1.", "connection", "state", "traffic", "reason")
 	inOrderDesc     = describe("in_order", "1 if it is converged, or would be but for road warriors on their bridges.")
 	bridgedDesc     = describe("bridged_sas", "SAs of an earlier pluto that are still in the kernel.")
+	closedDesc      = describe("closed_selectors", "Selectors that an edit of the config has left closed, with no connection behind them.")
 	driftDesc       = describe("drift", "SAs or policies that pluto believes in and the kernel lacks.", "kind")
 	problemDesc     = describe("problem", "1 for a mechanism that doesn't work as it should.", "code")
 	xfrmDesc        = describe("xfrm_errors_total", "Packets that the kernel's IPsec has dropped in this network namespace.", "reason")
@@ -114,7 +115,7 @@ type boardCollector struct{ board *Board }
 func (c boardCollector) Describe(out chan<- *prometheus.Desc) {
 	for _, desc := range []*prometheus.Desc{
 		infoDesc, stateDesc, liveDesc, readyDesc, convergedDesc, connectionsDesc, bytesDesc, bridgedDesc, driftDesc, problemDesc, xfrmDesc,
-		upDesc, changeDesc, wantedDesc, leakingDesc, connectionDesc, inOrderDesc,
+		upDesc, changeDesc, wantedDesc, leakingDesc, connectionDesc, inOrderDesc, closedDesc,
 	} {
 		out <- desc
 	}
@@ -134,6 +135,7 @@ func (c boardCollector) Collect(out chan<- prometheus.Metric) {
 	gauge(convergedDesc, truth(s.Converged.OK))
 	gauge(inOrderDesc, truth(c.board.inOrder()))
 	gauge(bridgedDesc, float64(s.BridgedSAs))
+	gauge(closedDesc, float64(len(s.Closed)))
 	for _, state := range status.States {
 		gauge(stateDesc, truth(s.State == state), string(state))
 	}

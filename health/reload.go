@@ -16,9 +16,7 @@ func WithReload(others http.Handler, reload func(ctx context.Context, dryRun boo
 			others.ServeHTTP(w, r)
 			return
 		}
-		if r.Method != http.MethodPost {
-			w.Header().Set("Allow", http.MethodPost)
-			http.Error(w, "use POST", http.StatusMethodNotAllowed)
+		if !isPost(w, r) {
 			return
 		}
 		// A mistyped dry run must not pass for a real one.
@@ -37,6 +35,15 @@ func WithReload(others http.Handler, reload func(ctx context.Context, dryRun boo
 		}
 		_ = result.WriteJSON(w) // fails only if the client has gone
 	})
+}
+
+// isPost refuses any other request.
+func isPost(w http.ResponseWriter, r *http.Request) bool {
+	if r.Method != http.MethodPost {
+		w.Header().Set("Allow", http.MethodPost)
+		http.Error(w, "use POST", http.StatusMethodNotAllowed)
+	}
+	return r.Method == http.MethodPost
 }
 
 const dryRunQuery = "dry_run=true"

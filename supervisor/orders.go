@@ -51,6 +51,18 @@ func (o *orders) restart(ctx context.Context) error {
 	return o.Stored()
 }
 
+// open is an operator's too.
+func (o *orders) open(name string) (status.Opened, error) {
+	if o.stopping.Load() {
+		return status.Opened{}, errStopping
+	}
+	opened, err := session.Open(o.shared, name)
+	if err != nil {
+		return opened, err
+	}
+	return opened, o.Stored()
+}
+
 // replacePluto refuses if the next pluto could not start, and otherwise returns when that is ready.
 func (o *orders) replacePluto(ctx context.Context, cause status.Cause, reason string) error {
 	hasPlutoToLose := o.shared.Board.Shared().State == status.Running
@@ -98,6 +110,9 @@ func (o *orders) Offline(r whack.Request) (reply whack.Reply, done bool) {
 	case (op == whack.Delete || op == whack.Down) && len(o.shared.Store.Ledger.Reach(r.Name)) > 0:
 		session.Enact(o.shared, intent.Request{Ops: r.Ops, Name: r.Name})
 		done = true
+	default:
+		reply, _ = session.DeleteClosed(o.shared, r) // the status has the kernel's error, and the client gets pluto's
+		done = reply != ""
 	}
 	if done {
 		o.shared.Report.Publish()

@@ -10,6 +10,7 @@ import (
 	"pluto-supervisor/internal/pluto"
 	"pluto-supervisor/internal/status"
 	"pluto-supervisor/state/intent"
+	"pluto-supervisor/supervisor/report"
 	"pluto-supervisor/supervisor/session"
 )
 
@@ -51,16 +52,15 @@ func (r *reloader) reload(ctx context.Context, dryRun bool) (result status.Reloa
 	}
 	defer r.endTurn()
 	if dryRun {
-		if review, err := r.shared.Installation.Review(ctx); err != nil {
-			result = session.Refused(err)
-		} else {
-			result, _ = session.Preview(r.shared.Store.Ledger, review)
-		}
+		result = r.dryRun(ctx)
 		result.DryRun = true
 		return result
 	}
+	ledger := r.shared.Store.Ledger
+	before := ledger.Entries()
 	// A client that hangs up must not leave the work half done.
 	result, err := r.seeThrough(context.WithoutCancel(ctx))
+	result.Lost = report.Lost(ledger.Losses(before, ledger.Entries()))
 	if err != nil {
 		result.Refused = session.Refused(err).Refused
 	}
@@ -77,6 +77,28 @@ func (r *reloader) reload(ctx context.Context, dryRun bool) (result status.Reloa
 			result.Refused = session.Refused(err).Refused
 		}
 	}
+	return result
+}
+
+// dryRun has a running pluto try the new definitions, as a reload would. It waits for no other pluto.
+func (r *reloader) dryRun(ctx context.Context) status.Reload {
+	ledger := r.shared.Store.Ledger
+	review, err := r.shared.Installation.Review(ctx)
+	if err != nil {
+		return session.Refused(err)
+	}
+	result, known := session.Preview(ledger, review)
+	if result.Err() != nil {
+		return result
+	}
+	if known && len(result.Added)+len(result.Changed) > 0 && r.isRunning() {
+		order := session.ReloadOrder{Review: review, DryRun: true, Done: make(chan session.Reloaded, 1)}
+		if out, taken := r.offer(order); taken && !out.Again {
+			return *out.Result
+		}
+	}
+	result.Lost, known = session.PreviewLosses(ledger, review)
+	result.LostUnknown = !known
 	return result
 }
 
@@ -142,11 +164,19 @@ func (r *reloader) order(ctx context.Context) (_ session.Reloaded, waited bool, 
 		if err := r.orders.awaitReady(ctx); err != nil {
 			return session.Reloaded{}, waited, err
 		}
-		select {
-		case r.shared.Inbox.Reloads <- order:
-			return <-order.Done, waited, nil
-		case <-time.After(time.Second): // that pluto has ended already
+		if out, taken := r.offer(order); taken {
+			return out, waited, nil
 		}
+	}
+}
+
+// offer reports false if the pluto that was ready has ended already.
+func (r *reloader) offer(order session.ReloadOrder) (_ session.Reloaded, taken bool) {
+	select {
+	case r.shared.Inbox.Reloads <- order:
+		return <-order.Done, true
+	case <-time.After(time.Second):
+		return session.Reloaded{}, false
 	}
 }
 

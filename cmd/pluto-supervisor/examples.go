@@ -16,6 +16,7 @@ func (*runCommand) Help() string {
 func (*statusCommand) Help() string  { return examples("status", "status paris", "status --json") }
 func (*probeCommand) Help() string   { return examples("probe ready", "probe converged --wait 1m") }
 func (*reloadCommand) Help() string  { return examples("reload --dry-run", "reload") }
+func (*openCommand) Help() string    { return examples("open berlin") }
 func (*restartCommand) Help() string { return examples("restart") }
 func (*holdCommand) Help() string    { return examples("hold --keep-for 1h") }
 func (*cleanupCommand) Help() string { return examples("cleanup --dry-run", "cleanup") }

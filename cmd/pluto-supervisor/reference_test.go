@@ -64,6 +64,8 @@ func usage(verb *kong.Node) string {
 	for _, arg := range verb.Positional {
 		if arg.IsSlice() {
 			line += " [-- PLUTO-ARGS...]"
+		} else if arg.Enum == "" && arg.Required {
+			line += " " + strings.ToUpper(arg.Name)
 		} else if arg.Enum == "" {
 			line += " [" + strings.ToUpper(arg.Name) + "]"
 		}
@@ -162,7 +164,7 @@ func TestReferenceHasEveryStatusFieldAndProblem(t *testing.T) {
 		if typ.Kind() == reflect.Slice || typ.Kind() == reflect.Pointer {
 			typ = typ.Elem()
 		}
-		if typ.Kind() != reflect.Struct || !strings.HasSuffix(typ.PkgPath(), "health") {
+		if typ.Kind() != reflect.Struct || !strings.HasSuffix(typ.PkgPath(), "internal/status") {
 			return
 		}
 		for field := range typ.Fields() {

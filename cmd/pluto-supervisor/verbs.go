@@ -19,6 +19,7 @@ type cli struct {
 	Status  statusCommand  `cmd:"" help:"Show which tunnels work and why the others don't, or one connection in full."`
 	Probe   probeCommand   `cmd:"" help:"Exit 0 if the supervisor is live, ready or converged, and otherwise say why not."`
 	Reload  reloadCommand  `cmd:"" help:"Apply an edited config and reread the secrets, without touching the tunnels that did not change."`
+	Open    openCommand    `cmd:"" help:"Let subnets pass in the clear that an edit of the config has left closed."`
 	Restart restartCommand `cmd:"" help:"Restart pluto under traffic, and return when it is ready again."`
 	Hold    holdCommand    `cmd:"" help:"Run beside the supervisor. While that is away, keep NAT-T traffic flowing and give its SAs a time limit."`
 	Cleanup cleanupCommand `cmd:"" help:"Remove the SAs and policies that a stopped supervisor has kept."`
@@ -55,7 +56,7 @@ func (c *probeCommand) Run() error {
 
 type reloadCommand struct {
 	dirFlag
-	DryRun bool `help:"Only print what would change, with the settings that differ."`
+	DryRun bool `help:"Only print what would change: the settings that differ, and the subnets that would lose their tunnel."`
 	JSON   bool `help:"Print JSON."`
 }
 
@@ -80,6 +81,23 @@ func (c *reloadCommand) Run() error {
 		err = errors.Join(err, errors.New(refusal.Message))
 	}
 	return err
+}
+
+type openCommand struct {
+	Name string `arg:"" help:"The connection or section that had them, as status lists it."`
+	dirFlag
+}
+
+func (c *openCommand) Run() error {
+	client, err := c.client()
+	if err != nil {
+		return err
+	}
+	opened, err := client.Open(context.Background(), c.Name)
+	if err != nil {
+		return err
+	}
+	return opened.WriteText(os.Stdout)
 }
 
 type restartCommand struct{ dirFlag }

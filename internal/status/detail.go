@@ -15,7 +15,8 @@ func (s Status) Only(name string) (Status, error) {
 	}
 	s.Connections = slices.DeleteFunc(slices.Clone(s.Connections), func(c Connection) bool { return !isMeant(c.Name) })
 	s.Drift = slices.DeleteFunc(slices.Clone(s.Drift), func(d Drift) bool { return !isMeant(d.Connection) })
-	if len(s.Connections) == 0 {
+	s.Closed = slices.DeleteFunc(slices.Clone(s.Closed), func(l Leftover) bool { return !isMeant(l.Name) })
+	if len(s.Connections)+len(s.Closed) == 0 {
 		return s, fmt.Errorf(`there is no connection %q: "pluto-supervisor status" lists them, and a new section needs auto= and %s`, name, Command("reload", s.Unit))
 	}
 	return s, nil
@@ -23,16 +24,24 @@ func (s Status) Only(name string) (Status, error) {
 
 var trafficInWords = map[Traffic]string{
 	Protected:   "its packets are encrypted",
-	Blocked:     "its packets are dropped until it is up",
+	Blocked:     "its packets are dropped, and none leaves in the clear",
 	Passthrough: "a policy lets its packets leave in the clear",
 	Cleartext:   "no policy applies, so its packets leave in the clear",
 }
 
-// WriteDetails prints each connection in full, with what to do about it.
+// WriteDetails prints each connection in full and then what is left closed, with what to do about them.
 func (s Status) WriteDetails(out io.Writer) error {
 	var texts []string
 	for _, c := range s.Connections {
 		texts = append(texts, s.details(c, time.Now()).text())
+	}
+	if len(s.Closed) > 0 {
+		var g grid
+		for _, l := range s.Closed {
+			g.add("Closed:", l.closedLine())
+		}
+		g.add("What to do:", "If the edit was a mistake, put the subnet back and run "+Command("reload", s.Unit)+". If it is to pass in the clear, open it.")
+		texts = append(texts, g.text())
 	}
 	_, err := io.WriteString(out, strings.Join(texts, "\n"))
 	return err

@@ -21,6 +21,10 @@ type Reload struct {
 	// Restart is why pluto is restarted, if it is.
 	Restart string    `json:"restart,omitempty"`
 	Refused []Refusal `json:"refused"`
+	// Lost has the selectors that lose their tunnel. Their traffic is Blocked or Cleartext.
+	Lost []Leftover `json:"lost"`
+	// LostUnknown is set if a dry run can't tell those, since that takes a running pluto.
+	LostUnknown bool `json:"lost_unknown,omitempty"`
 }
 
 // A Change is an edited connection.
@@ -92,6 +96,12 @@ func (r Reload) WriteText(out io.Writer) error {
 			line("refused", refusal.Name, nil)
 		}
 	}
+	for _, sentence := range lostLines(r.Lost, r.DryRun) {
+		fmt.Fprintln(&text, sentence)
+	}
+	if r.LostUnknown {
+		text.WriteString("Which subnets would lose their tunnel can't be told without asking pluto. The reload will say.\n")
+	}
 	if r.Restart != "" && r.DryRun {
 		fmt.Fprintf(&text, "Pluto would be restarted under traffic, because %s.\n", printable(r.Restart))
 	} else if r.Restart != "" {
@@ -115,7 +125,7 @@ func orUnset(value string) string {
 // WriteJSON prints it for a program. An empty list is [] and not null.
 func (r Reload) WriteJSON(out io.Writer) error {
 	r.Added, r.Changed, r.Removed = append([]string{}, r.Added...), append([]Change{}, r.Changed...), append([]string{}, r.Removed...)
-	r.Setup, r.Refused = append([]Difference{}, r.Setup...), append([]Refusal{}, r.Refused...)
+	r.Setup, r.Refused, r.Lost = append([]Difference{}, r.Setup...), append([]Refusal{}, r.Refused...), append([]Leftover{}, r.Lost...)
 	encoder := json.NewEncoder(out)
 	encoder.SetIndent("", "  ")
 	return encoder.Encode(r)

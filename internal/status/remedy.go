@@ -60,8 +60,7 @@ var explanations = map[whack.Reason]struct{ words, remedy string }{
 		`If pluto's line names another connection, the two have the same subnets: change one. Otherwise run "pluto-supervisor doctor".`},
 }
 
-// InWords also copes with the reasons of a later release.
-// InWords gives a reason in a few words.
+// InWords gives a reason in a few words. It also copes with the reasons of a later release.
 func InWords(reason whack.Reason) string {
 	if e, known := explanations[reason]; known {
 		return e.words
@@ -74,11 +73,15 @@ func (c Connection) remedies(unit string) (all []string) {
 	if remedy := explanations[c.Reason()].remedy; remedy != "" {
 		all = append(all, strings.ReplaceAll(remedy, "RELOAD", Command("reload", unit)))
 	}
-	if c.Leaking && c.Traffic == Passthrough {
+	lacksAnEnd := c.Reason() == whack.NoLocalAddress || c.Reason() == whack.NameNotResolved || c.Reason() == whack.RejectedAtLoad
+	switch {
+	case !c.Leaking:
+	case c.Traffic == Passthrough:
 		all = append(all, `A passthrough policy outranks the connection's. "ip xfrm policy" shows it.`)
-	} else if c.Leaking {
-		// Pluto puts in no trap while an exchange is under way.
-		all = append(all, `Its packets leave unprotected. To hold them back until it is up, run "ipsec whack --name `+c.Name+`" with --terminate, --route and --initiate in turn.`)
+	case lacksAnEnd:
+		all = append(all, "Its packets leave unprotected until then, since pluto has never said which they are.")
+	default:
+		all = append(all, "A connection that is only loaded is closed from its first tunnel on. To close it before, give it auto=ondemand or auto=start and run "+Command("reload", unit)+".")
 	}
 	switch {
 	case !c.SilentSince.IsZero():

@@ -104,9 +104,11 @@ type Status struct {
 	BridgedSAs  int          `json:"bridged_sas"`
 	Connections []Connection `json:"connections"`
 	Unclaimed   []Unclaimed  `json:"unclaimed"`
-	Drift       []Drift      `json:"drift"`
-	Problems    []Problem    `json:"problems"`
-	Recoveries  []Recovery   `json:"recoveries"`
+	// Closed is what edits of the config have left closed with no connection behind it. It doesn't count against Converged.
+	Closed     []Leftover `json:"closed"`
+	Drift      []Drift    `json:"drift"`
+	Problems   []Problem  `json:"problems"`
+	Recoveries []Recovery `json:"recoveries"`
 	// Unit is set if the supervisor runs as systemd's ipsec.service.
 	Unit string `json:"unit,omitempty"`
 }

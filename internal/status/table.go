@@ -86,13 +86,17 @@ func (s Status) overview(now time.Time, most int) (g grid) {
 	for _, p := range s.Problems {
 		g.add("Problem:", fmt.Sprintf("%s [%s]", oneLine(p.Message), p.Code))
 	}
-	var drift, unclaimed []string
+	var drift, unclaimed, closed []string
 	for _, d := range s.Drift {
 		drift = append(drift, fmt.Sprintf("%s: the kernel lacks %s", d.Connection, d.Missing))
 	}
 	for _, u := range s.Unclaimed {
 		unclaimed = append(unclaimed, strings.TrimSuffix(u.Selector+" with "+u.Peer, " with "))
 	}
+	for _, l := range s.Closed {
+		closed = append(closed, l.closedLine())
+	}
+	list("Closed:", closed)
 	list("Drift:", drift)
 	list("Unclaimed:", unclaimed)
 	return g

@@ -21,6 +21,12 @@ groups:
         labels: {severity: critical}
         annotations:
           summary: 'The packets of {{ $labels.connection }} on {{ $labels.instance }} leave unprotected. Reason: {{ $labels.reason }}.'
+      - alert: PlutoTrafficLeftClosed
+        expr: pluto_supervisor_closed_selectors > 0
+        for: 15m
+        labels: {severity: warning}
+        annotations:
+          summary: An edit of the config has taken subnets from their tunnel, and they are blocked. The status says how to open them.
       - alert: PlutoTrafficStillBridged
         expr: |
           max without (state, traffic) (pluto_supervisor_connection_info{state="bridged"})
@@ -69,7 +75,7 @@ groups:
         for: 1m
         labels: {severity: critical}
         annotations:
-          summary: The kernel lacks SAs or policies that pluto believes in. Traffic may be lost or unprotected.
+          summary: The kernel lacks SAs or policies that pluto believes in. Traffic may be lost.
       - alert: PlutoSupervisorDegraded
         expr: pluto_supervisor_problem == 1
         for: 5m

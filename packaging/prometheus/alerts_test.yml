@@ -123,7 +123,7 @@ tests:
         exp_alerts:
           - exp_labels: {severity: critical, kind: sa}
             exp_annotations:
-              summary: The kernel lacks SAs or policies that pluto believes in. Traffic may be lost or unprotected.
+              summary: The kernel lacks SAs or policies that pluto believes in. Traffic may be lost.
   - input_series:
       - {series: 'pluto_supervisor_problem{code="preserve"}', values: '1x10'}
       - {series: 'pluto_supervisor_problem{code="kernel"}', values: '0x10'}
@@ -135,3 +135,13 @@ tests:
           - exp_labels: {severity: warning, code: preserve}
             exp_annotations:
               summary: A mechanism of the supervisor doesn't work. The status says why.
+  - input_series:
+      - {series: 'pluto_supervisor_closed_selectors{instance="gw"}', values: '0 2x20'}
+    alert_rule_test:
+      - {alertname: PlutoTrafficLeftClosed, eval_time: 15m}
+      - alertname: PlutoTrafficLeftClosed
+        eval_time: 17m
+        exp_alerts:
+          - exp_labels: {severity: warning, instance: gw}
+            exp_annotations:
+              summary: An edit of the config has taken subnets from their tunnel, and they are blocked. The status says how to open them.

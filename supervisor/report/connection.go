@@ -74,7 +74,7 @@ func (c *connection) describe() status.Connection {
 func (c *connection) isMeantToProtect() bool {
 	// A template has no traffic but for its peers'.
 	known := c.loaded && c.conn.Parsed && !c.awaitsCallers() && !c.conn.Shunt || !c.loaded
-	return known && !c.entry.Idle() && (c.entry.WantsRoute() || c.isWanted())
+	return known && !c.entry.Idle() && (c.entry.InForce() || c.isWanted())
 }
 
 // evidentFailure is one that shows without pluto's log.

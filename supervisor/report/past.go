@@ -39,6 +39,8 @@ type past struct {
 func (p *past) noteEnds(c *connection, policies *policies, line *status.Connection) {
 	if c.conn.Parsed {
 		p.defined = definitionOf(c.conn)
+	} else if t := c.entry.Traffic; p.defined.keys == nil && t.Known() { // no pluto has listed it for this supervisor yet
+		p.defined = definition{t.Local, t.Peer, t.Keys()}
 	}
 	local, peers := p.defined.local, []netip.Addr{p.defined.remote}
 	if up := slices.Concat(c.observed.Peers, c.keptPeers); len(up) > 0 {
@@ -68,7 +70,8 @@ func (p *past) noteEnds(c *connection, policies *policies, line *status.Connecti
 	if c.polled {
 		p.meantToProtect = c.isMeantToProtect()
 	}
-	line.Leaking = unprotected && p.meantToProtect && !c.entry.Idle()
+	asksForCleartext := c.entry.Traffic.FailsOpen && line.State != status.Up && line.State != status.Bridged
+	line.Leaking = unprotected && p.meantToProtect && !c.entry.Idle() && !asksForCleartext
 }
 
 func listOf[T interface{ String() string }](items []T) status.List {

@@ -56,11 +56,15 @@ type Reporter struct {
 	counted map[bridge.Usage]uint64
 	pasts   map[string]*past
 	story   story
+	// beforeEdit is nil unless the config may be changing.
+	beforeEdit []intent.Entry
 }
 
 // New makes a reporter.
 func New(config Config) *Reporter {
-	return &Reporter{config: config, heard: heard{nudge: wait.NewNudge()}, story: story{log: config.Log, owesConverged: true}}
+	r := &Reporter{config: config, heard: heard{nudge: wait.NewNudge()}, story: story{log: config.Log, owesConverged: true}}
+	r.BeforeEdit()
+	return r
 }
 
 // Problem raises a problem in the status and the log, or with a nil error clears it.
@@ -96,6 +100,7 @@ func (r *Reporter) NotePoll(poll Poll) {
 	r.poll = poll
 	if poll.Facts.Loaded == nil {
 		r.story.owesConverged = true
+		r.noteEntries()
 	}
 }
 
@@ -142,7 +147,8 @@ func (r *Reporter) Publish() {
 			}
 		}
 	}
-	shown.Connections = r.describeAll(listed, time.Now())
+	policies := indexRules(r.config.Store.Keeper.Rules())
+	shown.Connections, shown.Closed = r.describeAll(listed, policies, time.Now()), policies.leftovers(r.config.Store.Ledger.Closed())
 	for _, d := range r.poll.Facts.Found.Drift {
 		if c := all[d.Name]; c == nil || !c.entry.Fenced {
 			shown.Drift = append(shown.Drift, status.Drift{Connection: status.Text(d.Name), Kind: d.Kind, Missing: d.Missing})
@@ -154,7 +160,7 @@ func (r *Reporter) Publish() {
 		if !slices.Equal(f.Connections, shown.Connections) {
 			f.Connections = shown.Connections
 		}
-		f.Unclaimed, f.Drift, f.BridgedSAs, f.Unmet = shown.Unclaimed, shown.Drift, shown.BridgedSAs, unmet
+		f.Unclaimed, f.Closed, f.Drift, f.BridgedSAs, f.Unmet = shown.Unclaimed, shown.Closed, shown.Drift, shown.BridgedSAs, unmet
 	})
 	r.story.tell(r.config.Board.Shared(), time.Now())
 	r.TellSystemd()
@@ -168,8 +174,7 @@ func (r *Reporter) TellVerdict() {
 }
 
 // describeAll gives the connections' lines, and brings their pasts up to date.
-func (r *Reporter) describeAll(connections []*connection, now time.Time) []status.Connection {
-	policies := indexRules(r.config.Store.Keeper.Rules())
+func (r *Reporter) describeAll(connections []*connection, policies *policies, now time.Time) []status.Connection {
 	lines := make([]status.Connection, len(connections))
 	pasts, counted := make(map[string]*past, len(connections)), map[bridge.Usage]uint64{}
 	for i, c := range connections {

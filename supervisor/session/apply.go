@@ -25,6 +25,7 @@ func (s *Session) apply(ctx context.Context, review pluto.Review, edit converge.
 	if edit.Empty() && len(edit.Moot) == 0 {
 		return nil
 	}
+	s.config.Report.BeforeEdit()
 	s.loadedStale, s.toldSincePlan = true, true
 	s.config.Board.Update(func(f *health.Facts) { f.Unpolled = true })
 	if err := s.submitEach(ctx, whack.Down, handover.Told); err != nil {

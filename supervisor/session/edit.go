@@ -12,6 +12,7 @@ import (
 	"pluto-supervisor/state/bridge"
 	"pluto-supervisor/state/intent"
 	"pluto-supervisor/supervisor/converge"
+	"pluto-supervisor/supervisor/report"
 )
 
 // This file has what all the ways of applying an edited config share: a reload, a restart, and any other start of pluto.
@@ -44,6 +45,19 @@ func Preview(ledger *intent.Ledger, review pluto.Review) (result status.Reload, 
 			review.Emptied[0], edit.Removed[0])), true
 	}
 	return describe(ledger, edit, review.Text), true
+}
+
+// PreviewLosses is for a dry run that asks no pluto. Only pluto knows which subnets a new definition has, so with any the result is not known.
+func PreviewLosses(ledger *intent.Ledger, review pluto.Review) (lost []status.Leftover, known bool) {
+	edit, known := compare(ledger, configOf(review), nil)
+	if len(edit.Defined()) > 0 || !known {
+		return nil, known && len(edit.Changed)+len(edit.Removed) == 0
+	}
+	return foreseeLosses(ledger, edit, nil, review), true
+}
+
+func foreseeLosses(ledger *intent.Ledger, edit converge.Edit, successors []whack.Connection, review pluto.Review) []status.Leftover {
+	return report.Lost(ledger.Losses(ledger.Entries(), ledger.Foresee(edit.Sections(), whack.NewLoaded(successors), review.Autos)))
 }
 
 // Refused is the result of a reload that has changed nothing.
@@ -144,6 +158,7 @@ func (s *Session) settleEdit(edit converge.Edit) {
 	}
 	keeper.Outdate(func(name string) bool { return edited[whack.Section(name)] })
 	s.reconcileWithConfig()
+	s.config.Report.AfterEdit()
 	if !edit.Empty() {
 		s.config.Log.Info("the edited config is in force",
 			"added", Some(edit.Added), "changed", Some(edit.Changed), "removed", Some(edit.Removed), "unchanged", edit.Unchanged, "setup_changed", edit.Setup)

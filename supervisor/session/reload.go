@@ -26,6 +26,8 @@ import (
 // A ReloadOrder asks whichever session is next to apply a config. Its Done gets one value, and must have room for that.
 type ReloadOrder struct {
 	Review pluto.Review
+	// DryRun ends the work once all is decided. Pluto has then had the new definitions on trial, and nothing else.
+	DryRun bool
 	Done   chan Reloaded
 }
 
@@ -45,7 +47,7 @@ func (s *Session) serveReloads(ctx context.Context) {
 		case order := <-s.config.Inbox.Reloads:
 			out := Reloaded{Again: true}
 			err := s.config.Exclusive(ctx, func() (err error) {
-				out, err = s.reload(ctx, order.Review)
+				out, err = s.reload(ctx, order.Review, order.DryRun)
 				if err != nil {
 					s.abandon(ctx, err)
 				}
@@ -68,9 +70,11 @@ func (s *Session) abandon(ctx context.Context, why error) {
 }
 
 // reload is for whoever has the gate's turn.
-func (s *Session) reload(ctx context.Context, review pluto.Review) (Reloaded, error) {
+func (s *Session) reload(ctx context.Context, review pluto.Review, dryRun bool) (Reloaded, error) {
 	ledger, config := s.config.Store.Ledger, configOf(review)
-	ledger.UpdateGlobals(func(g *intent.Globals) { g.Applying = true }) // this pluto's start may have ended an earlier mark
+	if !dryRun {
+		ledger.UpdateGlobals(func(g *intent.Globals) { g.Applying = true }) // this pluto's start may have ended an earlier mark
+	}
 	if !s.pollForReload(ctx) {
 		return Reloaded{Again: true}, ctx.Err()
 	}
@@ -83,7 +87,7 @@ func (s *Session) reload(ctx context.Context, review pluto.Review) (Reloaded, er
 	if s.config.Installation.Text().Stamp != review.Text.Stamp {
 		return Reloaded{Again: true}, nil
 	}
-	if err := s.try(ctx, &t, s.hasTraffic(edit.Removed)); err != nil {
+	if err := s.try(ctx, &t, dryRun || s.hasTraffic(edit.Removed)); err != nil {
 		return Reloaded{}, err
 	}
 	// Reading and trying take a while, in which tunnels may have come up.
@@ -113,6 +117,10 @@ func (s *Session) reload(ctx context.Context, review pluto.Review) (Reloaded, er
 	for _, section := range slices.Sorted(maps.Keys(t.refusals)) {
 		message := fmt.Sprintf("%s: conn %s: %s", cmp.Or(review.Text.Places[section], review.Config), section, t.refusals[section])
 		result.Refused = append(result.Refused, status.Refusal{Name: status.Text(section), Message: status.Text(message)})
+	}
+	if dryRun {
+		result.Lost = foreseeLosses(ledger, edit, t.listed, review)
+		return Reloaded{Result: &result}, nil
 	}
 	return Reloaded{Result: &result, Again: result.Restart != ""}, s.apply(ctx, review, edit, t, handover, &result)
 }

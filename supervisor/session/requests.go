@@ -50,6 +50,9 @@ func (s *Session) Prepare(ctx context.Context, r whack.Request) (whack.Reply, er
 			return reply, err
 		}
 	}
+	if reply, err := DeleteClosed(s.config, r); reply != "" || err != nil {
+		return reply, err
+	}
 	e, known := ledger.Get(r.Name)
 	missing := known && !e.Deleted && e.Serial <= s.facts.LoadedSerial && !s.facts.Loaded.Has(r.Name)
 	if r.Ops == whack.Delete && missing {
@@ -188,7 +191,14 @@ func (s *Session) resumeWishes(ctx context.Context, name string) {
 
 // Enact makes a request the intent, with or without a pluto. The status is out of date from then until the next poll.
 func Enact(config Config, told intent.Request) {
+	var opened []intent.Closed
+	if told.Ops == whack.Delete {
+		opened = config.Store.Ledger.ClosedOf(told.Name)
+	}
 	config.Report.KernelError(config.Store.Enact(told))
 	deaf := config.Store.Ledger.Globals().Deaf
 	config.Board.Update(func(f *health.Facts) { f.Unpolled, f.Deaf = true, deaf })
+	if opened != nil {
+		config.Report.Opened(opened)
+	}
 }

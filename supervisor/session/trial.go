@@ -22,7 +22,7 @@ type trial struct {
 	// definitions has the requests by connection, and refusals Libreswan's words by section.
 	definitions map[string][][]byte
 	refusals    map[string]string
-	// listed has the connections as pluto has listed them, if that was asked for.
+	// listed has the connections as pluto has listed them, under their true names, if that was asked for.
 	listed []whack.Connection
 }
 
@@ -62,12 +62,14 @@ func (s *Session) try(ctx context.Context, t *trial, list bool) error {
 		return nil
 	}
 	var adds, deletes []whack.Request
+	trueNames := map[string]string{}
 	for i, name := range names {
 		add, err := s.protocol.Parse(t.definitions[name][0])
 		if err != nil {
 			return err
 		}
 		alias := fmt.Sprint(trialName, ".", i)
+		trueNames[alias] = name
 		adds, deletes = append(adds, s.protocol.AddAs(add, alias)), append(deletes, s.protocol.Request(whack.Delete, alias, ""))
 	}
 	s.start.Process.BeforeLoad()
@@ -80,7 +82,14 @@ func (s *Session) try(ctx context.Context, t *trial, list bool) error {
 	if err == nil && list {
 		var listing whack.Listing
 		listing, err = s.pluto.List(ctx, whack.Status)
-		t.listed = slices.DeleteFunc(listing.Connections, func(c whack.Connection) bool { return !strings.HasPrefix(c.Name, trialName) })
+		for _, c := range listing.Connections {
+			// Libreswan 5 makes several connections of one add with subnets=.
+			alias := whack.Section(c.Name)
+			if name, onTrial := trueNames[alias]; onTrial {
+				c.Name = name + strings.TrimPrefix(c.Name, alias)
+				t.listed = append(t.listed, c)
+			}
+		}
 	}
 	if err == nil {
 		err = s.pluto.DoAll(ctx, deletes, func(int, whack.Reply) {})
