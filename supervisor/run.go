@@ -111,7 +111,7 @@ func (r *realHost) run(orders *orders, shares descriptorShares) error {
 		installation: installation, store: store, lasting: r.lasting, runDirectory: directory, systemd: r.systemd, kernelAnswers: r.kernel.Answers,
 		addresses: xfrm.Addresses, defaultSource: xfrm.DefaultSource, addedRoutes: xfrm.AddedRoutes, recovered: recovered,
 	}, r.board, orders, shares.gate)
-	routes := health.WithReload(health.Handler(r.board, orders.restart), s.reloader.reload)
+	routes := health.WithOpen(health.WithReload(health.Handler(r.board, orders.restart), s.reloader.reload), orders.open)
 	directory.serve = func(listener net.Listener) func() { return health.Serve(listener, routes, shares.http, config.Log) }
 	directory.gate = s.gate
 	if err := directory.openAPI(); err != nil {
