@@ -276,9 +276,62 @@ func TestADryRunAsksPlutoIfThereIsOne(t *testing.T) {
 		g.Run("kill", "-9", fmt.Sprint(g.status().Pluto.Pid))
 		g.awaitStatus("no pluto", func(s status.Status) bool { return s.State == status.Backoff })
 		g.Write(configPath, p.apart("c", 1, "auto=ondemand"))
-		wantText(t, g.Run("pluto-supervisor", "reload", "--dry-run"), "can't be told without asking pluto")
+		wantText(t, g.Run("pluto-supervisor", "reload", "--dry-run"), "Only the reload can name all subnets")
 		g.Write(configPath, "# none\n")
 		wantText(t, g.Run("pluto-supervisor", "reload", "--dry-run"), p.selector(0)+" would lose the tunnel of c")
+	})
+}
+
+func TestAReloadNamesTheNetworksOfAGroup(t *testing.T) {
+	withoutESP(t)
+	eachVersion(t, func(t *testing.T, v lab.System) {
+		g := alone(t, v)
+		configure := func(name string) {
+			g.Write("/etc/ipsec.d/policies/"+name, "198.51.100.0/24\n")
+			g.Write(configPath, section(name, fmt.Sprint("left=", g.Addr), "right=%opportunisticgroup", "authby=null", "leftid=%null", "rightid=%null",
+				"negotiationshunt=hold", "failureshunt=drop", "auto=ondemand"))
+		}
+		configure("old")
+		g.supervise()
+		configure("new")
+		for _, flag := range []string{"--dry-run", ""} {
+			if result, code := g.tryReload(flag); code != 0 || len(result.Lost) > 0 || result.LostUnknown != result.DryRun {
+				t.Errorf("for a rename, reload %s exits with %d and gives %+v", flag, code, result)
+			}
+		}
+		g.Write(configPath, "# none\n")
+		g.reloadLosing(status.Leftover{Name: "new#198.51.100.0/24", Selector: "192.0.2.1/32 to 198.51.100.0/24", Traffic: status.Blocked})
+		wantText(t, g.Run("pluto-supervisor", "open", "new"), "198.51.100.0/24 now passes in the clear")
+		g.awaitClosed()
+	})
+}
+
+func TestATypoTakesAWorkingTunnelAndLeaksNothing(t *testing.T) {
+	longOnly(t)
+	eachVersion(t, func(t *testing.T, v lab.System) {
+		p := newPair(t, v)
+		p.a.Write(configPath, p.apart("typo", 0, "auto=start")+p.apart("called", 1))
+		p.b.Write(configPath, p.apart("typo", 0)+p.apart("called", 1))
+		p.start()
+		p.a.whack("--name", "called", "--initiate")
+		flows := []*lab.Flow{p.flow(0), p.flow(1)}
+		p.a.await("converged")
+		for _, flow := range flows {
+			flow.OutOnly() // the peer is bare, and leaks once its tunnel has gone
+		}
+
+		p.a.Write(configPath, p.apart("typo", 0, "auto=start", "rightsubnet=10.22.0.0/24"))
+		p.a.reloadLosing(p.leftover("typo", 0, status.Blocked), p.leftover("called", 1, status.Blocked))
+		for _, flow := range flows {
+			flow.AwaitDark()
+		}
+		sealed(t, flows...)
+
+		p.a.Write(configPath, p.apart("typo", 0, "auto=start"))
+		p.a.Run("pluto-supervisor", "reload")
+		flows[0].Begin()
+		p.a.Run("pluto-supervisor", "open", "called")
+		flows[1].BeginInTheClear()
 	})
 }
 
@@ -315,31 +368,36 @@ func TestTheStatusTellsAGuardFromAGapAndFromALeak(t *testing.T) {
 func TestTheDoctorNamesWhatASwitchWouldBlock(t *testing.T) {
 	withoutESP(t)
 	eachVersion(t, func(t *testing.T, v lab.System) {
-		p := newPair(t, v)
-		g := p.a
-		g.Write(configPath, p.apart("never-up", 0, "auto=start")+p.apart("trapped", 1, "auto=ondemand")+p.apart("spare", 2)+
-			p.apart("fails-open", 3, "auto=start", "failureshunt=passthrough"))
-		runner{}.start(g)
-		g.awaitTrap("trapped", p.b.Subnet(1))
-		sent, accepted := p.plainFlow(0).BeginInTheClear(), p.Flow(p.b.Client(1), g.Client(1), rate)
-		accepted.OutOnly()
-		accepted.BeginInTheClear()
-
-		before := g.Kernel().Policies
-		findings := g.Try("pluto-supervisor", "doctor").Output // which may find that this kernel has no ESP
-		t.Log(findings)
-		wantText(t, findings, `connection "never-up" sends `+p.selector(0)+" in the clear now", `which this release would drop: "trapped"`+"\n")
-		wantNoText(t, findings, "spare", "fails-open")
-		if diff := cmp.Diff(before, g.Kernel().Policies); diff != "" {
-			t.Errorf("the doctor has changed the policies:\n%s", diff)
-		}
-
-		g.daemon.Stop(syscall.SIGKILL)
-		g.supervise()
-		sent.AwaitDark()
-		accepted.AwaitDark()
-		p.plainFlow(2).BeginInTheClear()
-		p.plainFlow(3).BeginInTheClear()
-		wantNoText(t, g.Try("pluto-supervisor", "doctor").Output, "cleartext")
+		doctorForetells(t, v, func(g *gateway) { runner{}.start(g) })
 	})
+}
+
+// doctorForetells checks the doctor's warnings beside whatever start runs, and then that they come true.
+func doctorForetells(t *testing.T, v lab.System, start func(*gateway)) {
+	p := newPair(t, v)
+	g := p.a
+	g.Write(configPath, p.apart("never-up", 0, "auto=start")+p.apart("trapped", 1, "auto=ondemand")+p.apart("spare", 2)+
+		p.apart("fails-open", 3, "auto=start", "failureshunt=passthrough"))
+	start(g)
+	g.awaitTrap("trapped", p.b.Subnet(1))
+	sent, accepted := p.plainFlow(0).BeginInTheClear(), p.Flow(p.b.Client(1), g.Client(1), rate)
+	accepted.OutOnly()
+	accepted.BeginInTheClear()
+
+	before := g.Kernel().Policies
+	findings := g.Try("pluto-supervisor", "doctor").Output // which may find that this kernel has no ESP
+	t.Log(findings)
+	wantText(t, findings, `connection "never-up" sends `+p.selector(0)+" in the clear now", `which this release would drop: "trapped"`+"\n")
+	wantNoText(t, findings, "spare", "fails-open")
+	if diff := cmp.Diff(before, g.Kernel().Policies); diff != "" {
+		t.Errorf("the doctor has changed the policies:\n%s", diff)
+	}
+
+	g.daemon.Stop(syscall.SIGUSR1) // which ends either with its policies kept
+	g.supervise()
+	sent.AwaitDark()
+	accepted.AwaitDark()
+	p.plainFlow(2).BeginInTheClear()
+	p.plainFlow(3).BeginInTheClear()
+	wantNoText(t, g.Try("pluto-supervisor", "doctor").Output, "cleartext")
 }

@@ -53,10 +53,11 @@ func OpenCommand(name string) string {
 
 // closedLine is for one that the status lists. A guard takes only the packets that no other policy does.
 func (l Leftover) closedLine() string {
-	if l.Traffic == Protected || l.Traffic == Passthrough {
-		return fmt.Sprintf("%s, behind another policy (%s), until %s", l.Selector, l.Traffic, OpenCommand(l.Name))
+	text := l.Selector + " has lost its connection, and is "
+	if l.Traffic != Blocked {
+		return text + fmt.Sprintf("to be closed until %s; for now %s", OpenCommand(l.Name), trafficInWords[l.Traffic])
 	}
-	return fmt.Sprintf("%s has lost its connection, and is blocked until %s", l.Selector, OpenCommand(l.Name))
+	return text + "blocked until " + OpenCommand(l.Name)
 }
 
 // lostLines is for those of a reload.
@@ -73,7 +74,7 @@ func lostLines(lost []Leftover, dryRun bool) (lines []string) {
 		lines = append(lines, fmt.Sprintf("%s %s the tunnel of %s: its packets %s %s.", l.Selector, loses, printable(l.Name), are, fate))
 	}
 	if len(lost) > 0 {
-		lines = append(lines, "Any part that a connection still covers stays with that.")
+		lines = append(lines, "A connection that still covers a part of such a subnet keeps that part.")
 	}
 	return lines
 }

@@ -19,7 +19,7 @@ func TestAReloadSaysWhatBecomesOfEachSubnet(t *testing.T) {
 removed  b
 10.1.0.0/24 to 10.2.0.0/24 has lost the tunnel of a: its packets are sent IN THE CLEAR.
 10.1.1.0/24 to 10.2.1.0/24 has lost the tunnel of b: its packets are blocked until "pluto-supervisor open b".
-Any part that a connection still covers stays with that.
+A connection that still covers a part of such a subnet keeps that part.
 0 added, 0 changed, 2 removed, 0 left alone.
 `
 	if diff := cmp.Diff(want, text.String()); diff != "" {

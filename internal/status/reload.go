@@ -23,7 +23,7 @@ type Reload struct {
 	Refused []Refusal `json:"refused"`
 	// Lost has the selectors that lose their tunnel. Their traffic is Blocked or Cleartext.
 	Lost []Leftover `json:"lost"`
-	// LostUnknown is set if a dry run can't tell those, since that takes a running pluto.
+	// LostUnknown is set if a dry run can't tell all of those: it has no pluto to ask, or the edit defines a policy group.
 	LostUnknown bool `json:"lost_unknown,omitempty"`
 }
 
@@ -100,7 +100,7 @@ func (r Reload) WriteText(out io.Writer) error {
 		fmt.Fprintln(&text, sentence)
 	}
 	if r.LostUnknown {
-		text.WriteString("Which subnets would lose their tunnel can't be told without asking pluto. The reload will say.\n")
+		text.WriteString("Only the reload can name all subnets that lose their tunnel: a dry run needs a running pluto for that, and doesn't see into policy groups.\n")
 	}
 	if r.Restart != "" && r.DryRun {
 		fmt.Fprintf(&text, "Pluto would be restarted under traffic, because %s.\n", printable(r.Restart))

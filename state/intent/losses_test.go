@@ -75,7 +75,8 @@ func TestWhatIsForeseenIsLostAndWhatIsCalledBlockedStaysClosed(t *testing.T) {
 			before := l.Entries()
 			conns, autos := listingOf(tt.after)
 			edited := map[string]bool{"c": true, "d": true, "standby": true, "lan": true}
-			if diff := cmp.Diff(tt.want, inWords(l.Losses(before, l.Foresee(edited, conns, autos)))); diff != "" {
+			foreseen, _ := l.Foresee(edited, conns.Connections, autos)
+			if diff := cmp.Diff(tt.want, inWords(l.Losses(before, foreseen))); diff != "" {
 				t.Errorf("foreseen:\n%s", diff)
 			}
 

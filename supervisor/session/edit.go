@@ -53,11 +53,12 @@ func PreviewLosses(ledger *intent.Ledger, review pluto.Review) (lost []status.Le
 	if len(edit.Defined()) > 0 || !known {
 		return nil, known && len(edit.Changed)+len(edit.Removed) == 0
 	}
-	return foreseeLosses(ledger, edit, nil, review), true
+	return foreseeLosses(ledger, edit, nil, review)
 }
 
-func foreseeLosses(ledger *intent.Ledger, edit converge.Edit, successors []whack.Connection, review pluto.Review) []status.Leftover {
-	return report.Lost(ledger.Losses(ledger.Entries(), ledger.Foresee(edit.Sections(), whack.NewLoaded(successors), review.Autos)))
+func foreseeLosses(ledger *intent.Ledger, edit converge.Edit, successors []whack.Connection, review pluto.Review) (lost []status.Leftover, known bool) {
+	after, known := ledger.Foresee(edit.Sections(), successors, review.Autos)
+	return report.Lost(ledger.Losses(ledger.Entries(), after)), known
 }
 
 // Refused is the result of a reload that has changed nothing.

@@ -119,7 +119,8 @@ func (s *Session) reload(ctx context.Context, review pluto.Review, dryRun bool) 
 		result.Refused = append(result.Refused, status.Refusal{Name: status.Text(section), Message: status.Text(message)})
 	}
 	if dryRun {
-		result.Lost = foreseeLosses(ledger, edit, t.listed, review)
+		lost, known := foreseeLosses(ledger, edit, t.listed, review)
+		result.Lost, result.LostUnknown = lost, !known
 		return Reloaded{Result: &result}, nil
 	}
 	return Reloaded{Result: &result, Again: result.Restart != ""}, s.apply(ctx, review, edit, t, handover, &result)
