@@ -65,7 +65,7 @@ func (s Store) Enrol(conns *whack.Loaded, autos map[string]libreswan.Auto) error
 
 // Open lets the traffic pass that an edit has left closed of a connection or a section, and says what that was.
 func (s Store) Open(name string) ([]intent.Closed, error) {
-	// If a crash has found the edit, the connection's trap or bridge still waits to be claimed, and would go on taking its packets.
+	// If a crash has found the edit, the connection's bridge still waits to be claimed, and would go on taking its packets.
 	var gone []string
 	for _, c := range s.Ledger.ClosedOf(name) {
 		if _, stays := s.Ledger.Get(c.Name); !stays {

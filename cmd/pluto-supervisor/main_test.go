@@ -30,7 +30,7 @@ func TestUsageErrorsNameTheCauseAndTheRemedy(t *testing.T) {
 }
 
 func TestVerbsWithoutASupervisor(t *testing.T) {
-	for _, command := range []string{"status", "restart", "probe ready --wait 20ms"} {
+	for _, command := range []string{"status", "restart", "open c", "probe ready --wait 20ms"} {
 		if err := execute(append(strings.Fields(command), "--rundir", t.TempDir())); err == nil || !strings.Contains(err.Error(), "no supervisor answers") {
 			t.Errorf("%q gives %v", command, err)
 		}
@@ -50,7 +50,7 @@ func TestAnEmptyVariableIsUnset(t *testing.T) {
 	}
 	for _, verb := range verbs(t) {
 		args := []string{verb.Name}
-		if verb.Name == "probe" {
+		if verb.Name == "probe" || verb.Name == "open" {
 			args = append(args, "live")
 		}
 		want := parse(args)
