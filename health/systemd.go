@@ -5,6 +5,7 @@ import (
 	"context"
 	"fmt"
 	"os"
+	"slices"
 	"strings"
 	"sync"
 	"syscall"
@@ -86,6 +87,20 @@ func (s *Systemd) StopIsOrdered(ctx context.Context) (bool, error) {
 	}
 	signalledBySystemd := units[0].ActiveState == "deactivating"
 	return units[0].JobType == "stop" || !signalledBySystemd, nil
+}
+
+// HostIsShuttingDown asks systemd. It is false where there is none, or none that answers.
+// The system's state would not do: older releases call it "starting" in a shutdown that interrupts the boot.
+func HostIsShuttingDown(ctx context.Context) bool {
+	ctx, cancel := context.WithTimeout(ctx, 20*time.Second)
+	defer cancel()
+	conn, err := dbus.NewSystemdConnectionContext(ctx)
+	if err != nil {
+		return false
+	}
+	defer conn.Close()
+	jobs, _ := conn.ListJobsContext(ctx)
+	return slices.ContainsFunc(jobs, func(job dbus.JobStatus) bool { return job.Unit == "shutdown.target" && job.JobType == "start" })
 }
 
 // Store hands a socket to the unit's descriptor store, in place of any of that name,

@@ -6,6 +6,7 @@ import (
 	"fmt"
 	"net"
 	"os"
+	"os/signal"
 	"path/filepath"
 	"time"
 
@@ -78,7 +79,7 @@ func supervisorAnswers(dir rundir.Dir) bool {
 
 // HoldThenCleanup is Hold, which goes on after ctx has ended until another hold takes over or the gateway proves to stay.
 // If the gateway has been away for the whole of patience instead, it ends with Cleanup.
-func HoldThenCleanup(ctx context.Context, log hclog.Logger, keepFor time.Duration, dir rundir.Dir, patience time.Duration) error {
+func HoldThenCleanup(ctx context.Context, log hclog.Logger, keepFor time.Duration, dir rundir.Dir, stateDir string, patience time.Duration) error {
 	reaper, err := proc.NewReaper()
 	if err != nil {
 		return err
@@ -88,24 +89,40 @@ func HoldThenCleanup(ctx context.Context, log hclog.Logger, keepFor time.Duratio
 		return fmt.Errorf("--cleanup-after needs the supervisor's run directory: %w: mount it, or name it with --rundir", err)
 	}
 	defer ours.file.Close()
+	continued := make(chan os.Signal, 1)
+	signal.Notify(continued, unix.SIGCONT)
+	defer signal.Stop(continued)
 	holding, stopHolding := context.WithCancel(context.WithoutCancel(ctx))
 	defer stopHolding()
 	held := make(chan error, 1)
 	go func() { held <- Hold(holding, log, keepFor) }()
-	select {
-	case err := <-held:
-		return err
-	case <-ctx.Done():
+	var continuedAt time.Time
+	for ctx.Err() == nil {
+		select {
+		case err := <-held:
+			return err
+		case <-continued:
+			continuedAt = time.Now()
+		case <-ctx.Done():
+		}
 	}
+	// A pod can't ask the node's init whether it is shutting down. But that follows its SIGTERM with a SIGCONT, which no container
+	// runtime does, and the two may reach us in either order. A unit of systemd's gets both at any stop, and Cleanup asks for it.
+	justContinued, isUnit := time.Since(continuedAt) < time.Second, os.Getenv("INVOCATION_ID") != ""
+	nodeIsShuttingDown := func() bool { return !isUnit && (justContinued || len(continued) > 0) }
 
 	log.Info("told to stop; waiting for another hold, or for the gateway to stay or go", "cleanup_after", patience)
-	last := departure{patience, ours.yield, func() bool { return xfrm.IKERunning() || supervisorAnswers(dir) }}.isLast()
+	last := departure{
+		patience:     patience,
+		hasSuccessor: func() bool { return nodeIsShuttingDown() || ours.yield() }, // which then comes with the next boot
+		hasGateway:   func() bool { return xfrm.IKERunning() || supervisorAnswers(dir) },
+	}.isLast()
 	stopHolding()
 	if err := <-held; err != nil || !last {
 		log.Info("leaving the tunnels as they are")
 		return err
 	}
-	removed, err := Cleanup(context.WithoutCancel(ctx), reaper, dir, false)
+	removed, err := Cleanup(context.WithoutCancel(ctx), reaper, dir, stateDir, false)
 	if err != nil {
 		return fmt.Errorf("cleaning up after the gateway: %w", err)
 	}

@@ -2,10 +2,12 @@ package supervisor
 
 import (
 	"context"
+	"errors"
 	"time"
 
 	"pluto-supervisor/internal/status"
 	"pluto-supervisor/internal/wait"
+	"pluto-supervisor/supervisor/report"
 )
 
 // keepClosed has the guards follow the intent and the kernel's events, and stores them for the next boot.
@@ -33,8 +35,7 @@ func (s *supervisor) keepClosed(ctx context.Context) {
 		done, err := store.Keeper.Guard(hit)
 		s.shared.Report.KernelError(err)
 		hit = hit && err != nil
-		storeErr := s.host.storeGuards()
-		s.shared.Report.Problem(status.ProblemStateDir, storeErr)
+		storeErr := storeGuards(s.host, s.shared.Report)
 		if retry = nil; !done || storeErr != nil {
 			retry = time.After(retryAfter)
 		}
@@ -44,10 +45,12 @@ func (s *supervisor) keepClosed(ctx context.Context) {
 	}
 }
 
-// storeGuards does nothing without a state directory.
-func (h host) storeGuards() error {
+// storeGuards does nothing without a state directory. An error is in the status too.
+func storeGuards(h host, reporter *report.Reporter) error {
 	if h.lasting == nil {
 		return nil
 	}
-	return h.lasting.Save(h.store.Ledger)
+	err := h.lasting.Save(h.store.Ledger)
+	reporter.Problem(status.ProblemStateDir, errors.Join(h.lasting.Damage(), err))
+	return err
 }

@@ -110,6 +110,7 @@ func (r *realHost) run(orders *orders, shares descriptorShares) error {
 	s := newSupervisor(config, host{
 		installation: installation, store: store, lasting: r.lasting, runDirectory: directory, systemd: r.systemd, kernelAnswers: r.kernel.Answers,
 		addresses: xfrm.Addresses, defaultSource: xfrm.DefaultSource, addedRoutes: xfrm.AddedRoutes, recovered: recovered,
+		shuttingDown: health.HostIsShuttingDown,
 	}, r.board, orders, shares.gate)
 	routes := health.WithReload(health.Handler(r.board, orders.restart), s.reloader.reload)
 	directory.serve = func(listener net.Listener) func() { return health.Serve(listener, routes, shares.http, config.Log) }
@@ -174,11 +175,11 @@ func (r *realHost) openStore(hold *natt.Hold) (state.Store, error) {
 		Kernel: r.kernel, Dir: dir, Epoch: epoch, KeepFor: r.config.KeepFor, ClaimTimeout: r.config.ClaimTimeout, OtherIKE: xfrm.IKERunning,
 		Intent: ledger.Guarded, Hold: hold,
 	})
-	var lastingErr error
+	r.problem(status.ProblemDamaged, errors.Join(ledgerErr, snapshotErr))
 	if r.lasting != nil {
-		lastingErr = r.lasting.Restore(ledger)
+		r.lasting.Restore(ledger)
+		r.problem(status.ProblemStateDir, r.lasting.Damage())
 	}
-	r.problem(status.ProblemDamaged, errors.Join(ledgerErr, snapshotErr, lastingErr))
 	return state.Store{Ledger: ledger, Keeper: keeper}, nil
 }
 

@@ -39,6 +39,8 @@ type host struct {
 	addedRoutes func() ([]netip.Prefix, error)
 	// recovered, which may be nil, hears when there is new evidence to store.
 	recovered wait.Nudge
+	// shuttingDown, which may be nil, reports whether the whole host is on its way down.
+	shuttingDown func(context.Context) bool
 }
 
 // A runDirectory is where the supervisor has its lock and its sockets.

@@ -17,6 +17,7 @@ func TestUsageErrorsNameTheCauseAndTheRemedy(t *testing.T) {
 		"run --probe-interval 0s":        "no duration above zero",
 		"run --on-stop flush":            `must be one of "keep","teardown"`,
 		"run --listen 9642":              "write HOST:PORT",
+		"guard":                          "give the directory",
 		"run --nofork":                   "go after --",
 		"run -- pluto --nofork":          "without its name",
 		"run -- --version":               "run pluto itself",

@@ -21,6 +21,7 @@ type cli struct {
 	Reload  reloadCommand  `cmd:"" help:"Apply an edited config and reread the secrets, without touching the tunnels that did not change."`
 	Restart restartCommand `cmd:"" help:"Restart pluto under traffic, and return when it is ready again."`
 	Hold    holdCommand    `cmd:"" help:"Run beside the supervisor. While that is away, keep NAT-T traffic flowing and give its SAs a time limit."`
+	Guard   guardCommand   `cmd:"" help:"Put the guards that a supervisor has stored, and exit. This is for a boot, before any link is up."`
 	Cleanup cleanupCommand `cmd:"" help:"Remove the SAs and policies that a stopped supervisor has kept."`
 	Doctor  doctorCommand  `cmd:"" help:"Say what works on this host, what doesn't, and the remedy."`
 	Report  reportCommand  `cmd:"" help:"Write one archive for a bug report, without any key or secret."`
@@ -96,6 +97,7 @@ type holdCommand struct {
 	keepFlag
 	CleanupAfter duration `placeholder:"DURATION" help:"When told to stop, first wait for another hold with this flag. If none comes, and the gateway stays away for this long, do as cleanup does."`
 	dirFlag
+	forgetFlag
 	logFlags
 }
 
@@ -111,11 +113,12 @@ func (c *holdCommand) Run() error {
 	if err != nil {
 		return err
 	}
-	return supervisor.HoldThenCleanup(ctx, log, time.Duration(c.KeepFor), dir, time.Duration(c.CleanupAfter))
+	return supervisor.HoldThenCleanup(ctx, log, time.Duration(c.KeepFor), dir, c.StateDir, time.Duration(c.CleanupAfter))
 }
 
 type cleanupCommand struct {
 	dirFlag
+	forgetFlag
 	DryRun bool `help:"Only list what would be removed."`
 }
 
@@ -125,7 +128,7 @@ func (c *cleanupCommand) Run() error {
 	if err = errors.Join(dirErr, err); err != nil {
 		return err
 	}
-	removed, err := supervisor.Cleanup(context.Background(), reaper, dir, c.DryRun)
+	removed, err := supervisor.Cleanup(context.Background(), reaper, dir, c.StateDir, c.DryRun)
 	verb := "removed"
 	if c.DryRun {
 		verb = "would remove"

@@ -25,6 +25,17 @@ func (s Settings) values() map[string]string {
 	return values
 }
 
+// Auto is what their auto= asks for, for a section that addconn can't be asked about. It is empty for one that is not routed or started.
+func (s Settings) Auto() Auto {
+	switch strings.ToLower(s.values()["auto"]) {
+	case "route", "ondemand":
+		return AutoRoute
+	case "start", "up":
+		return AutoStart
+	}
+	return ""
+}
+
 // Differences lists what an edit has changed, by key.
 func (s Settings) Differences(edited Settings) (differences []Difference) {
 	before, after := s.values(), edited.values()

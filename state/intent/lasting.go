@@ -11,11 +11,13 @@ import (
 	"pluto-supervisor/internal/bounded"
 	"pluto-supervisor/internal/rundir"
 	"pluto-supervisor/internal/wait"
+	"pluto-supervisor/internal/whack"
 	"pluto-supervisor/state/guard"
 )
 
 // This file stores what the config closes where it outlasts a reboot, so that the guards can stand before any link is up.
 // The file has the ledger's format, and only a part of its entries. What clients have declared or asked for ends with the boot.
+// Its last record is an empty one, which shows that no line is missing before it.
 
 // lastingEpoch is the epoch of that file, which belongs to no boot.
 const lastingEpoch = "lasting"
@@ -23,13 +25,22 @@ const lastingEpoch = "lasting"
 // A Lasting is the file in the state directory. It is for one goroutine at a time.
 type Lasting struct {
 	journal journal
-	// text is what the file was last known to hold.
-	text []byte
+	// text is what the file was last known to hold, and traffic what that says of each connection.
+	text    []byte
+	traffic map[string]guard.Traffic
+	damage  error
 }
 
 // LastingIn names the file of a state directory.
 func LastingIn(dir string) *Lasting {
 	return &Lasting{journal: journal{path: filepath.Join(dir, "guards"), epoch: lastingEpoch}}
+}
+
+// HasLedger reports whether a supervisor has run in this epoch, and has not torn down. Its ledger then knows better than a Lasting.
+func HasLedger(dir, epoch string) bool {
+	text, _ := bounded.State.Read(ledgerPath(dir)) // one that can't be read knows nothing
+	header, _, _ := bytes.Cut(text, []byte("\n"))
+	return bytes.HasSuffix(header, []byte(" "+epoch))
 }
 
 // Read gives what the guards follow until a pluto has listed its connections, and changes no file.
@@ -54,21 +65,26 @@ func (f *Lasting) records() ([]record, error) {
 		records, err = f.journal.parse(text)
 	}
 	// We write the file whole, so unlike the ledger's it has no excuse for ending early.
-	if err == nil && (!bytes.HasPrefix(text, f.journal.header()) || !bytes.HasSuffix(text, []byte("\n"))) {
-		err = errors.New("its beginning or its end is missing")
+	end, _ := f.journal.encode(record{}) // which has nothing that could fail
+	if err == nil && !bytes.HasSuffix(text, end) {
+		err = errors.New("its end is missing")
 	}
 	if err != nil {
-		const remedy = "%s is damaged, so some traffic may have been open from the boot until pluto had loaded its config: %w; " +
-			"it is written anew from that config, and lacks what earlier edits had left closed"
-		return records, fmt.Errorf(remedy, f.journal.path, err)
+		return records, fmt.Errorf("%s is damaged, so after a boot some traffic may be open until pluto has loaded its config: %w", f.journal.path, err)
 	}
 	f.text = text
 	return records, nil
 }
 
-// Restore gives a ledger that knows of no connection, as after a boot, what the file has. An error reports damage.
-func (f *Lasting) Restore(l *Ledger) error {
+// Restore gives a ledger that knows of no connection, as after a boot, what the file has. It sets a damaged file aside.
+func (f *Lasting) Restore(l *Ledger) {
 	records, err := f.records()
+	if err != nil {
+		aside := f.journal.path + ".damaged"
+		const remedy = "%w; it is set aside as %s and written anew, perhaps without what earlier edits had left closed: check the disk"
+		f.damage = errors.Join(fmt.Errorf(remedy, err, aside), os.RemoveAll(aside), os.Rename(f.journal.path, aside))
+	}
+	f.noteTraffic(records)
 	l.mu.Lock()
 	defer l.mu.Unlock()
 	if len(l.entries)+len(l.closed) == 0 {
@@ -76,12 +92,25 @@ func (f *Lasting) Restore(l *Ledger) error {
 			l.commit(record{Put: r.Put, Closed: r.Closed})
 		}
 	}
-	return err
+}
+
+// Damage is what Restore has found. A new file doesn't undo that, since packets may have left meanwhile.
+func (f *Lasting) Damage() error { return f.damage }
+
+func (f *Lasting) noteTraffic(records []record) {
+	f.traffic = make(map[string]guard.Traffic, len(records))
+	for _, r := range records {
+		for _, e := range r.Put {
+			f.traffic[e.Name] = e.Traffic
+		}
+	}
 }
 
 // Save writes the file, if that would change it.
 func (f *Lasting) Save(l *Ledger) error {
-	text, err := f.journal.encodeAll(l.lastingRecords())
+	records := l.lastingRecords(f.traffic)
+	f.noteTraffic(records)
+	text, err := f.journal.encodeAll(append(records, record{}))
 	if err != nil || bytes.Equal(text, f.text) && !rundir.Missing(f.journal.path) {
 		return err
 	}
@@ -92,19 +121,27 @@ func (f *Lasting) Save(l *Ledger) error {
 	return nil
 }
 
-func (l *Ledger) lastingRecords() (records []record) {
+// lastingRecords has the connections that the next boot's pluto will route or start. That goes by their sections, even if a client has
+// since replaced or deleted them. Where such an entry doesn't have its section's traffic, the one that was stored before stands in.
+func (l *Ledger) lastingRecords(before map[string]guard.Traffic) (records []record) {
 	l.mu.Lock()
 	defer l.mu.Unlock()
 	for _, e := range l.sorted() {
-		if e.Origin == FromConfig && e.isAutomatic() && e.Traffic.Known() {
-			lasting := Entry{Name: e.Name, Origin: FromConfig, Serial: uint64(len(records) + 1), Auto: e.Auto, Traffic: e.Traffic}
+		lasting := Entry{Name: e.Name, Origin: FromConfig, Serial: uint64(len(records) + 1), Auto: e.Auto, Traffic: e.Traffic}
+		if e.Deleted || e.Origin != FromConfig {
+			lasting.Auto = l.sections[whack.Section(e.Name)].Auto()
+		}
+		if !e.Traffic.Known() || e.Origin == FromWhack || e.Elsewhere {
+			lasting.Traffic = before[e.Name]
+		}
+		if lasting.isAutomatic() && lasting.Traffic.Known() {
 			records = append(records, record{Put: []Entry{lasting}})
 		}
 	}
 	return append(records, l.closedRecords()...)
 }
 
-// Remove is for a teardown.
+// Remove is for a host that is no gateway any more.
 func (f *Lasting) Remove() error {
 	f.text = nil
 	if err := os.Remove(f.journal.path); !errors.Is(err, fs.ErrNotExist) {
