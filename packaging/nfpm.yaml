@@ -13,12 +13,14 @@ rpm:
   buildhost: reproducible
 scripts:
   postinstall: packaging/scripts/postinstall
+  preremove: packaging/scripts/preremove
   postremove: packaging/scripts/postremove
 contents:
   - {src: "${BINARY}", expand: true, dst: /usr/bin/pluto-supervisor, file_info: {mode: 0755}}
   - {src: packaging/systemd/0-pluto-supervisor.conf, dst: /usr/lib/systemd/system/ipsec.service.d/0-pluto-supervisor.conf, file_info: &plain {mode: 0644}}
   - {src: packaging/systemd/pluto-supervisor-hold.service, dst: /usr/lib/systemd/system/pluto-supervisor-hold.service, file_info: *plain}
   - {src: packaging/systemd/pluto-supervisor-cleanup.service, dst: /usr/lib/systemd/system/pluto-supervisor-cleanup.service, file_info: *plain}
+  - {src: packaging/systemd/pluto-supervisor-guard.service, dst: /usr/lib/systemd/system/pluto-supervisor-guard.service, file_info: *plain}
   - {src: packaging/pluto-supervisor.8, dst: /usr/share/man/man8/pluto-supervisor.8, file_info: *plain}
   - {src: packaging/completions/bash, dst: /usr/share/bash-completion/completions/pluto-supervisor, file_info: *plain}
   - {src: packaging/completions/zsh, dst: /usr/share/zsh/vendor-completions/_pluto-supervisor, file_info: *plain, packager: deb}

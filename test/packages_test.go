@@ -24,6 +24,7 @@ func buildPackages(checkout, files string) error {
 		(cd /; "$clone/stage/opt/ps/bin/pluto-supervisor" version)
 		grep -q '^ExecStart=/opt/ps/bin/' "$clone/stage/opt/ps/share/pluto-supervisor/0-pluto-supervisor.conf"
 		grep -q '^ExecStart=/opt/ps/bin/' "$clone/stage/opt/ps/lib/systemd/system/pluto-supervisor-hold.service"
+		grep -q '^ExecStart=/opt/ps/bin/' "$clone/stage/opt/ps/lib/systemd/system/pluto-supervisor-guard.service"
 		make -s dist VERSION=1.0 >/dev/null; cp dist/SHA256SUMS "$clone/sums"; cp dist/*amd64.deb "$2/old.deb"
 		sleep 1; find . -name .git -prune -o -type f -exec touch {} +
 		make -s dist VERSION=1.0 >/dev/null; (cd dist; sha256sum -c "$clone/sums")
@@ -78,6 +79,21 @@ func TestDeployDebianPackage(t *testing.T) {
 			t.Errorf("the processes %v are left", left)
 		}
 		wantEmpty(t, p.a.Kernel().Matching("priority 4294967294"))
+		if p.a.Exists(stateDir) || p.a.Exists("/usr/lib/systemd/system/"+guardUnit) {
+			t.Error("the stored guards or their unit are left")
+		}
+
+		// An ipsec.service that has failed has no supervisor that could open what the early unit has closed.
+		p.a.Run("dpkg", "--install", lab.Files+"/new.deb")
+		p.a.Run("systemctl", "restart", "ipsec")
+		p.a.awaitStored(`"c"`)
+		p.a.Run("systemctl", "stop", "ipsec")
+		p.a.amendUnit("Restart=no")
+		p.a.breakConfig()
+		wantFailure(t, p.a.Try("sh", "-c", "systemctl daemon-reload; systemctl start ipsec"))
+		wantText(t, p.a.Kernel().String(), "action block")
+		p.a.Run("dpkg", "--remove", "pluto-supervisor")
+		wantEmpty(t, p.a.Kernel())
 	})
 }
 

@@ -96,4 +96,8 @@ func TestSELinuxConfinesPluto(t *testing.T) {
 	survived(t, flows...)
 	g.Run("systemctl", "stop", "ipsec")
 	wantEmpty(t, g.Kernel())
+
+	g.awaitStored(`"c"`)
+	g.Run("systemctl", "start", guardUnit)
+	wantText(t, g.Kernel().String(), "action block")
 }

@@ -69,17 +69,16 @@ func (n *Net) HostsBehindNAT(timeout time.Duration, system System, names ...stri
 func (n *Net) plug(ns *netns, number int) {
 	n.t.Helper()
 	n.ns.ip(fmt.Sprintf("link add port%d up master switch type veth peer name eth0 address 02:00:00:00:00:%02x netns %s", number, number, ns.path()))
-	ns.configureLink(number)
+	ns.ip(linkCommands(number)...)
 }
 
 // RestoreLink gives the host's link to the switch its addresses, neighbours and routes again, and brings it up.
 func (h *Host) RestoreLink() {
 	h.t.Helper()
-	h.ns.configureLink(h.number)
+	h.ns.ip(linkCommands(h.number)...)
 }
 
-func (ns *netns) configureLink(number int) {
-	ns.t.Helper()
+func linkCommands(number int) []string {
 	lines := []string{
 		fmt.Sprintf("addr replace 192.0.2.%d/24 dev eth0", number),
 		fmt.Sprintf("addr replace 2001:db8::%d/64 dev eth0 nodad", number),
@@ -94,7 +93,7 @@ func (ns *netns) configureLink(number int) {
 				fmt.Sprintf("route replace fd00:%d::/32 via 2001:db8::%d", other, other))
 		}
 	}
-	ns.ip(lines...)
+	return lines
 }
 
 func (n *Net) newGateway(name string, system System) *Host {

@@ -2,7 +2,6 @@ package lab
 
 import (
 	"flag"
-	"fmt"
 	"os"
 	"os/exec"
 	"regexp"
@@ -102,43 +101,6 @@ func (h *Host) Run(argv ...string) string {
 func (h *Host) Shell(script string) string {
 	h.t.Helper()
 	return h.Run("sh", "-ec", script)
-}
-
-// Boot starts systemd as the host's PID 1. From then on, the host's commands run inside that system.
-func (h *Host) Boot() {
-	h.t.Helper()
-	NeedGuest(h.t, "boots systemd")
-	h.Write("/etc/systemd/system/lab.target", "[Unit]\nRequires=basic.target\nAfter=basic.target\n")
-	h.Write("/etc/systemd/system.conf.d/lab.conf", "[Manager]\nDefaultEnvironment=\"GORACE="+raceOptions+"\"\n")
-	h.Write("/etc/machine-id", "0123456789abcdef0123456789abcdef\n")
-	for _, unit := range []string{
-		"systemd-sysctl.service", "systemd-modules-load.service", "systemd-binfmt.service", "ldconfig.service",
-		"systemd-sysusers.service", "systemd-journal-catalog-update.service", "systemd-hwdb-update.service",
-		"systemd-tmpfiles-setup-dev.service", "systemd-tmpfiles-setup-dev-early.service", "timers.target",
-	} {
-		Must(h.t, os.Symlink("/dev/null", h.Path("/etc/systemd/system/"+unit)))
-	}
-	const script = `cd "$1"; mount -t proc proc proc; mount -t cgroup2 cgroup sys/fs/cgroup
-		mount -t tmpfs dev dev; for node in null zero full random urandom tty; do cp -a /dev/$node dev/; done
-		pivot_root . mnt; umount -l /mnt; container=lab exec /lib/systemd/systemd --unit=lab.target`
-	Must(h.t, os.Mkdir(h.cgroup+"/system", 0o755))
-	h.systemd = h.launch([]string{"systemd"}, exec.Command("/bin/sh", "-ec", script, "sh", h.Path("/")), "system", &syscall.SysProcAttr{
-		Cloneflags: syscall.CLONE_NEWPID | syscall.CLONE_NEWNS | syscall.CLONE_NEWCGROUP | syscall.CLONE_NEWUTS | syscall.CLONE_NEWIPC,
-	}).showOnFailure()
-	Eventually(h.t, func() error {
-		if !h.Exists("/run/systemd/private") {
-			return fmt.Errorf("%s: systemd has not started", h.Name)
-		}
-		if r := h.Try("systemctl", "is-active", "lab.target"); r.Code != 0 {
-			return fmt.Errorf("%s: lab.target is %s", h.Name, r.Output)
-		}
-		return nil
-	})
-	h.t.Cleanup(func() {
-		if h.t.Failed() {
-			h.t.Logf("%s: journal:\n%s", h.Name, h.Try("journalctl", "--no-pager", "-n", "120").Output)
-		}
-	})
 }
 
 func (h *Host) spawn(argv []string, namespaces uintptr) *Process {
