@@ -113,6 +113,7 @@ func chartStory(c *cluster, byKey, byCert pair) {
 		if status.Preserve != "veto" || len(status.Problems) > 0 {
 			t.Errorf("have %+v", status)
 		}
+		c.awaitStored(`"psk"`, `"pass"`)
 		c.wantOnlyNATT()
 		byCert.b.awaitAuthentication("old-ca")
 		wantText(t, c.Kernel().String(), byKey.b.Subnet(4).String())
@@ -208,8 +209,8 @@ func chartStory(c *cluster, byKey, byCert pair) {
 		c.Run("helm", "uninstall", "vpn", "--cascade", "foreground", "--wait")
 		wantEmpty(t, c.Kernel())
 		c.wantNothingLeft()
-		if c.Exists(c.rundir+"/supervisor.nss") || c.Exists(c.rundir+"/state/ledger") {
-			t.Error("the node still has the key or the ledger")
+		if c.Exists(c.rundir+"/supervisor.nss") || c.Exists(c.rundir+"/state/ledger") || c.Exists(storedGuards) {
+			t.Error("the node still has the key, the ledger or the stored guards")
 		}
 	})
 	for _, flow := range c.flows {

@@ -10,11 +10,30 @@ spec:
   priorityClassName: system-node-critical
   securityContext:
     seccompProfile: {type: RuntimeDefault}
+  # After a reboot, this closes the tunnels' traffic even if the gateway then can't start. Nor may its own failure keep that from starting.
+  initContainers:
+    - name: guard
+      image: localhost/pluto-supervisor:latest
+      imagePullPolicy: IfNotPresent
+      command: [sh, -c, pluto-supervisor guard || true]
+      env:
+        - {name: PLUTO_SUPERVISOR_STATE_DIR, value: /var/lib/pluto-supervisor}
+      securityContext:
+        allowPrivilegeEscalation: false
+        capabilities: {drop: [ALL], add: [NET_ADMIN]}
+        readOnlyRootFilesystem: true
+      resources:
+        requests: {cpu: 50m, memory: 64Mi}
+      volumeMounts:
+        - {name: run, mountPath: /run/pluto, readOnly: true}
+        - {name: pluto-state, mountPath: /var/lib/pluto-supervisor, readOnly: true}
   containers:
     - name: pluto
       image: localhost/pluto-supervisor:latest
       imagePullPolicy: IfNotPresent
       args: [run, --watch-config, --keep-for=8h]
+      env:
+        - {name: PLUTO_SUPERVISOR_STATE_DIR, value: /var/lib/pluto-supervisor}
       securityContext:
         allowPrivilegeEscalation: false
         # Without AUDIT_WRITE, pluto exits when it logs its first SA.
@@ -37,7 +56,10 @@ spec:
       volumeMounts:
         - {name: run, mountPath: /run/pluto}
         - {name: config, mountPath: /etc/ipsec.d, readOnly: true}
+        - {name: pluto-state, mountPath: /var/lib/pluto-supervisor}
   volumes:
     # It outlives the pod, so the next supervisor replays the ledger, and hold knows what to remove in the end.
     - {name: run, hostPath: {path: /run/pluto-supervisor, type: DirectoryOrCreate}}
     - {name: config, secret: {secretName: ipsec, defaultMode: 0400}}
+    # It outlives a reboot, and has the guards.
+    - {name: pluto-state, hostPath: {path: /var/lib/pluto-supervisor, type: DirectoryOrCreate}}

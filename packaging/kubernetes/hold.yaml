@@ -1,5 +1,5 @@
 # Keeps NAT-T flowing while a node's gateway pod is away, and expires the SAs if it never returns.
-# Deleted from a node that the gateway has left, it removes the SAs and policies.
+# Deleted from a node that the gateway has left, it removes the SAs and policies, and the guards that are stored for the next boot.
 apiVersion: apps/v1
 kind: DaemonSet
 metadata:
@@ -28,6 +28,8 @@ spec:
           image: localhost/pluto-supervisor:latest
           imagePullPolicy: IfNotPresent
           args: [hold, --keep-for=8h, --cleanup-after=60s]
+          env:
+            - {name: PLUTO_SUPERVISOR_STATE_DIR, value: /var/lib/pluto-supervisor}
           securityContext:
             allowPrivilegeEscalation: false
             capabilities: {drop: [ALL], add: [NET_ADMIN]}
@@ -36,5 +38,7 @@ spec:
             requests: {cpu: 5m, memory: 24Mi}
           volumeMounts:
             - {name: run, mountPath: /run/pluto}
+            - {name: pluto-state, mountPath: /var/lib/pluto-supervisor}
       volumes:
         - {name: run, hostPath: {path: /run/pluto-supervisor, type: DirectoryOrCreate}}
+        - {name: pluto-state, hostPath: {path: /var/lib/pluto-supervisor, type: DirectoryOrCreate}}

@@ -115,9 +115,10 @@ func TestPlainManifestsAreInStepWithTheChart(t *testing.T) {
 	chartedHold.Selector, chartedHold.Template.Labels, chartedHold.Template.Spec.NodeSelector = hold.Selector, hold.Template.Labels, nil
 	same(t, "hold.yaml", chartedHold, hold)
 
-	// The sidecar's controller decides on the config, and must not start before pluto is ready.
-	sidecar, pluto := read[corev1.Pod](t, "sidecar.yaml").Spec.InitContainers[0], r.pluto()
+	// The sidecar's controller decides on the config, and must not start before pluto is ready. What it declares ends with the boot.
+	sidecar, pluto := read[corev1.Pod](t, "sidecar.yaml").Spec.InitContainers[0], render(t, `stateDirectory: ""`).pluto()
 	pluto.RestartPolicy, pluto.Args, pluto.StartupProbe.Exec = sidecar.RestartPolicy, pluto.Args[:1], pluto.ReadinessProbe.Exec
+	pluto.Ports = nil
 	same(t, "sidecar.yaml", pluto, sidecar)
 }
 
@@ -139,6 +140,32 @@ resources: {limits: {memory: 1Gi}}`)
 	}
 	limits := r.pluto().Resources.Limits
 	same(t, "the memory limit", "1Gi", limits.Memory().String())
+}
+
+func TestAllContainersShareTheStoredGuards(t *testing.T) {
+	r := render(t, "stateDirectory: /data/ipsec\nmetrics: {enabled: true}")
+	gateway, hold := r.gateway.Spec.Template.Spec, r.hold.Spec.Template.Spec
+	same(t, "the init container's command", "pluto-supervisor guard || true", gateway.InitContainers[0].Command[2])
+	for _, pod := range []corev1.PodSpec{gateway, hold} {
+		volume := pod.Volumes[len(pod.Volumes)-1]
+		same(t, "the node's directory", "/data/ipsec", volume.HostPath.Path)
+		for _, c := range slices.Concat(pod.InitContainers, pod.Containers) {
+			mount := c.VolumeMounts[len(c.VolumeMounts)-1]
+			same(t, c.Name, []string{volume.Name, "PLUTO_SUPERVISOR_STATE_DIR", mount.MountPath}, []string{mount.Name, c.Env[0].Name, c.Env[0].Value})
+		}
+	}
+	same(t, "the gateway's other variable", "NODE_IP", r.pluto().Env[1].Name)
+}
+
+// An upgrade with --reuse-values from a chart that had no such value leaves it out.
+func TestWithoutAStateDirectoryNothingIsStored(t *testing.T) {
+	for _, values := range []string{`stateDirectory: ""`, "stateDirectory: null"} {
+		out, err := template(chart, someNodes+values)
+		must(t, err)
+		if strings.Contains(out, "initContainers") || strings.Contains(out, "STATE_DIR") || strings.Contains(out, "/var/lib") {
+			t.Errorf("%s gives\n%s", values, out)
+		}
+	}
 }
 
 func TestRollout(t *testing.T) {
@@ -240,6 +267,7 @@ func TestBadValuesAreNamed(t *testing.T) {
 		"rollout: {readyWhen: up}":                         "readyWhen",
 		"hold: {cleanupAfterSeconds: 0}":                   "cleanupAfterSeconds",
 		"runDirectory: /run":                               "runDirectory",
+		"stateDirectory: /var":                             "stateDirectory",
 		"metrics: {port: 70000}":                           "port",
 		"metrics: {address: '10.0.0.1:80'}":                "address",
 		"metrics: {rules: {enabled: true}}":                "need metrics.enabled",

@@ -27,8 +27,8 @@ func needless(c corev1.Capability) bool {
 	return !slices.Contains([]corev1.Capability{"NET_ADMIN", "NET_BIND_SERVICE", "AUDIT_WRITE"}, c)
 }
 
-// runDirectory is all that a pod may have of its node's files.
-const runDirectory = "/run/pluto-supervisor"
+// ownDirectories are all that a pod may have of its node's files.
+var ownDirectories = []string{"/run/pluto-supervisor", "/var/lib/pluto-supervisor"}
 
 func asksForLittle(t *testing.T, name string, spec corev1.PodSpec) {
 	t.Helper()
@@ -41,7 +41,7 @@ func asksForLittle(t *testing.T, name string, spec corev1.PodSpec) {
 		}
 		for _, mount := range c.VolumeMounts {
 			fits := func(v corev1.Volume) bool {
-				return v.Name == mount.Name && (v.HostPath == nil || v.HostPath.Path == runDirectory)
+				return v.Name == mount.Name && (v.HostPath == nil || slices.Contains(ownDirectories, v.HostPath.Path))
 			}
 			if !slices.ContainsFunc(spec.Volumes, fits) {
 				t.Errorf("%s: the volume %s is missing, or is the host's", name, mount.Name)

@@ -55,6 +55,8 @@ hold:
 
 # The node's directory that both pods have as /run/pluto. It should be on a tmpfs.
 runDirectory: /run/pluto-supervisor
+# The node's directory in which the guards outlast a reboot. With "", a node is open from its boot until pluto has loaded its config.
+stateDirectory: /var/lib/pluto-supervisor
 # The kubelet evicts no pod of this class. Evicting both would retire the node.
 priorityClassName: system-node-critical
 podSecurityContext:

@@ -50,3 +50,13 @@ imagePullPolicy: {{ .Values.image.pullPolicy }}
 name: run
 hostPath: {path: {{ toJson .Values.runDirectory }}, type: DirectoryOrCreate}
 {{- end }}
+
+{{- define "pluto-supervisor.stateVolume" -}}
+name: pluto-state
+hostPath: {path: {{ toJson .Values.stateDirectory }}, type: DirectoryOrCreate}
+{{- end }}
+
+{{/* An older image, which a rollback may bring, would refuse the flag, and ignores the variable. */}}
+{{- define "pluto-supervisor.stateVariable" -}}
+{name: PLUTO_SUPERVISOR_STATE_DIR, value: /var/lib/pluto-supervisor}
+{{- end }}

@@ -17,6 +17,26 @@ spec:
       {{- include "pluto-supervisor.podMetadata" (list . "gateway") | nindent 6 }}
     spec:
       {{- include "pluto-supervisor.podSpec" . | nindent 6 }}
+      {{- if .Values.stateDirectory }}
+      # After a reboot, this closes the tunnels' traffic even if the gateway then can't start. Nor may its own failure keep that from starting.
+      initContainers:
+        - name: guard
+          {{- include "pluto-supervisor.image" . | nindent 10 }}
+          command: [sh, -c, pluto-supervisor guard || true]
+          env:
+            - {{ include "pluto-supervisor.stateVariable" . }}
+          securityContext:
+            allowPrivilegeEscalation: false
+            capabilities: {drop: [ALL], add: [NET_ADMIN]}
+            readOnlyRootFilesystem: true
+          {{- with .Values.resources }}
+          resources:
+            {{- toYaml . | nindent 12 }}
+          {{- end }}
+          volumeMounts:
+            - {name: run, mountPath: /run/pluto, readOnly: true}
+            - {name: pluto-state, mountPath: /var/lib/pluto-supervisor, readOnly: true}
+      {{- end }}
       containers:
         - name: pluto
           {{- include "pluto-supervisor.image" . | nindent 10 }}
@@ -36,8 +56,13 @@ spec:
             {{- range .Values.extraArgs }}
             - {{ replace "$" "$$" . | toJson }}
             {{- end }}
-          {{- if .Values.metrics.enabled }}
+          {{- if or .Values.stateDirectory .Values.metrics.enabled }}
           env:
+          {{- end }}
+          {{- if .Values.stateDirectory }}
+            - {{ include "pluto-supervisor.stateVariable" . }}
+          {{- end }}
+          {{- if .Values.metrics.enabled }}
             - name: NODE_IP
               valueFrom: {fieldRef: {fieldPath: status.hostIP}}
           {{- end }}
@@ -75,6 +100,9 @@ spec:
             {{- if .Values.certificate.existingSecret }}
             - {name: certificate, mountPath: /etc/pluto-supervisor/certificate, readOnly: true}
             {{- end }}
+            {{- if .Values.stateDirectory }}
+            - {name: pluto-state, mountPath: /var/lib/pluto-supervisor}
+            {{- end }}
             {{- with .Values.extraVolumeMounts }}
             {{- toYaml . | nindent 12 }}
             {{- end }}
@@ -104,6 +132,9 @@ spec:
               - secret:
                   name: {{ ternary . $config (empty $.Values.certificate.ca) | quote }}
                   items: [{key: ca.crt, path: ca.crt}]
+        {{- end }}
+        {{- if .Values.stateDirectory }}
+        - {{- include "pluto-supervisor.stateVolume" . | nindent 10 }}
         {{- end }}
         {{- with .Values.extraVolumes }}
         {{- toYaml . | nindent 8 }}

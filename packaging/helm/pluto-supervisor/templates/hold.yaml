@@ -25,6 +25,10 @@ spec:
             - hold
             - --keep-for={{ .Values.keepFor }}
             - --cleanup-after={{ int .Values.hold.cleanupAfterSeconds }}s
+          {{- if .Values.stateDirectory }}
+          env:
+            - {{ include "pluto-supervisor.stateVariable" . }}
+          {{- end }}
           securityContext:
             allowPrivilegeEscalation: false
             capabilities: {drop: [ALL], add: [NET_ADMIN]}
@@ -35,5 +39,11 @@ spec:
           {{- end }}
           volumeMounts:
             - {name: run, mountPath: /run/pluto}
+            {{- if .Values.stateDirectory }}
+            - {name: pluto-state, mountPath: /var/lib/pluto-supervisor}
+            {{- end }}
       volumes:
         - {{- include "pluto-supervisor.runVolume" . | nindent 10 }}
+        {{- if .Values.stateDirectory }}
+        - {{- include "pluto-supervisor.stateVolume" . | nindent 10 }}
+        {{- end }}
