@@ -19,33 +19,45 @@ const (
 // LiftCurtain is the nft script that removes Curtain's rules, if they are there.
 const LiftCurtain = curtainTable + " {}\ndelete " + curtainTable + "\n"
 
-// Curtain is an nft script that drops whatever these policies would have protected or blocked, if it is about to
-// leave without IPsec. It covers the moment between a flush and Restore. Our own ESP, and UDP from encapPorts, pass.
+// Curtain is an nft script that drops whatever these policies would have protected or blocked, if it is about to leave
+// or has arrived without IPsec. It covers the moment between a flush and Restore. Our own ESP, and UDP on encapPorts, pass.
 //
-// If we are killed in that moment, the curtain is all that is left. So the rule of each policy that has a user, as ours do,
+// If we are killed in that moment, the curtain is all that is left. So the rule of each outbound policy that has a user, as ours do,
 // carries the policy's key as its comment, for LeftoverCurtain.
 func Curtain(policies []Policy, encapPorts []uint16) string {
-	var rules strings.Builder
+	out := "rt ipsec exists accept\noif lo accept\nfib saddr type local meta l4proto { 50, 51 } accept\n"
+	in := "meta ipsec exists accept\niif lo accept\nmeta l4proto { 50, 51 } accept\n"
+	const forward = "meta ipsec exists accept\n"
 	for _, port := range append([]uint16{500}, encapPorts...) {
-		fmt.Fprintf(&rules, "fib saddr type local udp sport %d accept\n", port)
+		out += fmt.Sprintf("fib saddr type local udp sport %d accept\n", port)
+		in += fmt.Sprintf("udp dport %d accept\n", port)
 	}
-	byPrecedence := func(a, b Policy) int { return cmp.Compare(a.Priority, b.Priority) }
-	for _, p := range slices.SortedStableFunc(slices.Values(policies), byPrecedence) {
+	policies = slices.SortedStableFunc(slices.Values(policies), func(a, b Policy) int { return cmp.Compare(a.Priority, b.Priority) })
+	chain := func(name, hook, exceptions string, dir Dir) string {
+		return fmt.Sprintf("chain %s {\ntype filter hook %s priority 300\n%s%s}\n", name, hook, exceptions, curtainRules(policies, dir))
+	}
+	return LiftCurtain + curtainTable + " {\n" +
+		chain("curtain", "postrouting", out, Out) + chain("arriving", "input", in, In) + chain("passing", "forward", forward, Forward) + "}\n"
+}
+
+// curtainRules takes policies in the order of their precedence.
+func curtainRules(policies []Policy, dir Dir) string {
+	var rules strings.Builder
+	for _, p := range policies {
 		// An XFRM interface drops by itself what no policy covers.
-		if p.Dir != Out || p.IfID != 0 {
+		if p.Dir != dir || p.IfID != 0 {
 			continue
 		}
 		verdict := "drop"
 		if !p.Block && len(p.Templates) == 0 {
 			verdict = "accept"
 		}
-		if p.User != 0 && verdict == "drop" {
+		if p.User != 0 && verdict == "drop" && dir == Out {
 			verdict += ` comment "` + p.comment() + `"`
 		}
 		fmt.Fprintln(&rules, p.nftMatch(), verdict)
 	}
-	return LiftCurtain + curtainTable + " {\nchain curtain {\ntype filter hook postrouting priority 300\n" +
-		"rt ipsec exists accept\noif lo accept\nfib saddr type local meta l4proto { 50, 51 } accept\n" + rules.String() + "}\n}\n"
+	return rules.String()
 }
 
 // comment encodes the key in the 128 bytes that nft allows, which leave no room for a label.
