@@ -161,7 +161,7 @@ func TestARebootLeaksNothing(t *testing.T) {
 // This also shows that the meters of the scenario above see a leak at either end of a reboot.
 func TestARebootIsOpenWithoutTheEarlyUnit(t *testing.T) {
 	longOnly(t)
-	eachVersion(t, func(t *testing.T, v lab.System) {
+	onVersion(t, lab.V4, func(t *testing.T, v lab.System) {
 		f := newForwarder(t, v)
 		f.a.reboot(func() { f.a.Run("ln", "-sf", "/dev/null", "/etc/systemd/system/"+guardUnit) })
 		f.a.awaitState("c", status.Up)
@@ -242,6 +242,29 @@ func TestStoredGuardsStandBeforeTheLinkIsUp(t *testing.T) {
 		wantText(t, g.bootByHand().Output, "no guards")
 		wantEmpty(t, g.Kernel())
 	})
+}
+
+// Libreswan 5 flushes at its start, and the flow is dense enough to show a gap of a millisecond or two.
+func TestTheFirstPlutoOfABootLeavesNoGap(t *testing.T) {
+	withoutESP(t)
+	for _, preserve := range []string{"veto", "restore"} {
+		t.Run(preserve, func(t *testing.T) {
+			onVersion(t, lab.V5, func(t *testing.T, v lab.System) {
+				p := newPair(t, v)
+				g := p.a
+				g.Write(configPath, p.closedSubnet("never", 0))
+				g.supervise("--state-dir", stateDir)
+				g.awaitStored(`"never"`)
+
+				g.PowerOff()
+				flow := p.Flow(g.Client(0), p.b.Client(0), 1000)
+				g.bootByHand()
+				g.supervise("--state-dir", stateDir, "--preserve", preserve)
+				g.awaitState("never", status.Negotiating)
+				wantClosed(t, flow)
+			})
+		})
+	}
 }
 
 func TestADamagedStoreClosesWhatCanBeRead(t *testing.T) {

@@ -23,12 +23,12 @@ func (h *Host) Boot() {
 	} {
 		Must(h.t, os.Symlink("/dev/null", h.Path("/etc/systemd/system/"+unit)))
 	}
-	h.PowerOn()
 	h.t.Cleanup(func() {
 		if h.t.Failed() && h.systemd != nil {
 			h.t.Logf("%s: journal:\n%s", h.Name, h.Try("journalctl", "--no-pager", "-n", "120").Output)
 		}
 	})
+	h.PowerOn()
 }
 
 // PowerOn starts systemd again after PowerOff.
