@@ -53,8 +53,7 @@ func TestDeployDebianPackage(t *testing.T) {
 		}
 		wantText(t, p.a.Try(lab.Files+"/pluto-supervisor", "doctor").Output, "ipsec.service has the stock commands")
 
-		before := p.a.Kernel()
-		before.Policies = append(before.Policies, "a guard", "another")
+		before := withGuards(p.a.Kernel(), 2)
 		p.a.Favour(true)
 		wantText(t, p.a.Run("dpkg", "--install", lab.Files+"/old.deb"), "systemctl restart ipsec")
 		p.a.awaitJournal("holding a NAT-T port")
@@ -78,7 +77,7 @@ func TestDeployDebianPackage(t *testing.T) {
 		if left := p.a.Pids("pluto-superviso"); len(left) > 0 {
 			t.Errorf("the processes %v are left", left)
 		}
-		wantEmpty(t, p.a.Kernel().Matching("priority 4294967294"))
+		wantEmpty(t, p.a.Kernel().Matching(guardPriority))
 		if p.a.Exists(stateDir) || p.a.Exists("/usr/lib/systemd/system/"+guardUnit) {
 			t.Error("the stored guards or their unit are left")
 		}

@@ -234,8 +234,7 @@ func TestARestartTakesOverFromWhateverRan(t *testing.T) {
 		p.a.Boot()
 		p.a.Run("systemctl", "start", "ipsec")
 		flow := p.flow(0)
-		before := p.a.Kernel()
-		before.Policies = append(before.Policies, "a guard")
+		before := withGuards(p.a.Kernel(), 1)
 
 		p.a.installDropIn("ExecStart=", "ExecStart=/usr/bin/pluto-supervisor run --on-stop teardown")
 		p.a.Shell("systemctl daemon-reload; systemctl start pluto-supervisor-hold")
