@@ -27,6 +27,8 @@ import (
 const (
 	simulatedClaimTimeout = 20 * time.Second
 	simulatedProbeTimeout = 6 * time.Second
+	// restartTime is how long there is no supervisor after one was killed.
+	restartTime = 100 * time.Millisecond
 )
 
 // An incarnation is one supervisor process.
@@ -50,16 +52,22 @@ func (s *simulation) startSupervisor(dir string) {
 	}
 	ledger, ledgerErr := intent.OpenLedger(dir, "epoch")
 	keeper, snapshotErr := state.NewKeeper(state.KeeperConfig{
-		Kernel: netlink{in}, Dir: dir, Epoch: "epoch", KeepFor: 8 * time.Hour, ClaimTimeout: simulatedClaimTimeout, OtherIKE: func() bool { return false },
+		Kernel: netlink{in}, Dir: dir, Epoch: "epoch", KeepFor: s.keepFor, ClaimTimeout: simulatedClaimTimeout, OtherIKE: func() bool { return false },
 		Intent: ledger.Guarded,
 	})
+	var lasting *intent.Lasting
+	var lastingErr error
+	if s.hasStateDir {
+		lasting = intent.LastingIn(dir)
+		lastingErr = lasting.Restore(ledger)
+	}
 	in.supervisor = newSupervisor(config, host{
 		installation: s.world.Install(func() bool { return in.killed }), store: state.Store{Ledger: ledger, Keeper: keeper},
-		runDirectory: in, systemd: &health.Systemd{}, kernelAnswers: func() uint64 { return 0 }, addresses: in.addresses,
+		lasting: lasting, runDirectory: in, systemd: &health.Systemd{}, kernelAnswers: func() uint64 { return 0 }, addresses: in.addresses,
 	}, health.NewBoard("simulated"), newOrders(), gate.Descriptors)
 	s.world.Lock()
 	defer s.world.Unlock()
-	if err := errors.Join(ledgerErr, snapshotErr); err != nil {
+	if err := errors.Join(ledgerErr, snapshotErr, lastingErr); err != nil {
 		s.fail("the last supervisor's state is damaged: %v", err)
 	}
 	s.current = in
@@ -82,7 +90,10 @@ func (in *incarnation) addresses() (map[netip.Addr]string, error) {
 
 // kill ends the supervisor and its pluto at this very step. Its goroutines can't be ended like that, so they are cut off from
 // the world and told to stop, and the next supervisor gets a copy of the files as they are now. The caller has the world's lock.
-func (in *incarnation) kill() {
+func (in *incarnation) kill() { in.killWith("ledger", "snapshot", "guards") }
+
+// killWith names the files that last.
+func (in *incarnation) killWith(files ...string) {
 	if in.killed {
 		return
 	}
@@ -91,10 +102,11 @@ func (in *incarnation) kill() {
 	s.world.Daemon.Kill()
 	s.note("the supervisor is killed")
 	s.deaths++
+	s.guardsHindered = time.Now()
 	s.noteUnseen()
 	next := filepath.Join(s.dir, fmt.Sprint(s.deaths))
 	err := os.Mkdir(next, 0o700)
-	for _, name := range []string{"ledger", "snapshot"} {
+	for _, name := range files {
 		if content, readErr := os.ReadFile(filepath.Join(in.dir, name)); readErr == nil {
 			err = errors.Join(err, os.WriteFile(filepath.Join(next, name), content, 0o600))
 		}
@@ -105,7 +117,7 @@ func (in *incarnation) kill() {
 	in.supervisor.orders.signals <- unix.SIGUSR1
 	s.restarting.Go(func() {
 		<-in.stopped
-		time.Sleep(100 * time.Millisecond)
+		time.Sleep(restartTime)
 		s.startSupervisor(next)
 	})
 }

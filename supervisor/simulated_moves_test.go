@@ -28,6 +28,9 @@ type simulation struct {
 	dir     string
 	log     journal
 	failure string
+	keepFor time.Duration
+	// hasStateDir is set only for a history with a reboot, since each change to that directory waits for the disk.
+	hasStateDir bool
 
 	current *incarnation
 	deaths  int
@@ -41,6 +44,10 @@ type simulation struct {
 	netlinkErrors int
 	// lastFault is when something last kept the supervisor from its work.
 	lastFault time.Time
+	// lastMove is when the last move began or ended.
+	lastMove time.Time
+	// guardsHindered is when something last kept it from putting a guard.
+	guardsHindered time.Time
 	// frozenAt is when a pluto last hung.
 	frozenAt time.Time
 	// eventsLost is set while the kernel's events overflow their socket.
@@ -50,16 +57,28 @@ type simulation struct {
 	unseen         xfrm.Dump
 
 	// intents are what the operator has asked for, by the test's own account.
-	intents  map[string]*asked
-	promises promises
+	intents map[string]*asked
+	// loaded has those whose present definition the supervisor has had the chance to see in pluto.
+	loaded   map[string]bool
+	remnants []remnant
+	probes   []*probe
 	// editedAt has the times at which each section was edited.
 	editedAt map[string][]time.Time
 }
 
 func newSimulation(version libreswan.Version, dir string, h history) *simulation {
-	w := plutotest.NewWorld(version, firstAddress, secondAddress)
+	w := plutotest.NewWorld(version, firstAddress, secondAddress, addressOfIPv6)
 	s := &simulation{world: w, build: whacktest.Version(version), dir: dir, intents: map[string]*asked{}, lastFault: time.Now()}
-	s.editedAt = map[string][]time.Time{}
+	s.editedAt, s.loaded, s.keepFor = map[string][]time.Time{}, map[string]bool{}, 8*time.Hour
+	if h.keepsBriefly {
+		s.keepFor = 30 * time.Second
+	}
+	s.hasStateDir = slices.ContainsFunc(h.moves, func(m move) bool { return m.verb == reboot })
+	for _, packet := range packets {
+		if h.concerns(packet.Dst.Addr()) {
+			s.probes = append(s.probes, &probe{packet: packet})
+		}
+	}
 	w.Traffic, w.Absent[withoutIKE], w.Step = h.traffic, true, s.step
 	w.RequestTime = h.requestTime
 	for _, section := range h.sections {
@@ -110,19 +129,29 @@ func (s *simulation) step() {
 	}
 }
 
-func (s *simulation) run(moves []move) {
+func (s *simulation) run(h history) {
 	first := filepath.Join(s.dir, "0")
 	if err := os.Mkdir(first, 0o700); err != nil {
 		s.fail("%v", err)
 		return
 	}
 	s.startSupervisor(first)
+	s.untilAnswered("the start", func(to *supervisor) error { return to.orders.awaitReady(context.Background()) })
+	s.locked(s.noteLoaded)
+	s.checkAMomentLater()
 	s.awaitCalm()
-	for _, m := range moves {
+	for _, m := range h.moves {
 		s.note("%v", m)
+		s.locked(func() { s.lastMove = time.Now() })
 		s.play(m)
+		s.locked(func() { s.lastMove = time.Now() })
 		time.Sleep(m.pause)
 		s.observe()
+	}
+	if h.standbyWins {
+		s.endRivalry(cast[site])
+	} else {
+		s.endRivalry(cast[standby])
 	}
 	s.heal()
 	s.checkAtRest()
@@ -131,7 +160,10 @@ func (s *simulation) run(moves []move) {
 
 func (s *simulation) shutDown() {
 	s.note("shutdown")
-	s.forgiveAll()
+	s.locked(func() {
+		s.forgiveAll()
+		s.remnants, s.loaded = nil, map[string]bool{}
+	})
 	s.request(s.build.Whack("--shutdown"))
 	in := s.awaitSupervisor()
 	<-in.stopped
@@ -219,6 +251,16 @@ func (s *simulation) play(m move) {
 		s.crashOverBrokenConfig(r, m)
 	case flush:
 		s.flush(m.variant)
+	case flushAmid:
+		s.flushAmid(m)
+	case demote:
+		s.demote(r, m)
+	case crashAndDial:
+		s.crashAndDial(r)
+	case open:
+		s.open(r)
+	case reboot:
+		s.reboot(m.variant)
 	default:
 		s.locked(func() { s.happen(r, m) })
 	}
@@ -243,7 +285,8 @@ func (s *simulation) declare(r role, m move) {
 	s.locked(func() {
 		// A tunnel that is still on its bridge is brought up for whichever definition fits it.
 		before := s.intents[r.name]
-		s.change(r.name, &asked{role: r, definition: d, mayBeUp: before != nil && (before.mayBeUp || before.meantUp())})
+		delete(s.loaded, r.name)
+		s.change(r.name, &asked{role: r, definition: d, ofClient: true, mayBeUp: before != nil && (before.mayBeUp || before.meantUp())})
 	})
 	if byWhack {
 		s.request(plutotest.Defining(s.build.Add(r.name), d))
@@ -266,7 +309,8 @@ func (s *simulation) addAgain(r role, variant int) {
 	s.locked(func() {
 		before := s.intents[r.name]
 		mayBeUp := before != nil && (before.mayBeUp || before.meantUp())
-		s.change(r.name, &asked{role: r, definition: d, fromConfig: true, addedAgain: true, mayBeUp: mayBeUp})
+		delete(s.loaded, r.name)
+		s.change(r.name, &asked{role: r, definition: d, fromConfig: true, ofClient: true, addedAgain: true, mayBeUp: mayBeUp, undecided: true})
 	})
 	auto := libreswan.AutoAdd
 	if r.kind == plutotest.Tunnel && s.world.Version.AtLeast(5, 4) { // earlier, these are an add and a request of their own
@@ -275,9 +319,11 @@ func (s *simulation) addAgain(r role, variant int) {
 	s.request(plutotest.Defining(s.build.Addconn(r.name, auto)[0], d), "--config", plutotest.ConfigPath)
 	s.noteNoTrapLeft(r)
 	s.locked(func() {
-		switch after := s.intents[r.name]; auto {
+		after := s.intents[r.name]
+		after.undecided = false
+		switch auto {
 		case libreswan.AutoRoute:
-			after.route = wished
+			after.route, after.routedAt = wished, time.Now()
 		case libreswan.AutoStart:
 			after.up, after.mayBeUp = wished, true
 		case libreswan.AutoAdd:
@@ -287,23 +333,31 @@ func (s *simulation) addAgain(r role, variant int) {
 
 // ask is a client's request for a connection. What ends an intent counts from when it is sent, and what begins one from its answer.
 func (s *simulation) ask(r role, v verb) {
+	if v == remove {
+		s.remove(r)
+		return
+	}
 	var before *asked
 	s.locked(func() { before = s.intents[r.name] })
 	if before == nil {
 		return
 	}
-	after := *before
+	after, meanwhile := *before, *before
+	meanwhile.undecided = true
 	isTemplate := r.kind == plutotest.Template || r.kind == plutotest.Pool
 	switch {
-	case v == remove:
-		s.locked(func() { s.change(r.name, nil) })
-		s.whack("--delete", r.name)
-		return
 	case v == route && !isTemplate:
+		if !before.inForce() {
+			s.locked(func() { s.intents[r.name] = &meanwhile })
+		}
 		if s.whack("--route", r.name) {
-			after.route = wished
+			after.route, after.routedAt = wished, time.Now()
 		}
 	case v == initiate && r.kind == plutotest.Tunnel:
+		if before.fenced {
+			meanwhile.fenced, after.fenced = false, false
+			s.locked(func() { s.intents[r.name] = &meanwhile })
+		}
 		s.whack("--initiate --asynchronous", r.name)
 		after.up, after.mayBeUp = wished, true
 	case v == initiate && r.kind == plutotest.Template:
@@ -314,7 +368,10 @@ func (s *simulation) ask(r role, v verb) {
 		s.locked(func() { s.change(r.name, &after) })
 		s.whack("--terminate", r.name)
 	case v == unroute && !isTemplate:
-		s.locked(func() { s.forgive(r.name) })
+		s.locked(func() {
+			s.forgive(r.name)
+			s.intents[r.name] = &meanwhile
+		})
 		if s.whack("--unroute", r.name) {
 			after.route = refused
 			s.noteNoTrapLeft(r)
@@ -324,6 +381,15 @@ func (s *simulation) ask(r role, v verb) {
 		}
 	}
 	s.locked(func() { s.intents[r.name] = &after })
+}
+
+// remove is a client's delete, which also opens what edits have left closed under that name.
+func (s *simulation) remove(r role) {
+	s.locked(func() {
+		s.change(r.name, nil)
+		s.openRemnants(r.name)
+	})
+	s.whack("--delete", r.name)
 }
 
 // noteNoTrapLeft comes after a request that removes a trap which pluto had put by itself.
@@ -347,6 +413,7 @@ func (s *simulation) restart(r role, m move) {
 	s.untilAnswered("restart", func(to *supervisor) error { return to.orders.restart(context.Background()) })
 	if m.verb == edit {
 		s.locked(s.checkNoStrayPassthrough)
+		s.locked(s.noteLoaded)
 	}
 }
 
@@ -359,52 +426,10 @@ func (s *simulation) crashOverBrokenConfig(r role, m move) {
 		s.world.Daemon.Kill()
 	})
 	time.Sleep(40*time.Second - time.Millisecond)
+	s.observe()
 	s.locked(func() { s.world.Broken, s.lastFault = false, time.Now() })
 	time.Sleep(time.Duration(m.variant) * 3 * time.Millisecond)
 	s.ask(r, remove)
-}
-
-// flush is another process's, of the policies, the SAs or both. Its event may be lost.
-func (s *simulation) flush(variant int) {
-	// A supervisor that is killed before it has seen a flush takes it for a fence.
-	s.awaitCalm()
-	s.locked(func() {
-		kernel := &s.world.Kernel
-		s.forgiveAllLocked()
-		s.eventsLost, s.lastFault = variant%2 == 1, time.Now()
-		if variant%3 != 0 {
-			kernel.Policies = nil
-			s.tellKernelEvent(xfrm.Event{Kind: xfrm.PoliciesFlushed})
-		}
-		if variant%3 != 1 {
-			kernel.SAs = nil
-			s.tellKernelEvent(xfrm.Event{Kind: xfrm.SAsFlushed})
-		}
-		s.placeForeignState()
-		s.eventsLost = false
-	})
-	time.Sleep(settleTime)
-}
-
-// deleteTrap is another process's delete of a tunnel's trap, which leaves its guard.
-func (s *simulation) deleteTrap(r role) {
-	s.awaitCalm()
-	s.locked(func() {
-		in := s.intents[r.name]
-		if in == nil || r.kind != plutotest.Tunnel || !in.routed() {
-			return
-		}
-		key := xfrm.Key{Selector: in.definition.Selector(), Dir: xfrm.Out}
-		isItsTrap := func(p xfrm.Policy) bool {
-			return p.Key == key && len(p.Templates) > 0 && p.Templates[0].Dst.IsUnspecified()
-		}
-		if slices.ContainsFunc(s.world.Kernel.Policies, isItsTrap) {
-			s.lastFault = time.Now()
-			s.forgiveAllLocked()
-			_ = s.world.Kernel.DeletePolicy(key) // it is there
-		}
-	})
-	time.Sleep(settleTime)
 }
 
 // happen is for the moves that nobody waits for.
@@ -499,7 +524,7 @@ func (s *simulation) heal() {
 	s.note("all is healed")
 	s.locked(func() {
 		w := s.world
-		w.Addresses[firstAddress], w.Addresses[secondAddress], w.DefaultSource = true, true, firstAddress
+		w.Addresses[firstAddress], w.Addresses[secondAddress], w.Addresses[addressOfIPv6], w.DefaultSource = true, true, true, firstAddress
 		w.Absent = map[netip.Addr]bool{withoutIKE: true}
 		s.hostChanged()
 	})

@@ -34,19 +34,26 @@ type asked struct {
 	role       role
 	definition plutotest.Definition
 	fromConfig bool
+	// ofClient is set once a client has declared it, be it from the config.
+	ofClient bool
 	// addedAgain is set from a client's add of the config's own definition until the next restart. Its auto= doesn't count meanwhile.
 	addedAgain bool
 	route, up  wish
+	routedAt   time.Time
+	// undecided is set while a request is under way that may put it in force, or end that.
+	undecided bool
+	// fenced is set from when another process has deleted its policies until it is asked for again.
+	fenced bool
 	// mayBeUp is set if anybody has done anything that brings it up, since it was declared or taken down.
 	mayBeUp bool
 }
 
 func (in *asked) routed() bool {
-	return in.route == wished || in.route == 0 && !in.addedAgain && in.definition.Auto == libreswan.AutoRoute
+	return !in.fenced && (in.route == wished || in.route == 0 && !in.addedAgain && in.definition.Auto == libreswan.AutoRoute)
 }
 
 func (in *asked) meantUp() bool {
-	return in.up == wished || in.up == 0 && !in.addedAgain && in.definition.Auto == libreswan.AutoStart
+	return !in.fenced && (in.up == wished || in.up == 0 && !in.addedAgain && in.definition.Auto == libreswan.AutoStart)
 }
 
 // closes reports whether the intent keeps a packet from leaving in the clear.
@@ -54,25 +61,31 @@ func (in *asked) closes(packet xfrm.Selector) bool {
 	return in != nil && in.role.kind != plutotest.Passthrough && (in.routed() || in.meantUp()) && in.definition.Selector().Contains(packet)
 }
 
-// promises has one for each of the destinations.
-type promises [12]promise
-
-// A promise is what one packet is owed, and for which connection. It is earned by lasting for settleTime, and ends only when it is forgiven.
-type promise struct {
-	// sealedBy is set if the packet must not leave in the clear, and carriedBy if it must also get through.
+// A probe is one packet, and what it is owed.
+type probe struct {
+	packet xfrm.Selector
+	// These name the connection whose tunnel has carried it for settleTime. Until that is forgiven, it must not pass in the clear
+	// if sealedBy is set, and must also get through if carriedBy is.
 	sealedBy, carriedBy string
+	// spi is the SA that it last got through on.
+	spi uint32
+	// closed and passed follow from the intent. With mayPass, a passthrough has it, or had it too short a time ago to tell.
+	closed, passed duty
+	mayPass        bool
 	// since is when its fate last changed to what fate says.
 	since time.Time
 	fate  string
 }
 
 func packetTo(dst netip.Addr) xfrm.Selector {
-	return xfrm.Selector{Src: netip.PrefixFrom(localSubnet.Addr().Next(), 32), Dst: netip.PrefixFrom(dst, 32)}
+	return xfrm.Selector{Src: netip.PrefixFrom(localSubnetFor(dst).Addr().Next(), dst.BitLen()), Dst: netip.PrefixFrom(dst, dst.BitLen())}
 }
 
 var packets = func() (all []xfrm.Selector) {
 	for _, dst := range destinations {
-		all = append(all, packetTo(netip.MustParseAddr(dst)))
+		packet := packetTo(netip.MustParseAddr(dst))
+		packet.Proto = 17
+		all = append(all, packet)
 	}
 	return all
 }()
@@ -131,28 +144,10 @@ func (s *simulation) placeForeignState() {
 
 // checkPackets runs after every change to the kernel.
 func (s *simulation) checkPackets() {
-	for i, packet := range packets {
-		p := &s.promises[i]
-		packet.Proto = 17
-		fate := s.fateOf(packet)
-		if fate != p.fate {
-			p.fate, p.since = fate, time.Now()
-		}
-		if s.isPassedThrough(packet) {
-			p.sealedBy = ""
-		}
-		if p.carriedBy != "" && s.isContested(packet, p.carriedBy) {
-			p.carriedBy = ""
-		}
-		if name := p.carriedBy; name != "" && s.isOutdated(name) {
-			s.change(name, s.intents[name])
-		}
-		switch {
-		case p.sealedBy != "" && fate == inTheClear:
-			s.fail("a packet to %v leaves in the clear, which %q had protected", packet.Dst, p.sealedBy)
-		case p.carriedBy != "" && (fate == inTheClear || fate == dropped && !s.hasOutrankedBridge(packet)):
-			s.fail("a packet to %v no longer gets through the tunnel of %q", packet.Dst, p.carriedBy)
-		}
+	s.reviseRemnants()
+	for _, p := range s.probes {
+		s.checkCarried(p)
+		s.checkClosed(p)
 	}
 	kernel := &s.world.Kernel
 	if !reflect.DeepEqual(kernel.Policies[:min(2, len(kernel.Policies))], foreignPolicies) || *kernel.SA(foreignSA.SPI) != foreignSA {
@@ -160,10 +155,35 @@ func (s *simulation) checkPackets() {
 	}
 }
 
-// isPassedThrough reports whether a passthrough is declared for a packet.
-func (s *simulation) isPassedThrough(packet xfrm.Selector) bool {
-	hole := s.intents["hole"]
-	return hole != nil && hole.definition.Selector().Contains(packet)
+func (s *simulation) checkCarried(p *probe) {
+	fate := s.fateOf(p.packet)
+	if fate != p.fate {
+		p.fate, p.since = fate, time.Now()
+	}
+	if fate != inTheClear && fate != dropped {
+		p.spi = s.world.Kernel.Send(p.packet)
+	}
+	if p.carriedBy == "" {
+		return
+	}
+	if s.isOutdated(p.carriedBy) {
+		s.change(p.carriedBy, s.intents[p.carriedBy])
+	}
+	if keptLongEnough := s.world.AbandonedFor(p.spi) > s.keepFor-2*settleTime; keptLongEnough || p.carriedBy != "" && s.isContested(p.packet, p.carriedBy) {
+		p.carriedBy = ""
+	}
+	if p.carriedBy != "" && (fate == inTheClear || fate == dropped && !s.hasOutrankedBridge(p.packet)) {
+		s.fail("a packet to %v no longer gets through the tunnel of %q", p.packet.Dst, p.carriedBy)
+	}
+}
+
+// checkKeepFor fails if an SA is in use that no pluto has had for longer than --keep-for, and than it may take to find that out.
+func (s *simulation) checkKeepFor(p *probe) {
+	spi := s.world.Kernel.Send(p.packet)
+	unseen := slices.ContainsFunc(s.unseen.SAs, func(sa xfrm.SA) bool { return sa.SPI == spi })
+	if s.world.AbandonedFor(spi) > s.keepFor+2*settleTime && !unseen {
+		s.fail("a packet to %v leaves on an SA that no pluto has had for %v", p.packet.Dst, s.world.AbandonedFor(spi))
+	}
 }
 
 // isContested reports whether a narrower connection than its carrier may take a packet over.
@@ -181,7 +201,11 @@ func (s *simulation) observe() {
 	status := s.status()
 	s.world.Lock()
 	defer s.world.Unlock()
+	s.world.Kernel.Expire()
 	s.checkPackets()
+	for _, p := range s.probes {
+		s.checkKeepFor(p)
+	}
 	if s.world.Unreachable > 0 {
 		s.lastFault = time.Now()
 	}
@@ -190,22 +214,29 @@ func (s *simulation) observe() {
 		return
 	}
 	settled := true
-	for i, packet := range packets {
-		p := &s.promises[i]
+	for _, p := range s.probes {
 		if time.Since(p.since) < settleTime {
 			settled = false
 			continue
 		}
-		if in := s.intents[p.fate]; in != nil && in.definition.Selector().Contains(packet) && !s.isContested(packet, p.fate) && !s.mayGiveUp(in) {
-			p.sealedBy, p.carriedBy = p.fate, p.fate
-		}
-		for name, in := range s.intents {
-			if p.fate == dropped && p.sealedBy == "" && in.closes(packet) && in.role.kind == plutotest.Tunnel && !s.isContested(packet, name) && s.isOnlyOwner(packet, name) {
-				p.sealedBy = name
-			}
+		if in := s.intents[p.fate]; in != nil && in.covers(p.packet) && !s.isContested(p.packet, p.fate) && !s.mayGiveUp(in) {
+			p.sealedBy, p.carriedBy, p.closed = p.fate, p.fate, duty{since: time.Now(), due: true}
 		}
 	}
-	if unmet := s.unmetIntent(); status.Converged.OK && settled && unmet != "" {
+	if !settled || time.Since(s.lastMove) < settleTime {
+		return
+	}
+	s.noteLoaded()
+	s.dropCoveredRemnants()
+	for _, p := range s.probes {
+		if p.mayPass && !s.mayPassThrough(p.packet) && !s.world.Kernel.PassesPlain(xfrm.Out, p.packet) {
+			p.mayPass = false
+		}
+		if !s.mayBeClosed(p.packet) && status.Converged.OK {
+			s.checkUnguarded(p.packet, "no connection calls for that")
+		}
+	}
+	if unmet := s.unmetIntent(); status.Converged.OK && unmet != "" {
 		s.fail("the status is converged, and %s", unmet)
 	}
 }
@@ -215,17 +246,20 @@ func (s *simulation) mayGiveUp(in *asked) bool {
 	return in.role.kind == plutotest.Group && (s.world.Absent[in.role.peerAddr()] || !s.world.Addresses[in.role.local])
 }
 
-// isOnlyOwner reports whether no other connection could be what drops a packet.
-func (s *simulation) isOnlyOwner(packet xfrm.Selector, owner string) bool {
-	policy := s.world.Kernel.Lookup(xfrm.Out, xfrm.Selector{Src: packet.Src, Dst: packet.Dst, Proto: 17})
-	return policy != nil && policy.Dst == s.intents[owner].definition.RemoteSubnet
+// hasLoaded reports whether pluto has a connection in the definition that was asked for.
+func (s *simulation) hasLoaded(in *asked) bool {
+	definition, _ := s.world.Daemon.Definition(in.role.name)
+	if !in.definition.Local.IsValid() {
+		definition.Local = netip.Addr{}
+	}
+	return definition == in.definition
 }
 
 // unmetIntent describes one, if there is any.
 func (s *simulation) unmetIntent() string {
 	daemon := s.world.Daemon
-	listed := map[string]whack.Connection{}
-	for _, c := range daemon.Listing().Connections {
+	listing, listed := daemon.Listing(), map[string]whack.Connection{}
+	for _, c := range listing.Connections {
 		if section, _, _ := strings.Cut(c.Name, "#"); !c.Instance {
 			listed[section] = c // a group's connection comes after the group
 		}
@@ -233,18 +267,18 @@ func (s *simulation) unmetIntent() string {
 	for _, r := range cast {
 		in, c := s.intents[r.name], listed[r.name]
 		definition, loaded := daemon.Definition(r.name)
-		if in != nil && !in.definition.Local.IsValid() {
-			definition.Local = netip.Addr{}
-		}
-		up := slices.ContainsFunc(daemon.Listing().States, func(st whack.State) bool {
+		up := slices.ContainsFunc(listing.States, func(st whack.State) bool {
 			return strings.HasPrefix(st.Name, r.name) && len(st.SAs) > 0 && s.world.Kernel.SA(st.SAs[0].SPI).SPI != 0
 		})
 		switch {
 		case in == nil && loaded:
 			return fmt.Sprintf("%q was deleted and is loaded", r.name)
 		case in == nil:
-		case definition != in.definition:
+		case !s.hasLoaded(in):
 			return fmt.Sprintf("%q is loaded as %v, and not as %v", r.name, definition, in.definition)
+		case in.fenced && s.hasPolicy(in.definition.Selector()):
+			return fmt.Sprintf("%q is fenced and has a policy", r.name)
+		case in.fenced:
 		case in.routed() && (!c.Routed || !s.hasPolicy(in.definition.Selector())):
 			return fmt.Sprintf("%q is not routed", r.name)
 		case in.meantUp() && !up:
@@ -289,21 +323,21 @@ func (s *simulation) checkAtRest() {
 	if s.world.Kernel.Queues {
 		s.fail("at rest, the kernel still queues packets that have no SA")
 	}
+	s.noteLoaded()
+	s.dropCoveredRemnants()
+	for _, p := range s.probes {
+		p.mayPass, p.closed = false, duty{since: time.Now(), due: true}
+		s.checkClosed(p)
+	}
 	for _, packet := range packets {
-		packet.Proto = 17
+		s.checkOpen(packet)
 		var owner *asked
-		anybody := false
 		for _, in := range s.intents {
-			covers := in.definition.Selector().Contains(packet)
-			anybody = anybody || covers && (in.routed() || in.meantUp() || in.mayBeUp || s.world.LeftRouted[in.role.name])
-			if covers && (owner == nil || in.definition.RemoteSubnet.Bits() > owner.definition.RemoteSubnet.Bits()) {
+			if in.covers(packet) && (owner == nil || in.definition.RemoteSubnet.Bits() > owner.definition.RemoteSubnet.Bits()) {
 				owner = in
 			}
 		}
-		switch fate := s.fateOf(packet); {
-		case !anybody && fate != inTheClear:
-			s.fail("at rest, a packet to %v is %s, though no connection calls for that", packet.Dst, fate)
-		case owner != nil && owner.meantUp() && fate != owner.role.name:
+		if fate := s.fateOf(packet); owner != nil && owner.meantUp() && fate != owner.role.name {
 			s.fail("at rest, a packet to %v is %s, and not carried by %q", packet.Dst, fate, owner.role.name)
 		}
 	}
@@ -312,10 +346,9 @@ func (s *simulation) checkAtRest() {
 // checkNoStrayPassthrough comes when a restart has returned.
 func (s *simulation) checkNoStrayPassthrough() {
 	for _, packet := range packets {
-		packet.Proto = 17
 		policy := s.world.Kernel.Lookup(xfrm.Out, packet)
 		passes := policy != nil && !policy.Block && len(policy.Templates) == 0 && !policy.Dst.IsSingleIP()
-		if passes && !s.isPassedThrough(packet) {
+		if passes && s.passthroughFor(packet) == nil {
 			s.fail("after the restart, a passthrough that the config no longer has lets a packet to %v pass", packet.Dst)
 		}
 	}
@@ -340,8 +373,18 @@ func (s *simulation) takeConfig() {
 
 func (s *simulation) takeSection(r role) {
 	definition, inConfig := s.world.Config[r.name]
-	switch before := s.intents[r.name]; {
+	before := s.intents[r.name]
+	if before != nil && before.fromConfig && definition != before.definition {
+		s.leaveRemnant(before)
+	}
+	if before != nil && (before.fenced || before.fromConfig && (definition != before.definition || before.addedAgain)) {
+		delete(s.loaded, r.name) // the intent is the new one from now on, and is in force only when pluto has it
+	}
+	switch {
 	case before != nil && !before.fromConfig:
+		after := *before
+		after.fenced = false
+		s.intents[r.name] = &after
 	case !inConfig:
 		s.change(r.name, nil)
 	case before == nil:
@@ -349,19 +392,18 @@ func (s *simulation) takeSection(r role) {
 	default:
 		after := *before
 		after.definition, after.mayBeUp = definition, before.mayBeUp || before.meantUp()
-		after.addedAgain = false
+		after.addedAgain, after.fenced = false, false
 		s.edit(r.name, &after)
 	}
 }
 
 // change is for a request that ends a connection's tunnels. Only what the new intent keeps closed is still promised.
 func (s *simulation) change(name string, after *asked) {
-	for i, packet := range packets {
-		p := &s.promises[i]
+	for _, p := range s.probes {
 		if p.carriedBy == name {
 			p.carriedBy = ""
 		}
-		if p.sealedBy == name && !after.closes(packet) {
+		if p.sealedBy == name && !after.closes(p.packet) {
 			p.sealedBy = ""
 		}
 		p.since = time.Now()
@@ -369,17 +411,17 @@ func (s *simulation) change(name string, after *asked) {
 	s.intents[name] = after
 	if after == nil {
 		delete(s.intents, name)
+		delete(s.loaded, name)
 	}
 }
 
 // edit is for a section's new definition. A tunnel goes on for the traffic that both definitions have.
 func (s *simulation) edit(name string, after *asked) {
-	for i, packet := range packets {
-		p := &s.promises[i]
-		if p.carriedBy == name && !after.definition.Selector().Contains(packet) {
+	for _, p := range s.probes {
+		if p.carriedBy == name && !after.covers(p.packet) {
 			p.carriedBy = ""
 		}
-		if p.sealedBy == name && p.carriedBy != name && !after.closes(packet) {
+		if p.sealedBy == name && p.carriedBy != name && !after.closes(p.packet) {
 			p.sealedBy = ""
 		}
 		p.since = time.Now()
@@ -395,12 +437,16 @@ func (s *simulation) allowUp(name string) {
 	}
 }
 
-// forgive ends all that is promised for a connection.
+// forgive ends all that a connection's tunnels have earned.
 func (s *simulation) forgive(name string) {
-	in := s.intents[name]
-	s.change(name, nil)
-	if in != nil {
-		s.intents[name] = in
+	for _, p := range s.probes {
+		if p.carriedBy == name {
+			p.carriedBy = ""
+		}
+		if p.sealedBy == name {
+			p.sealedBy = ""
+		}
+		p.since = time.Now()
 	}
 }
 
@@ -429,15 +475,19 @@ func (s *simulation) forgiveOpportunistic() { s.forgive("group") }
 
 // noteNetlinkError ends the promises that traffic goes on: a bridge that the kernel has refused carries none.
 func (s *simulation) noteNetlinkError() {
-	s.lastFault = time.Now()
+	s.lastFault, s.guardsHindered = time.Now(), time.Now()
+	s.forgiveTunnels()
+}
+
+// forgiveTunnels leaves only what the intents keep closed.
+func (s *simulation) forgiveTunnels() {
 	for name, in := range s.intents {
 		s.change(name, in)
 	}
+	s.forgiveOpportunistic()
 }
 
-func (s *simulation) forgiveAll() { s.locked(s.forgiveAllLocked) }
-
-func (s *simulation) forgiveAllLocked() {
+func (s *simulation) forgiveAll() {
 	for name := range s.intents {
 		s.forgive(name)
 	}

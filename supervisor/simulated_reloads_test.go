@@ -13,7 +13,7 @@ import (
 // This file plays the moves that edit the config and reload it.
 
 // stepsOfAReload is more than pluto and the supervisor take for most reloads.
-const stepsOfAReload = 60
+const stepsOfAReload = 80
 
 // mishaps are what may come in the midst of a reload.
 var mishaps = []verb{crash, crash, die, die, hang, netlinkFails, socketFails, reload, initiate, restart}
@@ -23,7 +23,7 @@ func (s *simulation) editSection(r role, variant int) (changed bool) {
 	before := s.world.Config[r.name]
 	s.world.Edits++
 	s.world.Config[r.name] = r.definition(variant)
-	if variant%6 == 5 {
+	if variant%6 == leftOut {
 		delete(s.world.Config, r.name)
 	}
 	if changed = s.world.Config[r.name] != before; changed {
@@ -67,13 +67,14 @@ func (s *simulation) reload(r role, m move) {
 		if m.verb == reload {
 			s.checkNoStrayPassthrough()
 			s.checkDefinition(r)
+			s.noteLoaded()
 		}
 	})
 }
 
 func (s *simulation) prepareMishap(r role, m move, others *sync.WaitGroup) {
-	steps := m.mishap / len(mishaps)
-	switch mishap := mishaps[m.mishap%len(mishaps)]; mishap {
+	steps := m.step
+	switch m.mishap {
 	case reload:
 		others.Go(s.orderReload)
 	case initiate:
@@ -86,7 +87,7 @@ func (s *simulation) prepareMishap(r role, m move, others *sync.WaitGroup) {
 		s.locked(func() { s.fuse, s.fault = 1+steps, func() { s.netlinkErrors = 1 } })
 	default:
 		s.locked(func() {
-			s.happen(r, move{verb: mishap, variant: 1}) // which arms the fault, and leaves it to come
+			s.happen(r, move{verb: m.mishap, variant: 1}) // which arms the fault, and leaves it to come
 			s.fuse = 1 + steps
 		})
 	}

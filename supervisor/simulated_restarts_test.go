@@ -2,7 +2,6 @@ package supervisor
 
 import (
 	"context"
-	"slices"
 	"sync"
 	"testing"
 	"testing/synctest"
@@ -28,7 +27,6 @@ func TestARestartDuringAnotherIsCarriedOut(t *testing.T) {
 
 // removeAmidRestart removes a section and restarts, at that step of an earlier restart. It reports whether that has so many.
 func removeAmidRestart(version libreswan.Version, dir string, step int) (reached bool, failure string) {
-	const site, second, autoStart, leftOut = 0, 2, 0, 5
 	s := newSimulation(version, dir, history{sections: []section{{site, autoStart}, {second, autoStart}}, traffic: true})
 	s.startSupervisor(dir)
 	s.awaitCalm()
@@ -62,14 +60,13 @@ func removeAmidRestart(version libreswan.Version, dir string, step int) (reached
 
 // Pluto's socket fails at each step of a reload in turn.
 func TestAReloadThatCannotBeFinishedHasItsOwnCause(t *testing.T) {
-	const site, autoStart, otherSubnet = 0, 0, 3
 	causes := map[status.Cause]int{}
 	for step := range stepsOfAReload {
 		dir := t.TempDir()
 		synctest.Test(t, func(t *testing.T) {
 			s := newSimulation("5.2", dir, history{sections: []section{{site, autoStart}}, traffic: true})
 			s.startSupervisor(dir)
-			s.play(move{verb: reloadAmid, role: site, variant: otherSubnet, mishap: step*len(mishaps) + slices.Index(mishaps, socketFails)})
+			s.play(move{verb: reloadAmid, role: site, variant: secondSubnet, mishap: socketFails, step: step})
 			s.awaitCalm()
 			for _, r := range s.status().Recoveries {
 				causes[r.Cause]++

@@ -11,13 +11,14 @@ import (
 	"pluto-supervisor/internal/pluto"
 	"pluto-supervisor/internal/whack"
 	"pluto-supervisor/internal/xfrm"
+	"pluto-supervisor/internal/xfrm/xfrmtest"
 )
 
 // ShuntLifetime is how long pluto lets traffic pass to an opportunistic peer that doesn't answer.
 const ShuntLifetime = 30 * time.Second
 
 // These are reply codes that the supervisor takes for any failure.
-const codeUnoriented, codeFatal = 22, 36
+const codeUnoriented, codeRoute, codeFatal = 22, 25, 36
 
 // A Daemon is the model of one pluto. The caller has its world's lock.
 type Daemon struct {
@@ -37,6 +38,8 @@ type Daemon struct {
 	bareShunts []xfrm.Selector
 	lastSerial int
 	lastReqid  uint32
+	// answerTime is how long the peer takes to get the Child SA that is being installed.
+	answerTime time.Duration
 }
 
 // A conn is a loaded connection. A group is one, and so is the connection that pluto makes of its subnet.
@@ -47,9 +50,11 @@ type conn struct {
 	member bool
 	// route and up are what was asked, and trapped is set while its trap or shunt is installed.
 	oriented, route, up, trapped bool
-	reqid                        uint32
-	tunnels                      []*tunnel
-	exchanges                    []*exchange
+	// ousted is set if it was to be routed, and another connection had its selector. Libreswan 5 never tries that again.
+	ousted    bool
+	reqid     uint32
+	tunnels   []*tunnel
+	exchanges []*exchange
 }
 
 // NewDaemon starts a pluto that has loaded nothing yet. The log may be nil.
@@ -60,8 +65,16 @@ func (w *World) NewDaemon(log pluto.LogListener) *Daemon {
 
 // Kill ends it at once, even in the midst of a request. It does nothing to a nil Daemon.
 func (d *Daemon) Kill() {
-	if d.Alive() {
-		close(d.dead)
+	if !d.Alive() {
+		return
+	}
+	close(d.dead)
+	for _, c := range d.conns {
+		for _, t := range c.tunnels {
+			for _, child := range t.children {
+				d.world.abandon(child)
+			}
+		}
 	}
 }
 
@@ -181,6 +194,14 @@ func (d *Daemon) Definition(name string) (definition Definition, loaded bool) {
 	return definition, false
 }
 
+// Oriented reports whether a connection is loaded, and pluto has its address.
+func (d *Daemon) Oriented(name string) bool { return d.conns[name] != nil && d.conns[name].oriented }
+
+// HasTunnel reports whether pluto has one for a connection, or for what it has made of that.
+func (d *Daemon) HasTunnel(name string) bool {
+	return slices.ContainsFunc(d.reach(name), (*conn).isTunnelled)
+}
+
 // Add loads a connection. Only addconn's add replaces one of the same name.
 func (d *Daemon) Add(name string, definition Definition, replace bool) whack.Reply {
 	if d.conns[name] != nil && !replace {
@@ -226,12 +247,19 @@ func (d *Daemon) Route(name string) whack.Reply {
 	if !d.conns[name].oriented {
 		return whack.Line(codeUnoriented, "we cannot identify ourselves with either end of this connection")
 	}
+	if d.five && d.conns[name].ousted {
+		return whack.Line(whack.CodeLog, "connection is already routed")
+	}
+	d.conns[name].ousted = false
 	for _, c := range d.reach(name) {
 		// Libreswan 5 says that it has marked such a connection for routing, and forgets.
 		if inFlight := c.Kind == Tunnel && len(c.exchanges) > 0; !d.five || !inFlight {
 			c.route = true
 			d.settle(c)
 		}
+	}
+	if d.conns[name].ousted {
+		return whack.Line(codeRoute, "could not route")
 	}
 	return ""
 }
@@ -246,7 +274,7 @@ func (d *Daemon) Unroute(name string) whack.Reply {
 			d.Kill()
 			return ""
 		}
-		c.route = false
+		c.route, c.ousted = false, false
 		if d.five {
 			d.takeDown(c)
 		}
@@ -327,7 +355,7 @@ func (d *Daemon) Listen() whack.Reply {
 			} else {
 				d.release(c)
 			}
-			c.oriented, c.trapped, c.up = false, false, up
+			c.oriented, c.trapped, c.ousted, c.up = false, false, false, up
 		}
 	}
 	// Pluto reads the files of the groups that it can orient.
@@ -353,26 +381,76 @@ func (d *Daemon) resume(c *conn) {
 
 func priority(s xfrm.Selector) uint32 { return uint32(3_000_000 - 4*(s.Src.Bits()*64+s.Dst.Bits())) }
 
+// keysOf gives those of a tunnel's or a passthrough's policies, in the order in which pluto installs them.
+func keysOf(selector xfrm.Selector) []xfrm.Key {
+	inbound := xfrmtest.Reverse(selector)
+	return []xfrm.Key{{Selector: inbound, Dir: xfrm.In}, {Selector: inbound, Dir: xfrm.Forward}, {Selector: selector, Dir: xfrm.Out}}
+}
+
+// rival finds another connection with the same subnets, of which something holds.
+func (d *Daemon) rival(c *conn, holds func(*conn) bool) *conn {
+	for _, other := range d.conns {
+		if other != c && c.Kind == Tunnel && other.Selector() == c.Selector() && holds(other) {
+			return other
+		}
+	}
+	return nil
+}
+
+func (c *conn) isTrapped() bool   { return c.trapped }
+func (c *conn) isTunnelled() bool { return len(c.tunnels) > 0 }
+
+// mayTrap is false if another connection has the selector. For Libreswan 5 it is enough that one is negotiating.
+func (d *Daemon) mayTrap(c *conn) bool {
+	return d.rival(c, func(other *conn) bool {
+		return other.trapped || other.isTunnelled() || d.five && len(other.exchanges) > 0
+	}) == nil
+}
+
+// mayEstablish is false if another connection has the selector. Libreswan 5 lets a tunnel take the place of a trap.
+func (d *Daemon) mayEstablish(c *conn) bool {
+	return d.rival(c, (*conn).isTunnelled) == nil && (d.five || d.rival(c, (*conn).isTrapped) == nil)
+}
+
 // settle installs or removes a connection's trap or shunt, unless a tunnel is in its place.
 func (d *Daemon) settle(c *conn) {
 	own := c.Selector()
-	wanted := c.route && c.oriented && !c.isGroup()
+	wanted := c.route && c.oriented && !c.isGroup() && !c.ousted
 	if c.tunnelAt(own) != nil || wanted == c.trapped {
 		return
 	}
+	if wanted && !d.mayTrap(c) {
+		c.route, c.ousted = d.five, true
+		return
+	}
 	c.trapped = wanted
-	policy := xfrm.Policy{Key: xfrm.Key{Selector: own, Dir: xfrm.Out}, Priority: priority(own), Lifetime: xfrm.Unlimited}
-	if c.Kind != Passthrough {
-		policy.Templates = []xfrm.Template{{Src: netip.IPv4Unspecified(), Dst: netip.IPv4Unspecified(), Proto: esp}}
-		if d.world.Version.AtLeast(5, 4) {
-			policy.Templates[0].Reqid = c.reqid - 1 // the number that those of its SAs are counted from
+	if d.rival(c, (*conn).isTunnelled) != nil {
+		return
+	}
+	for _, policy := range d.shuntOf(c) {
+		if wanted {
+			d.put(policy)
+		} else {
+			d.remove(policy.Selector, policy.Dir)
 		}
 	}
-	if wanted {
-		d.put(policy)
-	} else {
-		d.remove(own, xfrm.Out)
+}
+
+// shuntOf gives the three policies of a passthrough, or else the one of a trap.
+func (d *Daemon) shuntOf(c *conn) (policies []xfrm.Policy) {
+	own := c.Selector()
+	if c.Kind == Passthrough {
+		for _, key := range keysOf(own) {
+			policies = append(policies, xfrm.Policy{Key: key, Priority: priority(own), Lifetime: xfrm.Unlimited})
+		}
+		return policies
 	}
+	unspecified := netip.PrefixFrom(own.Dst.Addr(), 0).Masked().Addr()
+	template := xfrm.Template{Src: unspecified, Dst: unspecified, Proto: esp}
+	if d.world.Version.AtLeast(5, 4) {
+		template.Reqid = c.reqid - 1 // the number that those of its SAs are counted from
+	}
+	return []xfrm.Policy{{Key: xfrm.Key{Selector: own, Dir: xfrm.Out}, Priority: priority(own), Templates: []xfrm.Template{template}, Lifetime: xfrm.Unlimited}}
 }
 
 // Shutdown removes all that pluto has installed, and ends it.

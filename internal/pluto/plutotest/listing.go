@@ -40,6 +40,7 @@ func (c *conn) listed() whack.Connection {
 		Name: c.name, Local: end(c.Local, c.LocalSubnet), Remote: end(c.Peer, c.RemoteSubnet), Parsed: c.Local.IsValid(), Unoriented: !c.oriented,
 		Routed: c.trapped || tunnelled, Tunnelled: tunnelled, Up: c.up,
 		Shunt: c.Kind == Passthrough, Leases: c.Kind == Pool, Opportunistic: c.Kind == Group, Group: c.isGroup(),
+		Shape: whack.Shape{Passthrough: c.Kind == Passthrough, FailsOpen: c.Kind == Group, InGroup: c.member},
 	}
 	if c.Kind == Pool || c.isGroup() {
 		listed.Remote.Subnets = nil

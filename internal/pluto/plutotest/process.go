@@ -203,7 +203,7 @@ func (p *process) List(ctx context.Context, op whack.Op) (listing whack.Listing,
 	err = p.serve(ctx, func(d *Daemon) {
 		p.world.LastListed = time.Now()
 		if op == whack.Status {
-			listing = d.Listing()
+			listing, p.world.LastListedAll = d.Listing(), time.Now()
 		} else {
 			listing.States = d.states()
 		}

@@ -72,7 +72,7 @@ func (d *Daemon) negotiate(c *conn, peer netip.Addr, persist bool) {
 	c.exchanges = append(c.exchanges, x)
 	var try func()
 	try = func() {
-		reachable := !d.world.Absent[peer] && d.world.Addresses[c.Local]
+		reachable := !d.world.Absent[peer] && d.world.Addresses[c.Local] && d.mayEstablish(c)
 		if !slices.Contains(c.exchanges, x) {
 			return
 		}
@@ -105,7 +105,7 @@ func (d *Daemon) forgetShunt(selector xfrm.Selector) {
 	d.bareShunts = slices.DeleteFunc(d.bareShunts, func(other xfrm.Selector) bool { return other == selector })
 }
 
-// establish adds a Child SA, one kernel object at a time: the inbound SA and policy first.
+// establish adds a Child SA, one kernel object at a time: the inbound SA and policies first.
 func (d *Daemon) establish(c *conn, peer netip.Addr, initiator bool) *tunnel {
 	w, selector := d.world, c.selectorWith(peer)
 	t := c.tunnelAt(selector)
@@ -120,21 +120,24 @@ func (d *Daemon) establish(c *conn, peer netip.Addr, initiator bool) *tunnel {
 	d.lastSerial, w.lastSPI = d.lastSerial+2, w.lastSPI+2
 	fresh := child{d.lastSerial, xfrm.SAID{Dst: peer, SPI: w.lastSPI, Proto: esp}, xfrm.SAID{Dst: c.Local, SPI: w.lastSPI + 1, Proto: esp}}
 	t.children = append(t.children, fresh)
-	w.peerSAs = append(w.peerSAs, peerSA{name: c.name, peer: peer, selector: selector, out: fresh.out.SPI, in: fresh.in.SPI})
-	install := func(id xfrm.SAID, src netip.Addr, key xfrm.Key) {
+	w.peerSAs = append(w.peerSAs, peerSA{name: c.name, peer: peer, selector: selector, out: fresh.out.SPI, in: fresh.in.SPI, since: time.Now().Add(d.answerTime)})
+	install := func(id xfrm.SAID, src netip.Addr, keys ...xfrm.Key) {
 		if d.step() {
 			_ = w.Kernel.AddSA(xfrm.SA{SAID: id, Src: src, Reqid: t.reqid, Mode: 1, Lifetime: xfrm.Unlimited}) // the kernel refuses pluto nothing
 		}
 		template := xfrm.Template{Src: src, Dst: id.Dst, Proto: esp, Reqid: t.reqid, Mode: 1}
-		d.put(xfrm.Policy{Key: key, Priority: priority(selector), Templates: []xfrm.Template{template}, Lifetime: xfrm.Unlimited})
+		for _, key := range keys {
+			d.put(xfrm.Policy{Key: key, Priority: priority(selector), Templates: []xfrm.Template{template}, Lifetime: xfrm.Unlimited})
+		}
 	}
-	install(fresh.in, peer, xfrm.Key{Selector: xfrmtest.Reverse(selector), Dir: xfrm.In})
-	install(fresh.out, c.Local, xfrm.Key{Selector: selector, Dir: xfrm.Out})
+	keys := keysOf(selector)
+	install(fresh.in, peer, keys[:2]...)
+	install(fresh.out, c.Local, keys[2])
 	if !d.Running() {
 		w.halfInstalled[peer] = true
 		return t
 	}
-	c.trapped = c.trapped && selector != c.Selector()
+	c.trapped, c.ousted = c.trapped && selector != c.Selector(), false
 	w.peerSAs[len(w.peerSAs)-1].inUse = true
 	if d.log != nil {
 		d.log.Established(whack.Established{Name: c.name, Initiator: initiator, Out: fresh.out.SPI, In: fresh.in.SPI})
@@ -156,6 +159,7 @@ func (d *Daemon) dropOlder(c *conn, t *tunnel, newer child) {
 }
 
 func (d *Daemon) deleteChild(old child) {
+	d.world.abandon(old)
 	for _, id := range []xfrm.SAID{old.out, old.in} {
 		if d.step() {
 			d.world.peerSAs = slices.DeleteFunc(d.world.peerSAs, func(sa peerSA) bool { return sa.out == old.out.SPI && !d.Silent })
@@ -172,10 +176,13 @@ func (d *Daemon) end(c *conn, t *tunnel) {
 		c.route, d.world.LeftRouted[c.name] = true, true
 	}
 	d.settle(c)
-	if !c.trapped || t.selector != c.Selector() {
+	if displaced := d.rival(c, (*conn).isTrapped); displaced != nil {
+		d.put(d.shuntOf(displaced)[0])
+	} else if !c.trapped || t.selector != c.Selector() {
 		d.remove(t.selector, xfrm.Out)
 	}
 	d.remove(xfrmtest.Reverse(t.selector), xfrm.In)
+	d.remove(xfrmtest.Reverse(t.selector), xfrm.Forward)
 	for _, old := range t.children {
 		d.deleteChild(old)
 	}
@@ -209,11 +216,18 @@ func (d *Daemon) Dial(name string, peer netip.Addr) bool {
 		return false
 	}
 	c := reached[len(reached)-1]
-	if !c.oriented || c.isGroup() || c.Kind == Passthrough || d.world.Absent[peer] || !d.world.Addresses[c.Local] {
+	if !c.oriented || c.isGroup() || c.Kind == Passthrough || d.world.Absent[peer] || !d.world.Addresses[c.Local] || !d.mayEstablish(c) {
 		return false
 	}
 	d.establish(c, peer, false)
 	return d.Running()
+}
+
+// DialFromAfar is Dial for a peer that gets our answer only after a while. Until then it lacks the SAs that pluto has installed.
+func (d *Daemon) DialFromAfar(name string, peer netip.Addr, answerTime time.Duration) {
+	d.answerTime = answerTime
+	d.Dial(name, peer)
+	d.answerTime = 0
 }
 
 // Rekey gives each of a connection's tunnels a new Child SA.

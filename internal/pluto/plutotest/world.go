@@ -71,7 +71,8 @@ type World struct {
 	// Unreachable is how many of the next requests fail to reach pluto.
 	Unreachable int
 	// LastUnanswered is when a request last ended without an answer, for whatever reason. LastListed is when pluto last made a listing.
-	LastUnanswered, LastListed time.Time
+	// LastListedAll is when that had its connections.
+	LastUnanswered, LastListed, LastListedAll time.Time
 	// LeftRouted has the connections that some pluto has routed by itself, at the end of a tunnel. Only the caller takes any out.
 	LeftRouted map[string]bool
 
@@ -79,6 +80,7 @@ type World struct {
 	peerSAs       []peerSA
 	lastSPI       uint32
 	halfInstalled map[netip.Addr]bool
+	abandonedAt   map[uint32]time.Time
 }
 
 // A peerSA is a Child SA as its peer has it. Out and in are as we see them.
@@ -87,15 +89,16 @@ type peerSA struct {
 	peer     netip.Addr
 	selector xfrm.Selector
 	out, in  uint32
-	// inUse is set once the peer sends on it.
+	// inUse is set once the peer sends on it. Before since, the peer doesn't have it yet.
 	inUse bool
+	since time.Time
 }
 
 // NewWorld makes a host with these addresses, and nothing else.
 func NewWorld(version libreswan.Version, addresses ...netip.Addr) *World {
 	w := &World{
 		Version: version, Addresses: map[netip.Addr]bool{}, Config: map[string]Definition{}, Absent: map[netip.Addr]bool{},
-		LeftRouted: map[string]bool{}, lastSPI: 100, halfInstalled: map[netip.Addr]bool{},
+		LeftRouted: map[string]bool{}, lastSPI: 100, halfInstalled: map[netip.Addr]bool{}, abandonedAt: map[uint32]time.Time{},
 	}
 	for _, addr := range addresses {
 		w.Addresses[addr] = true
@@ -127,7 +130,7 @@ func (w *World) sections() []string { return slices.Sorted(maps.Keys(w.Config)) 
 // sendsOn is the SA on which the peer sends for a connection: the newest.
 func (w *World) sendsOn(name string, peer netip.Addr) (spi uint32) {
 	for _, sa := range w.peerSAs {
-		if sa.name == name && sa.peer == peer && sa.inUse {
+		if sa.name == name && sa.peer == peer && sa.inUse && !time.Now().Before(sa.since) {
 			spi = sa.in
 		}
 	}
@@ -138,7 +141,7 @@ func (w *World) sendsOn(name string, peer netip.Addr) (spi uint32) {
 func (w *World) Carrier(packet xfrm.Selector) (name string) {
 	spi := w.Kernel.Send(packet)
 	for _, sa := range w.peerSAs {
-		if sa.out == spi && sa.selector.Contains(packet) && w.Kernel.Accepts(packet, w.sendsOn(sa.name, sa.peer)) {
+		if sa.out == spi && !time.Now().Before(sa.since) && sa.selector.Contains(packet) && w.Kernel.Accepts(packet, w.sendsOn(sa.name, sa.peer)) {
 			return sa.name
 		}
 	}
@@ -147,6 +150,20 @@ func (w *World) Carrier(packet xfrm.Selector) (name string) {
 
 // HalfInstalled reports whether some pluto has ended while it installed or removed a Child SA with that peer.
 func (w *World) HalfInstalled(peer netip.Addr) bool { return w.halfInstalled[peer] }
+
+func (w *World) abandon(c child) {
+	if _, already := w.abandonedAt[c.out.SPI]; !already {
+		w.abandonedAt[c.out.SPI] = time.Now()
+	}
+}
+
+// AbandonedFor is how long ago the pluto of an outbound SA has died or let go of it, or zero if it hasn't.
+func (w *World) AbandonedFor(spi uint32) time.Duration {
+	if at, abandoned := w.abandonedAt[spi]; abandoned {
+		return time.Since(at)
+	}
+	return 0
+}
 
 // CountTraffic has each peer send a packet, if there is traffic.
 func (w *World) CountTraffic() {

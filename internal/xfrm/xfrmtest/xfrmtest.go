@@ -135,11 +135,17 @@ func (k *Kernel) SetLifetime(id xfrm.SAID, l xfrm.Lifetime) error {
 	return k.change(func() { k.SA(id.SPI).Lifetime = l })
 }
 
-// Expire removes the policies that have reached their time limit.
+// Expire removes the policies and SAs that have reached their time limit.
 func (k *Kernel) Expire() {
-	for _, p := range slices.Clone(k.Policies) {
-		if p.Lifetime.HardAdd != 0 && uint64(time.Now().Unix()) >= p.Added+p.Lifetime.HardAdd {
+	now := uint64(time.Now().Unix())
+	for i := len(k.Policies) - 1; i >= 0; i-- {
+		if p := &k.Policies[i]; p.Lifetime.HardAdd != 0 && now >= p.Added+p.Lifetime.HardAdd {
 			_ = k.DeletePolicy(p.Key) // it comes round again
+		}
+	}
+	for i := len(k.SAs) - 1; i >= 0; i-- {
+		if sa := &k.SAs[i]; sa.Lifetime.HardAdd != 0 && now >= sa.Added+sa.Lifetime.HardAdd {
+			_ = k.DeleteSA(sa.SAID) // it comes round again
 		}
 	}
 }
@@ -188,14 +194,31 @@ func (k *Kernel) Send(packet xfrm.Selector) uint32 {
 	return Dropped
 }
 
-// Accepts reports whether the answer to a packet is let in, if it comes on that SA.
-func (k *Kernel) Accepts(packet xfrm.Selector, spi uint32) bool {
-	p, sa := k.Lookup(xfrm.In, Reverse(packet)), k.SA(spi)
-	if p == nil || p.Block || len(p.Templates) == 0 || sa.SPI == 0 {
-		return false
+// Decider finds the policy that decides about an outbound packet, or in the other two directions, about its answer.
+func (k *Kernel) Decider(dir xfrm.Dir, packet xfrm.Selector) *xfrm.Policy {
+	if dir != xfrm.Out {
+		packet = Reverse(packet)
 	}
-	t := p.Templates[0]
-	return t.Src == sa.Src && (t.Reqid == 0 || t.Reqid == sa.Reqid) && (t.SPI == 0 || t.SPI == spi)
+	return k.Lookup(dir, packet)
+}
+
+// PassesPlain reports whether an outbound packet, or in the other two directions its answer, passes without IPsec.
+func (k *Kernel) PassesPlain(dir xfrm.Dir, packet xfrm.Selector) bool {
+	p := k.Decider(dir, packet)
+	return p == nil || !p.Block && len(p.Templates) == 0
+}
+
+// Accepts reports whether the answer to a packet is let in, if it comes on that SA: both to this host and to one behind it.
+func (k *Kernel) Accepts(packet xfrm.Selector, spi uint32) bool {
+	sa := k.SA(spi)
+	admits := func(p *xfrm.Policy) bool {
+		if p == nil || p.Block || len(p.Templates) == 0 {
+			return false
+		}
+		t := &p.Templates[0]
+		return t.Src == sa.Src && (t.Reqid == 0 || t.Reqid == sa.Reqid) && (t.SPI == 0 || t.SPI == spi)
+	}
+	return sa.SPI != 0 && admits(k.Decider(xfrm.In, packet)) && admits(k.Decider(xfrm.Forward, packet))
 }
 
 // Reverse is the traffic in the other direction.

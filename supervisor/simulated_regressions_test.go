@@ -1,0 +1,97 @@
+package supervisor
+
+import (
+	"testing"
+	"time"
+
+	"pluto-supervisor/internal/libreswan"
+	"pluto-supervisor/internal/whack/whacktest"
+)
+
+// This file has the histories that a quick batch of random ones would miss.
+
+func mustHold(t *testing.T, h history, versions ...libreswan.Version) {
+	t.Helper()
+	for _, version := range versions {
+		if failure := play(t, version, h); failure != "" {
+			t.Fatalf("on %s:\n%v\n%s", version, h, failure)
+		}
+	}
+}
+
+// Random histories seldom have a request follow a listen before the next poll.
+func TestATrapThatPlutoForgetsGoesWithItsConnection(t *testing.T) {
+	for _, variant := range []int{autoStart, autoRoute} {
+		for _, last := range []verb{remove, replace} {
+			mustHold(t, history{sections: []section{{site, variant}}, moves: []move{
+				{verb: route, role: site, pause: settleTime},
+				{verb: toggleAddr, role: site},
+				{verb: listen, role: site},
+				{verb: last, role: site},
+			}}, "5.2")
+		}
+	}
+}
+
+// The intent explains such a trap for a while, which must not make us forget that pluto doesn't know of it.
+func TestATrapThatPlutoForgetsGoesWithItsSubnet(t *testing.T) {
+	for _, build := range whacktest.Builds() {
+		mustHold(t, history{sections: []section{{inner, autoRoute}}, moves: []move{
+			{verb: toggleAddr, role: inner, pause: 200 * time.Millisecond},
+			{verb: listen, role: inner, pause: settleTime},
+			{verb: replace, role: inner, variant: secondSubnet, pause: settleTime},
+		}}, build.Version)
+	}
+}
+
+// Only if the tunnel has come in the very second of the down does nothing else show that it is the newer of the two.
+func TestUnroutingAGroupLeavesItsTunnelsTheirBridges(t *testing.T) {
+	mustHold(t, history{sections: []section{{role: group}}, moves: []move{
+		{verb: takeDown, role: group, pause: 200 * time.Millisecond},
+		{verb: dial, role: group, pause: settleTime},
+		{verb: unroute, role: group, pause: settleTime},
+		{verb: crash, pause: settleTime},
+	}}, "4.10")
+}
+
+// The kernel has refused each poll until pluto installs the shunt.
+func TestAShuntFromBeforeTheFirstPollIsPlutos(t *testing.T) {
+	const fourErrors, toItsPeer = 10, 0
+	mustHold(t, history{sections: []section{{role: group}}, moves: []move{
+		{verb: togglePeer, role: group},
+		{verb: netlinkFails, variant: fourErrors, pause: 200 * time.Millisecond},
+		{verb: send, role: group, variant: toItsPeer, pause: time.Second},
+		{verb: crash, pause: settleTime},
+	}}, "5.2")
+}
+
+// A slow pluto gets the initiates of one plan in several turns, and clients go in between.
+func TestADownBetweenTwoTurnsOfInitiatesStands(t *testing.T) {
+	for pause := time.Duration(0); pause < 5*time.Second; pause += 200 * time.Millisecond {
+		mustHold(t, history{
+			sections: []section{{site, autoStart}, {inner, autoStart}, {second, autoStart}}, traffic: true, requestTime: 300 * time.Millisecond,
+			moves: []move{{verb: crash, pause: pause}, {verb: takeDown, role: second}},
+		}, "5.2")
+	}
+}
+
+// One of these steps is between the directions of the narrowed bridge, and others are amid pluto's installing of the narrowed tunnel.
+func TestTheSupervisorMayDieAtAnyStepOfANarrowing(t *testing.T) {
+	for step := range stepsOfAReload {
+		mustHold(t, history{sections: []section{{site, autoStart}}, traffic: true, moves: []move{
+			{verb: reloadAmid, role: site, variant: thirdSubnet + autoStart, mishap: die, step: step, pause: settleTime},
+		}}, "4.10", "5.2")
+	}
+}
+
+func TestATrapThatNoPollHasSeenGoesWithItsAddressAndSubnet(t *testing.T) {
+	for step := range 12 {
+		mustHold(t, history{sections: []section{{second, secondSubnet + autoStart}}, traffic: true, moves: []move{
+			{verb: takeDown, role: second, pause: 200 * time.Millisecond},
+			{verb: toggleAddr, role: second, pause: settleTime},
+			{verb: route, role: second},
+			{verb: die, variant: step, pause: settleTime},
+			{verb: reload, role: second, variant: autoAdd, pause: settleTime},
+		}}, "4.10", "5.3.2")
+	}
+}
