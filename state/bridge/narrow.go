@@ -14,8 +14,11 @@ func (s *poller) narrow(k *kernel.Kept, record *kernel.KeptRecord) (changes []ke
 	if record.Discarded || k.Adopted {
 		return nil
 	}
+	local, peer := k.Hosts()
 	for _, at := range k.Selectors {
-		if at.Bridge == nil || len(s.Loaded.At(at.Key)) > 0 {
+		// A standby has the same subnets and another peer, and so can't take the tunnel over.
+		isTakenOver := len(s.Loaded.At(at.Key)) > 0 && s.Loaded.Claimant(at.Key, local, peer, record.Name) != ""
+		if at.Bridge == nil || isTakenOver {
 			continue
 		}
 		parts := partsOf(at.Key, s.Loaded.OfSection(record.Name))
