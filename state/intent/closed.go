@@ -74,7 +74,9 @@ func (l *Ledger) GuardsChanged() wait.Nudge { return l.guardsChanged }
 func (l *Ledger) changesGuards(r record) bool {
 	differs := func(e Entry) bool {
 		old := l.entries[e.Name]
-		return e.InForce() != old.InForce() || e.Origin != old.Origin && old.Traffic.Known() || !e.Traffic.Equal(old.Traffic)
+		// A client's route hides a change of auto=, but only until the next boot.
+		changesForce := e.InForce() != old.InForce() || e.isAutomatic() != old.isAutomatic()
+		return changesForce || e.Origin != old.Origin && old.Traffic.Known() || !e.Traffic.Equal(old.Traffic)
 	}
 	return len(r.Closed)+len(r.Drop) > 0 || slices.ContainsFunc(r.Put, differs)
 }
