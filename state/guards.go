@@ -27,6 +27,8 @@ type guards struct {
 	// lost has the time at which each was last found missing, by the key of its selector, unless a flush explains that.
 	lost     map[xfrm.Key]time.Time
 	lastLoss time.Time
+	// flushed is set from the news of a flush until the next dump, which may be the first to show what that has taken.
+	flushed bool
 	// restUntil is before when a client's request doesn't wait for them.
 	restUntil time.Time
 }
@@ -39,9 +41,12 @@ func (g *guards) note(policies []xfrm.Policy) {
 			continue
 		}
 		delete(g.inKernel, key)
-		g.lastLoss = time.Now()
-		g.lost[kernel.WithUser(key, 0)] = g.lastLoss
+		if !g.flushed {
+			g.lastLoss = time.Now()
+			g.lost[kernel.WithUser(key, 0)] = g.lastLoss
+		}
 	}
+	g.flushed = false
 }
 
 func (g *guards) lostOfLate() map[xfrm.Key]bool {
@@ -153,11 +158,11 @@ func (k *Keeper) Guard(hit bool) (done bool, err error) {
 func (k *Keeper) guard(hit bool) (done bool, err error) {
 	began := time.Now()
 	if hit {
+		k.takeNews()
 		dump, err := k.read()
 		if err != nil {
 			return false, err
 		}
-		k.takeNews()
 		k.inferFlush(dump)
 	}
 	inGrace := time.Since(k.guards.lastLoss) < fenceGrace

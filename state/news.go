@@ -70,7 +70,7 @@ func (k *Keeper) takeNews() bridge.Logged {
 	defer k.news.Unlock()
 	if k.news.flushed {
 		k.explainLosses()
-		k.news.flushed = false
+		k.news.flushed, k.guards.flushed = false, true
 		k.outdated++
 	}
 	return bridge.Logged{Hints: maps.Clone(k.news.Hints), Installing: k.news.Installing}
