@@ -57,7 +57,9 @@ type Drift struct {
 // Findings are what a poll brought out.
 type Findings struct {
 	Connections map[string]*Observation
-	Drift       []Drift
+	// Bridged has the peers of each connection whose traffic goes on over an earlier pluto's SAs.
+	Bridged map[string][]netip.Addr
+	Drift   []Drift
 	// Removed has the connections that lack a policy for certain, and are not fenced: we have seen it go, or pluto says that it should be there.
 	Removed map[string]bool
 	// ListingInDoubt is set if a policy has gone that the list of connections says is there. Pluto may have unrouted its connection by itself.

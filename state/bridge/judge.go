@@ -51,6 +51,9 @@ func (s *poller) judge(k *kernel.Kept, record *kernel.KeptRecord) {
 		best = goes
 	}
 	record.Wanted = best == stays
+	if _, peer := k.Hosts(); record.Wanted && record.Claimed && k.Bridged() && peer.IsValid() {
+		s.Found.Bridged[record.Name] = append(s.Found.Bridged[record.Name], peer)
+	}
 
 	var changes []kernel.Change
 	if best == goes {

@@ -56,6 +56,7 @@ type poller struct {
 
 func (s *poller) run(states []whack.State) {
 	s.Found.Connections, s.Found.Removed = map[string]*Observation{}, map[string]bool{}
+	s.Found.Bridged = map[string][]netip.Addr{}
 	s.listed, s.owners, s.sas = map[xfrm.SAID]bool{}, map[kernel.Flow]string{}, map[kernel.Flow][]xfrm.SAID{}
 	s.established, s.stripped = map[string]bool{}, map[xfrm.SAID]bool{}
 	s.terms = map[kernel.Flow]kernel.Terms{}

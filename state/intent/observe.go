@@ -96,6 +96,9 @@ func (l *Ledger) Observe(found bridge.Findings, conns *whack.Loaded, returning m
 			}
 			slices.SortFunc(peers, netip.Addr.Compare)
 			e.Peers, e.Role, e.Trapped = slices.Compact(peers), o.Role, false
+		case returning[e.Name] && len(e.Peers) == 0:
+			// Its tunnel may have come just before a death, too late for a poll to see it up.
+			e.Peers = slices.Compact(slices.SortedFunc(slices.Values(found.Bridged[e.Name]), netip.Addr.Compare))
 		case !returning[e.Name]:
 			// What the intent explains needs no note, and must not outlast that intent.
 			unexplainedTrap := o != nil && o.Policy && c.Routed && !e.WantsRoute() && e.Route != No
