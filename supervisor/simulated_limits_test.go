@@ -45,6 +45,11 @@ func (s *simulation) noteUnseen() {
 
 // isLeftTrap reports whether a policy is at the selector of a connection that pluto has routed unasked.
 func (s *simulation) isLeftTrap(p xfrm.Policy) bool {
+	for _, in := range s.intents {
+		if in.routed() && in.definition.Selector() == p.Selector {
+			return false
+		}
+	}
 	for _, r := range cast {
 		in := s.intents[r.name]
 		if s.world.LeftRouted[r.name] && (in == nil || !in.routed()) && slices.Contains(r.subnets, p.Dst.String()) {

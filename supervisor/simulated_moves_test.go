@@ -293,7 +293,7 @@ func (s *simulation) declare(r role, m move) {
 	} else {
 		s.request(plutotest.Defining(s.build.Addconn(r.name, libreswan.AutoAdd)[0], d), "--config", "/etc/other.conf")
 	}
-	s.noteNoTrapLeft(r)
+	s.noteReplaced(r)
 	if r.kind == plutotest.Group { // whose file pluto reads when it listens
 		s.listen()
 	}
@@ -317,7 +317,7 @@ func (s *simulation) addAgain(r role, variant int) {
 		auto = []libreswan.Auto{libreswan.AutoAdd, libreswan.AutoRoute, libreswan.AutoStart}[variant%3]
 	}
 	s.request(plutotest.Defining(s.build.Addconn(r.name, auto)[0], d), "--config", plutotest.ConfigPath)
-	s.noteNoTrapLeft(r)
+	s.noteReplaced(r)
 	s.locked(func() {
 		after := s.intents[r.name]
 		after.undecided = false
@@ -390,6 +390,12 @@ func (s *simulation) remove(r role) {
 		s.openRemnants(r.name)
 	})
 	s.whack("--delete", r.name)
+}
+
+// noteReplaced comes after a client's add. A bridge from the last definition ends as after an edit.
+func (s *simulation) noteReplaced(r role) {
+	s.noteNoTrapLeft(r)
+	s.locked(func() { s.editedAt[r.name] = append(s.editedAt[r.name], time.Now()) })
 }
 
 // noteNoTrapLeft comes after a request that removes a trap which pluto had put by itself.

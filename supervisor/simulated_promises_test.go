@@ -166,7 +166,7 @@ func (s *simulation) checkCarried(p *probe) {
 	if p.carriedBy == "" {
 		return
 	}
-	if s.isOutdated(p.carriedBy) {
+	if s.isOutdated(p.carriedBy) && s.world.AbandonedFor(p.spi) > 0 {
 		s.change(p.carriedBy, s.intents[p.carriedBy])
 	}
 	if keptLongEnough := s.world.AbandonedFor(p.spi) > s.keepFor-2*settleTime; keptLongEnough || p.carriedBy != "" && s.isContested(p.packet, p.carriedBy) {
@@ -186,8 +186,12 @@ func (s *simulation) checkKeepFor(p *probe) {
 	}
 }
 
-// isContested reports whether a narrower connection than its carrier may take a packet over.
+// isContested reports whether another connection may take a packet over from its carrier: a narrower one,
+// or one with the same subnets to which pluto has given a tunnel.
 func (s *simulation) isContested(packet xfrm.Selector, carrier string) bool {
+	if rival := s.rivalOf(s.intents[carrier]); rival != nil && s.world.Daemon.HasTunnel(rival.role.name) {
+		return true
+	}
 	for name, in := range s.intents {
 		if name != carrier && in.definition.Selector().Contains(packet) && in.definition.RemoteSubnet.Bits() > s.intents[carrier].definition.RemoteSubnet.Bits() {
 			return true
@@ -232,13 +236,18 @@ func (s *simulation) observe() {
 		if p.mayPass && !s.mayPassThrough(p.packet) && !s.world.Kernel.PassesPlain(xfrm.Out, p.packet) {
 			p.mayPass = false
 		}
-		if !s.mayBeClosed(p.packet) && status.Converged.OK {
+		if !s.mayBeClosed(p.packet) && status.Converged.OK && !s.awaitsClaims() {
 			s.checkUnguarded(p.packet, "no connection calls for that")
 		}
 	}
 	if unmet := s.unmetIntent(); status.Converged.OK && unmet != "" {
 		s.fail("the status is converged, and %s", unmet)
 	}
+}
+
+// awaitsClaims reports whether a policy of an earlier pluto is left, which may wait for a client to declare its connection.
+func (s *simulation) awaitsClaims() bool {
+	return slices.ContainsFunc(s.world.Kernel.Policies, func(p xfrm.Policy) bool { return p.Lifetime.SoftUse != 0 })
 }
 
 // mayGiveUp reports whether a connection is a group that would not reach its peer now, and would then rightly let traffic pass.
