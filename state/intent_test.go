@@ -39,7 +39,7 @@ func TestAGuardFollowsTheIntent(t *testing.T) {
 		_, err := poll(k, []conn{c}, []conn{c})
 		must(t, err)
 		// Pluto removes the tunnel by itself.
-		m.Policies, m.SAs = m.Policies[2:], nil
+		m.Policies, m.SAs = m.Policies[3:], nil
 		if pollAs(t, k, c, tt.asked); (m.Send(c.selector()) != cleartext) != tt.closed {
 			t.Errorf("%s: have %v", name, m.Policies)
 		}
@@ -57,7 +57,7 @@ func TestATunnelThatCameAfterTheDownStaysOnItsBridge(t *testing.T) {
 }
 
 func TestABridgingThatFailsIsFinishedLater(t *testing.T) {
-	const changes = 6 // two bridges, two SAs and two closures
+	const changes = 8 // three bridges, two SAs and three closures
 	for taken := range changes {
 		synctest.Test(t, func(t *testing.T) {
 			m, c := &model{}, conn{priority: 100}

@@ -366,7 +366,7 @@ func TestPoliciesBesidePlutosAreNeverTouched(t *testing.T) {
 				}
 				foreign.Priority = 7
 				m.Place(foreign)
-				foreign = m.Policies[2]
+				foreign = m.Policies[3]
 				m.After = func() {
 					sameKey := func(p xfrm.Policy) bool { return kernel.WithUser(p.Key, 0) != foreign.Key }
 					if have := slices.DeleteFunc(slices.Clone(m.Policies), sameKey); !reflect.DeepEqual(have, []xfrm.Policy{foreign}) {

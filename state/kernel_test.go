@@ -48,9 +48,9 @@ func (c conn) selector() xfrm.Selector {
 
 func (c conn) policy(dir xfrm.Dir, t xfrm.Template) xfrm.Policy {
 	p := xfrm.Policy{Key: xfrm.Key{Selector: c.selector(), Dir: xfrm.Out}, Priority: c.priority, Templates: []xfrm.Template{t}, Lifetime: xfrm.Unlimited}
-	if dir == xfrm.In {
+	if dir != xfrm.Out {
 		p.Key = p.Key.Reversed(xfrm.Out)
-		p.Dir = xfrm.In
+		p.Dir = dir
 	}
 	return p
 }
@@ -67,6 +67,7 @@ func (m *model) establish(c *conn, reqid, spi uint32) {
 	m.SAs = append([]xfrm.SA{sa(here, there, c.out), sa(there, here, c.in)}, m.SAs...)
 	m.Place(c.policy(xfrm.In, xfrm.Template{Src: there, Dst: here, Proto: 50, Reqid: reqid, Mode: 1}))
 	m.Place(c.policy(xfrm.Out, xfrm.Template{Src: here, Dst: there, Proto: 50, Reqid: reqid, Mode: 1}))
+	m.Place(c.policy(xfrm.Forward, xfrm.Template{Src: there, Dst: here, Proto: 50, Reqid: reqid, Mode: 1}))
 }
 
 // listed is the connection as pluto lists it once it is routed.

@@ -115,6 +115,8 @@ func (s *simulation) closer(p *probe) string {
 func (s *simulation) mayBeClosed(packet xfrm.Selector) bool {
 	for name, in := range s.intents {
 		hasReason := in.inForce() || in.undecided || in.meantUp() || in.mayBeUp || s.world.LeftRouted[name]
+		// What was closed stays so while its address is away, since pluto then drops tunnels and traps unasked.
+		hasReason = hasReason || !s.world.Daemon.Oriented(name)
 		if in.role.kind != plutotest.Passthrough && !in.fenced && hasReason && in.covers(packet) {
 			return true
 		}

@@ -169,7 +169,11 @@ func (s *simulation) checkCarried(p *probe) {
 	if s.isOutdated(p.carriedBy) && s.world.AbandonedFor(p.spi) > 0 {
 		s.change(p.carriedBy, s.intents[p.carriedBy])
 	}
-	if keptLongEnough := s.world.AbandonedFor(p.spi) > s.keepFor-2*settleTime; keptLongEnough || p.carriedBy != "" && s.isContested(p.packet, p.carriedBy) {
+	keptLongEnough := s.world.AbandonedFor(p.spi) > s.keepFor-2*settleTime
+	if keptLongEnough && p.carriedBy == cast[group].name {
+		s.forgiveOpportunistic()
+	}
+	if keptLongEnough || p.carriedBy != "" && s.isContested(p.packet, p.carriedBy) {
 		p.carriedBy = ""
 	}
 	if p.carriedBy != "" && (fate == inTheClear || fate == dropped && !s.hasOutrankedBridge(p.packet)) {

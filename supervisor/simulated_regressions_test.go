@@ -95,3 +95,46 @@ func TestATrapThatNoPollHasSeenGoesWithItsAddressAndSubnet(t *testing.T) {
 		}}, "4.10", "5.3.2")
 	}
 }
+
+// The standby has the old subnets, and can't take the tunnel over.
+func TestATunnelIsNarrowedBesideItsStandby(t *testing.T) {
+	for _, how := range []verb{edit, reload} {
+		mustHold(t, history{sections: []section{{site, autoStart}, {standby, autoAdd}}, traffic: true, moves: []move{
+			{verb: how, role: site, variant: thirdSubnet + autoStart, pause: settleTime},
+		}}, "4.10", "5.2")
+	}
+}
+
+func TestAStandbyIsRoutedOnceItsPrimaryHasGone(t *testing.T) {
+	for _, standbyWins := range []bool{true, false} {
+		mustHold(t, history{sections: []section{{site, autoRoute}, {standby, autoRoute}}, standbyWins: standbyWins}, "4.10", "5.2")
+	}
+}
+
+func TestAStandbyThatComesAndGoesLeavesItsPrimaryClosed(t *testing.T) {
+	mustHold(t, history{sections: []section{{site, autoStart}, {standby, autoAdd}}, moves: []move{
+		{verb: takeDown, role: site, pause: settleTime},
+		{verb: dial, role: standby, pause: settleTime},
+		{verb: restartPeer, role: standby, pause: settleTime},
+	}}, "4.10", "5.2")
+}
+
+// No poll has seen the tunnel up, and without its address it is not negotiated again.
+func TestRemovingASectionWhoseTunnelWasOnlySeenBridgedLeavesItClosed(t *testing.T) {
+	mustHold(t, history{sections: []section{{site, autoAdd}}, traffic: true, moves: []move{
+		{verb: initiate, role: site, pause: 45 * time.Millisecond},
+		{verb: toggleAddr, role: site},
+		{verb: die, pause: 2 * settleTime},
+		{verb: reload, role: site, variant: leftOut, pause: settleTime},
+	}}, "4.10", "5.2")
+}
+
+// The client's route ends with the boot, and auto= doesn't.
+func TestAnEditOfAutoUnderAClientsRouteLastsOverAReboot(t *testing.T) {
+	const plutoCannotStart = 1
+	mustHold(t, history{sections: []section{{six, autoAdd}}, moves: []move{
+		{verb: route, role: six, pause: settleTime},
+		{verb: reload, role: six, variant: autoRoute, pause: settleTime},
+		{verb: reboot, variant: plutoCannotStart},
+	}}, "5.2")
+}

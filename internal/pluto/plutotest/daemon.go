@@ -381,7 +381,7 @@ func (d *Daemon) resume(c *conn) {
 
 func priority(s xfrm.Selector) uint32 { return uint32(3_000_000 - 4*(s.Src.Bits()*64+s.Dst.Bits())) }
 
-// keysOf gives those of a tunnel's or a passthrough's policies, in the order in which pluto installs them.
+// keysOf gives those of a tunnel's policies, in the order in which pluto installs them.
 func keysOf(selector xfrm.Selector) []xfrm.Key {
 	inbound := xfrmtest.Reverse(selector)
 	return []xfrm.Key{{Selector: inbound, Dir: xfrm.In}, {Selector: inbound, Dir: xfrm.Forward}, {Selector: selector, Dir: xfrm.Out}}
@@ -440,7 +440,8 @@ func (d *Daemon) settle(c *conn) {
 func (d *Daemon) shuntOf(c *conn) (policies []xfrm.Policy) {
 	own := c.Selector()
 	if c.Kind == Passthrough {
-		for _, key := range keysOf(own) {
+		keys := keysOf(own)
+		for _, key := range append(keys[2:], keys[:2]...) { // unlike a tunnel's, the outbound one comes first
 			policies = append(policies, xfrm.Policy{Key: key, Priority: priority(own), Lifetime: xfrm.Unlimited})
 		}
 		return policies
