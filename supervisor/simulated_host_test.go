@@ -59,7 +59,8 @@ func (s *simulation) startSupervisor(dir string) {
 	var lastingErr error
 	if s.hasStateDir {
 		lasting = intent.LastingIn(dir)
-		lastingErr = lasting.Restore(ledger)
+		lasting.Restore(ledger)
+		lastingErr = lasting.Damage()
 	}
 	in.supervisor = newSupervisor(config, host{
 		installation: s.world.Install(func() bool { return in.killed }), store: state.Store{Ledger: ledger, Keeper: keeper},
