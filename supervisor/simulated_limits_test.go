@@ -6,7 +6,6 @@ import (
 
 	"pluto-supervisor/internal/whack"
 	"pluto-supervisor/internal/xfrm"
-	"pluto-supervisor/internal/xfrm/xfrmtest"
 )
 
 // This file has the limits that the docs state for the promises. What pluto installs in the moment before a death,
@@ -81,25 +80,8 @@ func (s *simulation) removeUnknowable(restarts int) {
 			// The kernel counts whole seconds, so only the templates tell a tunnel's policy from the trap that took its place.
 			return other.Key == p.Key && other.Added == p.Added && slices.Equal(other.Templates, p.Templates)
 		})
-		half := p.Dir == xfrm.In && len(p.Templates) > 0 && s.world.HalfInstalled(p.Templates[0].Src)
+		half := p.Dir != xfrm.Out && len(p.Templates) > 0 && s.world.HalfInstalled(p.Templates[0].Src)
 		groupsTrap := groupWasHidden && p.Dst.Contains(withoutIKE) && !p.Dst.IsSingleIP()
 		return p.User == 0 && p.Lifetime.SoftUse == 0 && !inUse && (unseen || half || groupsTrap)
 	})
-}
-
-// hasOutrankedBridge reports whether a packet's bridge is still where its tunnel was before it was narrowed. The new policy outranks
-// that until the supervisor has seen it. Any other bridge is within a step of its policy.
-func (s *simulation) hasOutrankedBridge(packet xfrm.Selector) bool {
-	const bridgeUser = 0x70730001
-	kernel := &s.world.Kernel
-	for dir, way := range map[xfrm.Dir]xfrm.Selector{xfrm.Out: packet, xfrm.In: xfrmtest.Reverse(packet)} {
-		first := kernel.Lookup(dir, way)
-		outranked := func(p xfrm.Policy) bool {
-			return p.User == bridgeUser && p.Dir == dir && p.Overlaps(way) && p.Priority > first.Priority+1
-		}
-		if first != nil && first.User == 0 && !first.Block && slices.ContainsFunc(kernel.Policies, outranked) {
-			return true
-		}
-	}
-	return false
 }

@@ -379,7 +379,8 @@ func (d *Daemon) resume(c *conn) {
 	}
 }
 
-func priority(s xfrm.Selector) uint32 { return uint32(3_000_000 - 4*(s.Src.Bits()*64+s.Dst.Bits())) }
+// priority is pluto's for a connection that is neither an instance nor opportunistic. No history depends on how those differ.
+func priority(s xfrm.Selector) uint32 { return 1<<20 + whack.Width(s) + 1 }
 
 // keysOf gives those of a tunnel's policies, in the order in which pluto installs them.
 func keysOf(selector xfrm.Selector) []xfrm.Key {
