@@ -138,3 +138,15 @@ func TestAnEditOfAutoUnderAClientsRouteLastsOverAReboot(t *testing.T) {
 		{verb: reboot, variant: plutoCannotStart},
 	}}, "5.2")
 }
+
+// Pluto removes the outbound policy first. The inbound ones would let plain packets past the site's guards.
+func TestPlutoMayDieAtAnyStepOfRemovingAPassthrough(t *testing.T) {
+	for step := range 8 {
+		for _, fault := range []verb{crash, die} {
+			mustHold(t, history{sections: []section{{site, autoRoute}, {role: hole}}, moves: []move{
+				{verb: fault, variant: step},
+				{verb: remove, role: hole, pause: settleTime},
+			}}, "4.10", "5.2")
+		}
+	}
+}

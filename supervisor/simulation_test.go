@@ -5,6 +5,7 @@ import (
 	"fmt"
 	"math/rand/v2"
 	"os"
+	"runtime/debug"
 	"slices"
 	"strings"
 	"testing"
@@ -23,6 +24,9 @@ var (
 )
 
 func TestSimulation(t *testing.T) {
+	// A history leaves nothing but garbage, and the default has the collector run several times in each.
+	before := debug.SetGCPercent(800)
+	t.Cleanup(func() { debug.SetGCPercent(before) })
 	builds := whacktest.Builds()
 	for turn, build := range builds {
 		version := build.Version

@@ -185,6 +185,9 @@ func (b *bridger) selector(s *kernel.Selector) []xfrm.SAID {
 			b.Fenced = append(b.Fenced, record.Name)
 		}
 		delete(b.Snap.Selectors, s.Key)
+		if wasPassthrough := recorded && !record.Guarded && record.Name != ""; wasPassthrough {
+			t.Inbound = append(t.Inbound, b.View.InboundPassthroughs(s)...)
+		}
 		b.Plan.Add(kernel.DeletePolicies(t.Inbound...)...)
 		return orphans
 	}

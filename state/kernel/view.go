@@ -218,6 +218,15 @@ func isInboundShunt(in, out xfrm.Policy) bool {
 	return !IsTunnel(out) && sameProtocol && in.Block == out.Block && in.Priority == out.Priority
 }
 
+// InboundPassthroughs finds what is left of a passthrough whose pluto died after it had removed the outbound policy.
+// Those would let plain packets in for ever, ahead of any guard.
+func (v *View) InboundPassthroughs(s *Selector) []*xfrm.Policy {
+	return slices.DeleteFunc(slices.Clone(v.Inbound[s.Key.Outline()]), func(in *xfrm.Policy) bool {
+		sameTraffic := in.Ifindex == s.Key.Ifindex && (in.Proto == s.Key.Proto || in.Proto == 0)
+		return !sameTraffic || IsProtective(*in)
+	})
+}
+
 // isHalfOfATunnel reports whether an inbound tunnel policy lacks its outbound one, and may be pluto's: by its reqid,
 // or by an SA that is not known to be foreign.
 func (v *View) isHalfOfATunnel(in *xfrm.Policy) bool {
