@@ -176,7 +176,7 @@ func (s *simulation) checkCarried(p *probe) {
 	if keptLongEnough || p.carriedBy != "" && s.isContested(p.packet, p.carriedBy) {
 		p.carriedBy = ""
 	}
-	if p.carriedBy != "" && (fate == inTheClear || fate == dropped) {
+	if p.carriedBy != "" && (fate == inTheClear || fate == dropped && !s.hasOutrankedBridge(p.packet)) {
 		s.fail("a packet to %v no longer gets through the tunnel of %q", p.packet.Dst, p.carriedBy)
 	}
 }

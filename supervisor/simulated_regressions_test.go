@@ -144,6 +144,7 @@ func TestPlutoMayDieAtAnyStepOfRemovingAPassthrough(t *testing.T) {
 	for step := range 8 {
 		for _, fault := range []verb{crash, die} {
 			mustHold(t, history{sections: []section{{site, autoRoute}, {role: hole}}, moves: []move{
+				{verb: toggleAddr, role: hole, pause: settleTime}, // so that the next pluto doesn't replace them
 				{verb: fault, variant: step},
 				{verb: remove, role: hole, pause: settleTime},
 			}}, "4.10", "5.2")
