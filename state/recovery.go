@@ -16,11 +16,11 @@ import (
 
 // death reads the kernel, for when pluto has gone.
 func (k *Keeper) death() (bridge.Death, error) {
-	news := k.takeNews()
 	dump, err := k.read()
 	if err != nil {
 		return bridge.Death{}, err
 	}
+	news := k.takeNews() // after the dump, or a flush between the two would pass for a client's deletes
 	k.inferFlush(dump)
 	d := bridge.Death{Look: k.lookAt(dump, news), Latest: k.latest, Observed: k.observed, Adopt: !k.config.OtherIKE()}
 	d.Unexplained = k.inheritGuards(dump, d.Adopt)

@@ -57,7 +57,7 @@ func (s *simulation) flushAmid(m move) {
 			w.Broken = true
 			w.Daemon.Kill()
 		case 2:
-			s.fuse, s.fault = 1+m.step/2, flush
+			s.fuse, s.fault = 1+m.step, flush
 			w.Daemon.Kill()
 		}
 	})

@@ -87,12 +87,12 @@ func (s *simulation) removeUnknowable(restarts int) {
 }
 
 // hasOutrankedBridge reports whether a packet's bridge is still where its tunnel was before it was narrowed. A new pluto routes the
-// narrower definition as it loads its config, and that trap outranks the bridge until the first poll. Any other bridge is within a step of its policy.
+// narrower definition as it loads its config, and that trap outranks the bridge until the first poll.
 func (s *simulation) hasOutrankedBridge(packet xfrm.Selector) bool {
 	const bridgeUser = 0x70730001
 	first := s.world.Kernel.Lookup(xfrm.Out, packet)
 	isTrap := first != nil && len(first.Templates) > 0 && first.Templates[0].Dst.IsUnspecified()
 	return isTrap && slices.ContainsFunc(s.world.Kernel.Policies, func(p xfrm.Policy) bool {
-		return p.User == bridgeUser && p.Dir == xfrm.Out && p.Overlaps(packet) && p.Priority > first.Priority+1
+		return p.User == bridgeUser && p.Dir == xfrm.Out && p.Overlaps(packet) && p.Dst.Bits() < first.Dst.Bits()
 	})
 }

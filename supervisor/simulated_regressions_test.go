@@ -151,3 +151,13 @@ func TestPlutoMayDieAtAnyStepOfRemovingAPassthrough(t *testing.T) {
 		}
 	}
 }
+
+func TestAFlushMayComeAtAnyStepOfABridging(t *testing.T) {
+	const amidRecovery = 5
+	for step := range 24 {
+		mustHold(t, history{sections: []section{{role: template}}, moves: []move{
+			{verb: initiate, role: template, pause: 2 * settleTime},
+			{verb: flushAmid, variant: amidRecovery, step: step},
+		}}, "4.10")
+	}
+}
