@@ -98,7 +98,8 @@ func (k *Keeper) intent() guard.Intent {
 	}
 	for key, record := range k.snap.Selectors {
 		if record.Guarded {
-			intent.Tunnels = append(intent.Tunnels, guard.Tunnel{Name: record.Name, Key: key, Carries: record.Carries})
+			_, routed := k.conns.RoutedAt(key)
+			intent.Tunnels = append(intent.Tunnels, guard.Tunnel{Name: record.Name, Key: key, Carries: record.Carries, Routed: routed && !record.NoPolicy})
 		}
 	}
 	return intent

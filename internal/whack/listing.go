@@ -224,6 +224,7 @@ func (c *Connection) addDetail(detail string) {
 	if strings.HasPrefix(detail, "oriented;") {
 		c.addSourceIP(detail)
 	}
+	c.addUpdown(detail)
 	key, value, _ := strings.Cut(detail, ": ")
 	switch key {
 	case "policy":
@@ -241,8 +242,12 @@ func (c *Connection) addDetail(detail string) {
 		c.Aliases = strings.Fields(strings.Clone(value))
 	case "nflog-group":
 		c.InMark, c.Mark = parseMarks(value)
+		c.RoutesToVTI = strings.Contains(value, "vti-routing:yes")
+	case "retransmit-interval":
+		c.TCPPort = parseTCPPort(value)
 	case "conn_prio":
-		c.IfID, c.Priority = parseIfID(value), parsePriority(value)
+		c.IfID, c.Priority = parseIfID(value), numberAfter(value, "sa_prio:")
+		c.OwnRoutes = c.OwnRoutes || numberAfter(value, "metric: ") != 0
 	}
 }
 

@@ -27,6 +27,12 @@ type Shape struct {
 	Narrows bool
 	// TakesLease is set if it asks its peer for an address, and HasSourceIP if its section names one for the host's own packets.
 	TakesLease, HasSourceIP bool
+	// OwnRoutes is set if the operator has a hand in its routes: by another updown script or none, or by metric=, which ranks them among others.
+	OwnRoutes bool
+	// RoutesToVTI is set for vti-routing=yes.
+	RoutesToVTI bool
+	// TCPPort is the peer's, if IKE may go over TCP.
+	TCPPort uint16
 }
 
 // addFlags takes the words of the line "policy: IKEv2+PSK+ENCRYPT+TUNNEL".
@@ -44,18 +50,34 @@ func (s *Shape) addSourceIP(text string) {
 	s.HasSourceIP = s.HasSourceIP || found && !strings.HasPrefix(address, "unset")
 }
 
-// parsePriority finds "sa_prio:NUMBER;". In its place pluto has "auto", for which this is zero.
-func parsePriority(text string) uint32 {
-	_, text, _ = strings.Cut(text, "sa_prio:")
+// addUpdown looks for "my_updown=COMMAND;".
+func (s *Shape) addUpdown(text string) {
+	_, command, found := strings.Cut(text, "my_updown=")
+	s.OwnRoutes = s.OwnRoutes || found && !strings.HasPrefix(command, "ipsec _updown")
+}
+
+// parseTCPPort finds "iketcp:yes; iketcp-port:NUMBER;".
+func parseTCPPort(text string) uint16 {
+	if strings.Contains(text, "iketcp:no;") {
+		return 0
+	}
+	return uint16(numberAfter(text, "iketcp-port:"))
+}
+
+// numberAfter finds "LABELNUMBER;". It is zero if the label is missing, or if pluto has a word such as "auto" there.
+func numberAfter(text, label string) uint32 {
+	_, text, _ = strings.Cut(text, label)
 	text, _, _ = strings.Cut(text, ";")
-	priority, _ := strconv.ParseUint(text, 10, 32)
-	return uint32(priority)
+	number, _ := strconv.ParseUint(text, 10, 32)
+	return uint32(number)
 }
 
 // ListsItsSelectors reports whether Selectors gives what the connection's tunnels will be for, or no less.
-// That is not so for a pool, a group itself, traffic with a security label, or a protocol whose number we don't know.
+// That is not so for a pool, a template whose callers each name their own part, a group itself, traffic with a security label,
+// or a protocol whose number we don't know.
 func (c Connection) ListsItsSelectors() bool {
 	isRare := func(s Subnet) bool { return s.RareProto }
 	isPool := c.Leases && len(c.Remote.Subnets) == 0
-	return c.Parsed && !isPool && !c.Group && !c.Labelled && !slices.ContainsFunc(c.Local.Subnets, isRare)
+	callersChoose := c.Template() && c.Narrows && !c.Unresolved && !c.InGroup
+	return c.Parsed && !isPool && !callersChoose && !c.Group && !c.Labelled && !slices.ContainsFunc(c.Local.Subnets, isRare)
 }

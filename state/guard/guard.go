@@ -2,7 +2,7 @@
 //
 // A guard is a block policy of the lowest precedence, so it takes only the packets that no policy of pluto's does.
 // It closes a selector out, in and forward. A gap is a policy just ahead of some guards that lets packets pass them:
-// those of a passthrough, and those without which the tunnel could never come up. IKE and ESP need none. Pluto's sockets
+// those of a passthrough, and those without which the tunnel could never come up. IKE over UDP and ESP need none. Those sockets
 // have policies of their own, and the kernel checks an ESP packet only once it is decrypted.
 //
 // For is a pure function, and all that decides about guards. Whoever calls it makes the kernel match the result.
@@ -39,6 +39,8 @@ type Tunnel struct {
 	Key  xfrm.Key
 	// Carries is set while it has SAs, be they pluto's or a bridge's.
 	Carries bool
+	// Routed is set while the running pluto has a policy there, and so has had updown add its route.
+	Routed bool
 }
 
 // An Intent is all that the guards depend on.
@@ -73,12 +75,19 @@ func For(intent Intent) Set {
 	}
 
 	var r rules
+	routes := routesOf(intent.Tunnels)
+	closeWhole := func(key xfrm.Key, traffic Traffic) {
+		r.close(key, traffic)
+		for _, stray := range routes.strays(key, traffic) {
+			r.guards = append(r.guards, rule{stray, rankOf(key.Selector, traffic)})
+		}
+	}
 	carrying := map[string]bool{}
 	for _, t := range intent.Tunnels {
 		traffic := byName[t.Name]
 		carrying[t.Name] = carrying[t.Name] || t.Carries
 		if t.Carries || !traffic.FailsOpen {
-			r.close(t.Key, traffic)
+			closeWhole(t.Key, traffic)
 		}
 	}
 	for _, c := range intent.Connections {
@@ -91,12 +100,13 @@ func For(intent Intent) Set {
 			if c.Passthrough {
 				r.pass(key, c.Traffic)
 			} else {
-				r.close(key, c.Traffic)
+				closeWhole(key, c.Traffic)
 			}
 		}
 	}
 
 	set := r.policies()
+	standInForPluto(set)
 	keepForUnknown(set, intent, byName)
 	return set
 }
@@ -142,15 +152,12 @@ func (r *rules) close(out xfrm.Key, t Traffic) {
 	for _, key := range directions(out, t) {
 		r.guards = append(r.guards, rule{key, rank})
 	}
-	// Without the route, the host sends from its outer address, which the selector lacks. If the peer's side has that address,
-	// as with a default route, the guard would also take what never goes by that route, such as the host's own LAN.
-	if t.RouteSetsSource && t.Local.Is4() == out.Dst.Addr().Is4() && !out.Dst.Contains(t.Local) {
-		outer := out
-		outer.Src = hostPrefix(t.Local)
-		r.guards = append(r.guards, rule{outer, rank})
-	}
 	if out.Src.Contains(t.Local) {
 		r.keepHostWorking(t, rank)
+	}
+	// Neighbours on a link are on both sides of the selector, or else one of them is this host.
+	if out.Src.Addr().Is6() && (out.Src.Contains(t.Local) || out.Src.Overlaps(out.Dst)) {
+		r.keepLinksWorking(rank)
 	}
 }
 

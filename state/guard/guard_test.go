@@ -40,6 +40,12 @@ func passthrough(c *Connection) { c.Name, c.Passthrough = "hole", true }
 func failsOpen(c *Connection)   { c.FailsOpen = true }
 func negotiable(c *Connection)  { c.Negotiable = true }
 func outOnly(c *Connection)     { c.Opportunistic, c.InGroup = true, true }
+func setsSource(c *Connection)  { c.RouteSetsSource = true }
+func onLink(c *Connection)      { c.IfID, c.RouteSetsLink = 3, true }
+
+func trapOnLink(ifID uint32) []Tunnel {
+	return []Tunnel{{Name: "c", Key: xfrm.Key{Selector: selector("10.1.0.0/24", "10.2.0.0/24"), Dir: xfrm.Out, IfID: ifID}, Routed: true}}
+}
 
 func tunnel(dst string, carries bool) []Tunnel {
 	return []Tunnel{{Name: "c", Key: xfrm.Key{Selector: selector("10.1.0.0/24", dst), Dir: xfrm.Out}, Carries: carries}}
@@ -65,6 +71,11 @@ const siteIsClosed = `
 	0 block out 10.1.0.0/24 to 10.2.0.0/24
 	0 block in 10.2.0.0/24 to 10.1.0.0/24
 	0 block fwd 10.2.0.0/24 to 10.1.0.0/24`
+
+const linkIsClosed = `
+	0 block out 10.1.0.0/24 to 10.2.0.0/24 if_id 3
+	0 block in 10.2.0.0/24 to 10.1.0.0/24 if_id 3
+	0 block fwd 10.2.0.0/24 to 10.1.0.0/24 if_id 3`
 
 func TestFromIntentToPolicies(t *testing.T) {
 	for name, tt := range map[string]struct {
@@ -106,8 +117,28 @@ func TestFromIntentToPolicies(t *testing.T) {
 		})}, want: `
 			0 block out 192.0.2.1/32 port 0 to 192.0.2.2/32 port 6081, protocol 17
 			0 block in 192.0.2.2/32 port 6081 to 192.0.2.1/32 port 0, protocol 17`},
-		"a source address from updown's route": {connections: []Connection{site(func(c *Connection) { c.RouteSetsSource = true })}, want: siteIsClosed + `
+		"a source address from updown's route": {connections: []Connection{site(setsSource)}, want: siteIsClosed + `
 			0 block out 192.0.2.1/32 to 10.2.0.0/24`},
+		"the same, once it has that route": {[]Connection{site(setsSource)}, tunnel("10.2.0.0/24", true), siteIsClosed},
+		"the same, with the peer on the far side": {
+			connections: []Connection{site(setsSource, func(c *Connection) { c.Peer = netip.MustParseAddr("10.2.0.9") })}, want: siteIsClosed,
+		},
+		"an interface without its route": {connections: []Connection{site(onLink)}, want: linkIsClosed + `
+			0 block out 10.1.0.0/24 to 10.2.0.0/24`},
+		"an interface with a trap": {[]Connection{site(onLink)}, trapOnLink(3), linkIsClosed},
+		"an interface whose traffic another has": {[]Connection{site(onLink)}, trapOnLink(4), linkIsClosed + `
+			0 block out 10.1.0.0/24 to 10.2.0.0/24 if_id 4
+			0 block in 10.2.0.0/24 to 10.1.0.0/24 if_id 4
+			0 block fwd 10.2.0.0/24 to 10.1.0.0/24 if_id 4`},
+		"an interface with the LAN on its far side": {
+			connections: []Connection{conn("10.1.0.0/24", "10.0.0.0/8", onLink, outOnly)}, want: "0 block out 10.1.0.0/24 to 10.0.0.0/8 if_id 3",
+		},
+		"IKE over TCP between hosts": {connections: []Connection{conn("192.0.2.1/32", "192.0.2.2/32", outOnly, func(c *Connection) {
+			c.Peer, c.TCPPort = netip.MustParseAddr("192.0.2.2"), 4500
+		})}, want: `
+			0 block out 192.0.2.1/32 to 192.0.2.2/32
+			1 pass out 192.0.2.1/32 port 68 to 0.0.0.0/0 port 67, protocol 17
+			1 pass out 192.0.2.1/32 port 0 to 192.0.2.2/32 port 4500, protocol 6`},
 
 		"a tunnel in a passthrough in a tunnel": {connections: []Connection{
 			conn("10.1.0.0/24", "10.0.0.0/8", transport), conn("10.1.0.0/24", "10.2.0.0/16", transport, passthrough), site(transport),
@@ -147,7 +178,11 @@ func TestFromIntentToPolicies(t *testing.T) {
 
 func TestNeighbourDiscoveryPassesAHostToHostGuard(t *testing.T) {
 	lines := text(For(Intent{Connections: []Connection{conn("2001:db8::1/128", "2001:db8::2/128", transport)}}))
-	for _, want := range []string{"1 pass out ::/0 port 135 to ::/0 port 0, protocol 58", "1 pass in ::/0 port 136 to ::/0 port 0, protocol 58"} {
+	for _, want := range []string{
+		"1 pass in ::/0 port 134 to ::/0 port 0, protocol 58",
+		fmt.Sprint(lowestPriority-1, " pass out ::/0 port 135 to ::/0 port 0, protocol 58"),
+		fmt.Sprint(lowestPriority-1, " pass in ::/0 port 136 to ::/0 port 0, protocol 58"),
+	} {
 		if !slices.Contains(lines, want) {
 			t.Errorf("no %q in %q", want, lines)
 		}

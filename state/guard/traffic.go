@@ -24,6 +24,8 @@ type Traffic struct {
 	Peer  netip.Addr `json:"peer,omitzero"`
 	// PeerIsName is set if the tunnel can't come up without a resolver.
 	PeerIsName bool `json:"peer_is_name,omitempty"`
+	// TCPPort is the peer's, if IKE may go over TCP.
+	TCPPort uint16 `json:"tcp_port,omitempty"`
 
 	// Transport is set in transport mode, which has no policy for forwarded packets.
 	Transport   bool `json:"transport,omitempty"`
@@ -38,6 +40,8 @@ type Traffic struct {
 	Negotiable bool `json:"negotiable,omitempty"`
 	// RouteSetsSource is set if the host's own packets get a source address within the selectors only from updown's route.
 	RouteSetsSource bool `json:"route_sets_source,omitempty"`
+	// RouteSetsLink is set if packets reach its XFRM interface or VTI only by updown's route.
+	RouteSetsLink bool `json:"route_sets_link,omitempty"`
 }
 
 // TrafficOf takes a connection that pluto has oriented.
@@ -46,14 +50,37 @@ func TrafficOf(c whack.Connection) Traffic {
 		IfID: c.IfID, Priority: c.Priority, Local: c.Local.Host, Peer: c.Remote.Host, PeerIsName: c.Unresolved || c.Remote.Name != "",
 		Transport: c.Transport, Passthrough: c.Passthrough, Opportunistic: c.Opportunistic && !c.Shunt, InGroup: c.InGroup,
 		FailsOpen: c.FailsOpen, Negotiable: c.Narrows && c.Remote.Host.IsValid() || c.TakesLease, RouteSetsSource: c.HasSourceIP || c.TakesLease,
+		RouteSetsLink: (c.IfID != 0 || c.RoutesToVTI) && !c.OwnRoutes, TCPPort: c.TCPPort,
 	}
 	if c.IfID == 0 { // on an XFRM interface pluto marks the SAs instead
-		t.OutMark, t.InMark = c.Mark, c.InMark
+		t.OutMark, t.InMark = wholeMark(c.Mark), c.InMark
 	}
 	if c.ListsItsSelectors() {
 		t.Selectors = c.Selectors()
 	}
+	for i, s := range t.Selectors {
+		if c.TakesLease && (s.Src.Bits() == 0 || s.Src.IsSingleIP()) {
+			t.Selectors[i].Src = beforeLease(t.Local, s.Src)
+		}
+	}
 	return t
+}
+
+// beforeLease is where a client's own packets come from while it has no lease. In its place pluto lists all addresses, or the last lease.
+// The first would also close what the host forwards for others, and the second would look like an edit.
+func beforeLease(local netip.Addr, listed netip.Prefix) netip.Prefix {
+	if local.Is4() == listed.Addr().Is4() {
+		return hostPrefix(local)
+	}
+	return netip.PrefixFrom(listed.Addr(), 0).Masked()
+}
+
+// wholeMark mends a mask whose last digit Libreswan 4's listing had no room for. As listed, it would match no packet.
+func wholeMark(m xfrm.Mark) xfrm.Mark {
+	if m.Mask>>24 != 0 && m.Mask>>28 == 0 && m.Value>>28 != 0 {
+		m.Mask = m.Mask<<4 | 0xf
+	}
+	return m
 }
 
 // Known is false for the zero Traffic.
