@@ -120,6 +120,22 @@ func TestDeployOpenVSwitch(t *testing.T) {
 		t.Errorf("pluto came back different:\n%s", diff)
 	}
 	survived(t, flows...)
+
+	// To take the keys away is how IPsec is turned off.
+	a.Run("ipsec", "delete", "prevent_unencrypted_geneve")
+	for _, g := range nodes {
+		for _, peer := range nodes {
+			if peer != g {
+				g.Run("ovs-vsctl", "remove", "interface", "to"+peer.Name, "options", "psk")
+			}
+		}
+	}
+	for _, g := range nodes {
+		g.awaitKernel("nothing", lab.Kernel.Empty)
+	}
+	for _, flow := range flows {
+		flow.BeginInTheClear()
+	}
 }
 
 // A router is Neutron's: a network namespace, and a directory that stands for /etc and /run in each call.
@@ -134,8 +150,12 @@ func (g *gateway) router(id string, ownNamespace bool) router {
 	if ownNamespace {
 		r.enter = fmt.Sprintf("nsenter --net=/proc/%d/ns/net ", g.Start("unshare", "--net", "sleep", "1h").Pid())
 	}
-	r.configure(section(id, "left=192.0.2.1", "right=192.0.2.2", "leftsubnet=10.1.0.0/28", "rightsubnet=10.2.0.0/28", "authby=secret", "auto=add"))
+	r.configure(routerSection(id, "add"))
 	return r
+}
+
+func routerSection(id, auto string) string {
+	return section(id, "left=192.0.2.1", "right=192.0.2.2", "leftsubnet=10.1.0.0/28", "rightsubnet=10.2.0.0/28", "authby=secret", "auto="+auto)
 }
 
 func (r router) configure(config string) {
@@ -202,6 +222,26 @@ func TestDeployNeutron(t *testing.T) {
 		p.a.Remove(r.dir)
 		p.a.awaitKernel("nothing", lab.Kernel.Empty)
 		p.a.awaitNoProcess()
+	})
+}
+
+// Neutron changes a service by stopping pluto and starting it on another config. What that no longer has must pass, as on bare pluto.
+func TestDeployNeutronDropsASite(t *testing.T) {
+	eachVersion(t, func(t *testing.T, v lab.System) {
+		p := newPair(t, v)
+		p.a.standInForPluto()
+		r := p.a.router("vpn", false)
+		r.configure(routerSection("vpn", "start"))
+		lan := p.lanPath(0)
+		r.must(startRouter)
+		awaitClosed(t, lan)
+
+		r.must("whack --name vpn --terminate")
+		r.must("whack --shutdown")
+		r.configure("")
+		r.must(startRouter)
+		awaitOpen(lan)
+		wantEmpty(t, p.a.Kernel())
 	})
 }
 

@@ -4,6 +4,7 @@ import (
 	"fmt"
 	"slices"
 	"strings"
+	"syscall"
 	"testing"
 	"time"
 
@@ -46,6 +47,47 @@ func TestAnOpportunisticTunnelOutlastsACrash(t *testing.T) {
 		if loss := flow.Measure(); loss.Cleartext > 0 || loss.Dark > 3*darkLimit {
 			t.Errorf("the flow did not return in time: %v", loss)
 		}
+	})
+}
+
+// A member's first packet may come in the clear, and it is the answer that makes the other call.
+func TestAMeshOfGroupsComesUp(t *testing.T) {
+	longOnly(t)
+	bothWays(t, func(t *testing.T, p pair, r runner) {
+		passive := newGateway(t, p.Host("c", p.a.System))
+		p.a.joinGroup("failureshunt=drop")
+		p.b.joinGroup("failureshunt=drop")
+		passive.joinGroup("negotiationshunt=passthrough", "auto=add")
+		for _, g := range []*gateway{p.a, p.b, passive} {
+			r.start(g)
+		}
+		passive.whack("--listen") // which has pluto read the group's file
+
+		uncalled := p.Flow(passive.At(passive.Addr), p.a.At(p.a.Addr), rate)
+		uncalled.OutOnly()
+		uncalled.BeginInTheClear().Pause(true)
+		for _, ends := range [][2]*gateway{{p.a, p.b}, {p.a, passive}} {
+			ours, theirs := ends[0].At(ends[0].Addr), ends[1].At(ends[1].Addr)
+			first := p.Flow(ours, theirs, rate)
+			first.OutOnly()
+			first.Begin().Pause(true)
+			p.Flow(ours, theirs, rate).Begin().Pause(true)
+		}
+	})
+}
+
+func TestAGroupIsClosedOnlyOutbound(t *testing.T) {
+	withoutESP(t)
+	eachVersion(t, func(t *testing.T, v lab.System) {
+		p := newPair(t, v)
+		p.a.joinGroup("failureshunt=drop")
+		p.a.supervise("--probe-timeout", "10m")
+		p.a.await("converged")
+		lab.Must(t, syscall.Kill(p.a.pluto(), syscall.SIGSTOP))
+		p.a.Run("ip", "xfrm", "policy", "flush")
+		member := p.path("a member", p.a.At(p.a.Addr), p.b.At(p.b.Addr))
+		awaitBlocked(t, member.out)()
+		member.in.BeginInTheClear()
 	})
 }
 
