@@ -112,7 +112,7 @@ func (r *realHost) run(orders *orders, shares descriptorShares) error {
 		addresses: xfrm.Addresses, defaultSource: xfrm.DefaultSource, addedRoutes: xfrm.AddedRoutes, recovered: recovered,
 		shuttingDown: health.HostIsShuttingDown,
 	}, r.board, orders, shares.gate)
-	routes := health.WithReload(health.Handler(r.board, orders.restart), s.reloader.reload)
+	routes := health.WithOpen(health.WithReload(health.Handler(r.board, orders.restart), s.reloader.reload), orders.open)
 	directory.serve = func(listener net.Listener) func() { return health.Serve(listener, routes, shares.http, config.Log) }
 	directory.gate = s.gate
 	if err := directory.openAPI(); err != nil {
