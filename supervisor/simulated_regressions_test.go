@@ -161,3 +161,10 @@ func TestAFlushMayComeAtAnyStepOfABridging(t *testing.T) {
 		}}, "4.10")
 	}
 }
+
+func TestARestartNeverOpensThePastSubnetOfAPassthroughThatWasOnlyLoaded(t *testing.T) {
+	mustHold(t, history{sections: []section{{site, autoRoute}, {role: hole}}, moves: []move{
+		{verb: addAgain, role: hole, pause: settleTime},
+		{verb: edit, role: hole, variant: secondSubnet},
+	}}, "4.10", "5.2")
+}

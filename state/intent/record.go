@@ -8,6 +8,7 @@ import (
 
 	"pluto-supervisor/internal/libreswan"
 	"pluto-supervisor/internal/whack"
+	"pluto-supervisor/state/guard"
 )
 
 // Request is a request that pluto has acted on.
@@ -194,6 +195,10 @@ func (l *Ledger) Redefine(name, config string, recording Recording) {
 	}
 	if !e.Deleted {
 		e.Origin, e.Config, e.Recording = FromAddconn, config, recording
+		// A restart is about to put it in force. That must not open the subnets of its last definition until pluto lists the new ones.
+		if e.Traffic.Passthrough && !e.InForce() {
+			e.Traffic = guard.Traffic{}
+		}
 		l.commit(record{Put: []Entry{e}})
 	}
 }
