@@ -168,3 +168,13 @@ func TestARestartNeverOpensThePastSubnetOfAPassthroughThatWasOnlyLoaded(t *testi
 		{verb: edit, role: hole, variant: secondSubnet},
 	}}, "4.10", "5.2")
 }
+
+// The site's peer is away, so its narrowed bridge stays while the standby comes up on its old subnets.
+func TestANarrowedBridgeIsNotTakenForThatOfTheNextTunnelOnItsOldSubnets(t *testing.T) {
+	mustHold(t, history{sections: []section{{site, secondSubnet + autoStart}, {standby, secondSubnet + autoAdd}}, traffic: true, moves: []move{
+		{verb: togglePeer, role: site},
+		{verb: reload, role: site, variant: autoStart, pause: time.Second},
+		{verb: initiate, role: standby, pause: time.Second},
+		{verb: crash, pause: settleTime},
+	}}, "4.10", "5.2")
+}

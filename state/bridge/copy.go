@@ -19,7 +19,16 @@ func (b *bridger) tagFor(s *kernel.Selector, t kernel.Tunnel) kernel.Tag {
 	case len(t.OutSAs) > 0 && b.tags[t.OutSAs[0].SAID] != 0:
 		return b.tags[t.OutSAs[0].SAID]
 	}
-	return kernel.NewTag(s.Key)
+	// A tunnel that was narrowed keeps the tag of its first selector, where another connection may have a policy by now.
+	mark := kernel.NewTag(s.Key)
+	for isElsewhere(b.View.Kept[mark], s) {
+		mark = mark.Next()
+	}
+	return mark
+}
+
+func isElsewhere(k *kernel.Kept, s *kernel.Selector) bool {
+	return k != nil && len(k.Selectors) > 0 && !slices.Contains(k.Selectors, s)
 }
 
 // bridges copies a tunnel's policies to where the next pluto's traps and blocks can't displace them.

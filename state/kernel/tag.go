@@ -38,6 +38,9 @@ func NewTag(key xfrm.Key) Tag {
 	return tagMagic | Tag(hash.Sum64())&idMask
 }
 
+// Next is another ID, for when this one is taken.
+func (t Tag) Next() Tag { return tagMagic | (t+1)&idMask }
+
 // TagOf is zero for what we don't keep.
 func TagOf(l xfrm.Lifetime) Tag {
 	if t := Tag(l.SoftUse); t&magicMask == tagMagic {
