@@ -178,3 +178,13 @@ func TestANarrowedBridgeIsNotTakenForThatOfTheNextTunnelOnItsOldSubnets(t *testi
 		{verb: crash, pause: settleTime},
 	}}, "4.10", "5.2")
 }
+
+func TestTheGuardsThatAFenceHasLostAreNoSignOfAnother(t *testing.T) {
+	const ofClientAndThenDeleted = 0
+	mustHold(t, history{moves: []move{
+		{verb: demote, role: site, variant: ofClientAndThenDeleted},
+		{verb: declare, role: site},
+		{verb: route, role: site},
+		{verb: deleteTrap, role: site},
+	}}, "4.10", "5.2")
+}
