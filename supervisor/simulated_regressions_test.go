@@ -188,3 +188,12 @@ func TestTheGuardsThatAFenceHasLostAreNoSignOfAnother(t *testing.T) {
 		{verb: deleteTrap, role: site},
 	}}, "4.10", "5.2")
 }
+
+func TestAStandbyIsNotInitiatedForAPrimaryThatWasDeleted(t *testing.T) {
+	for step := range 18 {
+		mustHold(t, history{sections: []section{{site, autoStart}, {standby, autoAdd}}, traffic: true, moves: []move{
+			{verb: die, variant: step},
+			{verb: remove, role: site, pause: 2 * settleTime},
+		}}, "5.2")
+	}
+}

@@ -103,6 +103,10 @@ func (s *poller) claim(k *kernel.Kept, record *kernel.KeptRecord) {
 			}
 		}
 	}
+	// Without SAs nothing tells its peer, so any connection with those subnets would fit, and a standby would be initiated unasked.
+	if k.Tunnel && !peer.IsValid() && record.Name != "" && whack.Section(name) != whack.Section(record.Name) {
+		name = ""
+	}
 	record.Claimed = k.Tunnel && name != ""
 	if name == "" {
 		return
