@@ -46,6 +46,12 @@ func (k *Keeper) release(released func(name string) bool, stayClosed bool) error
 		}
 		// If pluto keeps a trap there, the next poll finds it again.
 		delete(k.snap.Selectors, key)
+		// That poll also decides whether another connection with the same subnets keeps them closed.
+		for _, c := range k.latest.At(key) {
+			if record.Guarded && !c.Shunt && !released(c.Name) && c.Name != record.Name {
+				k.snap.Selectors[key] = kernel.SelectorRecord{Name: c.Name, Guarded: true}
+			}
+		}
 		if record.MayBeOrphan { // then pluto has not removed it, and the next poll must still know whose it is
 			k.snap.Selectors[key] = kernel.SelectorRecord{Name: record.Name, MayBeOrphan: true}
 		}

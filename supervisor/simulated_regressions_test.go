@@ -197,3 +197,12 @@ func TestAStandbyIsNotInitiatedForAPrimaryThatWasDeleted(t *testing.T) {
 		}}, "5.2")
 	}
 }
+
+// Both are only loaded. The site's tunnel is owed since the crash, and the standby has taken its place until that is deleted.
+func TestDeletingAStandbyLeavesClosedWhatItsPrimaryHadUp(t *testing.T) {
+	mustHold(t, history{sections: []section{{site, autoAdd}, {standby, autoAdd}}, traffic: true, moves: []move{
+		{verb: dial, role: site, pause: 2 * settleTime},
+		{verb: crashAndDial, role: standby, pause: settleTime},
+		{verb: remove, role: standby},
+	}}, "4.10", "5.2")
+}

@@ -151,9 +151,18 @@ func (s *poller) keepWhatStaysClosed(at *kernel.Selector) {
 	if !record.Guarded {
 		return
 	}
-	for _, key := range s.closedParts(at.Key, record.Name) {
-		if _, taken := s.Snap.Selectors[key]; !taken {
-			s.Snap.Selectors[key] = kernel.SelectorRecord{Name: record.Name, Guarded: true, NoPolicy: true}
+	// Another connection with the same subnets may have had its tunnel there before, and be on its way back.
+	names := []string{record.Name}
+	for _, c := range s.Loaded.At(at.Key) {
+		if !c.Shunt && s.IntentOf(c.Name).WasUp {
+			names = append(names, c.Name)
+		}
+	}
+	for _, name := range names {
+		for _, key := range s.closedParts(at.Key, name) {
+			if _, taken := s.Snap.Selectors[key]; !taken {
+				s.Snap.Selectors[key] = kernel.SelectorRecord{Name: name, Guarded: true, NoPolicy: true}
+			}
 		}
 	}
 }
