@@ -206,3 +206,11 @@ func TestDeletingAStandbyLeavesClosedWhatItsPrimaryHadUp(t *testing.T) {
 		{verb: remove, role: standby},
 	}}, "4.10", "5.2")
 }
+
+func TestWhatWasClosedForAnOwedTunnelOpensWhenThatIsGivenUp(t *testing.T) {
+	mustHold(t, history{sections: []section{{second, autoStart}}, traffic: true, moves: []move{
+		{verb: reload, role: second, variant: autoRoute},
+		{verb: takeDown, role: second, pause: 10 * time.Millisecond},
+		{verb: replace, role: second, pause: 4 * time.Second},
+	}}, "4.6")
+}

@@ -25,6 +25,10 @@ func (s *Session) poll(ctx context.Context) (converge.Plan, error) {
 	}
 	var listing whack.Listing
 	var listErr error
+	intentOf := func(name string) bridge.Intent {
+		return s.planner.IntentOf(name, store.Ledger.IntentOf(name), s.facts.Poll == 0, !s.protocol.Calibrated())
+	}
+	takenForUp := map[string]bool{}
 	found, err := store.Keeper.Poll(func(unexplained bool) (*whack.Loaded, []whack.State, error) {
 		// Without calibration, any request may have changed the connections.
 		if s.loadedStale || unexplained || !s.protocol.Calibrated() {
@@ -37,7 +41,9 @@ func (s *Session) poll(ctx context.Context) (converge.Plan, error) {
 		}
 		return s.facts.Loaded, listing.States, listErr
 	}, func(name string) bridge.Intent {
-		return s.planner.IntentOf(name, store.Ledger.IntentOf(name), s.facts.Poll == 0, !s.protocol.Calibrated())
+		asked := intentOf(name)
+		takenForUp[name] = asked.Up
+		return asked
 	})
 	if errors.Is(err, state.ErrOutdated) {
 		s.config.Inbox.poll.Send()
@@ -66,6 +72,13 @@ func (s *Session) poll(ctx context.Context) (converge.Plan, error) {
 	s.lookAtHost()
 	plan := s.plan()
 	store.Ledger.Observe(found, f.Loaded, plan.Returning(f.Kept))
+	// The poll has kept closed what we then meant to bring up. If this plan gives that up, it takes another poll to open it.
+	for name, wasMeant := range takenForUp {
+		if wasMeant && found.Connections[name] == nil && !intentOf(name).Up {
+			f.Found.Unsure = true
+			s.config.Inbox.poll.Send()
+		}
+	}
 	return plan, nil
 }
 
