@@ -67,8 +67,9 @@ type probe struct {
 	// These name the connection whose tunnel has carried it for settleTime. Until that is forgiven, it must not pass in the clear
 	// if sealedBy is set, and must also get through if carriedBy is.
 	sealedBy, carriedBy string
-	// spi is the SA that it last got through on.
-	spi uint32
+	// spi is the SA that it last got through on, and subnet the remote one of that policy.
+	spi    uint32
+	subnet netip.Prefix
 	// closed and passed follow from the intent. With mayPass, a passthrough has it, or had it too short a time ago to tell.
 	closed, passed duty
 	mayPass        bool
@@ -161,7 +162,7 @@ func (s *simulation) checkCarried(p *probe) {
 		p.fate, p.since = fate, time.Now()
 	}
 	if fate != inTheClear && fate != dropped {
-		p.spi = s.world.Kernel.Send(p.packet)
+		p.spi, p.subnet = s.world.Kernel.Send(p.packet), s.world.Kernel.Lookup(xfrm.Out, p.packet).Dst
 	}
 	if p.carriedBy == "" {
 		return
@@ -173,7 +174,7 @@ func (s *simulation) checkCarried(p *probe) {
 	if keptLongEnough && p.carriedBy == cast[group].name {
 		s.forgiveOpportunistic()
 	}
-	if keptLongEnough || p.carriedBy != "" && s.isContested(p.packet, p.carriedBy) {
+	if keptLongEnough || p.carriedBy != "" && s.isContested(p, p.carriedBy) {
 		p.carriedBy = ""
 	}
 	if p.carriedBy != "" && (fate == inTheClear || fate == dropped && !s.hasOutrankedBridge(p.packet)) {
@@ -191,13 +192,16 @@ func (s *simulation) checkKeepFor(p *probe) {
 }
 
 // isContested reports whether another connection may take a packet over from its carrier: a narrower one,
-// or one with the same subnets to which pluto has given a tunnel.
-func (s *simulation) isContested(packet xfrm.Selector, carrier string) bool {
-	if rival := s.rivalOf(s.intents[carrier]); rival != nil && s.world.Daemon.HasTunnel(rival.role.name) {
-		return true
-	}
+// or one that has SAs for the same subnets as the carrier's definition or its bridge.
+func (s *simulation) isContested(p *probe, carrier string) bool {
+	own := s.intents[carrier].definition.RemoteSubnet
 	for name, in := range s.intents {
-		if name != carrier && in.definition.Selector().Contains(packet) && in.definition.RemoteSubnet.Bits() > s.intents[carrier].definition.RemoteSubnet.Bits() {
+		subnet := in.definition.RemoteSubnet
+		if name == carrier || !in.covers(p.packet) {
+			continue
+		}
+		hasSAs := slices.ContainsFunc(s.world.Kernel.SAs, func(sa xfrm.SA) bool { return sa.Src == in.role.peerAddr() })
+		if subnet.Bits() > own.Bits() || hasSAs && (subnet == own || subnet == p.subnet) {
 			return true
 		}
 	}
@@ -227,7 +231,7 @@ func (s *simulation) observe() {
 			settled = false
 			continue
 		}
-		if in := s.intents[p.fate]; in != nil && in.covers(p.packet) && !s.isContested(p.packet, p.fate) && !s.mayGiveUp(in) {
+		if in := s.intents[p.fate]; in != nil && in.covers(p.packet) && !s.isContested(p, p.fate) && !s.mayGiveUp(in) {
 			p.sealedBy, p.carriedBy, p.closed = p.fate, p.fate, duty{since: time.Now(), due: true}
 		}
 	}
