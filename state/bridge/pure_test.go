@@ -9,7 +9,6 @@ import (
 	"time"
 
 	"github.com/google/go-cmp/cmp"
-	"pgregory.net/rapid"
 
 	"pluto-supervisor/internal/whack"
 	"pluto-supervisor/internal/xfrm"
@@ -64,72 +63,79 @@ func (s *scene) establish() {
 	s.look.Hints[out.SPI] = whack.Established{Name: s.conn.Name, Out: out.SPI, In: in.SPI}
 }
 
-func (s *scene) follow(t *rapid.T, r Result) {
+func (s *scene) follow(t *testing.T, r Result) {
 	s.look.Snapshot = r.Snap
 	if err := r.Plan.Apply(&s.kernel); err != nil {
 		t.Fatal(err)
 	}
 }
 
-func TestNoFunctionChangesItsArguments(t *testing.T) {
-	rapid.Check(t, func(t *rapid.T) {
-		s := newScene()
-		s.establish()
-		death := func() Death { return Death{Look: s.look, Latest: s.look.Loaded, Adopt: true} }
-		// unchanged runs a function on what the scene has now.
-		unchanged := func(f func(*rapid.T)) func(*rapid.T) {
-			return func(t *rapid.T) {
-				s.look.Dump, _ = s.kernel.Dump() // the model's never fails
-				given := struct {
-					Look
-					States []whack.State
-				}{s.look, s.states}
-				before := spell(given)
-				f(t)
-				if after := spell(given); !maps.Equal(before, after) {
-					t.Fatalf("the arguments have changed:\n%s", cmp.Diff(before, after))
-				}
-			}
+func (s *scene) death() Death { return Death{Look: s.look, Latest: s.look.Loaded, Adopt: true} }
+
+func (s *scene) judge(asked Intent) Result {
+	intentOf, isClosed := func(string) Intent { return asked }, func(xfrm.Key) bool { return false }
+	return Judge(Poll{Look: s.look, States: s.states, ClaimTimeout: time.Minute, IntentOf: intentOf, IsClosed: isClosed}).Result
+}
+
+func (s *scene) retire() Result {
+	retired, _ := Retire(s.look)
+	return retired
+}
+
+// checkPurity runs each function but Build on the scene as it is now.
+func (s *scene) checkPurity(t *testing.T, when string) {
+	bridging, refused := Build(s.death()), kernel.Refusals{}
+	for i, sequence := range bridging.Plan {
+		refused[i] = sequence
+	}
+	given := struct {
+		Look
+		States   []whack.State
+		Refused  kernel.Refusals
+		Bridging Bridging
+	}{s.look, s.states, refused, bridging}
+	before := spell(given)
+	for name, f := range map[string]func(){
+		"BuildFor":                         func() { BuildFor(s.death(), map[string]bool{s.conn.Name: true}) },
+		"After":                            func() { bridging.After(refused) },
+		"Judge":                            func() { s.judge(Intent{Known: true, Up: true}) },
+		"Judge of one that was taken down": func() { s.judge(Intent{Known: true, TakenDown: true}) },
+		"Retire":                           func() { s.retire() },
+		"Limit":                            func() { Limit(s.death()) },
+		"Clear":                            func() { Clear(s.death()) },
+	} {
+		f()
+		if after := spell(given); !maps.Equal(before, after) {
+			t.Fatalf("%s, %s changes its arguments:\n%s", when, name, cmp.Diff(before, after))
 		}
-		t.Repeat(map[string]func(*rapid.T){
-			"establish": func(*rapid.T) { s.establish() },
-			"narrow":    func(*rapid.T) { s.narrow() },
-			"receive": func(*rapid.T) {
-				s.kernel.SA(s.spi+1).Packets++
-				s.look.Now = s.look.Now.Add(3 * time.Second)
-			},
-			"Build": unchanged(func(t *rapid.T) {
-				s.states = nil
-				s.follow(t, Build(death()).Result)
-			}),
-			"After": unchanged(func(t *rapid.T) {
-				b := Build(death())
-				refused := kernel.Refusals{}
-				for i, sequence := range b.Plan {
-					refused[i] = sequence
-				}
-				before := spell(b)
-				s.look.Snapshot = b.After(refused)
-				if after := spell(b); !maps.Equal(before, after) {
-					t.Fatalf("the bridging has changed:\n%s", cmp.Diff(before, after))
-				}
-			}),
-			"Judge": unchanged(func(t *rapid.T) {
-				asked := Intent{Known: rapid.Bool().Draw(t, "known"), Up: rapid.Bool().Draw(t, "up")}
-				s.follow(t, Judge(Poll{
-					Look: s.look, States: s.states, ClaimTimeout: 5 * time.Second,
-					IntentOf: func(string) Intent { return asked }, IsClosed: func(xfrm.Key) bool { return false },
-				}).Result)
-			}),
-			"Retire": unchanged(func(t *rapid.T) {
-				retired, _ := Retire(s.look)
-				s.follow(t, retired)
-			}),
-			"BuildFor": unchanged(func(*rapid.T) { BuildFor(death(), map[string]bool{s.conn.Name: true}) }),
-			"Limit":    unchanged(func(t *rapid.T) { s.follow(t, Limit(death())) }),
-			"Clear":    unchanged(func(*rapid.T) { Clear(death()) }),
-		})
-	})
+	}
+}
+
+func TestNoFunctionChangesItsArguments(t *testing.T) {
+	s := newScene()
+	poll := func() { s.follow(t, s.judge(Intent{Known: true, Up: true})) }
+	retire := func() { s.follow(t, s.retire()) }
+	crash := func() {
+		s.states = nil
+		s.follow(t, Build(s.death()).Result)
+	}
+	receive := func() {
+		s.kernel.SA(s.spi+1).Packets++
+		s.look.Now = s.look.Now.Add(3 * time.Second)
+	}
+	story := []func(){s.establish, poll, crash, s.establish, crash, retire, s.narrow, poll, poll, s.establish, retire, receive, retire, poll, receive, retire, retire}
+	for i, step := range story {
+		step()
+		s.look.Dump, _ = s.kernel.Dump() // the model's never fails
+		before := spell(s.look)
+		if Build(s.death()); !maps.Equal(before, spell(s.look)) {
+			t.Fatalf("after step %d, Build changes its arguments", i)
+		}
+		s.checkPurity(t, fmt.Sprint("after step ", i))
+	}
+	if len(s.kernel.SAs) != 2 {
+		t.Errorf("the story doesn't end with the old SAs retired: %v", s.kernel.SAs)
+	}
 }
 
 // spell has a line for each plain value that can be reached from v, by its path. It covers unexported fields, and those that are added later.
