@@ -50,7 +50,7 @@ func (s *simulation) leaveRemnant(in *asked) {
 	if in.ofClient || kind != plutotest.Tunnel && kind != plutotest.Template {
 		return
 	}
-	carries := slices.ContainsFunc(s.probes, func(p *probe) bool { return p.carriedBy == name })
+	carries := slices.ContainsFunc(s.probes, func(p *probe) bool { return p.carriedBy == name && p.subnet == in.definition.RemoteSubnet })
 	if in.inForce() || in.meantUp() || in.mayBeUp || s.world.LeftRouted[name] {
 		s.remnants = append(s.remnants, remnant{name: name, selector: in.definition.Selector(), certain: carries || in.surelyInForce() && s.loaded[name]})
 	}
