@@ -214,3 +214,18 @@ func TestWhatWasClosedForAnOwedTunnelOpensWhenThatIsGivenUp(t *testing.T) {
 		{verb: replace, role: second, pause: 4 * time.Second},
 	}}, "4.6")
 }
+
+// Without its address, pluto can't tell which end of the new definition is ours.
+func TestAConnectionThatIsAddedAgainWithoutItsAddressKeepsItsInboundGuardsAndTheirGaps(t *testing.T) {
+	const whileFrozen = 0
+	for _, version := range []libreswan.Version{"5.2", "5.4"} {
+		for variant := range 3 {
+			mustHold(t, history{sections: []section{{site, autoStart}, {role: hole}}, traffic: true, moves: []move{
+				{verb: toggleAddr, role: site},
+				{verb: flushAmid, variant: whileFrozen},
+				{verb: addAgain, role: site, variant: variant, pause: settleTime},
+				{verb: flushAmid, variant: whileFrozen},
+			}}, version)
+		}
+	}
+}

@@ -131,7 +131,8 @@ func (l *Ledger) lastingRecords(before map[string]guard.Traffic) (records []reco
 		if e.Deleted || e.Origin != FromConfig {
 			lasting.Auto = l.sections[whack.Section(e.Name)].Auto()
 		}
-		if !e.Traffic.Known() || e.Origin == FromWhack || e.Elsewhere {
+		isUnlisted := !e.Traffic.Known() || e.Origin != FromConfig && len(e.Traffic.Selectors) == 0
+		if isUnlisted || e.Origin == FromWhack || e.Elsewhere {
 			lasting.Traffic = before[e.Name]
 		}
 		if lasting.isAutomatic() && lasting.Traffic.Known() {

@@ -78,6 +78,9 @@ func (t Request) recording(request []byte) Recording {
 func (l *Ledger) add(t Request) {
 	old, existed := l.entries[t.Name]
 	e := Entry{Name: t.Name, Origin: FromWhack, Serial: l.serial + 1, Recording: t.recording(t.Definition), Shadows: existed && (old.Origin != FromWhack || old.Shadows)}
+	// Its tunnel may outlast the old definition, and needs its inbound guards. And if its address is away, that is still the host's.
+	e.Traffic = old.Traffic
+	e.Traffic.Selectors = nil
 	if t.Supersedes && !old.Idle() {
 		e.Route, e.Trapped, e.Up, e.Targets = old.Route, old.Trapped, old.Up, old.Targets
 	}
