@@ -6,6 +6,7 @@ import (
 	"fmt"
 	"os"
 	"os/exec"
+	"slices"
 	"strings"
 	"testing"
 
@@ -54,7 +55,7 @@ func TestDeployDebianPackage(t *testing.T) {
 		wantText(t, p.a.Try(lab.Files+"/pluto-supervisor", "doctor").Output, "ipsec.service has the stock commands")
 
 		before := p.a.Kernel()
-		before.Policies = append(before.Policies, "a guard", "another")
+		before.Policies = append(before.Policies, slices.Repeat([]string{"a guard"}, 2*guardsEach)...)
 		p.a.Favour(true)
 		wantText(t, p.a.Run("dpkg", "--install", lab.Files+"/old.deb"), "systemctl restart ipsec")
 		p.a.awaitJournal("holding a NAT-T port")

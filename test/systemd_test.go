@@ -3,6 +3,7 @@ package test
 import (
 	"fmt"
 	"os"
+	"slices"
 	"strconv"
 	"strings"
 	"testing"
@@ -235,7 +236,7 @@ func TestARestartTakesOverFromWhateverRan(t *testing.T) {
 		p.a.Run("systemctl", "start", "ipsec")
 		flow := p.flow(0)
 		before := p.a.Kernel()
-		before.Policies = append(before.Policies, "a guard")
+		before.Policies = append(before.Policies, slices.Repeat([]string{"a guard"}, guardsEach)...)
 
 		p.a.installDropIn("ExecStart=", "ExecStart=/usr/bin/pluto-supervisor run --on-stop teardown")
 		p.a.Shell("systemctl daemon-reload; systemctl start pluto-supervisor-hold")
