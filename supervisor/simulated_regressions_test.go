@@ -229,3 +229,10 @@ func TestAConnectionThatIsAddedAgainWithoutItsAddressKeepsItsInboundGuardsAndThe
 		}
 	}
 }
+
+// The next pluto gives the new SA the old one's reqid, and the peer has yet to hear of it.
+func TestTrafficStaysOnTheOldSAUntilThePeerHasTheNew(t *testing.T) {
+	for _, traffic := range []bool{true, false} {
+		mustHold(t, history{sections: []section{{site, autoStart}}, traffic: traffic, moves: []move{{verb: crashAndDial, role: site}}}, "4.10", "5.2")
+	}
+}
