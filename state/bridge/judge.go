@@ -51,6 +51,9 @@ func (s *poller) judge(k *kernel.Kept, record *kernel.KeptRecord) {
 		best = goes
 	}
 	record.Wanted = best == stays
+	if _, peer := k.Hosts(); record.Wanted && record.Claimed && k.Bridged() && peer.IsValid() {
+		s.Found.Bridged[record.Name] = append(s.Found.Bridged[record.Name], peer)
+	}
 
 	var changes []kernel.Change
 	if best == goes {
@@ -99,6 +102,10 @@ func (s *poller) claim(k *kernel.Kept, record *kernel.KeptRecord) {
 				name = c.Name
 			}
 		}
+	}
+	// Without SAs nothing tells its peer, so any connection with those subnets would fit, and a standby would be initiated unasked.
+	if k.Tunnel && !peer.IsValid() && record.Name != "" && whack.Section(name) != whack.Section(record.Name) {
+		name = ""
 	}
 	record.Claimed = k.Tunnel && name != ""
 	if name == "" {

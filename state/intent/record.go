@@ -8,6 +8,7 @@ import (
 
 	"pluto-supervisor/internal/libreswan"
 	"pluto-supervisor/internal/whack"
+	"pluto-supervisor/state/guard"
 )
 
 // Request is a request that pluto has acted on.
@@ -77,6 +78,9 @@ func (t Request) recording(request []byte) Recording {
 func (l *Ledger) add(t Request) {
 	old, existed := l.entries[t.Name]
 	e := Entry{Name: t.Name, Origin: FromWhack, Serial: l.serial + 1, Recording: t.recording(t.Definition), Shadows: existed && (old.Origin != FromWhack || old.Shadows)}
+	// Its tunnel may outlast the old definition, and needs its inbound guards. And if its address is away, that is still the host's.
+	e.Traffic = old.Traffic
+	e.Traffic.Selectors = nil
 	if t.Supersedes && !old.Idle() {
 		e.Route, e.Trapped, e.Up, e.Targets = old.Route, old.Trapped, old.Up, old.Targets
 	}
@@ -194,6 +198,10 @@ func (l *Ledger) Redefine(name, config string, recording Recording) {
 	}
 	if !e.Deleted {
 		e.Origin, e.Config, e.Recording = FromAddconn, config, recording
+		// A restart is about to put it in force. That must not open the subnets of its last definition until pluto lists the new ones.
+		if e.Traffic.Passthrough && !e.InForce() {
+			e.Traffic = guard.Traffic{}
+		}
 		l.commit(record{Put: []Entry{e}})
 	}
 }
