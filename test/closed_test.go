@@ -3,7 +3,6 @@ package test
 import (
 	"fmt"
 	"slices"
-	"strings"
 	"syscall"
 	"testing"
 	"time"
@@ -345,12 +344,14 @@ func TestAGatewaysOwnPacketsAreClosedUntilUpdownHasRouted(t *testing.T) {
 		// With the route, whoever uses that address means to, as on bare pluto.
 		p.b.stock()
 		p.flow(0)
+		p.a.Run("ip", "neigh", "replace", "10.2.0.1", "lladdr", "02:00:00:00:00:02", "dev", "eth0") // that route has no gateway
 		awaitOpen(outer)
 	})
 }
 
 func TestAnInterfacesTrafficDoesNotTakeThePlainRoute(t *testing.T) {
 	longOnly(t)
+	t.Parallel()
 	for name, lines := range map[string][]string{
 		"ipsec-interface": {"ipsec-interface=1"},
 		"VTI":             {"vti-interface=vti1", "vti-routing=yes", "mark=5/0xffffffff"},
@@ -359,9 +360,10 @@ func TestAnInterfacesTrafficDoesNotTakeThePlainRoute(t *testing.T) {
 			eachVersion(t, func(t *testing.T, v lab.System) {
 				p := newPair(t, v)
 				p.a.useStockUpdown()
-				p.b.Write(configPath, p.section("c", p.subnets(0)...))
-				p.a.Write(configPath, p.section("c", p.subnets(0, append(lines, "auto=start")...)...))
-				flow := p.Flow(p.a.Client(0), p.b.Client(0), rate)
+				// Not subnet 0, whose address the script would find in the lab's wider route, and so add none for a VTI.
+				p.b.Write(configPath, p.section("c", p.subnets(1)...))
+				p.a.Write(configPath, p.section("c", p.subnets(1, append(lines, "auto=start")...)...))
+				flow := p.Flow(p.a.Client(1), p.b.Client(1), rate)
 				flow.OutOnly()
 				runner{}.start(p.a)
 				flow.BeginInTheClear()
@@ -380,7 +382,8 @@ func TestAnInterfacesTrafficDoesNotTakeThePlainRoute(t *testing.T) {
 				p.b.whack("--shutdown")
 				p.a.await("converged")
 				awaitBlocked(t, flow)()
-				t.Logf("%d datagrams left in the clear at the down; routes:\n%s", flow.Cleartext(), strings.TrimSpace(p.a.Run("ip", "route")))
+				// Libreswan 5 takes the route away before it answers, and only a poll can tell.
+				t.Logf("%d datagrams left in the clear at the down", flow.Cleartext())
 			})
 		})
 	}

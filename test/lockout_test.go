@@ -88,6 +88,7 @@ func TestAFullTunnelLeavesTheHostItsResolverDHCPAndLAN(t *testing.T) {
 
 func TestALaptopWithALeaseHasItsTunnelAndItsLAN(t *testing.T) {
 	longOnly(t)
+	t.Parallel()
 	for name, lines := range map[string][]string{
 		"IKEv2": {"narrowing=yes", "leftsubnet=0.0.0.0/0"},
 		"IKEv1": {"ikev2=no", "modecfgpull=yes"},
@@ -144,11 +145,11 @@ func TestHostsFindEachOtherOverIPv6(t *testing.T) {
 
 func TestATunnelBetweenHostsComesUp(t *testing.T) {
 	longOnly(t)
+	t.Parallel()
 	for name, lines := range map[string][]string{
-		"IPv6":                 {"left=2001:db8::1", "right=2001:db8::2", "type=transport"},
-		"ESP in UDP":           {"encapsulation=yes"},
-		"IPComp":               {"compress=yes"},
-		"IKE and ESP over TCP": {"enable-tcp=yes", "tcp-remoteport=4500"},
+		"IPv6":       {"left=2001:db8::1", "right=2001:db8::2", "type=transport"},
+		"ESP in UDP": {"encapsulation=yes"},
+		"IPComp":     {"compress=yes"},
 	} {
 		t.Run(name, func(t *testing.T) {
 			eachVersion(t, func(t *testing.T, v lab.System) {
@@ -157,7 +158,6 @@ func TestATunnelBetweenHostsComesUp(t *testing.T) {
 				if name == "IPv6" {
 					ours, theirs = p.a.At(p.a.Addr6), p.b.At(p.b.Addr6)
 				}
-				p.b.setup("listen-tcp=yes")
 				p.configure("start", lines...)
 				forgetNeighbours(p.a, p.b)
 				p.start()
@@ -174,8 +174,10 @@ func TestATunnelBetweenHostsComesUp(t *testing.T) {
 	}
 }
 
+// The lab's kernels have no ESP in TCP, so this goes only as far as the connection.
 func TestIKEOverTCPPassesTheGuards(t *testing.T) {
 	withoutESP(t)
+	t.Parallel()
 	for _, role := range []string{"initiator", "responder"} {
 		t.Run(role, func(t *testing.T) {
 			bothWays(t, func(t *testing.T, p pair, r runner) {

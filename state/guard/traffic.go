@@ -75,7 +75,7 @@ func beforeLease(local netip.Addr, listed netip.Prefix) netip.Prefix {
 	return netip.PrefixFrom(listed.Addr(), 0).Masked()
 }
 
-// wholeMark mends a mask whose last digit Libreswan 4's listing had no room for. As listed, it would match no packet.
+// wholeMark mends a mask whose last digit Libreswan 4's listing had no room for. As listed, it would not be the tunnel's mask.
 func wholeMark(m xfrm.Mark) xfrm.Mark {
 	if m.Mask>>24 != 0 && m.Mask>>28 == 0 && m.Value>>28 != 0 {
 		m.Mask = m.Mask<<4 | 0xf

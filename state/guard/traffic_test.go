@@ -45,3 +45,11 @@ func TestFromListingToGuards(t *testing.T) {
 		}
 	}
 }
+
+func TestAMaskThatTheListingCutShortIsWhole(t *testing.T) {
+	listing := `"c": 192.0.2.1...192.0.2.2; unrouted;
+"c":   nflog-group: unset; mark: 3221225480/0xffffffff, 3221225479/0xfffffff; vti-iface:unset;`
+	if have := TrafficOf(whack.ParseListing(whack.Reply(listing)).Connections[0]).OutMark; have.Mask != 0xffffffff {
+		t.Errorf("have %x", have)
+	}
+}
