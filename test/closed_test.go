@@ -307,6 +307,7 @@ func TestAStandbyThatLeavesOpensNothing(t *testing.T) {
 		p.start()
 		flow := p.Flow(p.a.Client(0), p.b.Client(0), rate)
 		flow.OutOnly()
+		p.a.ipsec("down", "primary") // 5.x gives no other connection the subnets of one that is still trying
 		p.b.whack("--name", "standby", "--initiate")
 		flow.Begin()
 
