@@ -85,20 +85,25 @@ func TestATunnelThatWasNeverUpIsClosed(t *testing.T) {
 			p.apart("drops", 1, "auto=start", "failureshunt=drop")+
 			p.apart("marks", 2, "auto=start", "mark-out=0xc0000007/0xffffffff", "mark-in=0xc0000008/0xffffffff")+
 			p.apart("ipv6", 3, append(subnets6(p), "auto=start")...)+
+			p.apart("vti", 5, "auto=start", "leftupdown=", "vti-interface=vti1", "vti-routing=yes", "mark=5/0xffffffff")+
+			p.apart("source", 6, "auto=start", fmt.Sprint("leftsourceip=", p.a.Subnet(6).Addr().Next()))+
 			p.section("transport", "type=transport", "leftprotoport=udp", "rightprotoport=udp", "auto=start")+
 			p.section("transport6", append(hosts6(p), "type=transport", "auto=start")...))
 		paths := []path{
 			p.lanPath(0), p.lanPath(1), p.lanPath(2), p.path("the gateway's own", p.a.ownAddress(), p.b.Client(0)), p.path("IPv6", p.a.Client6(), p.b.Client6()),
 			p.path("hosts", p.a.At(p.a.Addr), p.b.At(p.b.Addr)), p.path("IPv6 hosts", p.a.At(p.a.Addr6), p.b.At(p.b.Addr6)),
 		}
+		// These miss their connections' policies for want of updown's route.
+		strays := []path{p.lanPath(5), p.path("from the outer address", p.a.At(p.a.Addr), p.b.Client(6))}
 		other := p.lanPath(4)
 
 		runner{}.start(p.a)
-		awaitOpen(paths...)
+		awaitOpen(slices.Concat(paths, strays)...)
 		p.a.daemon.Stop(syscall.SIGTERM)
 
 		p.a.supervise()
 		wantStillClosed := awaitClosed(t, paths...)
+		awaitBlocked(t, strays[0].out, strays[1].out)()
 		awaitOpen(other)
 		p.a.crash()
 		wantStillClosed()

@@ -2,6 +2,7 @@ package test
 
 import (
 	"fmt"
+	"regexp"
 	"slices"
 	"strings"
 	"syscall"
@@ -73,6 +74,28 @@ func TestAMeshOfGroupsComesUp(t *testing.T) {
 			first.Begin().Pause(true)
 			p.Flow(ours, theirs, rate).Begin().Pause(true)
 		}
+	})
+}
+
+// This is as much of a mesh as a kernel without ESP can show.
+func TestMembersOfAGroupCallEachOther(t *testing.T) {
+	withoutESP(t)
+	bothWays(t, func(t *testing.T, p pair, r runner) {
+		for _, g := range []*gateway{p.a, p.b} {
+			g.joinGroup("failureshunt=drop")
+			r.start(g)
+			g.awaitKernel("the group's trap", func(k lab.Kernel) bool { return !k.Matching("tmpl").Empty() })
+		}
+		flow := p.Flow(p.a.At(p.a.Addr), p.b.At(p.b.Addr), rate)
+		flow.OutOnly()
+		established := regexp.MustCompile(`total\.ike\.ikev2\.established=[1-9]`)
+		lab.Eventually(t, func() error {
+			if !established.MatchString(p.b.whack("--globalstatus")) {
+				return fmt.Errorf("%s has not been called", p.b.Name)
+			}
+			return nil
+		})
+		sealed(t, flow)
 	})
 }
 

@@ -47,8 +47,8 @@ func trapOnLink(ifID uint32) []Tunnel {
 	return []Tunnel{{Name: "c", Key: xfrm.Key{Selector: selector("10.1.0.0/24", "10.2.0.0/24"), Dir: xfrm.Out, IfID: ifID}, Routed: true}}
 }
 
-func tunnel(dst string, carries bool) []Tunnel {
-	return []Tunnel{{Name: "c", Key: xfrm.Key{Selector: selector("10.1.0.0/24", dst), Dir: xfrm.Out}, Carries: carries}}
+func tunnel(carries bool) []Tunnel {
+	return []Tunnel{{Name: "c", Key: xfrm.Key{Selector: selector("10.1.0.0/24", "10.2.0.0/24"), Dir: xfrm.Out}, Carries: carries}}
 }
 
 // text has a line for each policy, which begins with how many steps it is ahead of the lowest priority.
@@ -85,16 +85,16 @@ func TestFromIntentToPolicies(t *testing.T) {
 	}{
 		"a tunnel that has never been up": {connections: []Connection{site()}, want: siteIsClosed},
 		"one that is only loaded":         {connections: []Connection{site(onlyLoaded)}},
-		"the same, once it has a tunnel":  {[]Connection{site(onlyLoaded)}, tunnel("10.2.0.0/24", true), siteIsClosed},
+		"the same, once it has a tunnel":  {[]Connection{site(onlyLoaded)}, tunnel(true), siteIsClosed},
 		"a standby on the same subnets":   {connections: []Connection{site(onlyLoaded), site(func(c *Connection) { c.Name = "primary" })}, want: siteIsClosed},
 		"a passthrough on the same":       {connections: []Connection{site(), site(passthrough)}, want: siteIsClosed},
 		"a passthrough alone":             {connections: []Connection{site(passthrough)}},
 		"one that was never ours":         {connections: []Connection{{Name: "c", InForce: true}}},
-		"a tunnel of nobody's":            {nil, tunnel("10.2.0.0/24", true), "0 block out 10.1.0.0/24 to 10.2.0.0/24"},
+		"a tunnel of nobody's":            {nil, tunnel(true), "0 block out 10.1.0.0/24 to 10.2.0.0/24"},
 
-		"failing open, with a trap":   {connections: []Connection{site(failsOpen)}, tunnels: tunnel("10.2.0.0/24", false)},
-		"failing open, with a tunnel": {[]Connection{site(failsOpen)}, tunnel("10.2.0.0/24", true), siteIsClosed},
-		"narrowed by the peer":        {[]Connection{conn("10.1.0.0/24", "10.0.0.0/8", negotiable)}, tunnel("10.2.0.0/24", true), siteIsClosed},
+		"failing open, with a trap":   {connections: []Connection{site(failsOpen)}, tunnels: tunnel(false)},
+		"failing open, with a tunnel": {[]Connection{site(failsOpen)}, tunnel(true), siteIsClosed},
+		"narrowed by the peer":        {[]Connection{conn("10.1.0.0/24", "10.0.0.0/8", negotiable)}, tunnel(true), siteIsClosed},
 		"yet to be narrowed":          {connections: []Connection{site(negotiable)}, want: siteIsClosed},
 		"an opportunistic group":      {connections: []Connection{site(outOnly)}, want: "0 block out 10.1.0.0/24 to 10.2.0.0/24"},
 
@@ -119,7 +119,7 @@ func TestFromIntentToPolicies(t *testing.T) {
 			0 block in 192.0.2.2/32 port 6081 to 192.0.2.1/32 port 0, protocol 17`},
 		"a source address from updown's route": {connections: []Connection{site(setsSource)}, want: siteIsClosed + `
 			0 block out 192.0.2.1/32 to 10.2.0.0/24`},
-		"the same, once it has that route": {[]Connection{site(setsSource)}, tunnel("10.2.0.0/24", true), siteIsClosed},
+		"the same, once it has that route": {[]Connection{site(setsSource)}, tunnel(true), siteIsClosed},
 		"the same, with the peer on the far side": {
 			connections: []Connection{site(setsSource, func(c *Connection) { c.Peer = netip.MustParseAddr("10.2.0.9") })}, want: siteIsClosed,
 		},
@@ -211,7 +211,7 @@ func TestNewGuardsGoInBeforeTheirGapsAndAfterTheirOwn(t *testing.T) {
 
 func TestATunnelKeepsWhatItHasUntilItsConnectionIsKnown(t *testing.T) {
 	found := For(Intent{Connections: []Connection{site(), conn("10.1.0.0/24", "10.2.0.0/25", passthrough), conn("10.1.0.0/24", "10.3.0.0/24")}})
-	have := text(For(Intent{Tunnels: tunnel("10.2.0.0/24", true), Found: found}))
+	have := text(For(Intent{Tunnels: tunnel(true), Found: found}))
 	want := slices.DeleteFunc(text(found), func(line string) bool { return strings.Contains(line, "10.3.0.0") })
 	if diff := cmp.Diff(want, have); diff != "" {
 		t.Error(diff)
