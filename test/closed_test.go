@@ -3,7 +3,6 @@ package test
 import (
 	"fmt"
 	"slices"
-	"strings"
 	"syscall"
 	"testing"
 	"time"
@@ -86,20 +85,25 @@ func TestATunnelThatWasNeverUpIsClosed(t *testing.T) {
 			p.apart("drops", 1, "auto=start", "failureshunt=drop")+
 			p.apart("marks", 2, "auto=start", "mark-out=0xc0000007/0xffffffff", "mark-in=0xc0000008/0xffffffff")+
 			p.apart("ipv6", 3, append(subnets6(p), "auto=start")...)+
+			p.apart("vti", 5, "auto=start", "leftupdown=", "vti-interface=vti1", "vti-routing=yes", "mark=5/0xffffffff")+
+			p.apart("source", 6, "auto=start", fmt.Sprint("leftsourceip=", p.a.Subnet(6).Addr().Next()))+
 			p.section("transport", "type=transport", "leftprotoport=udp", "rightprotoport=udp", "auto=start")+
 			p.section("transport6", append(hosts6(p), "type=transport", "auto=start")...))
 		paths := []path{
 			p.lanPath(0), p.lanPath(1), p.lanPath(2), p.path("the gateway's own", p.a.ownAddress(), p.b.Client(0)), p.path("IPv6", p.a.Client6(), p.b.Client6()),
 			p.path("hosts", p.a.At(p.a.Addr), p.b.At(p.b.Addr)), p.path("IPv6 hosts", p.a.At(p.a.Addr6), p.b.At(p.b.Addr6)),
 		}
+		// These miss their connections' policies for want of updown's route.
+		strays := []path{p.lanPath(5), p.path("from the outer address", p.a.At(p.a.Addr), p.b.Client(6))}
 		other := p.lanPath(4)
 
 		runner{}.start(p.a)
-		awaitOpen(paths...)
+		awaitOpen(slices.Concat(paths, strays)...)
 		p.a.daemon.Stop(syscall.SIGTERM)
 
 		p.a.supervise()
 		wantStillClosed := awaitClosed(t, paths...)
+		awaitBlocked(t, strays[0].out, strays[1].out)()
 		awaitOpen(other)
 		p.a.crash()
 		wantStillClosed()
@@ -308,6 +312,7 @@ func TestAStandbyThatLeavesOpensNothing(t *testing.T) {
 		p.start()
 		flow := p.Flow(p.a.Client(0), p.b.Client(0), rate)
 		flow.OutOnly()
+		p.a.ipsec("down", "primary") // 5.x gives no other connection the subnets of one that is still trying
 		p.b.whack("--name", "standby", "--initiate")
 		flow.Begin()
 
@@ -345,12 +350,14 @@ func TestAGatewaysOwnPacketsAreClosedUntilUpdownHasRouted(t *testing.T) {
 		// With the route, whoever uses that address means to, as on bare pluto.
 		p.b.stock()
 		p.flow(0)
+		p.a.Run("ip", "neigh", "replace", "10.2.0.1", "lladdr", "02:00:00:00:00:02", "dev", "eth0") // that route has no gateway
 		awaitOpen(outer)
 	})
 }
 
 func TestAnInterfacesTrafficDoesNotTakeThePlainRoute(t *testing.T) {
 	longOnly(t)
+	t.Parallel()
 	for name, lines := range map[string][]string{
 		"ipsec-interface": {"ipsec-interface=1"},
 		"VTI":             {"vti-interface=vti1", "vti-routing=yes", "mark=5/0xffffffff"},
@@ -359,9 +366,10 @@ func TestAnInterfacesTrafficDoesNotTakeThePlainRoute(t *testing.T) {
 			eachVersion(t, func(t *testing.T, v lab.System) {
 				p := newPair(t, v)
 				p.a.useStockUpdown()
-				p.b.Write(configPath, p.section("c", p.subnets(0)...))
-				p.a.Write(configPath, p.section("c", p.subnets(0, append(lines, "auto=start")...)...))
-				flow := p.Flow(p.a.Client(0), p.b.Client(0), rate)
+				// Not subnet 0, whose address the script would find in the lab's wider route, and so add none for a VTI.
+				p.b.Write(configPath, p.section("c", p.subnets(1)...))
+				p.a.Write(configPath, p.section("c", p.subnets(1, append(lines, "auto=start")...)...))
+				flow := p.Flow(p.a.Client(1), p.b.Client(1), rate)
 				flow.OutOnly()
 				runner{}.start(p.a)
 				flow.BeginInTheClear()
@@ -380,7 +388,8 @@ func TestAnInterfacesTrafficDoesNotTakeThePlainRoute(t *testing.T) {
 				p.b.whack("--shutdown")
 				p.a.await("converged")
 				awaitBlocked(t, flow)()
-				t.Logf("%d datagrams left in the clear at the down; routes:\n%s", flow.Cleartext(), strings.TrimSpace(p.a.Run("ip", "route")))
+				// Libreswan 5 takes the route away before it answers, and only a poll can tell.
+				t.Logf("%d datagrams left in the clear at the down", flow.Cleartext())
 			})
 		})
 	}
