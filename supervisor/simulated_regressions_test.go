@@ -236,3 +236,15 @@ func TestTrafficStaysOnTheOldSAUntilThePeerHasTheNew(t *testing.T) {
 		mustHold(t, history{sections: []section{{site, autoStart}}, traffic: traffic, moves: []move{{verb: crashAndDial, role: site}}}, "4.10", "5.2")
 	}
 }
+
+// The site's guards outlast what is known of its traffic. Pluto lacks its address, so only the gaps let the passthrough's packets by.
+func TestAPassthroughKeepsItsGapsWithinTheGuardsOfARemovedConnection(t *testing.T) {
+	const whilePlutoCannotStart = 1
+	mustHold(t, history{sections: []section{{site, autoStart}, {role: hole}}, traffic: true, moves: []move{
+		{verb: addAgain, role: site, pause: settleTime},
+		{verb: toggleAddr, role: site, pause: settleTime},
+		{verb: route, role: site, pause: settleTime},
+		{verb: flushAmid, variant: whilePlutoCannotStart},
+		{verb: edit, role: site, variant: leftOut},
+	}}, "4.10", "5.2")
+}

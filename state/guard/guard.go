@@ -9,6 +9,7 @@
 package guard
 
 import (
+	"maps"
 	"math"
 	"slices"
 
@@ -105,14 +106,22 @@ func For(intent Intent) Set {
 		}
 	}
 
+	kept := keptForUnknown(intent, byName)
+	for key, p := range kept {
+		if p.Block { // so that the passthroughs within it get their gaps
+			r.guards = append(r.guards, rule{key, rankOf(key.Reversed(xfrm.Out).Selector, Traffic{})})
+		}
+	}
 	set := r.policies()
 	standInForPluto(set)
-	keepForUnknown(set, intent, byName)
+	if len(byName) == 0 { // only their own priorities tell how they go together
+		maps.Copy(set, kept)
+	}
 	return set
 }
 
-// keepForUnknown leaves a tunnel the inbound guards that it has until its connection is known, and all the gaps until any is.
-func keepForUnknown(set Set, intent Intent, known map[string]Traffic) {
+// keptForUnknown leaves a tunnel the inbound guards that it has until its connection is known, and all the gaps until any is.
+func keptForUnknown(intent Intent, known map[string]Traffic) Set {
 	unknown := map[xfrm.Key]bool{}
 	for _, t := range intent.Tunnels {
 		if !known[t.Name].Known() {
@@ -120,14 +129,16 @@ func keepForUnknown(set Set, intent Intent, known map[string]Traffic) {
 		}
 	}
 	if len(unknown) == 0 {
-		return
+		return nil
 	}
+	kept := Set{}
 	for key, p := range intent.Found {
 		isTheirs := p.Block && key.Dir != xfrm.Out && unknown[key.Reversed(xfrm.Out).Outline()]
 		if isTheirs || !p.Block && len(known) == 0 {
-			set[key] = p
+			kept[key] = p
 		}
 	}
+	return kept
 }
 
 // directions gives the keys of all policies that a connection has for one outbound selector.
