@@ -2,6 +2,7 @@
 package health
 
 import (
+	"cmp"
 	"fmt"
 	"maps"
 	"slices"
@@ -35,6 +36,8 @@ type Facts struct {
 	Unpolled bool
 	// Unmet says what some connection lacks of what is asked of it, if its state does not show that.
 	Unmet string
+	// Unapplied says how the config's files differ from what pluto has, if they are to be applied unasked.
+	Unapplied string
 }
 
 // A Board holds the latest facts in memory, so that no answer ever waits for pluto or the kernel.
@@ -211,20 +214,14 @@ func (f *Facts) convergedButFor(excused func(status.Connection) bool) status.Ver
 	}
 	for _, c := range f.Connections {
 		if (c.Wanted && c.State != status.Up || c.State == status.Bridged || c.State == status.Stuck) && !excused(c) {
-			reason := fmt.Sprintf("connection %q is %s", c.Name, c.State)
-			if c.Detail != "" {
-				reason += ": " + c.Detail
-			} else if c.Reason() != "" {
-				reason += ": " + status.InWords(c.Reason())
-			}
-			return no(reason)
+			return no(c.Summary())
 		}
 		if c.State == status.Up && c.Traffic == status.Blocked {
-			return no(fmt.Sprintf("connection %q is up, and a policy blocks its packets", c.Name))
+			return no(c.Summary())
 		}
 	}
-	if f.Unmet != "" {
-		return no(f.Unmet)
+	if unmet := cmp.Or(f.Unmet, f.Unapplied); unmet != "" {
+		return no(unmet)
 	}
 	if len(f.Drift) > 0 {
 		return no(fmt.Sprintf("the kernel lacks %s of connection %q", f.Drift[0].Missing, f.Drift[0].Connection))

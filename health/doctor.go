@@ -104,13 +104,18 @@ func (d *Doctor) libreswan(ctx context.Context) (release libreswan.Release, setu
 	} else {
 		d.note("libreswan", "", Warn, fmt.Errorf("its programs can't be tried: %w", scratchErr), "set TMPDIR to a directory that can be written")
 	}
-	checkup := install.Check(ctx, d.PlutoArgs)
+	// Libreswan could hang on files that are past the limits.
+	config := libreswan.ConfigTree(d.PlutoArgs.ConfigPath())
+	checkup := libreswan.Checkup{Refusal: config.Check()}
+	if checkup.Refusal == nil {
+		checkup = install.Check(ctx, d.PlutoArgs, libreswan.InPlace(config.Root))
+	}
 	if !d.note("config", "Libreswan accepts it", Fail, checkup.Refusal, "correct the file") {
 		return release, setup
 	}
 	setup = checkup.Setup
 	d.cleartext(ctx, install, checkup.Autos)
-	if err := (&libreswan.Tree{Root: setup.Secrets}).Check(); err != nil {
+	if err := libreswan.SecretsTree(setup.Secrets).Check(); err != nil {
 		d.note("secrets", "", Fail, err, "correct the file")
 	}
 	if checkup.Shortfall != nil {

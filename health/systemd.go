@@ -71,22 +71,45 @@ func (s *Systemd) StopIsOrdered(ctx context.Context) (bool, error) {
 	if !s.Present() {
 		return true, nil
 	}
-	// This is systemd's private socket, which also works without a message bus, and late in a shutdown.
-	conn, err := dbus.NewSystemdConnectionContext(ctx)
+	conn, name, err := ownUnit(ctx)
 	if err != nil {
 		return false, err
 	}
 	defer conn.Close()
-	name, err := conn.GetUnitNameByPID(ctx, uint32(os.Getpid()))
-	if err != nil {
-		return false, err
-	}
 	units, err := conn.ListUnitsByNamesContext(ctx, []string{name})
 	if err != nil || len(units) != 1 {
 		return false, cmp.Or(err, fmt.Errorf("systemd knows no unit %s", name))
 	}
 	signalledBySystemd := units[0].ActiveState == "deactivating"
 	return units[0].JobType == "stop" || !signalledBySystemd, nil
+}
+
+// StartIsOrdered reports whether this is the first try of a start or a restart of the unit, and not one that systemd has made by itself
+// after a failure. It is false where systemd doesn't say.
+func (s *Systemd) StartIsOrdered(ctx context.Context) bool {
+	if !s.Present() {
+		return false
+	}
+	ctx, cancel := context.WithTimeout(ctx, 20*time.Second)
+	defer cancel()
+	conn, name, err := ownUnit(ctx)
+	if err != nil {
+		return false
+	}
+	defer conn.Close()
+	restarts, err := conn.GetServicePropertyContext(ctx, name, "NRestarts")
+	return err == nil && restarts.Value.Value() == uint32(0)
+}
+
+// ownUnit uses systemd's private socket, which also works without a message bus, and late in a shutdown. The caller closes it.
+func ownUnit(ctx context.Context) (conn *dbus.Conn, name string, err error) {
+	if conn, err = dbus.NewSystemdConnectionContext(ctx); err != nil {
+		return nil, "", err
+	}
+	if name, err = conn.GetUnitNameByPID(ctx, uint32(os.Getpid())); err != nil {
+		conn.Close()
+	}
+	return conn, name, err
 }
 
 // HostIsShuttingDown asks systemd. It is false where there is none, or none that answers.

@@ -191,3 +191,15 @@ func (k *Keeper) Outdate(edited func(name string) bool) {
 		k.save()
 	}
 }
+
+// Prolong puts off the end that Outdate has set for the old SAs of these connections.
+func (k *Keeper) Prolong(edited func(name string) bool, by time.Duration) {
+	k.mu.Lock()
+	defer k.mu.Unlock()
+	for _, record := range k.snap.Kept {
+		if edited(record.Name) && !record.Ends.IsZero() {
+			record.Ends = record.Ends.Add(by)
+		}
+	}
+	k.save()
+}

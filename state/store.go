@@ -13,6 +13,8 @@ import (
 type Store struct {
 	Ledger *intent.Ledger
 	Keeper *Keeper
+	// Applied is the config that the ledger's entries from the config go by.
+	Applied *intent.Applied
 }
 
 // Enact releases what a request has ended, and records the request. An error is the kernel's, and the keeper tries again.

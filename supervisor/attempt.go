@@ -16,12 +16,15 @@ import (
 	"pluto-supervisor/internal/proc"
 	"pluto-supervisor/internal/status"
 	"pluto-supervisor/internal/whack"
+	"pluto-supervisor/supervisor/reload"
 	"pluto-supervisor/supervisor/session"
 )
 
 // An attempt is one try at a pluto, from the preflight to its exit. It has its own goroutine, and tells the loop of each phase.
 type attempt struct {
 	shared session.Config
+	// choose finds the config for this pluto, and calls prepare with it.
+	choose func(ctx context.Context, prepare func(*libreswan.Config) error) (reload.Choice, error)
 	prober pluto.Prober
 	// openGate makes sure that the gate listens, for clients of that protocol.
 	openGate func(*whack.Protocol) error
@@ -41,6 +44,8 @@ type attempt struct {
 
 	// The loop may read these from the phase running on, or after the end. They are nil if the attempt did not get that far.
 	build   *pluto.Build
+	choice  reload.Choice
+	setup   pluto.Setup
 	process pluto.Process
 	session *session.Session
 	// stopSession returns once the session has ended, and leaves pluto running.
@@ -67,9 +72,9 @@ type outcome struct {
 func (a *attempt) run(ctx context.Context) {
 	defer close(a.ended)
 	defer a.end(nil)
-	setup, err := a.prepare(ctx)
+	err := a.prepare(ctx)
 	if err == nil && a.reach(ctx, spawning) {
-		a.process, err = a.shared.Installation.Start(ctx, a.build, session.Launch(a.shared, a.build, setup))
+		a.process, err = a.shared.Installation.Start(ctx, a.build, session.Launch(a.shared, a.build, a.setup))
 	}
 	if a.process == nil {
 		a.outcome = judge(context.Cause(ctx), nil)
@@ -81,7 +86,7 @@ func (a *attempt) run(ctx context.Context) {
 	context.AfterFunc(ctx, a.process.Kill)
 	a.shared.Board.Update(func(f *health.Facts) { f.Pluto.Pid = a.process.Pid() })
 	a.session = session.New(a.shared, session.Start{
-		Build: a.build, Setup: setup, Process: a.process, AfterFailure: a.doubts.AfterFailure, LastRestart: a.lastRestart,
+		Build: a.build, Setup: a.setup, Purpose: a.choice.Purpose, Process: a.process, AfterFailure: a.doubts.AfterFailure, LastRestart: a.lastRestart,
 		Restart: func(cause status.Cause, reason string) { a.end(&verdict{cause, reason, nil}) },
 	})
 	var probing, attending sync.WaitGroup
@@ -115,26 +120,29 @@ func (a *attempt) reach(ctx context.Context, next phase) bool {
 	}
 }
 
-func (a *attempt) prepare(ctx context.Context) (pluto.Setup, error) {
+func (a *attempt) prepare(ctx context.Context) error {
 	installation := a.shared.Installation
 	build, err := installation.Measure(ctx, a.doubts)
 	if build == nil {
-		return pluto.Setup{}, err
+		return err
 	}
 	// Clients get their refusal from the gate, so it opens even for a pluto that can't start.
 	if err := errors.Join(err, a.openGate(build.Protocol)); err != nil {
-		return pluto.Setup{}, err
+		return err
 	}
 	a.build = build
 	a.shared.Report.Problem(status.ProblemUpgrade, nil)
 	a.shared.Report.Problem(status.ProblemSecrets, nil)
-	setup, err := installation.Prepare(ctx, build, a.doubts)
-	a.shared.Board.Update(func(f *health.Facts) { f.Pluto.Version, f.Preserve = string(build.Version), string(setup.Preserve) })
+	a.choice, err = a.choose(ctx, func(config *libreswan.Config) (err error) {
+		a.setup, err = installation.Prepare(ctx, build, config, a.doubts)
+		return err
+	})
+	a.shared.Board.Update(func(f *health.Facts) { f.Pluto.Version, f.Preserve = string(build.Version), string(a.setup.Preserve) })
 	if err != nil {
-		return setup, err
+		return err
 	}
-	session.RefreshLedger(ctx, a.shared, build, setup)
-	return setup, context.Cause(ctx)
+	session.RefreshLedger(ctx, a.shared, build, a.setup, a.choice.Purpose)
+	return context.Cause(ctx)
 }
 
 func (a *attempt) attend(ctx context.Context) {

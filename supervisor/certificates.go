@@ -54,17 +54,22 @@ func (r *realHost) withCertDir(installation pluto.Installation, orders *orders, 
 	return in, func(ctx context.Context) { in.follow(ctx, orders, watcher) }
 }
 
-func (in certifiedInstallation) Prepare(ctx context.Context, build *pluto.Build, doubts pluto.Doubts) (pluto.Setup, error) {
-	_, err := in.database.Stage(ctx)
+// Measure is the step for that, since the rehearsal of a start's config needs the certificate too.
+func (in certifiedInstallation) Measure(ctx context.Context, doubts pluto.Doubts) (*pluto.Build, error) {
+	build, err := in.Installation.Measure(ctx, doubts)
+	if err != nil {
+		return build, err
+	}
+	_, err = in.database.Stage(ctx)
 	in.report(ctx, err)
 	replaced, err := in.database.Install(ctx)
 	if err != nil {
-		return pluto.Setup{}, fmt.Errorf("making the NSS database in %s: %w", in.database.Dir, err)
+		return build, fmt.Errorf("making the NSS database in %s: %w", in.database.Dir, err)
 	}
 	if replaced {
 		in.host.config.Log.Info("imported the certificate", "from", in.database.Source, "nickname", nss.Nickname)
 	}
-	return in.Installation.Prepare(ctx, build, doubts)
+	return build, nil
 }
 
 func (in certifiedInstallation) Leave(ctx context.Context) error {
@@ -107,7 +112,7 @@ func (in certifiedInstallation) follow(ctx context.Context, orders *orders, watc
 func restartUnlessStopping(ctx context.Context, orders *orders) error {
 	done := make(chan error, 1)
 	go func() {
-		done <- orders.replacePluto(ctx, status.CauseCertificate, "the certificate's files have changed")
+		done <- orders.renewCertificate(ctx)
 	}()
 	select {
 	case err := <-done:

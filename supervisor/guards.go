@@ -45,12 +45,12 @@ func (s *supervisor) keepClosed(ctx context.Context) {
 	}
 }
 
-// storeGuards does nothing without a state directory. An error is in the status too.
+// storeGuards stores the applied config too. It does nothing without a state directory. An error is in the status too.
 func storeGuards(h host, reporter *report.Reporter) error {
 	if h.lasting == nil {
 		return nil
 	}
-	err := h.lasting.Save(h.store.Ledger)
-	reporter.Problem(status.ProblemStateDir, errors.Join(h.lasting.Damage(), err))
+	err := errors.Join(h.lasting.Save(h.store.Ledger), h.store.Applied.Keep(h.store.Ledger.Globals().Config))
+	reporter.Problem(status.ProblemStateDir, errors.Join(h.lasting.Damage(), h.store.Applied.Damage(), err))
 	return err
 }

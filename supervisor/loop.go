@@ -10,11 +10,13 @@ import (
 
 	"pluto-supervisor/health"
 	"pluto-supervisor/internal/gate"
+	"pluto-supervisor/internal/libreswan"
 	"pluto-supervisor/internal/pluto"
 	"pluto-supervisor/internal/status"
 	"pluto-supervisor/internal/wait"
 	"pluto-supervisor/internal/whack"
 	"pluto-supervisor/state/intent"
+	"pluto-supervisor/supervisor/reload"
 	"pluto-supervisor/supervisor/report"
 	"pluto-supervisor/supervisor/session"
 )
@@ -26,6 +28,8 @@ type loop struct {
 	shared session.Config
 	gate   *gate.Gate
 	orders *orders
+
+	reloader *reload.Reloader
 
 	lifecycle lifecycle
 	// attempt is nil during a back-off, which ends with retry, or earlier with mended. stopWatching gives up on the latter.
@@ -141,7 +145,7 @@ func (l *loop) start(ctx context.Context, asked bool) {
 	l.step(event{phase: preparing, asked: asked})
 	ctx, end := context.WithCancelCause(ctx)
 	l.attempt = &attempt{
-		shared: l.shared, openGate: l.host.runDirectory.OpenGate, lastRestart: l.lastRestart,
+		shared: l.shared, choose: l.chooseConfig, openGate: l.host.runDirectory.OpenGate, lastRestart: l.lastRestart,
 		prober: pluto.Prober{
 			Interval: l.config.ProbeInterval, Timeout: l.config.ProbeTimeout, Problem: l.shared.Report.Problem, Answered: l.shared.Board.Metrics.Probed,
 			Silent: func(silence time.Duration) { l.shared.Board.Update(func(f *health.Facts) { f.Silence = silence }) },
@@ -156,14 +160,25 @@ func (l *loop) start(ctx context.Context, asked bool) {
 	go l.attempt.run(ctx)
 }
 
+// chooseConfig runs on the attempt's goroutine.
+func (l *loop) chooseConfig(ctx context.Context, prepare func(*libreswan.Config) error) (reload.Choice, error) {
+	// Systemd's job is to fail over files that don't pass, so that scripts notice. Its next try then takes the applied config.
+	howStarted := func(ctx context.Context) reload.Start {
+		bySystemctl := l.config.OnStop == OnStopSystemd && l.host.systemd.StartIsOrdered(ctx)
+		asPluto := l.config.Started != nil
+		return reload.Start{Ordered: bySystemctl, Awaited: bySystemctl || asPluto}
+	}
+	return l.reloader.ForPluto(ctx, howStarted, prepare)
+}
+
 // advance enters the phase that the attempt has reached.
 func (l *loop) advance(next phase) {
 	first := !l.lifecycle.everReady
 	// A restart that was asked for during this attempt has ended it, and is served by the next.
 	// Only the loop knows of that in time, so it is the loop that takes an order for carried out.
 	served := next == running && !l.attempt.superseded
-	if served {
-		l.shared.Store.Ledger.UpdateGlobals(func(g *intent.Globals) { g.Reload, g.Applying = false, false })
+	if next == running {
+		l.reloader.NoteReady(l.attempt.choice, l.attempt.setup.Autos, served)
 	}
 	l.step(event{phase: next})
 	l.attempt.entered <- struct{}{}
@@ -219,7 +234,7 @@ func (l *loop) recover(ctx context.Context) (exit, bool) {
 	l.retry = time.After(delay)
 	if why := l.lifecycle.turnsAway(); why != nil {
 		if before.refusal == nil || before.refusal.Error() != l.lifecycle.refusal.Error() {
-			l.config.Log.Error("pluto can't start; its tunnels are kept, and it is tried again as soon as its config or secrets change", "error", l.lifecycle.refusal)
+			l.config.Log.Error("pluto can't start; its tunnels are kept, and it is tried again, at once if its files change", "error", l.lifecycle.refusal)
 		}
 		l.answerWaiters(why)
 		ctx, l.stopWatching = context.WithCancel(ctx)

@@ -42,7 +42,7 @@ func Guard(dir rundir.Dir, stateDir string) (outcome string, err error) {
 }
 
 // Cleanup removes the kernel state that a stopped pluto left, and its ledger, and lists the former. With dryRun it only lists.
-// With a stateDir it also removes the guards that are stored there. While the host shuts down, the guards stay in both places.
+// With a stateDir it also removes the guards and the config that are stored there. While the host shuts down, the guards stay in both places.
 func Cleanup(ctx context.Context, reaper *proc.Reaper, dir rundir.Dir, stateDir string, dryRun bool) ([]string, error) {
 	kernel, err := xfrm.Open()
 	if err != nil {
@@ -68,7 +68,7 @@ func Cleanup(ctx context.Context, reaper *proc.Reaper, dir rundir.Dir, stateDir 
 	if dryRun {
 		return keeper.Teardown(state.DryRun)
 	}
-	if err := errors.Join(intent.RemoveLedger(dir.State()), removeCertificate(dir)); err != nil {
+	if err := errors.Join(intent.RemoveLedger(dir.State()), intent.RemoveApplied(dir.State()), removeCertificate(dir)); err != nil {
 		return nil, err
 	}
 	if health.HostIsShuttingDown(ctx) {
@@ -77,7 +77,7 @@ func Cleanup(ctx context.Context, reaper *proc.Reaper, dir rundir.Dir, stateDir 
 	_ = pluto.LiftCurtain(ctx, reaper) // there is one only if a supervisor was killed in the midst of a restore
 	removed, err := keeper.Teardown(state.Open)
 	if stateDir != "" {
-		err = errors.Join(err, intent.LastingIn(stateDir).Remove())
+		err = errors.Join(err, intent.LastingIn(stateDir).Remove(), intent.RemoveApplied(stateDir))
 	}
 	return removed, err
 }

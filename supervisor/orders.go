@@ -1,6 +1,7 @@
 package supervisor
 
 import (
+	"cmp"
 	"context"
 	"fmt"
 	"os"
@@ -10,13 +11,15 @@ import (
 	"pluto-supervisor/internal/status"
 	"pluto-supervisor/internal/whack"
 	"pluto-supervisor/state/intent"
+	"pluto-supervisor/supervisor/reload"
 	"pluto-supervisor/supervisor/session"
 )
 
 // orders are how other goroutines reach the loop. They are the gate's Owner too.
 type orders struct {
-	// shared is set before the gate or the API listens.
-	shared session.Config
+	// These are set before the gate or the API listens.
+	shared   session.Config
+	reloader *reload.Reloader
 
 	signals chan os.Signal
 	// restarts ask for a new pluto. readies take the one that there is, and only cut a back-off short.
@@ -45,6 +48,9 @@ func newOrders() *orders {
 
 // restart is an operator's.
 func (o *orders) restart(ctx context.Context) error {
+	if err := o.reloader.TakeFiles(ctx); err != nil {
+		return fmt.Errorf("not restarting, and nothing is applied: %w", err)
+	}
 	if err := o.replacePluto(ctx, status.CauseOperator, "an operator asked for a restart"); err != nil {
 		return err
 	}
@@ -63,12 +69,18 @@ func (o *orders) open(name string) (status.Opened, error) {
 	return opened, o.Stored()
 }
 
-// replacePluto refuses if the next pluto could not start, and otherwise returns when that is ready.
-func (o *orders) replacePluto(ctx context.Context, cause status.Cause, reason string) error {
-	hasPlutoToLose := o.shared.Board.Shared().State == status.Running
-	if err := o.shared.Installation.Check(ctx, hasPlutoToLose); err != nil {
-		return fmt.Errorf("not restarting, because the next pluto could not start: %w", err)
+// renewCertificate refuses if the next pluto could not start.
+func (o *orders) renewCertificate(ctx context.Context) error {
+	if applied := o.shared.Store.Applied.Config(); applied != nil {
+		if err := o.shared.Installation.Check(ctx, applied, true); err != nil {
+			return fmt.Errorf("not restarting, because the next pluto could not start: %w", err)
+		}
 	}
+	return o.replacePluto(ctx, status.CauseCertificate, "the certificate's files have changed")
+}
+
+// replacePluto returns when the next pluto is ready.
+func (o *orders) replacePluto(ctx context.Context, cause status.Cause, reason string) error {
 	order := restartOrder{&verdict{cause, reason, nil}, make(chan error, 1)}
 	select {
 	case o.restarts <- order:
@@ -127,7 +139,7 @@ func (o *orders) Stored() error {
 		return errStopping // the file may be the next supervisor's by now
 	default:
 	}
-	if err := o.shared.Store.Ledger.EnsureStored(); err != nil {
+	if err := cmp.Or(o.shared.Store.Ledger.EnsureStored(), o.shared.Store.Applied.EnsureStored()); err != nil {
 		return fmt.Errorf("this is in force but not stored, so it would end with the supervisor: %w: make that directory writable, with room to spare", err)
 	}
 	return nil

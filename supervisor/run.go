@@ -112,7 +112,7 @@ func (r *realHost) run(orders *orders, shares descriptorShares) error {
 		addresses: xfrm.Addresses, defaultSource: xfrm.DefaultSource, addedRoutes: xfrm.AddedRoutes, recovered: recovered,
 		shuttingDown: health.HostIsShuttingDown,
 	}, r.board, orders, shares.gate)
-	routes := health.WithOpen(health.WithReload(health.Handler(r.board, orders.restart), s.reloader.reload), orders.open)
+	routes := health.WithOpen(health.WithReload(health.Handler(r.board, orders.restart), s.reloader.Reload), orders.open)
 	directory.serve = func(listener net.Listener) func() { return health.Serve(listener, routes, shares.http, config.Log) }
 	directory.gate = s.gate
 	if err := directory.openAPI(); err != nil {
@@ -175,12 +175,13 @@ func (r *realHost) openStore(hold *natt.Hold) (state.Store, error) {
 		Kernel: r.kernel, Dir: dir, Epoch: epoch, KeepFor: r.config.KeepFor, ClaimTimeout: r.config.ClaimTimeout, OtherIKE: xfrm.IKERunning,
 		Intent: ledger.Guarded, Hold: hold,
 	})
-	r.problem(status.ProblemDamaged, errors.Join(ledgerErr, snapshotErr))
+	applied, appliedErr := intent.OpenApplied(dir, r.config.StateDir, r.config.PlutoArgs.ConfigPath())
+	r.problem(status.ProblemDamaged, errors.Join(ledgerErr, snapshotErr, appliedErr))
 	if r.lasting != nil {
 		r.lasting.Restore(ledger)
 		r.problem(status.ProblemStateDir, r.lasting.Damage())
 	}
-	return state.Store{Ledger: ledger, Keeper: keeper}, nil
+	return state.Store{Ledger: ledger, Keeper: keeper, Applied: applied}, nil
 }
 
 // replaceLeftoverCurtain is for a supervisor that was killed between pluto's flush and the restore. The SAs and policies are

@@ -146,13 +146,13 @@ func (d *directory) restoreOwnFiles() error {
 	return errors.Join(errs...)
 }
 
-// keepStateStored writes the ledger and the snapshot again whenever their files are out of date, or have been removed or cut.
+// keepStateStored writes the ledger, the snapshot and the applied config again whenever their files are out of date, or have been removed or cut.
 func (d *directory) keepStateStored(ctx context.Context) {
 	for wait.Sleep(ctx, wait.UntilPulse(time.Second)) {
 		if rundir.Missing(d.dir.State()) {
 			continue // keepFiles sees to that first
 		}
-		err := errors.Join(d.store.Ledger.EnsureStored(), d.store.Keeper.EnsureStored())
+		err := errors.Join(d.store.Ledger.EnsureStored(), d.store.Keeper.EnsureStored(), d.store.Applied.EnsureStored())
 		if err != nil {
 			err = fmt.Errorf("connections will outlive pluto but not the supervisor, because its state can't be written: %w: make room in %s", err, d.dir.State())
 		}

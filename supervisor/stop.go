@@ -84,7 +84,7 @@ func (l *loop) teardown(ctx context.Context, ending state.Ending) error {
 		_, kernelErr = keeper.Teardown(ending)
 		kernelErr = errors.Join(guardErr, kernelErr)
 	})
-	ledgerErr := l.shared.Store.Ledger.Clear()
+	ledgerErr := errors.Join(l.shared.Store.Ledger.Clear(), l.shared.Store.Applied.Clear())
 	if ledgerErr != nil {
 		const warning = "pluto-supervisor: the shutdown is not stored, so the next start would bring the connections back: %v: remove that file"
 		l.orders.farewell += whack.Line(whack.CodeClientProblem, fmt.Sprintf(warning, ledgerErr))

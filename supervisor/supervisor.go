@@ -18,6 +18,7 @@ import (
 	"pluto-supervisor/state"
 	"pluto-supervisor/state/guard"
 	"pluto-supervisor/state/intent"
+	"pluto-supervisor/supervisor/reload"
 	"pluto-supervisor/supervisor/report"
 	"pluto-supervisor/supervisor/session"
 )
@@ -61,7 +62,7 @@ type supervisor struct {
 	gate   *gate.Gate
 	orders *orders
 
-	reloader *reloader
+	reloader *reload.Reloader
 	// guardsHit hears when another process may have removed a guard.
 	guardsHit wait.Nudge
 }
@@ -83,16 +84,17 @@ func newSupervisor(config Config, host host, board *health.Board, orders *orders
 	if config.WatchAddresses {
 		shared.Addresses = host.addresses
 	}
-	orders.shared = shared
+	reloader := reload.New(reload.Config{Config: shared, Watch: config.WatchConfig, AwaitReady: orders.awaitReady, Stored: orders.Stored})
+	orders.shared, orders.reloader = shared, reloader
 	if config.OpenOnRemove {
 		host.store.Ledger.OpenOnRemove()
 	}
-	return &supervisor{config: config, host: host, shared: shared, gate: g, orders: orders, reloader: newReloader(shared, orders), guardsHit: wait.NewNudge()}
+	return &supervisor{config: config, host: host, shared: shared, gate: g, orders: orders, reloader: reloader, guardsHit: wait.NewNudge()}
 }
 
 // run supervises pluto until a signal or a client ends it. The chores run beside the loop, and have ended before the stop.
 func (s *supervisor) run(ctx context.Context, chores ...func(context.Context)) error {
-	l := &loop{config: s.config, host: s.host, shared: s.shared, gate: s.gate, orders: s.orders}
+	l := &loop{config: s.config, host: s.host, shared: s.shared, gate: s.gate, orders: s.orders, reloader: s.reloader}
 	delay := l.bridge()
 	if kept := len(s.host.store.Keeper.Kept()); kept > 0 {
 		detail := fmt.Sprintf("the supervisor started over %d kept tunnels, traps and shunts", kept)
@@ -100,8 +102,7 @@ func (s *supervisor) run(ctx context.Context, chores ...func(context.Context)) e
 	}
 	var working sync.WaitGroup
 	choresCtx, stopChores := context.WithCancel(ctx)
-	followConfig := func(ctx context.Context) { s.reloader.follow(ctx, s.config.WatchConfig) }
-	for _, chore := range append(chores, s.keepClosed, s.retire, followConfig, s.shared.Report.KeepFresh) {
+	for _, chore := range append(chores, s.keepClosed, s.retire, s.reloader.Follow, s.shared.Report.KeepFresh) {
 		working.Go(func() { chore(choresCtx) })
 	}
 	time.Sleep(delay)

@@ -13,9 +13,14 @@ func (*runCommand) Help() string {
 	return examples("run", "run --watch-config --listen 127.0.0.1:9642 -- --config /srv/ipsec.conf")
 }
 
-func (*statusCommand) Help() string  { return examples("status", "status paris", "status --json") }
-func (*probeCommand) Help() string   { return examples("probe ready", "probe converged --wait 1m") }
-func (*reloadCommand) Help() string  { return examples("reload --dry-run", "reload") }
+func (*statusCommand) Help() string { return examples("status", "status paris", "status --json") }
+func (*probeCommand) Help() string  { return examples("probe ready", "probe converged --wait 1m") }
+func (*reloadCommand) Help() string {
+	return examples("reload --dry-run", "reload", "reload --wait 30s --revert")
+}
+func (*checkCommand) Help() string {
+	return examples("check", "check /tmp/new.conf --as /etc/ipsec.d/paris.conf", "check --json -- --config /srv/ipsec.conf")
+}
 func (*openCommand) Help() string    { return examples("open berlin") }
 func (*restartCommand) Help() string { return examples("restart") }
 func (*holdCommand) Help() string    { return examples("hold --keep-for 1h") }

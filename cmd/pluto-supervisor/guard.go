@@ -31,5 +31,5 @@ func (c *guardCommand) Run() error {
 
 // forgetFlag is for the verbs that clean up after a gateway.
 type forgetFlag struct {
-	StateDir string `placeholder:"DIR" help:"In a cleanup, also remove the guards that are stored there, so that the next boot closes nothing."`
+	StateDir string `placeholder:"DIR" help:"In a cleanup, also remove the guards and the config that are stored there, so that the next boot closes nothing."`
 }

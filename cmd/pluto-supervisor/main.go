@@ -11,6 +11,7 @@ import (
 
 	"github.com/alecthomas/kong"
 
+	"pluto-supervisor/internal/pluto"
 	"pluto-supervisor/internal/xfrm"
 )
 
@@ -47,6 +48,9 @@ func newParser(c *cli) (*kong.Kong, error) {
 }
 
 func main() {
+	if filepath.Base(os.Args[0]) == pluto.IdleShell {
+		return
+	}
 	if err := xfrm.DisarmDebug(); err != nil {
 		os.Exit(fail(err))
 	}

@@ -33,7 +33,7 @@ type runCommand struct {
 	QueueTimeout   duration `default:"1m" help:"How long a request may wait for a recovery that makes no progress."`
 	ClaimTimeout   duration `default:"2m" help:"How long, from ready, inherited SAs wait for someone to declare their connection."`
 	CertDir        string   `placeholder:"DIR" help:"Give pluto an NSS database made from tls.crt, tls.key and ca.crt there, with the nickname gateway, and restart it under traffic when they change."`
-	StateDir       string   `placeholder:"DIR" help:"Store the guards there, so that the verb guard can put them at the next boot, before any link is up."`
+	StateDir       string   `placeholder:"DIR" help:"Store the guards and the applied config there, so that both outlast a reboot. The verb guard puts the guards before any link is up."`
 	OnRemove       string   `enum:"close,open" default:"close" help:"What becomes of traffic that an edit of the config leaves without a connection: close keeps it blocked until the verb open, and open lets it pass in the clear."`
 	keepFlag
 	WatchSecrets   bool `default:"true" negatable:"" help:"Have pluto reread its secrets when they change."`

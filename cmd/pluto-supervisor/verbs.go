@@ -18,6 +18,7 @@ type cli struct {
 	Run     runCommand     `cmd:"" help:"Start pluto and keep it running, until a signal or whack --shutdown."`
 	Status  statusCommand  `cmd:"" help:"Show which tunnels work and why the others don't, or one connection in full."`
 	Probe   probeCommand   `cmd:"" help:"Exit 0 if the supervisor is live, ready or converged, and otherwise say why not."`
+	Check   checkCommand   `cmd:"" help:"Find all that is wrong with a config, without a supervisor and without touching pluto or the kernel."`
 	Reload  reloadCommand  `cmd:"" help:"Apply an edited config and reread the secrets, without touching the tunnels that did not change."`
 	Open    openCommand    `cmd:"" help:"Let subnets pass in the clear that an edit of the config has left closed."`
 	Restart restartCommand `cmd:"" help:"Restart pluto under traffic, and return when it is ready again."`
@@ -53,35 +54,6 @@ func (c *probeCommand) Run() error {
 		return fmt.Errorf("not %s: %w", c.Probe, err)
 	}
 	return nil
-}
-
-type reloadCommand struct {
-	dirFlag
-	DryRun bool `help:"Only print what would change: the settings that differ, and the subnets that would lose their tunnel."`
-	JSON   bool `help:"Print JSON."`
-}
-
-func (c *reloadCommand) Run() error {
-	client, err := c.client()
-	if err != nil {
-		return err
-	}
-	result, err := client.Reload(context.Background(), c.DryRun)
-	if err != nil {
-		return err
-	}
-	switch {
-	case c.JSON:
-		err = result.WriteJSON(os.Stdout)
-	case result.RefusedWhole():
-		fmt.Println("Nothing is applied.")
-	default:
-		err = result.WriteText(os.Stdout)
-	}
-	for _, refusal := range result.Refused {
-		err = errors.Join(err, errors.New(refusal.Message))
-	}
-	return err
 }
 
 type openCommand struct {

@@ -42,12 +42,12 @@ func (s Source) Gather(ctx context.Context) *Report {
 	}
 	args := s.argsOf(status.Pluto.Pid)
 	setup := libreswan.ParseSetup(args, "")
-	config := &libreswan.Tree{Root: setup.Config}
+	config := libreswan.ConfigTree(setup.Config)
 	install, installErr := libreswan.Locate(s.Reaper, s.ExecDir)
 	if installErr == nil && config.Check() == nil {
-		setup, _ = install.ReadSetup(ctx, args) // the doctor says why not
+		setup, _ = install.ReadSetup(ctx, args, setup.Config) // the doctor says why not
 	}
-	secrets := &libreswan.Tree{Root: setup.Secrets}
+	secrets := libreswan.SecretsTree(setup.Secrets)
 	r := &Report{secrets: blankingSecretsOf(filesWithinLimits(secrets))}
 
 	r.add("status.json", string(statusJSON), statusErr)
@@ -80,7 +80,8 @@ func (s Source) argsOf(pluto int) libreswan.Args {
 	args := s.PlutoArgs
 	// In another PID namespace that number is some other process's.
 	if running := libreswan.Args(proc.Args(pluto)); len(args) == 0 && running.Value(libreswan.OptRundir, "") == s.Dir.Private() {
-		return running[1:].Without(libreswan.OptRundir)
+		// Pluto reads a copy of its config.
+		return running[1:].Without(libreswan.OptRundir).With(libreswan.OptConfig, strings.TrimPrefix(running.ConfigPath(), s.Dir.Config()))
 	}
 	if !args.Has(libreswan.OptConfig) {
 		args = append([]string{"--config", libreswan.DefaultConfig}, args...)

@@ -2,6 +2,7 @@ package libreswan
 
 import (
 	"cmp"
+	"path/filepath"
 	"slices"
 	"strings"
 )
@@ -84,6 +85,25 @@ func (a Args) Without(options ...Option) Args {
 		}
 	}
 	return rest
+}
+
+// With gives the option's last use another value. Its place stays, since that decides whether it overrides "config setup".
+func (a Args) With(o Option, value string) Args {
+	at, _ := a.find(o)
+	if at < 0 {
+		return a
+	}
+	after := at + 1
+	if _, inline, _ := o.match(a[at]); !inline {
+		after = min(after+1, len(a))
+	}
+	return slices.Concat(a[:at], Args{"--" + o.Name, value}, a[after:])
+}
+
+// ConfigPath is the absolute path of the config that a pluto with these arguments loads.
+func (a Args) ConfigPath() string {
+	path, _ := filepath.Abs(a.Value(OptConfig, DefaultConfig)) // without a working directory, no such file can be read either
+	return path
 }
 
 // Renamed returns whack's arguments with the options that changed between Libreswan 4 and 5 spelt the other way.

@@ -6,8 +6,8 @@ import (
 )
 
 var (
-	// Libreswan has dropped the keyword itself, or a pattern for included files has no match. Neither is a slip of the writer's.
-	harmlessPattern = regexp.MustCompile(`(?i)obsolete|deprecated|include filename: '.*[*?[].*'`)
+	// Libreswan has dropped the keyword itself, a line is a comment, or a pattern for included files has no match. None of that is a slip of the writer's.
+	harmlessPattern = regexp.MustCompile(`(?i)obsolete|deprecated|X- style comment|include filename: '.*[*?[].*'`)
 	lineNumber      = regexp.MustCompile(`: ?\d+:`)
 )
 

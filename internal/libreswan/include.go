@@ -3,48 +3,136 @@ package libreswan
 import (
 	"path/filepath"
 	"regexp"
+	"slices"
 	"strings"
 )
 
+// This file finds the files that an include line names, by the rules of the C library's glob, which Libreswan uses.
+
 var (
-	// Secrets files take the word in any case, and three kinds of quotes. Config files take double quotes, and on 5.2 braces.
-	includeLine = regexp.MustCompile("^\\s*(?i:include)(?:\\s*(?:\"([^\"]+)\"|'([^']+)'|`([^`]+)`)|\\s+(\\{.*\\}\\S*|\\S+))")
+	// Each group is one way to write the pattern. Libreswan 5 takes braces around all of it for quotes.
+	configInclude = regexp.MustCompile(`^include(?:[ \t]*"([^"\n]*)"|[ \t]+([^" \t\n]+))`)
+	bracedInclude = regexp.MustCompile(`^include[ \t]+\{([^"\n]*)\}(?:[ \t\n]|$)`)
+	// Secrets files take the word in any case, and three kinds of quotes.
+	secretsInclude = regexp.MustCompile("^\\s*(?i:include)(?:\\s*(?:\"([^\"]+)\"|'([^']+)'|`([^`]+)`)|\\s+(\\S+))")
+
 	innerBraces = regexp.MustCompile(`\{([^{}]*)\}`)
-	bracketed   = regexp.MustCompile(`\[[!^]?\]?(?:\[:[a-z]+:\]|[^]/])*\]`)
+	// A bracket is an escaped character, a set of characters, or a [ that begins no set.
+	bracket   = regexp.MustCompile(`\\.|\[[!^]?\]?(?:\[:[a-z]+:\]|[^]/])*\]|\[`)
+	setMember = regexp.MustCompile(`\[:[a-z]+:\]|[^\\]-[^\\]|\\?.`)
 )
 
-// included gives patterns for filepath.Glob that cover all the files which a line of the file at path includes, in a config or
-// a secrets file of any version. They may cover more, since a look too many does no harm.
-func included(path, line string) []string {
-	if word := strings.TrimSpace(line); word == "" || word[0] != 'i' && word[0] != 'I' {
-		return nil // which spares the pattern nearly all lines of a long file
-	}
-	match := includeLine.FindStringSubmatch(line)
-	if match == nil {
-		return nil
-	}
-	var patterns []string
-	for _, pattern := range withAlternatives(strings.Join(match[1:], "")) {
-		// Go knows neither [!a] nor [[:digit:]].
-		pattern = bracketed.ReplaceAllLiteralString(pattern, "?")
-		// A relative name starts from the working directory in a config file, and from the file's own in a secrets file.
-		if patterns = append(patterns, pattern); !filepath.IsAbs(pattern) {
-			patterns = append(patterns, filepath.Join(filepath.Dir(path), pattern))
-		}
-	}
-	return patterns
+var characterClasses = map[string]string{
+	"[:alnum:]": "0-9A-Za-z", "[:alpha:]": "A-Za-z", "[:blank:]": " \t", "[:cntrl:]": "\x01-\x1f\x7f", "[:digit:]": "0-9", "[:graph:]": "!-~",
+	"[:lower:]": "a-z", "[:print:]": " -~", "[:punct:]": "!-/:-@[-`{-~", "[:space:]": " \t-\r", "[:upper:]": "A-Z", "[:xdigit:]": "0-9A-Fa-f",
 }
 
-// withAlternatives adds what {a,b} stands for in a config file on 4.10.
-func withAlternatives(pattern string) []string {
-	const most = 1024
-	all := []string{pattern}
-	for i := 0; i < len(all) && len(all) < most; i++ {
-		if at := innerBraces.FindStringSubmatchIndex(all[i]); at != nil {
-			for alternative := range strings.SplitSeq(all[i][at[2]:at[3]], ",") {
-				all = append(all, all[i][:at[0]]+alternative+all[i][at[1]:])
+// patternIn gives the place of the pattern in an include line, and reports whether the line is one.
+func patternIn(line string, forms ...*regexp.Regexp) (begin, end int, found bool) {
+	if word := strings.TrimLeft(line, " \t"); word == "" || word[0] != 'i' && word[0] != 'I' {
+		return 0, 0, false // which spares the expressions nearly all lines of a long file
+	}
+	for _, form := range forms {
+		groups := form.FindStringSubmatchIndex(line)
+		for i := 2; i < len(groups); i += 2 {
+			if groups[i] >= 0 {
+				return groups[i], groups[i+1], true
 			}
 		}
 	}
-	return all
+	return 0, 0, false
+}
+
+// configPatternIn is patternIn for a config file.
+func configPatternIn(line string, expandsBraces bool) (begin, end int, found bool) {
+	if expandsBraces {
+		return patternIn(line, configInclude)
+	}
+	return patternIn(line, bracedInclude, configInclude)
+}
+
+// absolutePattern starts a relative pattern from dir. The result has no "..", which behind a symlink doesn't undo the step before it.
+func absolutePattern(pattern, dir string) string {
+	if !strings.HasPrefix(strings.TrimLeft(pattern, "{"), "/") {
+		pattern = dir + "/" + pattern
+	}
+	const parent = "/../"
+	if at := strings.LastIndex(pattern, parent); at >= 0 {
+		if resolved, err := filepath.EvalSymlinks(pattern[:at+len(parent)]); err == nil {
+			pattern = resolved + "/" + pattern[at+len(parent):]
+		}
+	}
+	return filepath.Clean(pattern)
+}
+
+// alternatives lists what {a,b} stands for in a pattern.
+func alternatives(pattern string) (plain []string) {
+	const most = 1024
+	for queue := []string{pattern}; len(queue) > 0 && len(queue)+len(plain) < most; queue = queue[1:] {
+		next := queue[0]
+		at := innerBraces.FindStringSubmatchIndex(next)
+		if at == nil {
+			if next = filepath.Join("/", next); !slices.Contains(plain, next) {
+				plain = append(plain, next)
+			}
+			continue
+		}
+		for alternative := range strings.SplitSeq(next[at[2]:at[3]], ",") {
+			queue = append(queue, next[:at[0]]+alternative+next[at[1]:])
+		}
+	}
+	return plain
+}
+
+// matching lists the paths that an absolute pattern without braces stands for.
+func matching(pattern string) []string {
+	matches, _ := filepath.Glob(inGoSyntax(pattern)) // a pattern that makes no sense has no match
+	return slices.DeleteFunc(matches, func(match string) bool { return isHiddenFrom(pattern, match) })
+}
+
+// fits reports whether such a pattern would stand for a path, if that existed.
+func fits(pattern, path string) bool {
+	matched, _ := filepath.Match(inGoSyntax(pattern), path)
+	return matched && !isHiddenFrom(pattern, path)
+}
+
+// isHiddenFrom reports whether a wildcard would have to stand for the dot at the beginning of a name. Go's does that, and C's doesn't.
+func isHiddenFrom(pattern, path string) bool {
+	patterns := strings.Split(pattern, "/")
+	for i, name := range strings.Split(path, "/") {
+		if strings.HasPrefix(name, ".") && i < len(patterns) && !strings.HasPrefix(strings.TrimPrefix(patterns[i], `\`), ".") {
+			return true
+		}
+	}
+	return false
+}
+
+// inGoSyntax rewrites the sets of a pattern. Go knows neither [!a] nor [[:digit:]], and wants more characters escaped.
+func inGoSyntax(pattern string) string {
+	if !strings.Contains(pattern, "[") {
+		return pattern
+	}
+	return bracket.ReplaceAllStringFunc(pattern, func(set string) string {
+		if set == "[" {
+			return `\[`
+		}
+		if set[0] == '\\' {
+			return set
+		}
+		opening, members := "[", set[1:len(set)-1]
+		if strings.HasPrefix(members, "!") || strings.HasPrefix(members, "^") {
+			opening, members = "[^", members[1:]
+		}
+		return opening + setMember.ReplaceAllStringFunc(members, memberInGoSyntax) + "]"
+	})
+}
+
+func memberInGoSyntax(member string) string {
+	if ranges, isClass := characterClasses[member]; isClass {
+		return ranges
+	}
+	if member == "-" || member == "]" {
+		return `\` + member
+	}
+	return member
 }

@@ -10,22 +10,29 @@ import (
 
 // This file has the mistakes in a config that Libreswan passes over, or doesn't explain.
 
-// CheckEdit finds an edited section that would not do what it says. The autos are those that addconn has found.
-func (t *Text) CheckEdit(before *Text, autos map[string]Auto) error {
+// A Mistake is a section that would not do what it says.
+type Mistake struct {
+	Section string
+	// Place is a file and a line.
+	Place, Message, Remedy string
+}
+
+// Mistakes finds those. The autos are those that addconn has found.
+func (t *Text) Mistakes(autos map[string]Auto) (mistakes []Mistake) {
 	for _, name := range slices.Sorted(maps.Keys(t.Sections)) {
-		if t.Sections[name] == before.Sections[name] {
-			continue
-		}
 		// Addconn takes the first when it is given the name, and the last at pluto's start.
 		if again, repeated := t.Repeats[name]; repeated {
-			return fmt.Errorf("%s: conn %s is defined at %s already: remove or rename one of them", again, name, t.Places[name])
+			mistakes = append(mistakes, Mistake{name, again, "it is defined at " + t.Places[name] + " already", "remove or rename one of them"})
+		}
+		if autos[name] != "" {
+			continue
 		}
 		// From 5.4 on addconn takes a mistyped value for "ignore" without a word, and the edit would pass for a removal.
-		if value := t.Sections[name].values()["auto"]; autos[name] == "" && value != "" && !strings.Contains(strings.ToLower(value), "ignore") {
-			return fmt.Errorf("%s: conn %s: Libreswan would not load it with auto=%s: mend that, or write auto=ignore", t.Places[name], name, value)
+		if value := t.Sections[name].values()["auto"]; value != "" && !strings.Contains(strings.ToLower(value), "ignore") {
+			mistakes = append(mistakes, Mistake{name, t.Places[name], "Libreswan would not load it with auto=" + value, "mend that, or write auto=ignore"})
 		}
 	}
-	return nil
+	return mistakes
 }
 
 // Explain adds a cause that can't be seen in Libreswan's refusal, or in an editor.
@@ -36,10 +43,10 @@ func (t *Text) Explain(refusal error) error {
 	return fmt.Errorf("%w; %s", refusal, t.Oddities[0])
 }
 
-// Misread fails if addconn has accepted files that have an oddity, but with warnings that it did not give before.
+// Misread fails if addconn has accepted files that have an oddity, but with complaints.
 // Libreswan 5.2 ignores half of the settings of a file with Windows line ends.
-func (t *Text) Misread(warnedBefore, warnsNow string) error {
-	complaints := NewComplaints(warnedBefore, warnsNow)
+func (t *Text) Misread(warnings string) error {
+	complaints := NewComplaints("", warnings)
 	if len(complaints) == 0 || len(t.Oddities) == 0 {
 		return nil
 	}

@@ -72,12 +72,17 @@ func (in Install) StopNFLog(ctx context.Context, setup Setup) error {
 	return in.ipsec(ctx, setup, "stopnflog")
 }
 
+// ForTrial returns the arguments of a pluto that has scratch for its run directory, and logs only to its standard error.
+func (a Args) ForTrial(scratch string) Args {
+	return append(a.Without(OptRundir, optLogFile), "--rundir", scratch, "--nofork", "--stderrlog", "--logfile", "/dev/stderr")
+}
+
 // Selftest shows whether the installed pluto can start. It exits before it touches the kernel, and scratch is its run directory.
 func (in Install) Selftest(ctx context.Context, args Args, scratch string) error {
 	if in.Openswan { // which has no such option
 		return nil
 	}
-	args = append(args.Without(OptRundir, optLogFile), "--rundir", scratch, "--nofork", "--stderrlog", "--logfile", "/dev/stderr", "--selftest")
+	args = append(args.ForTrial(scratch), "--selftest")
 	_, err := in.Reaper.Run(ctx, in.Pluto, args...)
 	if failure, ok := errors.AsType[*proc.Failure](err); ok {
 		lines := strings.Split(strings.TrimSpace(failure.Output), "\n")
@@ -86,6 +91,7 @@ func (in Install) Selftest(ctx context.Context, args Args, scratch string) error
 	return err
 }
 
+// ipsec runs that command on the config that the setup names.
 func (in Install) ipsec(ctx context.Context, setup Setup, args ...string) error {
 	env, err := proc.Find("env")
 	if err != nil {

@@ -25,6 +25,8 @@ type Quirks struct {
 	ResolvesHost bool
 	// NamesByState is set if a request can name a connection, and so one instance of a template, as "#N" by a state of its own, as on 5.x.
 	NamesByState bool
+	// ExpandsBraces is set if {a,b} in a config's include line stands for both a and b, as on 4.x.
+	ExpandsBraces bool
 	// RekeyOption is whack's option for rekeying a Child SA.
 	RekeyOption string
 }
@@ -37,5 +39,5 @@ func (v Version) Quirks() Quirks {
 			RemembersFailedRoute: true, ResolvesHost: v.AtLeast(5, 3), RekeyOption: "--rekey-child",
 		}
 	}
-	return Quirks{RefusesLeftoverLink: true, DropsSiblings: true, Wedges: v.AtLeast(4, 6), RekeyOption: "--rekey-ipsec"}
+	return Quirks{RefusesLeftoverLink: true, DropsSiblings: true, Wedges: v.AtLeast(4, 6), ExpandsBraces: true, RekeyOption: "--rekey-ipsec"}
 }

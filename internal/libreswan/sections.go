@@ -2,6 +2,7 @@ package libreswan
 
 import (
 	"context"
+	"maps"
 	"strings"
 )
 
@@ -15,11 +16,6 @@ const (
 	AutoRoute Auto = "route"
 	AutoStart Auto = "start"
 )
-
-// Sections returns the names of a config file's connections.
-func (in Install) Sections(ctx context.Context, config string) (map[string]bool, error) {
-	return in.list(ctx, config, "--listall")
-}
 
 // Autos returns the sections that pluto loads by itself, each with what it does to it then.
 func (in Install) Autos(ctx context.Context, config string) (map[string]Auto, error) {
@@ -53,4 +49,15 @@ func (in Install) list(ctx context.Context, config, option string) (map[string]b
 		names[name] = true
 	}
 	return names, err
+}
+
+// AutosTakingBack returns the autos that there are once those sections are as they were before. Autos that are not known stay so.
+func AutosTakingBack(autos map[string]Auto, sections []string, before map[string]Auto) map[string]Auto {
+	autos = maps.Clone(autos)
+	for _, section := range sections {
+		if delete(autos, section); before[section] != "" && autos != nil {
+			autos[section] = before[section]
+		}
+	}
+	return autos
 }

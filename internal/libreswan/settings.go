@@ -55,3 +55,16 @@ func (s Settings) IsGroup() bool {
 	ends := values["left"] + " " + values["right"]
 	return strings.Contains(ends, "%group") || strings.Contains(ends, "%opportunisticgroup")
 }
+
+// Resembles reports whether two sections are between the same hosts or the same subnets, as they are written.
+func (s Settings) Resembles(other Settings) bool {
+	ours, theirs := s.values(), other.values()
+	same := func(keys ...string) bool {
+		isSet := slices.ContainsFunc(keys, func(key string) bool { return ours[key] != "" })
+		return isSet && !slices.ContainsFunc(keys, func(key string) bool { return ours[key] != theirs[key] })
+	}
+	return same("left", "right") || same("leftsubnet", "leftsubnets", "rightsubnet", "rightsubnets")
+}
+
+// AvoidsTheShell reports whether pluto may run the section's updown script by itself, as it can from 5.3 on.
+func (s Settings) AvoidsTheShell() bool { return strings.Contains(string(s), "updown-config=") }

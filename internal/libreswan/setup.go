@@ -26,8 +26,9 @@ type Setup struct {
 }
 
 // ReadSetup works out the settings that pluto will run with. After an error they are those of its arguments alone.
-func (in Install) ReadSetup(ctx context.Context, args Args) (Setup, error) {
-	printed, err := in.printSetup(ctx, args.Value(OptConfig, DefaultConfig))
+// The file is read in place of the one that they name.
+func (in Install) ReadSetup(ctx context.Context, args Args, file string) (Setup, error) {
+	printed, err := in.printSetup(ctx, file)
 	return ParseSetup(args, printed), err
 }
 
@@ -71,7 +72,7 @@ func ParseSetup(args Args, printed string) Setup {
 		return value
 	}
 	return Setup{
-		Config:         args.Value(OptConfig, DefaultConfig),
+		Config:         args.ConfigPath(),
 		Secrets:        cmp.Or(setting(optSecrets, "secretsfile"), section["secretsfile"], "/etc/ipsec.secrets"),
 		NSSDir:         cmp.Or(setting(optNSSDir, "nssdir"), section["nssdir"], "/var/lib/ipsec/nss"),
 		Policies:       cmp.Or(setting(Option{"ipsecdir", 6}, "ipsecdir"), section["ipsecdir"], "/etc/ipsec.d") + "/policies",

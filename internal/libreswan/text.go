@@ -4,12 +4,9 @@ import (
 	"cmp"
 	"fmt"
 	"maps"
-	"os"
 	"regexp"
 	"slices"
 	"strings"
-
-	"pluto-supervisor/internal/bounded"
 )
 
 // This file tells which sections of a config have been edited. It never says what a section means: Libreswan alone decides whether
@@ -20,9 +17,9 @@ import (
 
 // A Text is what a config's files say.
 type Text struct {
-	// Stamp is that of the files from before they were read.
-	Stamp string
 	Setup Settings
+	// SetupLines is a config that has "config setup" word for word, and nothing else.
+	SetupLines string
 	// Sections has each connection's settings, and Places the file and line at which it begins.
 	Sections map[string]Settings
 	Places   map[string]string
@@ -33,11 +30,7 @@ type Text struct {
 	// Repeats has the place of the second section, for each name that has several.
 	Repeats map[string]string
 
-	// written has all sections in their order, and byName those of connections.
-	written []*rawSection
-	byName  map[string][]*rawSection
-	// unusual is set if the files have anything that Libreswan may divide into sections otherwise than we do.
-	unusual bool
+	digest string
 }
 
 // Of gives the settings of a connection that Libreswan has found. If we have not, any change to the files counts as an edit of it.
@@ -45,7 +38,7 @@ func (t *Text) Of(name string) Settings {
 	if settings, found := t.Sections[name]; found {
 		return settings
 	}
-	return Settings(fmt.Sprintf("files=%x\n", t.Stamp))
+	return Settings(fmt.Sprintf("files=%s\n", t.digest))
 }
 
 // HasSameAutos reports whether both have the same connections, each with the same auto=.
@@ -58,28 +51,23 @@ type rawSection struct {
 	name, place string
 	lines       []setting
 	isSetup     bool
-	// verbatim is all of it, up to the next line that begins something else.
-	verbatim string
 }
 
 type setting struct{ key, value string }
 
 type textReader struct {
+	config          *Config
 	sections        []*rawSection
+	setupLines      strings.Builder
 	blank, oddities []string
-	seen            map[string]bool
-	unusual         bool
+	// reads counts how often each file has been read.
+	reads map[string]int
 }
 
-// ReadText reads a config with all that it includes. A file that can't be read adds nothing, and a tree past its limits is not read at all.
-func ReadText(tree *Tree) *Text {
-	text := &Text{Stamp: tree.Stamp(), Sections: map[string]Settings{}, Places: map[string]string{}, Repeats: map[string]string{}}
-	r := textReader{seen: map[string]bool{}}
-	if tree.Check() == nil {
-		r.read(tree.Root)
-	} else {
-		r.unusual = true
-	}
+func readText(config *Config) *Text {
+	text := &Text{Sections: map[string]Settings{}, Places: map[string]string{}, Repeats: map[string]string{}, digest: config.digest}
+	r := textReader{config: config, reads: map[string]int{}}
+	r.read(config.Root, 1)
 	var setup []setting
 	byName := make(map[string][]*rawSection, len(r.sections))
 	for _, section := range r.sections {
@@ -90,7 +78,7 @@ func ReadText(tree *Tree) *Text {
 		}
 	}
 	text.Setup, text.Blank, text.Oddities = settingsOf(setup), r.blank, r.oddities
-	text.written, text.byName, text.unusual = r.sections, byName, r.unusual
+	text.SetupLines = r.setupLines.String()
 	var defaults []setting
 	for _, section := range byName["%default"] {
 		defaults = append(defaults, withAlso(section, byName, map[*rawSection]bool{})...)
@@ -104,15 +92,25 @@ func ReadText(tree *Tree) *Text {
 			}
 		}
 	}
+	for _, earlier := range config.Earlier {
+		text.takeBack(earlier)
+	}
 	return text
+}
+
+func (t *Text) takeBack(earlier Earlier) {
+	before := earlier.Config.Text()
+	for _, name := range earlier.Sections {
+		delete(t.Sections, name)
+		if settings, was := before.Sections[name]; was {
+			t.Sections[name], t.Places[name] = settings, before.Places[name]
+		}
+	}
 }
 
 var (
 	connLine  = regexp.MustCompile(`^conn[ \t]+(.*)`)
 	setupLine = regexp.MustCompile(`^config[ \t]+setup`)
-	// Every version finds the same files for such a line.
-	plainInclude = regexp.MustCompile(`^include[ \t]+(/[\w.+@-]+)*/[\w.+@*-]+$`)
-	versionLine  = regexp.MustCompile(`^version[ \t]+[\d.]+$`)
 	// As in Libreswan, the longest way to read a value wins, and only a # after that begins a comment.
 	valuePattern = longest(`^(?:"[^"]*"|\{[^"]*\}|[^" \t]+|[^{} \t]+)`)
 )
@@ -123,77 +121,67 @@ func longest(pattern string) *regexp.Regexp {
 	return compiled
 }
 
-func (r *textReader) read(path string) {
-	info, err := os.Stat(path)
-	if err == nil && info.IsDir() {
-		r.oddities = append(r.oddities, path+" is a directory: move it away, or narrow the include line")
-	}
-	if r.seen[path] || err != nil || !info.Mode().IsRegular() {
-		r.unusual = true
+func (r *textReader) read(path string, depth int) {
+	// Libreswan reads a file as often as it is included. Twice is enough to show that its sections repeat, and keeps a loop short.
+	const deepest, mostReads = 10, 2
+	if r.reads[path]++; r.reads[path] > mostReads || depth > deepest {
 		return
 	}
-	r.seen[path] = true
-	data, err := bounded.Included.Read(path)
-	content := string(data)
-	if contentOf(data) == Blank {
+	file := r.config.Files[path]
+	switch {
+	case file.IsDir:
+		r.oddities = append(r.oddities, path+" is a directory: move it away, or narrow the include line")
+	case file.Error != "":
+		r.oddities = append(r.oddities, file.Error+": make that file readable")
+	case strings.Trim(file.Text, nothing) == "":
 		r.blank = append(r.blank, path)
 	}
-	if strings.Contains(content, "\r\n") {
+	if strings.Contains(file.Text, "\r\n") {
 		r.oddities = append(r.oddities, path+" has Windows line ends, which Libreswan may not be able to read: save it with Unix ones")
 	}
-	if strings.HasPrefix(content, byteOrderMark) {
+	if strings.HasPrefix(file.Text, byteOrderMark) {
 		r.oddities = append(r.oddities, path+" begins with a byte order mark, which Libreswan can't read: save it without one")
 	}
-	if err != nil || strings.ContainsAny(content, "\r\x00") || content != "" && !strings.HasSuffix(content, "\n") {
-		r.unusual = true
-	}
-	r.divide(path, content)
+	r.divide(path, file.Text, depth)
 }
 
-func (r *textReader) divide(path, content string) {
+func (r *textReader) divide(path, content string, depth int) {
 	var section *rawSection
-	number, begin, end := 0, 0, 0
+	number := 0
 	for whole := range strings.Lines(content) {
 		line := strings.TrimRight(whole, " \t\r\n")
 		indented := strings.TrimLeft(line, " \t")
 		number++
 		switch {
 		case indented == "" || indented[0] == '#':
-		case indented != line && section == nil:
-			r.unusual = true
-		case indented != line:
+		case indented == line:
+			section = r.begin(line, fmt.Sprintf("%s:%d", path, number))
+			r.include(whole, depth)
+		case section != nil:
 			section.add(indented)
-		default:
-			section, begin = r.begin(line, path, number), end
 		}
-		end += len(whole)
-		if section != nil {
-			section.verbatim = content[begin:end]
+		if section != nil && section.isSetup {
+			r.setupLines.WriteString(strings.TrimSuffix(whole, "\n") + "\n")
 		}
 	}
 }
 
 // begin takes a line that is not indented, and returns the section that it begins, if it does.
-func (r *textReader) begin(line, path string, number int) *rawSection {
-	section := &rawSection{place: fmt.Sprintf("%s:%d", path, number)}
+func (r *textReader) begin(line, place string) *rawSection {
+	section := &rawSection{place: place, isSetup: setupLine.MatchString(line)}
 	if conn := connLine.FindStringSubmatch(line); conn != nil {
 		section.name = valueOf(conn[1])
-		r.unusual = r.unusual || strings.ContainsAny(section.name, " \t\"{}#=")
-	} else if section.isSetup = setupLine.MatchString(line); !section.isSetup {
-		r.include(path, line)
+	} else if !section.isSetup {
 		return nil
 	}
 	r.sections = append(r.sections, section)
 	return section
 }
 
-func (r *textReader) include(path, line string) {
-	r.unusual = r.unusual || !plainInclude.MatchString(line) && !versionLine.MatchString(line)
-	for _, pattern := range included(path, line) {
-		matches := matching(pattern)
-		r.unusual = r.unusual || len(matches) == 0 && !strings.Contains(pattern, "*")
-		for _, match := range matches {
-			r.read(match)
+func (r *textReader) include(line string, depth int) {
+	if begin, end, found := configPatternIn(line, r.config.ExpandsBraces); found {
+		for _, path := range r.config.Includes[line[begin:end]].Paths {
+			r.read(path, depth+1)
 		}
 	}
 }

@@ -1,28 +1,76 @@
 package libreswan
 
 import (
-	"bytes"
-	"errors"
-	"fmt"
-	"io/fs"
-	"os"
-	"path/filepath"
+	"cmp"
 	"slices"
-	"strings"
 	"sync"
 
-	"pluto-supervisor/internal/bounded"
+	"pluto-supervisor/internal/proc"
+	"pluto-supervisor/internal/rundir"
 	"pluto-supervisor/internal/watch"
 )
 
-// A Tree is a config or secrets file with all that it includes. Any goroutine may call it.
+// A Tree is a config or secrets file on the disk, with all that it includes. Any goroutine may call it.
 type Tree struct {
+	// Root is the main file's path.
 	Root string
 
-	mu   sync.Mutex
-	last scan
+	mu    sync.Mutex
+	rules rules
+	last  scan
 	// scanned is the stamp from before the files were last read.
 	scanned string
+}
+
+// rules say how a tree is read.
+type rules struct {
+	// areSecrets is set for files whose text must not be kept.
+	areSecrets    bool
+	expandsBraces bool
+	// workDir is where a relative pattern in a config starts.
+	workDir string
+	// The file at replacement, if there is one, is read in place of the one at replaced, which need not exist.
+	replaced, replacement string
+}
+
+// ConfigTree is a config's. Its root must be absolute.
+func ConfigTree(root string) *Tree { return &Tree{Root: root, rules: rules{workDir: rundir.Default}} }
+
+// SecretsTree is that of a secrets file.
+func SecretsTree(root string) *Tree { return &Tree{Root: root, rules: rules{areSecrets: true}} }
+
+// Replacing returns the tree that there would be if the file at replacement were moved to an absolute path.
+func (t *Tree) Replacing(path, replacement string) *Tree {
+	t.mu.Lock()
+	defer t.mu.Unlock()
+	other := &Tree{Root: t.Root, rules: t.rules}
+	other.rules.replaced, other.rules.replacement = path, replacement
+	return other
+}
+
+// Config is what the files of a config's tree have in them now. It is the same value until they change, and fails as Check does.
+// Pluto's addconn runs in pluto's dumpdir, so that is where a relative pattern starts.
+func (t *Tree) Config(quirks Quirks, args Args) (*Config, error) {
+	t.setRules(func(r *rules) { r.expandsBraces = quirks.ExpandsBraces })
+	now := t.current()
+	if now.refusal == nil {
+		dumpDir := cmp.Or(now.config.Text().Setup.values()["dumpdir"], args.Value(optDumpDir, rundir.Default))
+		t.setRules(func(r *rules) { r.workDir = dumpDir })
+		now = t.current()
+	}
+	if now.refusal != nil {
+		return nil, now.refusal
+	}
+	return now.config, nil
+}
+
+func (t *Tree) setRules(change func(*rules)) {
+	t.mu.Lock()
+	defer t.mu.Unlock()
+	before := t.rules
+	if change(&t.rules); t.rules != before {
+		t.scanned = ""
+	}
 }
 
 // Content is how much a file has in it.
@@ -44,7 +92,7 @@ func (t *Tree) Stamp() string {
 	if now == t.scanned {
 		return now
 	}
-	t.scanned, t.last = now, scan{contents: map[string]Content{}, followed: map[string]bool{}}
+	t.scanned, t.last = now, newScan(t.Root, t.rules)
 	t.last.refusal = t.last.read(t.Root)
 	return watch.Stamp(t.files())
 }
@@ -80,144 +128,20 @@ func (t *Tree) Files() []string {
 	return slices.Compact(slices.Sorted(slices.Values(t.files())))
 }
 
+// Has reports whether the file at an absolute path is in the tree, under that name or another.
+func (t *Tree) Has(path string) bool {
+	for file := range t.Contents() {
+		if file == path || proc.SameFile(file, path) {
+			return true
+		}
+	}
+	return false
+}
+
 func (t *Tree) files() []string {
 	files := []string{t.Root}
 	for _, pattern := range t.last.patterns {
 		files = append(files, matching(pattern)...)
 	}
 	return files
-}
-
-// matching passes over hidden files, such as an editor's copies. The wildcards of the C library do that, and Go's don't.
-func matching(pattern string) []string {
-	matches, _ := filepath.Glob(pattern)
-	return slices.DeleteFunc(matches, func(match string) bool { return isHidden(match) && !isHidden(pattern) })
-}
-
-func isHidden(path string) bool { return strings.HasPrefix(filepath.Base(path), ".") }
-
-// A scan is one reading of a tree. It ends at its first refusal.
-type scan struct {
-	contents map[string]Content
-	// patterns are those of the includes in their order, and followed is the same as a set.
-	patterns []string
-	followed map[string]bool
-	garbled  []string
-	bytes    int64
-	lines    int
-	refusal  error
-}
-
-func (s *scan) hasSeen(path string) bool {
-	_, seen := s.contents[path]
-	return seen
-}
-
-func (s *scan) read(path string) error {
-	if s.hasSeen(path) {
-		return nil
-	}
-	s.contents[path] = 0
-	// Libreswan gets past these at once, and it is for Libreswan to say whether they are a mistake.
-	if info, err := os.Stat(path); err != nil || info.Mode()&(fs.ModeDir|fs.ModeSocket) != 0 {
-		return nil
-	}
-	text, err := bounded.Included.Read(path)
-	defer clear(text)
-	if _, refused := errors.AsType[*bounded.Refusal](err); refused {
-		return err
-	}
-	if err != nil {
-		return nil
-	}
-	if err := s.count(path, text); err != nil {
-		return err
-	}
-	s.contents[path] = contentOf(text)
-	if number := garbledLine(text); number > 0 {
-		s.garbled = append(s.garbled, fmt.Sprintf("%s:%d", path, number))
-	}
-	for line := range bytes.Lines(text) {
-		for _, pattern := range included(path, string(line)) {
-			if err := s.follow(pattern); err != nil {
-				return err
-			}
-		}
-	}
-	return nil
-}
-
-func (s *scan) follow(pattern string) error {
-	if s.followed[pattern] {
-		return nil
-	}
-	s.followed[pattern] = true
-	s.patterns = append(s.patterns, pattern)
-	matches := slices.DeleteFunc(matching(pattern), s.hasSeen)
-	if len(s.contents)+len(matches) > bounded.MostFiles {
-		return pastTheLimit(pattern, fmt.Sprint(bounded.MostFiles, " files"))
-	}
-	for _, match := range matches {
-		if err := s.read(match); err != nil {
-			return err
-		}
-	}
-	return nil
-}
-
-// count adds a file to the totals, and fails if one of them passes its limit.
-func (s *scan) count(path string, text []byte) error {
-	s.bytes += int64(len(text))
-	s.lines += bytes.Count(text, []byte("\n"))
-	if s.bytes > bounded.Included.Bytes {
-		return pastTheLimit(path, bounded.Included.String())
-	}
-	if s.lines > bounded.MostLines {
-		return pastTheLimit(path, fmt.Sprint(bounded.MostLines, " lines"))
-	}
-	return nil
-}
-
-func pastTheLimit(path, limit string) error {
-	return &bounded.Refusal{
-		Path: path, Reason: "takes the main file and all that it includes past the limit of " + limit,
-		Remedy: "shorten the files, or narrow the include lines",
-	}
-}
-
-const byteOrderMark = "\ufeff"
-
-// nothing has the characters that are no content. Some editors save an empty file as a byte order mark.
-const nothing = " \t\r\n\x00" + byteOrderMark
-
-// garbledLine is zero if there is none. For pluto a line ends at a zero byte, and a comment doesn't end at a carriage return.
-// It takes a byte order mark for a part of the first word.
-func garbledLine(text []byte) (number int) {
-	if bytes.HasPrefix(text, []byte(byteOrderMark)) && contentOf(text) == Filled {
-		return 1
-	}
-	for line := range bytes.Lines(text) {
-		number++
-		_, afterZero, _ := bytes.Cut(line, []byte{0})
-		_, afterReturn, _ := bytes.Cut(line, []byte("\r"))
-		isComment := bytes.HasPrefix(bytes.TrimLeft(line, " \t"), []byte("#"))
-		if contentOf(afterZero) == Filled || isComment && len(bytes.Trim(afterReturn, nothing)) > 0 {
-			return number
-		}
-	}
-	return 0
-}
-
-func contentOf(text []byte) Content {
-	content := Blank
-	for line := range bytes.Lines(text) {
-		switch line = bytes.TrimLeft(line, nothing); {
-		case len(line) == 0:
-		case line[0] == '#':
-			content = OnlyComments
-		default:
-			return Filled
-		}
-	}
-	return content
 }

@@ -20,10 +20,25 @@ func (p *process) AwaitConfig(ctx context.Context, progress func()) (map[string]
 		return nil, p.loadOpenswan(ctx, progress)
 	}
 	err := p.awaitAddconn(ctx, progress)
+	if err == nil && p.shunsDisk.Swap(false) {
+		install := p.config.Install
+		args := append(install.SocketArgs(p.config.Dir.PlutoSocket()), "--config", p.setup.Config, "--autoall")
+		_, _ = install.Reaper.Run(ctx, install.Addconn, args...) // as with pluto's own, what it has not loaded shows as stuck
+	}
 	p.link.show()
 	p.held.closeTap()
 	p.pinSocket()
 	return p.held.all(), err
+}
+
+// wouldLoadAnother is for a pluto whose arguments name no config. It can't be told of the copy, since it would then take the settings
+// of "config setup" too. So its addconn reads the disk, and if that has another config than the applied one, we run a second addconn.
+func (in *installation) wouldLoadAnother(build *Build) bool {
+	if in.config.Args.Has(libreswan.OptConfig) || !build.Protocol.Calibrated() {
+		return false
+	}
+	onDisk, err := in.Peek(build, in.applied.Root)
+	return err != nil || onDisk.Digest() != in.applied.Digest()
 }
 
 // loadOpenswan is for a pluto that forks no addconn. It gets a config only if one was named, since by itself it would load none.
@@ -44,7 +59,7 @@ func (p *process) awaitAddconn(ctx context.Context, progress func()) error {
 	var awaited proc.Awaited
 	for began, active := time.Now(), time.Now(); time.Since(active) < patience; {
 		asked := time.Now()
-		loading, err := p.addconnRuns(ctx)
+		loading, err := addconnRuns(ctx, p.client.Protocol, p.pluto, p.child.Pid)
 		if err != nil || !loading {
 			return err
 		}
@@ -69,14 +84,13 @@ func (p *process) awaitAddconn(ctx context.Context, progress func()) error {
 
 // addconnRuns asks pluto, which has acted on its addconn's end by the time that it stops listing it.
 // An old pluto can't be asked, so we look at its children: one that still has pluto's name is about to become addconn.
-func (p *process) addconnRuns(ctx context.Context) (runs bool, err error) {
-	protocol := p.client.Protocol
+func addconnRuns(ctx context.Context, protocol *whack.Protocol, pluto whack.Pluto, pid int) (runs bool, err error) {
 	if protocol.Lacks(whack.ProcessStatus) {
-		children, err := proc.Children(p.child.Pid)
+		children, err := proc.Children(pid)
 		return slices.ContainsFunc(children, func(child proc.Stat) bool { return child.Name == "addconn" || child.Name == "pluto" }), err
 	}
 	question := []whack.Request{protocol.Request(whack.ProcessStatus, "", "")}
-	err = p.pluto.DoAll(ctx, question, func(_ int, reply whack.Reply) { runs = strings.Contains(string(reply), "addconn") })
+	err = pluto.DoAll(ctx, question, func(_ int, reply whack.Reply) { runs = strings.Contains(string(reply), "addconn") })
 	return runs, err
 }
 

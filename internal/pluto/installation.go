@@ -1,12 +1,8 @@
 package pluto
 
 import (
-	"cmp"
 	"context"
-	"errors"
 	"fmt"
-	"io/fs"
-	"os"
 	"sync"
 
 	"github.com/hashicorp/go-hclog"
@@ -53,13 +49,16 @@ type installation struct {
 	mu       sync.Mutex
 	measured *Build
 
-	files configFiles
+	disk       disk
+	listed     listedAutos
+	workplaces chan string
 
 	// These are for the steps of a start. They last from one to the next, which spares a recovery the work.
+	// The setup names the copy of the config that is in pluto's directory.
 	setup    libreswan.Setup
+	applied  *libreswan.Config
 	autos    map[string]libreswan.Auto
 	preserve Preserve
-	warnings string
 	// checkedStamp is that of the config and the programs when Libreswan last accepted them.
 	checkedStamp string
 	// inputs are the files whose change could end a refusal to start.
@@ -68,10 +67,12 @@ type installation struct {
 }
 
 // New returns the Libreswan that is installed on this host.
-func New(config Config) Installation {
+func New(config Config) Installation { return newInstallation(config) }
+
+func newInstallation(config Config) *installation {
 	config.lastSecrets = &lastSecrets{}
 	in := &installation{config: config, vetoCheck: sync.OnceValue(veto.Check), setup: libreswan.ParseSetup(config.Args, "")}
-	in.files.tree.Root = in.setup.Config
+	in.disk.own, in.workplaces = libreswan.ConfigTree(in.setup.Config), workplaces()
 	return in
 }
 
@@ -111,43 +112,8 @@ func (in *installation) Successor(ctx context.Context, running *Build) *Build {
 	return fresh
 }
 
-func (in *installation) Check(ctx context.Context, hasPlutoToLose bool) error {
-	c := in.config
-	verdict := c.Install.Judge(ctx, c.Args)
-	if verdict.Refusal != nil || !hasPlutoToLose {
-		return in.Text().Explain(verdict.Refusal)
-	}
-	if err := errors.Join(in.Text().Misread(in.lastAccepted().Warnings, verdict.Warnings), c.lastSecrets.checkForRestart(ctx)); err != nil {
-		return err
-	}
-	build, err := in.installed(ctx)
-	if err != nil {
-		return err
-	}
-	return cmp.Or(c.Install.Selftest(ctx, c.Args, c.Dir.Private()+"/selftest"), build.whackErr)
-}
-
 func (in *installation) Leave(ctx context.Context) error {
 	return in.config.Install.StopNFLog(ctx, in.setup)
-}
-
-// ErrNoConfig is the error of Sections for a file that doesn't exist.
-var ErrNoConfig = errors.New("the file does not exist")
-
-func (in *installation) Sections(ctx context.Context, config string) (map[string]bool, error) {
-	tree := &libreswan.Tree{Root: config}
-	if err := tree.Check(); err != nil {
-		return nil, err
-	}
-	stamp := tree.Stamp()
-	sections, err := in.config.Install.Sections(ctx, config)
-	if _, statErr := os.Stat(config); errors.Is(statErr, fs.ErrNotExist) {
-		return nil, ErrNoConfig
-	}
-	if err == nil && (watch.BeingWritten(tree) || tree.Stamp() != stamp) {
-		err = errors.New("the file is being written")
-	}
-	return sections, err
 }
 
 // recorder is for a caller that has the lock.

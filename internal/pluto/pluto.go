@@ -28,31 +28,26 @@ type Build struct {
 type Doubts struct {
 	// MayBeRefused is set for the first start, and after one that Libreswan has refused.
 	MayBeRefused bool
-	// AfterFailure is set if the last pluto never became ready, and Reload if an operator has asked for the config to be read.
+	// AfterFailure is set if the last pluto never became ready, and Reload if an operator has asked for the restart.
 	AfterFailure, Reload bool
 }
 
 // A Setup is what the next pluto will run with.
 type Setup struct {
-	Config string
+	// Config is the path of the main file, and Applied what pluto gets as the text of that and the others.
+	Config  string
+	Applied *libreswan.Config
 	// Policies is the directory with the files of policy groups.
 	Policies string
-	// Autos has the sections of that file which pluto loads by itself.
+	// Autos has the sections which pluto loads by itself.
 	Autos    map[string]libreswan.Auto
-	Text     *libreswan.Text
 	Preserve Preserve
 }
 
-// A Review is a config that Libreswan accepts, and that has been whole while it was read.
-type Review struct {
-	Config string
-	Text   *libreswan.Text
-	// Autos is as for a Setup. It is nil if they could not be listed.
-	Autos map[string]libreswan.Auto
-	// Warnings is what addconn says of the files. Emptied has those with nothing in them that had something, or were not there, when the config was last accepted.
-	Warnings string
-	Emptied  []string
-}
+// A ConfigError is Libreswan's refusal of a config.
+type ConfigError struct{ Err error }
+
+func (e ConfigError) Error() string { return e.Err.Error() }
 
 // An Installation is Libreswan's programs and files. Measure, Prepare and Start are the steps of a start, and
 // they, Mended and Leave are for one goroutine at a time. Any goroutine may call the others.
@@ -60,7 +55,8 @@ type Installation interface {
 	// Measure clears pluto's private directory, and learns the build. It may return one along with an error.
 	Measure(ctx context.Context, doubts Doubts) (*Build, error)
 	// Prepare does what the stock start-up does before pluto, but for its flush. An error is Libreswan's refusal to start.
-	Prepare(ctx context.Context, build *Build, doubts Doubts) (Setup, error)
+	// It is a ConfigError if another config may do.
+	Prepare(ctx context.Context, build *Build, config *libreswan.Config, doubts Doubts) (Setup, error)
 	// Start forks pluto. All that attends the process ends with ctx, but only Kill ends the process.
 	Start(ctx context.Context, build *Build, launch Launch) (Process, error)
 	// Mended is closed once the programs, the config or the secrets differ from those of the last refused start, unless ctx ends first.
@@ -68,27 +64,26 @@ type Installation interface {
 	// Leave undoes what Prepare has done to the host.
 	Leave(ctx context.Context) error
 
-	// Check fails if a start would be refused. If there is a working pluto to lose, it also fails if the next one would not run.
-	Check(ctx context.Context, hasPlutoToLose bool) error
+	// Check fails if a start on that config would be refused. If there is a working pluto to lose, it also fails if the next one would not run.
+	Check(ctx context.Context, config *libreswan.Config, hasPlutoToLose bool) error
 	// Successor is the installed build, if that has replaced the running one, and otherwise nil.
 	Successor(ctx context.Context, running *Build) *Build
 	// AwaitUpgrade returns true once the programs are no longer the running build's.
 	AwaitUpgrade(ctx context.Context, running *Build) bool
 
-	// Text is what the files of pluto's config say now. It runs no program.
-	Text() *libreswan.Text
-	// AwaitEdit returns the stamp of those files once it differs from known, and they are whole.
+	// Files is pluto's config as the disk has it, once no process is writing that. With ErrBeingWritten it may return it all the same.
+	Files(ctx context.Context) (*libreswan.Config, error)
+	// Peek is Files for any config, and doesn't wait.
+	Peek(build *Build, path string) (*libreswan.Config, error)
+	// Stamp is that of pluto's config and the files of its policy groups. AwaitEdit returns it once it differs from known and they are whole.
+	Stamp() string
 	AwaitEdit(ctx context.Context, known string) (stamp string, ok bool)
-	// Review fails, with Libreswan's words, if that refuses the config or has a complaint that it lacked when the config was last accepted.
-	Review(ctx context.Context) (Review, error)
-	// Accept notes that pluto has all of a config, as each start does too. Accepted is the stamp of the last such config.
-	Accept(Review)
-	Accepted() string
 
-	// Sections names the connections of a config file. It fails if the file is broken or half written, and with ErrNoConfig if it is missing.
-	Sections(ctx context.Context, config string) (map[string]bool, error)
-	// ReadSections returns what addconn would send for sections of a config file, as far as it can read them, and what it says.
-	ReadSections(ctx context.Context, build *Build, config string, names []string) (requests [][]byte, said string)
+	// Review has Libreswan judge a config, but for what is Earlier in it. It touches no pluto and nothing in the kernel.
+	// An error says nothing about the config.
+	Review(ctx context.Context, config *libreswan.Config, depth Depth) (Review, error)
+	// Define has addconn read sections of a config, as far as it can, and returns what it says too.
+	Define(ctx context.Context, build *Build, config *libreswan.Config, sections []string) (_ Definitions, said string)
 	// Encode returns what whack would send for a command, which may be in the spelling of another version.
 	Encode(ctx context.Context, build *Build, args libreswan.Args) (whack.Request, error)
 }

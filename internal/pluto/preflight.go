@@ -1,10 +1,10 @@
 package pluto
 
 import (
-	"cmp"
 	"context"
 	"errors"
 	"fmt"
+	"os"
 
 	"pluto-supervisor/internal/libreswan"
 	"pluto-supervisor/internal/status"
@@ -14,7 +14,7 @@ import (
 func (in *installation) Measure(ctx context.Context, doubts Doubts) (*Build, error) {
 	// Otherwise the last stamp stays, which spares a recovery the work. At worst that makes one try too many.
 	if doubts.MayBeRefused {
-		in.inputs = watch.Join{in.config.Install, &libreswan.Tree{Root: in.setup.Config}, &libreswan.Tree{Root: in.setup.Secrets}}
+		in.inputs = watch.Join{in.config.Install, in.disk.own, libreswan.SecretsTree(in.setup.Secrets)}
 		in.inputsStamp = in.inputs.Stamp()
 	}
 	in.mu.Lock()
@@ -29,7 +29,7 @@ func (in *installation) Measure(ctx context.Context, doubts Doubts) (*Build, err
 	return in.installed(ctx)
 }
 
-func (in *installation) Prepare(ctx context.Context, build *Build, doubts Doubts) (Setup, error) {
+func (in *installation) Prepare(ctx context.Context, build *Build, config *libreswan.Config, doubts Doubts) (Setup, error) {
 	in.preserve = in.choosePreserve(build)
 	err := build.calibrationErr
 	if err != nil {
@@ -37,42 +37,65 @@ func (in *installation) Prepare(ctx context.Context, build *Build, doubts Doubts
 	}
 	in.config.Problem(status.ProblemCalibration, errors.Join(err, build.whackErr))
 
-	in.awaitWholeForStart(ctx, &in.files.tree)
-	text := in.Text()
-	err = nil
-	if stamp := text.Stamp + build.stamp; stamp != in.checkedStamp || doubts.AfterFailure || doubts.Reload {
-		err = in.readConfig(ctx, build)
-		if err == nil {
-			in.checkedStamp = stamp
+	setup := Setup{Config: config.Root, Applied: config, Preserve: in.preserve}
+	dir := in.config.Dir.Config()
+	_ = os.RemoveAll(dir) // it is there if Libreswan has just refused another config
+	copied, err := config.CopyTo(dir)
+	if err != nil {
+		return setup, err
+	}
+	if stamp := config.Digest() + build.stamp; stamp != in.checkedStamp || doubts.AfterFailure || doubts.Reload {
+		if err := in.readConfig(ctx, build, config, copied); err != nil {
+			return setup, err
 		}
+		in.checkedStamp = stamp
 	}
-	if err == nil {
-		err = (&libreswan.Tree{Root: in.setup.Secrets}).Check()
+	in.applied, setup.Policies, setup.Autos = config, in.setup.Policies, in.autos
+	if err := libreswan.SecretsTree(in.setup.Secrets).Check(); err != nil {
+		return setup, err
 	}
-	if err == nil {
-		in.Accept(Review{Text: text, Warnings: in.warnings, Autos: in.autos})
-		err = in.config.Install.EnsureNSS(ctx, in.setup)
-	}
-	return Setup{Config: in.setup.Config, Policies: in.setup.Policies, Autos: in.autos, Text: text, Preserve: in.preserve}, err
+	return setup, in.config.Install.EnsureNSS(ctx, in.setup)
 }
 
 // readConfig has Libreswan check the config, and prepares the host as that asks.
-func (in *installation) readConfig(ctx context.Context, build *Build) error {
+func (in *installation) readConfig(ctx context.Context, build *Build, config *libreswan.Config, copied libreswan.Copy) error {
 	install := in.config.Install
-	checkup := install.Check(ctx, in.config.Args)
+	checkup := install.Check(ctx, in.config.Args, copied)
 	// Programs that were ended with the context have not said whether the config is fit.
-	if err := cmp.Or(in.Text().Explain(checkup.Refusal), context.Cause(ctx)); err != nil {
+	if err := context.Cause(ctx); err != nil {
 		return err
 	}
-	in.setup, in.autos, in.warnings = checkup.Setup, checkup.Autos, checkup.Warnings
+	if checkup.Refusal != nil {
+		return ConfigError{config.Text().Explain(checkup.Refusal)}
+	}
+	in.setup, in.autos = checkup.Setup, checkup.Autos
+	in.setup.Config = copied.Root
+	in.disk.mu.Lock()
+	in.disk.policies = in.setup.Policies
+	in.disk.mu.Unlock()
+	shortfall := errors.Join(checkup.Shortfall, in.takeEarlierAutos(ctx, build, config))
+
 	missing, capabilitiesErr := libreswan.MissingCapabilities(build.release, in.setup)
 	for _, c := range missing {
 		capabilitiesErr = errors.Join(capabilitiesErr, fmt.Errorf("%v: add that capability", c))
 	}
 	in.config.Problem(status.ProblemCapabilities, capabilitiesErr)
-	misread := in.Text().Misread("", checkup.Warnings)
-	in.config.Problem(status.ProblemPreflight, errors.Join(checkup.Shortfall, misread, install.PrepareKernel(ctx, in.setup, build.Version)))
+	misread := config.Text().Misread(checkup.Warnings)
+	in.config.Problem(status.ProblemPreflight, errors.Join(shortfall, misread, install.PrepareKernel(ctx, in.setup, build.Version)))
 	return nil
+}
+
+// takeEarlierAutos gives the sections whose edit has been taken back the auto= that they had.
+func (in *installation) takeEarlierAutos(ctx context.Context, build *Build, config *libreswan.Config) (err error) {
+	for _, earlier := range config.Earlier {
+		review, reviewErr := in.Review(ctx, earlier.Config, Depth{})
+		err = errors.Join(err, reviewErr)
+		in.autos = libreswan.AutosTakingBack(in.autos, earlier.Sections, review.Autos)
+	}
+	if len(config.Earlier) == 0 {
+		in.listed.note(build, config.Text(), in.autos)
+	}
+	return err
 }
 
 func (in *installation) choosePreserve(build *Build) Preserve {

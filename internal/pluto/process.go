@@ -4,6 +4,7 @@ import (
 	"context"
 	"errors"
 	"os"
+	"sync/atomic"
 	"time"
 
 	"pluto-supervisor/internal/libreswan"
@@ -30,19 +31,23 @@ type process struct {
 	secrets *secretFiles
 	link    leftoverLink
 	held    heldStarts
-	unpin   func()
+	// shunsDisk is set while the tap keeps from pluto all that its own addconn sends.
+	shunsDisk atomic.Bool
+	unpin     func()
 	// awaited is what the probe last saw pluto wait for.
 	awaited proc.Awaited
 }
 
 func (in *installation) Start(ctx context.Context, build *Build, launch Launch) (Process, error) {
 	p := &process{config: in.config, setup: in.setup, preserve: in.preserve, settled: make(chan struct{})}
-	p.client = &whack.Client{Protocol: build.Protocol, Install: in.config.Install, Socket: socketPath(in.config.Dir, build, launch)}
+	p.shunsDisk.Store(in.wouldLoadAnother(build))
+	tapped := launch.intervenes() || p.shunsDisk.Load()
+	p.client = &whack.Client{Protocol: build.Protocol, Install: in.config.Install, Socket: socketPath(in.config.Dir, build, tapped)}
 	p.pluto = p.client
 	if !build.Protocol.Calibrated() {
 		p.pluto = whack.Forking{Relay: p.client}
 	}
-	secrets := &libreswan.Tree{Root: in.setup.Secrets}
+	secrets := libreswan.SecretsTree(in.setup.Secrets)
 	in.awaitWholeForStart(ctx, secrets)
 	p.secrets = newSecretFiles(in.config, secrets, p.pluto, build.Protocol)
 	p.link = findLeftoverLink(build.Quirks, in.config.Problem)
@@ -79,7 +84,7 @@ func (p *process) spawn(listener LogListener) error {
 	defer writer.Close()
 	install := p.config.Install
 	spec := proc.Spec{
-		Path: install.Pluto, Args: append([]string{install.Pluto}, install.PlutoArgs(p.config.Args, p.config.Dir.Private(), p.setup)...),
+		Path: install.Pluto, Args: append([]string{install.Pluto}, install.PlutoArgs(p.config.Args.With(libreswan.OptConfig, p.setup.Config), p.config.Dir.Private(), p.setup)...),
 		Env: proc.Environ(), Files: []*os.File{writer, writer},
 	}
 	var flushes *veto.Listener

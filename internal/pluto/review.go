@@ -4,90 +4,176 @@ import (
 	"cmp"
 	"context"
 	"errors"
-	"fmt"
+	"maps"
 	"slices"
 	"strings"
 	"sync"
 
 	"pluto-supervisor/internal/libreswan"
 	"pluto-supervisor/internal/status"
-	"pluto-supervisor/internal/watch"
+	"pluto-supervisor/internal/whack"
 )
 
-// This file reads the config while pluto runs.
+// This file has Libreswan judge a config that no pluto has yet. The verb check, a reload, its dry run and a restart all go by that.
 
-// ErrBeingWritten is the error of Review for files that may be only half there.
-var ErrBeingWritten = errors.New("a process is writing the config, or a file that it includes: let it finish, and try again")
-
-// configFiles are the files of pluto's config.
-type configFiles struct {
-	tree libreswan.Tree
-
-	mu sync.Mutex
-	// latest is what they said at the last look, and accepted what pluto has.
-	latest   *libreswan.Text
-	accepted Review
+// A Review is what Libreswan makes of a config.
+type Review struct {
+	Config *libreswan.Config
+	Faults []status.Fault
+	// Unchecked says what could not be checked, and why.
+	Unchecked []string
+	// Autos is as for a Setup. It is nil if they could not be listed.
+	Autos map[string]libreswan.Auto
+	// Definitions are those of the sections that pluto loads by itself, and of any others that were asked for.
+	Definitions Definitions
+	// Rehearsed has the connections as a pluto of their own has listed them. It is nil if there could be none.
+	Rehearsed *whack.Loaded
 }
 
-func (in *installation) Text() *libreswan.Text {
-	f := &in.files
-	f.mu.Lock()
-	defer f.mu.Unlock()
-	if f.latest == nil || f.latest.Stamp != f.tree.Stamp() {
-		f.latest = libreswan.ReadText(&f.tree)
-	}
-	return f.latest
+// Refused reports whether no pluto would start on the config.
+func (r Review) Refused() bool {
+	return slices.ContainsFunc(r.Faults, func(f status.Fault) bool { return f.Kind == status.FaultStart })
 }
 
-func (in *installation) Accept(review Review) {
-	in.files.mu.Lock()
-	defer in.files.mu.Unlock()
-	in.files.accepted = review
+// A Depth is how far a review goes.
+type Depth struct {
+	// Rehearse has a pluto load the config. Without it addconn only reads the files, and there are no Definitions.
+	Rehearse bool
+	// Also has sections to load although pluto would not by itself.
+	Also []string
 }
 
-func (in *installation) lastAccepted() Review {
-	in.files.mu.Lock()
-	defer in.files.mu.Unlock()
-	accepted := in.files.accepted
-	accepted.Text = cmp.Or(accepted.Text, &libreswan.Text{})
-	return accepted
+func (in *installation) Review(ctx context.Context, config *libreswan.Config, depth Depth) (Review, error) {
+	review := Review{Config: config}
+	build, err := in.installed(ctx)
+	if err != nil {
+		return review, err
+	}
+	var reviewErr error
+	err = in.withCopy(ctx, config, func(w workplace) { reviewErr = in.review(ctx, build, w, depth, &review) })
+	return review, cmp.Or(ctx.Err(), err, reviewErr)
 }
 
-func (in *installation) Accepted() string { return in.lastAccepted().Text.Stamp }
+func (in *installation) review(ctx context.Context, build *Build, w workplace, depth Depth, review *Review) error {
+	text := review.Config.Text()
+	// Addconn reads all of a long config for each question, so they are asked side by side.
+	var asking sync.WaitGroup
+	var said string
+	defer asking.Wait()
+	ctx, cancel := context.WithCancel(ctx)
+	defer cancel()
+	if depth.Rehearse && build.Protocol.Calibrated() {
+		asking.Go(func() { review.Definitions, said = w.define(ctx, build, "--autoall") })
+	}
 
-func (in *installation) Review(ctx context.Context) (Review, error) {
-	tree, accepted := &in.files.tree, in.lastAccepted()
-	if !awaitWhole(ctx, tree) {
-		return Review{}, cmp.Or(ctx.Err(), ErrBeingWritten)
+	verdict := w.install.Judge(ctx, in.config.Args, w.copy)
+	if verdict.Failure != nil {
+		return text.Explain(verdict.Failure)
 	}
-	review := Review{Config: tree.Root, Text: in.Text()}
-	var verdict libreswan.Verdict
-	if review.Autos = in.judgeExcerpt(ctx, review.Text, accepted); review.Autos == nil {
-		verdict, review.Autos = in.judgeWhole(ctx)
+	if verdict.Refusal != nil {
+		review.Faults = []status.Fault{refusalFault(text, verdict.Refusal)}
+		return nil
 	}
-	if tree.Stamp() != review.Text.Stamp || watch.BeingWritten(tree) {
-		return Review{}, ErrBeingWritten
+	review.Autos = in.autosOf(ctx, build, text, w.copy)
+	review.Faults = readingFaults(text, verdict.Warnings, review.Autos)
+	if !depth.Rehearse {
+		return nil
 	}
-	if err := cmp.Or(ctx.Err(), review.Text.Explain(verdict.Refusal), review.Text.Explain(verdict.Failure), review.Text.Misread(accepted.Warnings, verdict.Warnings)); err != nil {
-		return Review{}, err
+
+	stage, err := in.setStage(ctx, build, w, text)
+	if err != nil {
+		return err
 	}
-	review.Warnings = verdict.Warnings
-	if complaints := libreswan.NewComplaints(accepted.Warnings, review.Warnings); len(complaints) > 0 && accepted.Text.Stamp != "" {
-		return Review{}, fmt.Errorf(`%s: mend that, or have %s take the config as it is`, strings.Join(complaints, "; "), status.Command("restart", status.OwnUnit()))
+	defer stage.strike()
+	asking.Wait()
+	if also := slices.DeleteFunc(slices.Clone(depth.Also), func(name string) bool { return review.Autos[name] != "" }); len(also) > 0 {
+		more, words := w.define(ctx, build, append([]string{"--"}, also...)...)
+		review.Definitions, said = review.Definitions.With(more), said+words
 	}
-	if review.Autos != nil && accepted.Text.Stamp != "" {
-		if err := review.Text.CheckEdit(accepted.Text, review.Autos); err != nil {
-			return Review{}, err
+	if build.Protocol.Calibrated() {
+		review.noteUndefined(depth.Also, libreswan.NewComplaints(verdict.Warnings, said))
+	}
+	return stage.rehearse(ctx, review)
+}
+
+// noteUndefined finds the sections that addconn has made nothing of, or has complained about while it did.
+func (r *Review) noteUndefined(also []string, complaints []string) {
+	defined := r.Definitions.Sections()
+	sections := slices.AppendSeq(slices.Clone(also), maps.Keys(r.Autos))
+	slices.Sort(sections)
+	for _, section := range slices.Compact(sections) {
+		namesIt := slices.DeleteFunc(slices.Clone(complaints), func(line string) bool { return !strings.Contains(line, `"`+section+`"`) })
+		switch {
+		case len(namesIt) > 0:
+			r.reject(section, strings.Join(namesIt, "; "))
+		case !defined[section] && len(complaints) > 0:
+			r.reject(section, strings.Join(complaints[:min(len(complaints), 3)], "; "))
+		case !defined[section]:
+			r.reject(section, "addconn makes no connection of it")
 		}
 	}
-	review.Emptied = slices.DeleteFunc(slices.Clone(review.Text.Blank), func(file string) bool { return slices.Contains(accepted.Text.Blank, file) })
-	return review, nil
 }
 
-func (in *installation) judgeWhole(ctx context.Context) (verdict libreswan.Verdict, autos map[string]libreswan.Auto) {
-	install := in.config.Install
-	if verdict = install.Judge(ctx, in.config.Args); verdict.Refusal == nil && !install.Openswan {
-		autos, _ = install.Autos(ctx, in.files.tree.Root) // without them, only a restart can apply the config
+// reject notes the first thing that Libreswan says against a section.
+func (r *Review) reject(section, words string) {
+	if !r.Rejects(section) {
+		r.Faults = append(r.Faults, Rejection(r.Config.Text(), section, words))
 	}
-	return verdict, autos
+}
+
+// Rejects reports whether pluto would not have a section.
+func (r Review) Rejects(section string) bool {
+	return slices.ContainsFunc(r.Faults, func(f status.Fault) bool {
+		return f.Kind == status.FaultConnection && f.Connection == status.Text(section)
+	})
+}
+
+// listedAutos are the last that addconn has listed.
+type listedAutos struct {
+	mu    sync.Mutex
+	build *Build
+	text  *libreswan.Text
+	autos map[string]libreswan.Auto
+}
+
+func (l *listedAutos) note(build *Build, text *libreswan.Text, autos map[string]libreswan.Auto) {
+	l.mu.Lock()
+	defer l.mu.Unlock()
+	l.build, l.text, l.autos = build, text, autos
+}
+
+// of is nil unless the text has the same sections as the last, each with the same auto=.
+func (l *listedAutos) of(build *Build, text *libreswan.Text) map[string]libreswan.Auto {
+	l.mu.Lock()
+	defer l.mu.Unlock()
+	if l.build != build || !text.HasSameAutos(l.text) {
+		return nil
+	}
+	return l.autos
+}
+
+// autosOf spares most edits the four readings that the lists take.
+func (in *installation) autosOf(ctx context.Context, build *Build, text *libreswan.Text, config libreswan.Copy) map[string]libreswan.Auto {
+	autos := in.listed.of(build, text)
+	if autos == nil && !in.config.Install.Openswan {
+		autos, _ = in.config.Install.Autos(ctx, config.Root) // without them, only a restart can apply the config
+		in.listed.note(build, text, autos)
+	}
+	return autos
+}
+
+func (in *installation) Check(ctx context.Context, config *libreswan.Config, hasPlutoToLose bool) error {
+	c := in.config
+	var checkErr error
+	err := in.withCopy(ctx, config, func(w workplace) {
+		if checkErr = config.Text().Explain(c.Install.Judge(ctx, c.Args, w.copy).Refusal); checkErr != nil || !hasPlutoToLose {
+			return
+		}
+		build, err := in.installed(ctx)
+		if checkErr = errors.Join(err, c.lastSecrets.checkForRestart(ctx)); checkErr == nil {
+			selftestErr := c.Install.Selftest(ctx, c.Args.With(libreswan.OptConfig, w.copy.Root), w.dir)
+			checkErr = cmp.Or(w.copy.RestateError(selftestErr), build.whackErr)
+		}
+	})
+	return cmp.Or(err, checkErr)
 }

@@ -55,7 +55,7 @@ func skippedSecrets(reply whack.Reply) (skipped []error) {
 
 // explainSkip is empty for a line that tells of no loss. Pluto doesn't say when it returns from an include, so lastFile may be done with.
 func explainSkip(text, lastFile string) string {
-	const ask = `"ipsec whack --rereadsecrets" says why`
+	const ask = `compare it with ipsec.secrets(5), or see what "ipsec whack --rereadsecrets" says`
 	if match := aboutALine.FindStringSubmatch(text); match != nil {
 		if isHarmless(match[3]) {
 			return ""

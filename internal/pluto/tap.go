@@ -51,8 +51,8 @@ func (h *heldStarts) closeTap() {
 
 // socketPath is the path by which we reach pluto. Where there is to be a tap, it is one that the tap leaves alone.
 // A pluto that blocks on its addconn needs the tap in any case, since the tap takes each reply whole before it passes it on.
-func socketPath(dir rundir.Dir, build *Build, launch Launch) string {
-	tapped := build.Protocol.Calibrated() && (launch.intervenes() || build.Quirks.BlocksOnAddconn)
+func socketPath(dir rundir.Dir, build *Build, wantsTap bool) string {
+	tapped := build.Protocol.Calibrated() && (wantsTap || build.Quirks.BlocksOnAddconn)
 	if tapped && os.Symlink(filepath.Base(dir.PlutoSocket()), dir.DirectSocket()) == nil {
 		return dir.DirectSocket()
 	}
@@ -67,6 +67,8 @@ func (l Launch) intervenes() bool {
 func (p *process) treat(r whack.Request, treatment Treatment) []byte {
 	protocol := p.client.Protocol
 	switch {
+	case p.shunsDisk.Load():
+		return nil
 	case r.Name == "" || r.Ops.Has(whack.Key):
 	case treatment == Withhold:
 		return nil

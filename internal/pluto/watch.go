@@ -15,10 +15,6 @@ func (in *installation) AwaitUpgrade(ctx context.Context, running *Build) bool {
 	return changed
 }
 
-func (in *installation) AwaitEdit(ctx context.Context, known string) (stamp string, ok bool) {
-	return in.awaitChange(ctx, &in.files.tree, known)
-}
-
 func (in *installation) Mended(ctx context.Context) <-chan struct{} {
 	mended, files, stamp := make(chan struct{}), in.inputs, in.inputsStamp
 	go func() {
@@ -38,7 +34,7 @@ func (in *installation) awaitChange(ctx context.Context, files watch.Files, know
 // awaitWholeForStart keeps a pluto from starting on files that are only half written.
 func (in *installation) awaitWholeForStart(ctx context.Context, files watch.Files) {
 	if !awaitWhole(ctx, files) && ctx.Err() == nil {
-		in.config.Log.Warn("a process keeps pluto's config or secrets open for writing; starting pluto on them as they are")
+		in.config.Log.Warn("a process keeps pluto's secrets open for writing; starting pluto on them as they are")
 	}
 }
 

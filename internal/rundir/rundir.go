@@ -33,6 +33,9 @@ func (d Dir) State() string { return d.join("state") }
 // Private is pluto's own run directory, and holds our scratch files.
 func (d Dir) Private() string { return d.join("child") }
 
+// Config has the copy of the applied config that pluto reads, each file under its own path.
+func (d Dir) Config() string { return d.join("child", "config") }
+
 // PlutoSocket is pluto's real control socket.
 func (d Dir) PlutoSocket() string { return d.join("child", "pluto.ctl") }
 

@@ -2,6 +2,7 @@ package status
 
 import (
 	"encoding/json"
+	"fmt"
 	"strings"
 	"time"
 
@@ -103,4 +104,18 @@ func (c Connection) Aged() Connection {
 		c.AgeSeconds = time.Since(c.Since).Seconds()
 	}
 	return c
+}
+
+// Summary says in a few words what state it is in, and why.
+func (c Connection) Summary() string {
+	summary := fmt.Sprintf("connection %q is %s", c.Name, c.State)
+	switch {
+	case c.State == Up && c.Traffic == Blocked:
+		return summary + ", and a policy blocks its packets"
+	case c.Detail != "":
+		return summary + ": " + c.Detail
+	case c.Reason() != "":
+		return summary + ": " + InWords(c.Reason())
+	}
+	return summary
 }

@@ -6,11 +6,14 @@ import (
 	"fmt"
 	"io"
 	"strings"
+	"time"
 )
 
 // A Reload is what a reload has done, or with DryRun would do. Its JSON is an interface: fields may be added, never changed.
 type Reload struct {
-	DryRun  bool     `json:"dry_run"`
+	DryRun bool `json:"dry_run"`
+	// Applied is set if the files have passed, and are the config in force but for what is Refused or Reverted.
+	Applied bool     `json:"applied"`
 	Added   []string `json:"added"`
 	Changed []Change `json:"changed"`
 	Removed []string `json:"removed"`
@@ -23,8 +26,32 @@ type Reload struct {
 	Refused []Refusal `json:"refused"`
 	// Lost has the selectors that lose their tunnel. Their traffic is Blocked or Cleartext.
 	Lost []Leftover `json:"lost"`
-	// LostUnknown is set if a dry run can't tell all of those: it has no pluto to ask, or the edit defines a policy group.
+	// LostUnknown is set if a dry run can't tell all of those, because there could be no rehearsal.
 	LostUnknown bool `json:"lost_unknown,omitempty"`
+	// Unchecked is as for a Check.
+	Unchecked []string `json:"unchecked"`
+	// Failed has the tunnels that had no new SAs when the wait ended, and Reverted the sections whose edit was then taken back.
+	Failed   []Refusal `json:"failed"`
+	Reverted []string  `json:"reverted"`
+}
+
+// ReloadOptions say how far a reload goes.
+type ReloadOptions struct {
+	DryRun bool
+	// Wait is how long the tunnels that it has touched get to carry traffic on new SAs. With Revert, those that don't get their last definitions back.
+	Wait   time.Duration
+	Revert bool
+}
+
+// Check fails if the options don't go together.
+func (o ReloadOptions) Check() error {
+	if o.Revert && o.Wait == 0 {
+		return errors.New("a revert needs a wait, which says how long the tunnels get: add one, such as 30s")
+	}
+	if o.DryRun && o.Wait > 0 {
+		return errors.New("a dry run touches no tunnel, so there is nothing to wait for: leave out one of the two")
+	}
+	return nil
 }
 
 // A Change is an edited connection.
@@ -65,7 +92,7 @@ func (r Reload) Err() error {
 // RefusedWhole reports whether there is nothing to tell but a refusal of the whole config.
 func (r Reload) RefusedWhole() bool {
 	counted := len(r.Added) + len(r.Changed) + len(r.Removed) + len(r.Setup) + r.Unchanged
-	return counted == 0 && len(r.Refused) > 0 && r.Refused[0].Name == ""
+	return counted == 0 && len(r.Refused) > 0 && r.Restart == "" && !r.Applied
 }
 
 // WriteText prints it for a person, but for the refusals' messages.
@@ -96,11 +123,20 @@ func (r Reload) WriteText(out io.Writer) error {
 			line("refused", refusal.Name, nil)
 		}
 	}
+	for _, failure := range r.Failed {
+		line("failed", failure.Name, nil)
+	}
+	for _, name := range r.Reverted {
+		line("reverted", name, nil)
+	}
 	for _, sentence := range lostLines(r.Lost, r.DryRun) {
 		fmt.Fprintln(&text, sentence)
 	}
+	if r.DryRun {
+		text.WriteString(uncheckedLines(r.Unchecked))
+	}
 	if r.LostUnknown {
-		text.WriteString("Only the reload can name all subnets that lose their tunnel: a dry run needs a running pluto for that, and doesn't see into policy groups.\n")
+		text.WriteString("Without a rehearsal, only the reload can name all subnets that lose their tunnel.\n")
 	}
 	if r.Restart != "" && r.DryRun {
 		fmt.Fprintf(&text, "Pluto would be restarted under traffic, because %s.\n", printable(r.Restart))
@@ -110,6 +146,9 @@ func (r Reload) WriteText(out io.Writer) error {
 	fmt.Fprintf(&text, "%d added, %d changed, %d removed, %d left alone.", len(r.Added), len(r.Changed), len(r.Removed), r.Unchanged)
 	if r.DryRun {
 		text.WriteString(" This was a dry run: nothing is applied.")
+	}
+	if len(r.Reverted) > 0 {
+		text.WriteString(" What is reverted has its last definition again, and its edit is still in the files.")
 	}
 	_, err := fmt.Fprintln(out, text.String())
 	return err
@@ -126,6 +165,7 @@ func orUnset(value string) string {
 func (r Reload) WriteJSON(out io.Writer) error {
 	r.Added, r.Changed, r.Removed = append([]string{}, r.Added...), append([]Change{}, r.Changed...), append([]string{}, r.Removed...)
 	r.Setup, r.Refused, r.Lost = append([]Difference{}, r.Setup...), append([]Refusal{}, r.Refused...), append([]Leftover{}, r.Lost...)
+	r.Unchecked, r.Failed, r.Reverted = append([]string{}, r.Unchecked...), append([]Refusal{}, r.Failed...), append([]string{}, r.Reverted...)
 	encoder := json.NewEncoder(out)
 	encoder.SetIndent("", "  ")
 	return encoder.Encode(r)

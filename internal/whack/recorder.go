@@ -46,9 +46,9 @@ func (r Recorder) SocketType() string { return r.Network }
 // Program implements Clients.
 func (r Recorder) Program() ([]byte, error) { return bounded.Program.Read(r.Install.Whack) }
 
-// Addconn returns what addconn sends for connections of a config file, and what it prints, even if it then fails over some.
-func (r Recorder) Addconn(ctx context.Context, config string, names ...string) (requests [][]byte, said string, err error) {
-	return r.run(ctx, r.Install.Addconn, append([]string{"--config", config, "--"}, names...))
+// Addconn returns what addconn sends for a config file, and what it prints, even if it then fails over some connections.
+func (r Recorder) Addconn(ctx context.Context, config string, args ...string) (requests [][]byte, said string, err error) {
+	return r.run(ctx, r.Install.Addconn, append([]string{"--config", config}, args...))
 }
 
 // Config implements Clients.

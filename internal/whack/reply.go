@@ -71,11 +71,12 @@ func (r Reply) HasCode(want int) bool {
 	return false
 }
 
-const noReason = "pluto gives no reason; see its log"
+// NoReason is the failure of a reply that has no words.
+const NoReason = "pluto gives no reason; see its log"
 
 // Err is the first line that reports a failure, or nil. From 5.4 on that line may be empty, and the reason is in the one before.
 func (r Reply) Err() error {
-	reason := noReason
+	reason := NoReason
 	for code, text := range r.Lines() {
 		reason = cmp.Or(text, reason)
 		if code >= 20 && code < 100 {
@@ -90,7 +91,7 @@ func (r Reply) Failure() string {
 	if err := r.Err(); err != nil {
 		return err.Error()
 	}
-	last := noReason
+	last := NoReason
 	for _, text := range r.Lines() {
 		if text != "" {
 			last = text

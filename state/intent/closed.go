@@ -81,7 +81,9 @@ func (l *Ledger) changesGuards(r record) bool {
 		changesForce := e.InForce() != old.InForce() || e.isAutomatic() != old.isAutomatic()
 		return changesForce || e.Origin != old.Origin && old.Traffic.Known() || !e.Traffic.Equal(old.Traffic)
 	}
-	return len(r.Closed)+len(r.Drop) > 0 || slices.ContainsFunc(r.Put, differs)
+	// The applied config is stored for the next boot along with the guards.
+	settles := r.Globals != nil && r.Globals.Config != l.globals.Config
+	return settles || len(r.Closed)+len(r.Drop) > 0 || slices.ContainsFunc(r.Put, differs)
 }
 
 // Closed lists what is left closed, by name.
@@ -226,6 +228,26 @@ func (l *Ledger) Open(name string) []Closed {
 	opened := l.closedOf(name)
 	l.commit(record{Closed: l.opening(name)})
 	return opened
+}
+
+// RestoreClosed leaves closed under the names of those sections only what was so before.
+func (l *Ledger) RestoreClosed(sections []string, before []Closed) {
+	l.mu.Lock()
+	defer l.mu.Unlock()
+	was := map[string][]guard.Traffic{}
+	for _, c := range before {
+		was[c.Name] = append(was[c.Name], c.Traffic)
+	}
+	var r record
+	for _, section := range sections {
+		r.Closed = append(r.Closed, l.opening(section)...)
+	}
+	for name, traffic := range was {
+		if slices.Contains(sections, whack.Section(name)) {
+			r.Closed = append(r.Closed, storedClosed{name, traffic})
+		}
+	}
+	l.commit(r)
 }
 
 // ClosedOf lists what Open would end.

@@ -101,8 +101,12 @@ func (e Entry) groups() []string {
 type Globals struct {
 	// Deaf is set after --unlisten.
 	Deaf bool `json:"deaf,omitempty"`
-	// Reload is set from an operator's restart until the config has been read again.
+	// Reload is set from an operator's restart or an orderly stop until the next pluto is ready.
 	Reload bool `json:"reload,omitempty"`
-	// Applying is set while a reload is under way. A pluto that starts meanwhile treats the edited sections as after an operator's restart.
-	Applying bool `json:"applying,omitempty"`
+	// Config is the digest of the applied config that the entries and sections are in line with, or Unsettled.
+	// It is empty until a pluto has been ready.
+	Config string `json:"config,omitempty"`
 }
+
+// Unsettled is the digest of no config.
+const Unsettled = "unsettled"

@@ -24,10 +24,15 @@ func (e Entry) TakenDown() bool { return e.Up == No && len(e.Peers) == 0 }
 // AddedByClient reports whether a client's add has taken the connection out of the reach of the config's auto=.
 func (e Entry) AddedByClient() bool { return e.Origin != FromConfig && e.Auto == "" }
 
-// Overrides reports whether the entry's definition may differ from the one that pluto finds under its name in that config file.
+// Overrides reports whether the entry's definition may differ from the one that pluto finds under its name in the applied config.
+// A client may have had addconn read an edit that nobody has applied.
 func (e Entry) Overrides(config string) bool {
-	fromOtherFile := e.Elsewhere || e.Anonymous || e.Config != "" && e.Config != config
-	return e.Origin == FromWhack || e.Origin == FromAddconn && fromOtherFile
+	return e.Origin == FromWhack || e.Origin == FromAddconn && (e.AddedByClient() || e.IsFromAnotherFile(config))
+}
+
+// IsFromAnotherFile reports whether addconn may have read the entry's definition elsewhere than in that config file.
+func (e Entry) IsFromAnotherFile(config string) bool {
+	return e.Elsewhere || e.Anonymous || e.Config != "" && e.Config != config
 }
 
 // FollowsConfig reports whether the entry is to change with its section of that config file. One that addconn has read

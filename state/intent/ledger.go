@@ -14,6 +14,7 @@ import (
 
 	"pluto-supervisor/internal/libreswan"
 	"pluto-supervisor/internal/wait"
+	"pluto-supervisor/internal/whack"
 	"pluto-supervisor/state/guard"
 )
 
@@ -263,6 +264,21 @@ func (l *Ledger) Update(names []string, change func(*Entry)) {
 		if e, ok := l.entries[name]; ok {
 			change(&e)
 			r.Put = append(r.Put, e)
+		}
+	}
+	l.commit(r)
+}
+
+// Drop forgets entries, and the sections of which none is left.
+func (l *Ledger) Drop(names []string) {
+	l.mu.Lock()
+	defer l.mu.Unlock()
+	l.commit(record{Drop: names})
+	var r record
+	for _, name := range names {
+		section := whack.Section(name)
+		if _, known := l.sections[section]; known && len(l.reach(section)) == 0 {
+			r.Sections = append(r.Sections, storedSection{Name: section, Gone: true})
 		}
 	}
 	l.commit(r)

@@ -65,16 +65,13 @@ func (l *Ledger) Losses(before, after []Entry) (losses []Loss) {
 }
 
 // Foresee gives the entries as they will be once pluto has those connections in place of the edited sections. It changes nothing.
-// Pluto reads the networks of a policy group only when it listens. So if one is among them, the result is not whole:
-// it takes the networks of all edited groups to stay.
-func (l *Ledger) Foresee(edited map[string]bool, successors []whack.Connection, autos map[string]libreswan.Auto) (after []Entry, whole bool) {
-	whole = !slices.ContainsFunc(successors, func(c whack.Connection) bool { return c.Group && edited[c.Name] })
-	after = slices.DeleteFunc(l.Entries(), func(e Entry) bool { return edited[whack.Section(e.Name)] && (whole || !e.Traffic.InGroup) })
+func (l *Ledger) Foresee(edited map[string]bool, successors []whack.Connection, autos map[string]libreswan.Auto) []Entry {
+	after := slices.DeleteFunc(l.Entries(), func(e Entry) bool { return edited[whack.Section(e.Name)] })
 	for _, c := range successors {
 		if section := whack.Section(c.Name); edited[section] {
 			last, _ := l.Get(c.Name)
 			after = append(after, Entry{Name: c.Name, Auto: autos[section], Route: last.Route, Traffic: trafficOf(c, last.Traffic)})
 		}
 	}
-	return after, whole
+	return after
 }

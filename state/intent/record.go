@@ -88,10 +88,8 @@ func (l *Ledger) add(t Request) {
 		e.Origin, e.Args, e.Config = FromAddconn, nil, t.Args.Value(libreswan.OptConfig, "")
 		e.Anonymous = t.Args == nil
 		l.lastAdd = lastAdd{t.Name, t.Pid}
-		// A definition on standard input is NetworkManager's, for one session: it is not to come back.
-		if e.Config == "-" {
-			e.Recording = Recording{}
-		}
+		// NetworkManager gives its definitions on standard input.
+		e.Elsewhere = e.Config == "-"
 	}
 	r := record{Put: []Entry{e}}
 	for name := range l.members[t.Name] {

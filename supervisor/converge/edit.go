@@ -83,7 +83,11 @@ func usesOf(entries []intent.Entry, config string) map[string]use {
 
 // Compare finds the edit. The ledger has the entries, and the sections as pluto got them.
 // With a list of connections, a section that pluto should have and lacks counts as added, so that it is tried again.
-func Compare(config Config, entries []intent.Entry, got map[string]libreswan.Settings, conns *whack.Loaded) Edit {
+// It reports false if an edit can't be told, as before the first pluto and on the basic tier.
+func Compare(config Config, entries []intent.Entry, got map[string]libreswan.Settings, conns *whack.Loaded) (_ Edit, known bool) {
+	if _, known = got[intent.SetupSection]; !known || config.Autos == nil {
+		return Edit{}, false
+	}
 	uses := usesOf(entries, config.Path)
 	names := slices.AppendSeq(slices.Collect(maps.Keys(uses)), maps.Keys(config.Autos))
 	slices.Sort(names)
@@ -112,5 +116,5 @@ func Compare(config Config, entries []intent.Entry, got map[string]libreswan.Set
 			edit.Added = append(edit.Added, name)
 		}
 	}
-	return edit
+	return edit, true
 }

@@ -5,8 +5,6 @@ import (
 	"slices"
 
 	"pluto-supervisor/internal/whack"
-	"pluto-supervisor/internal/xfrm"
-	"pluto-supervisor/state/bridge"
 )
 
 // A Handover is how a running pluto gets rid of the definitions that an edit has ended.
@@ -21,8 +19,8 @@ type Handover struct {
 	Interrupted []whack.Connection
 }
 
-// PlanHandover needs the successors only to tell whether a removed section's traffic goes on under another name.
-func PlanHandover(edit Edit, facts Facts, successors bridge.Successors) Handover {
+// PlanHandover asks successorOf whether a removed section's traffic goes on under another name.
+func PlanHandover(edit Edit, facts Facts, successorOf func(whack.Connection) string) Handover {
 	h := Handover{Bridged: map[string]bool{}}
 	edited, knownToPeer := edit.Sections(), map[string]bool{}
 	for _, st := range facts.States {
@@ -36,7 +34,7 @@ func PlanHandover(edit Edit, facts Facts, successors bridge.Successors) Handover
 		_, removed := slices.BinarySearch(edit.Removed, section)
 		carried := false
 		for _, c := range connections {
-			goesOn := !removed || hasSuccessor(c, successors)
+			goesOn := !removed || successorOf(c) != ""
 			observed := facts.Found.Connections[c.Name]
 			up := observed != nil && len(observed.Peers) > 0
 			if goesOn && (up || c.Routed) {
@@ -55,10 +53,6 @@ func PlanHandover(edit Edit, facts Facts, successors bridge.Successors) Handover
 	}
 	h.addSiblings(edited, facts)
 	return h
-}
-
-func hasSuccessor(c whack.Connection, successors bridge.Successors) bool {
-	return slices.ContainsFunc(c.Selectors(), func(s xfrm.Selector) bool { return successors.Of(c.Name, xfrm.Key{Selector: s}) != "" })
 }
 
 // addSiblings leaves out IKEv1, whose Child SAs outlive their IKE SA.

@@ -176,3 +176,20 @@ func (f *Facts) RestartForGroups(edit Edit, text *libreswan.Text) (reason string
 	}
 	return f.harmToGroups(edit.Sections())
 }
+
+// EditedGroups names the policy groups that an edit leaves alone, and whose file has changed since pluto has read it.
+// With a rehearsal, those are left out that have come out with the networks that pluto has.
+func (f *Facts) EditedGroups(edit Edit, rehearsed *whack.Loaded) (names []string) {
+	edited, asRehearsed := edit.Sections(), Facts{Loaded: rehearsed}
+	for _, c := range f.Loaded.Connections {
+		was, known := f.Groups.read[c.Name]
+		now := f.groupOf(c.Name)
+		if !c.Group || !known || edited[c.Name] || now.file == was.file {
+			continue
+		}
+		if !rehearsed.Has(c.Name) || !slices.Equal(now.members, asRehearsed.groupOf(c.Name).members) {
+			names = append(names, c.Name)
+		}
+	}
+	return names
+}

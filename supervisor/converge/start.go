@@ -29,6 +29,10 @@ func PlanLaunch(entries []intent.Entry, kept []state.Kept, setup pluto.Setup, bu
 			launch.Treatments[section] = treatment
 		}
 	}
+	// The files that pluto reads have the edit.
+	for _, section := range setup.Applied.TakenBack() {
+		launch.Treatments[section] = pluto.Withhold
+	}
 	for name := range Bridged(kept) {
 		// In a new pod the tunnels have no names yet, and any connection may claim one.
 		if name == "" {

@@ -39,8 +39,7 @@ func (s *Session) Attend(ctx context.Context) {
 	if s.config.WatchSecrets {
 		helpers.Go(func() { s.followSecrets(ctx) })
 	}
-	helpers.Go(func() { s.keepLedgerTidy(ctx) })
-	helpers.Go(func() { s.serveReloads(ctx) })
+	helpers.Go(func() { s.serveOrders(ctx) })
 	helpers.Go(func() { s.lookups.serve(ctx) })
 	helpers.Go(func() {
 		if s.config.Installation.AwaitUpgrade(ctx, s.start.Build) {

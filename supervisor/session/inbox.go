@@ -19,8 +19,8 @@ import (
 type Inbox struct {
 	// Retire asks whoever retires what was kept to look at the kernel.
 	Retire wait.Nudge
-	// Reloads is the one way in on which the caller waits: for a session whose pluto is ready.
-	Reloads chan ReloadOrder
+	// Orders is the one way in on which the caller waits: for a session whose pluto is ready.
+	Orders chan Order
 
 	poll wait.Nudge
 	// saAdded has the peers of new SAs, as far as it has room.
@@ -30,8 +30,6 @@ type Inbox struct {
 	watchingHost atomic.Bool
 	// scope has the policies whose changes are worth a poll.
 	scope atomic.Pointer[whack.Scope]
-	// untidy has the names whose entries are to be compared with the config files.
-	untidy nameSet
 
 	mu   sync.Mutex
 	news converge.News
@@ -39,7 +37,7 @@ type Inbox struct {
 
 // NewInbox makes an empty one.
 func NewInbox() *Inbox {
-	return &Inbox{Retire: wait.NewNudge(), Reloads: make(chan ReloadOrder), poll: wait.NewNudge(), saAdded: make(chan netip.Addr, 4*converge.WidestWindow)}
+	return &Inbox{Retire: wait.NewNudge(), Orders: make(chan Order), poll: wait.NewNudge(), saAdded: make(chan netip.Addr, 4*converge.WidestWindow)}
 }
 
 // reset comes before each pluto's start.

@@ -49,7 +49,7 @@ func (s *Session) Load(ctx context.Context) bool {
 
 func (s *Session) load(ctx context.Context) error {
 	globals := s.config.Store.Ledger.Globals()
-	for _, stage := range []func(context.Context) error{s.awaitConfig, s.replaySettings, s.loadDefinitions, s.loadRoutes} {
+	for _, stage := range []func(context.Context) error{s.awaitConfig, s.loadTakenBack, s.replaySettings, s.loadDefinitions, s.loadRoutes} {
 		if err := stage(ctx); err != nil {
 			return err
 		}
@@ -64,7 +64,7 @@ func (s *Session) load(ctx context.Context) error {
 	}
 	s.config.Board.Update(func(f *health.Facts) { f.Deaf = globals.Deaf })
 	// An operator who has edited the config must find what it no longer covers gone when the restart returns.
-	if s.editIsOrdered() && s.config.Store.Keeper.Busy() {
+	if s.start.Purpose.Edit && s.config.Store.Keeper.Busy() {
 		if _, err := s.poll(ctx); err != nil {
 			// If pluto is ending, the order is left to the next one. An error of the kernel must not keep a sound one from its clients.
 			return cmp.Or(ctx.Err(), s.pluto.Probe(ctx))
@@ -85,7 +85,7 @@ func (s *Session) awaitConfig(ctx context.Context) error {
 		return err
 	}
 	s.start.Setup.Autos = maps.Clone(s.start.Setup.Autos)
-	for section := range held { // the config may have been edited since we read it
+	for section := range held { // addconn may have failed to list them
 		if s.start.Setup.Autos == nil {
 			s.start.Setup.Autos = map[string]libreswan.Auto{}
 		}

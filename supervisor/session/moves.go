@@ -2,7 +2,6 @@ package session
 
 import (
 	"bytes"
-	"cmp"
 	"context"
 	"errors"
 	"maps"
@@ -65,9 +64,8 @@ func (s *Session) obstacleToMove(name string) (reason string) {
 	if !c.Routed {
 		return ""
 	}
-	handover := converge.Handover{Interrupted: []whack.Connection{c}}
-	routeOwners, err := s.routeOwners(handover)
-	return s.needForRestart(handover, routeOwners, err)
+	reason, _ = Turn{s}.Obstacle(converge.Handover{Interrupted: []whack.Connection{c}})
+	return reason
 }
 
 // movedDefinitions returns the requests, by name, that give a connection its peer's new address. A client's go into the ledger too.
@@ -85,11 +83,7 @@ func (s *Session) movedDefinitions(ctx context.Context, a converge.Action) (map[
 	if e, _ := ledger.Get(a.Name); e.Origin != intent.FromConfig {
 		return nil, errUnreadable
 	}
-	// An edit takes effect when the operator says so, and not because a peer has moved.
-	if s.isEdited(section) {
-		return nil, errEdited
-	}
-	definitions, _ := readDefinitions(ctx, s.config.Installation, s.start.Build, s.start.Setup.Config, map[string]bool{section: true})
+	definitions := Turn{s}.Read(ctx, s.start.Setup.Applied, []string{section}).Requests
 	if len(definitions) == 0 {
 		return nil, errNoDefinition
 	}
@@ -105,14 +99,15 @@ func (s *Session) recordAgain(ctx context.Context, e intent.Entry, a converge.Ac
 		return e.Requests, nil
 	}
 	var fresh [][]byte
+	again := refresh{config: s.config, build: s.start.Build, setup: s.start.Setup}
 	if e.Origin == intent.FromWhack {
-		if request, ok := (refresh{config: s.config, build: s.start.Build}).encodeAgain(ctx, e.Args); ok {
+		if request, ok := again.encodeAgain(ctx, e.Args); ok {
 			fresh = [][]byte{s.protocol.Definition(request)}
 		}
 	} else if !e.Elsewhere {
-		file, section := cmp.Or(e.Config, s.start.Setup.Config), map[string]bool{whack.Section(e.Name): true}
-		definitions, _ := readDefinitions(ctx, s.config.Installation, s.start.Build, file, section)
-		fresh = definitions[e.Name]
+		if source, err := again.sourceOf(e); err == nil {
+			fresh = Turn{s}.Read(ctx, source, []string{whack.Section(e.Name)}).Requests[e.Name]
+		}
 	}
 	if len(fresh) == 0 {
 		return nil, errUnreadable

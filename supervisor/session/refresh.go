@@ -8,9 +8,11 @@ import (
 
 	"pluto-supervisor/internal/libreswan"
 	"pluto-supervisor/internal/pluto"
+	"pluto-supervisor/internal/status"
 	"pluto-supervisor/internal/whack"
 	"pluto-supervisor/state/guard"
 	"pluto-supervisor/state/intent"
+	"pluto-supervisor/supervisor/converge"
 )
 
 // A refresh makes the ledger fit for the pluto that is about to start, or for an edit that the running one gets.
@@ -21,6 +23,8 @@ type refresh struct {
 	// The config file is the truth for the edited sections, and after an operator's restart for all.
 	edited  map[string]bool
 	restart bool
+	// anyMayBeEdited is set if an edit can't be told from the rest.
+	anyMayBeEdited bool
 }
 
 func (r refresh) yields(e intent.Entry) bool {
@@ -29,24 +33,26 @@ func (r refresh) yields(e intent.Entry) bool {
 
 // RefreshLedger comes before each start. After an operator's restart the config file is the truth for what came from it,
 // and after an upgrade every recording must be made again.
-func RefreshLedger(ctx context.Context, config Config, build *pluto.Build, setup pluto.Setup) {
+func RefreshLedger(ctx context.Context, config Config, build *pluto.Build, setup pluto.Setup, purpose Purpose) {
 	ledger, protocol := config.Store.Ledger, build.Protocol
 	if !protocol.Calibrated() {
 		return
 	}
-	r := refresh{config: config, build: build, setup: setup, restart: ledger.Globals().Reload}
-	anyMayBeEdited := false
-	if ledger.Globals().Applying {
-		edit, known := compare(ledger, configAtStart(setup), nil)
-		r.edited, anyMayBeEdited = edit.Sections(), !known
+	r := refresh{config: config, build: build, setup: setup, restart: purpose.Restart}
+	if purpose.Edit {
+		edit, known := converge.Compare(configOf(setup), ledger.Entries(), ledger.Sections(), nil)
+		r.edited, r.anyMayBeEdited = edit.Sections(), !known
 	}
-	byFile := map[string][]intent.Entry{}
+	bySource := map[*libreswan.Config][]intent.Entry{}
 	for _, e := range ledger.Entries() {
 		switch outdated := e.Build != protocol.Build; {
 		case len(e.Requests) == 0:
-		case e.Origin == intent.FromAddconn && !e.Elsewhere && (outdated || anyMayBeEdited || r.yields(e)):
-			file := cmp.Or(e.Config, setup.Config)
-			byFile[file] = append(byFile[file], e)
+		case e.Origin == intent.FromAddconn && !e.Elsewhere && (outdated || r.anyMayBeEdited || r.yields(e)):
+			if source, err := r.sourceOf(e); err == nil {
+				bySource[source] = append(bySource[source], e)
+			} else {
+				config.Log.Warn("can't read a config file again; its connection stays as it was", "file", e.Config, "connection", e.Name, "error", err)
+			}
 		case outdated:
 			if request, ok := r.encodeAgain(ctx, e.Args); ok {
 				recording := intent.Recording{Requests: [][]byte{protocol.Definition(request)}, Build: protocol.Build, Args: e.Args}
@@ -54,8 +60,8 @@ func RefreshLedger(ctx context.Context, config Config, build *pluto.Build, setup
 			}
 		}
 	}
-	for file, entries := range byFile {
-		r.readAgain(ctx, file, entries)
+	for source, entries := range bySource {
+		r.readAgain(ctx, source, entries)
 	}
 	r.encodeSettingsAgain(ctx)
 	if r.restart || len(r.edited) > 0 {
@@ -64,18 +70,14 @@ func RefreshLedger(ctx context.Context, config Config, build *pluto.Build, setup
 }
 
 // takeDefinitions is RefreshLedger for the edited sections of a reload, which addconn has read already.
-func (r refresh) takeDefinitions(definitions map[string][][]byte) {
+func (r refresh) takeDefinitions(definitions pluto.Definitions) {
 	var addedByClients []intent.Entry
-	defined := map[string]bool{}
-	for name := range definitions {
-		defined[whack.Section(name)] = true
-	}
 	for _, e := range r.config.Store.Ledger.Entries() {
 		if r.yields(e) && e.Origin == intent.FromAddconn && len(e.Requests) > 0 {
 			addedByClients = append(addedByClients, e)
 		}
 	}
-	r.redefine(r.setup.Config, addedByClients, defined, definitions)
+	r.redefine(r.setup.Config, addedByClients, definitions.Sections(), definitions.Requests)
 	r.yieldToConfig()
 }
 
@@ -86,7 +88,7 @@ func (r refresh) yieldToConfig() {
 	addedFromConfig := map[string]bool{}
 	for _, e := range ledger.Entries() {
 		// A connection that pluto has made of another's definition has no requests, and goes by its section.
-		if e.Origin == intent.FromAddconn && len(e.Requests) > 0 && !e.Overrides(r.setup.Config) {
+		if e.Origin == intent.FromAddconn && len(e.Requests) > 0 && !e.IsFromAnotherFile(r.setup.Config) {
 			addedFromConfig[whack.Section(e.Name)] = true
 		}
 	}
@@ -116,20 +118,23 @@ func (r refresh) encodeAgain(ctx context.Context, args libreswan.Args) (whack.Re
 }
 
 // readAgain has addconn read connections by name.
-func (r refresh) readAgain(ctx context.Context, file string, entries []intent.Entry) {
-	sections, err := r.config.Installation.Sections(ctx, file)
-	if err != nil {
-		r.config.Log.Warn("can't read a config file again; its connections stay as they were", "file", file, "error", err)
-		return
-	}
-	wanted := map[string]bool{}
-	for _, e := range entries {
-		if section := whack.Section(e.Name); sections[section] {
-			wanted[section] = true
+func (r refresh) readAgain(ctx context.Context, source *libreswan.Config, entries []intent.Entry) {
+	// What a broken file lacks has not been removed.
+	if source != r.setup.Applied {
+		review, err := r.config.Installation.Review(ctx, source, pluto.Depth{})
+		if err != nil || review.Refused() {
+			r.config.Log.Warn("can't read a config file again; its connections stay as they were", "file", source.Root, "error", cmp.Or(err, status.Check{Faults: review.Faults}.Err()))
+			return
 		}
 	}
-	if fresh, _ := readDefinitions(ctx, r.config.Installation, r.build, file, wanted); ctx.Err() == nil {
-		r.redefine(file, entries, sections, fresh)
+	sections := map[string]bool{}
+	for _, e := range entries {
+		if section := whack.Section(e.Name); source.Text().Sections[section] != "" {
+			sections[section] = true
+		}
+	}
+	if fresh, _ := r.config.Installation.Define(ctx, r.build, source, slices.Sorted(maps.Keys(sections))); ctx.Err() == nil {
+		r.redefine(source.Root, entries, sections, fresh.Requests)
 	}
 }
 
@@ -165,22 +170,4 @@ func (r refresh) redefine(file string, entries []intent.Entry, sections map[stri
 		}
 	}
 	r.config.Report.KernelError(r.config.Store.Forget(gone, true))
-}
-
-// readDefinitions returns the requests for each connection that addconn makes of these sections, its add and then its keys, and what addconn says.
-func readDefinitions(ctx context.Context, from pluto.Installation, build *pluto.Build, file string, sections map[string]bool) (map[string][][]byte, string) {
-	definitions := map[string][][]byte{}
-	if len(sections) == 0 {
-		return definitions, ""
-	}
-	requests, said := from.ReadSections(ctx, build, file, slices.Sorted(maps.Keys(sections)))
-	name := ""
-	for _, data := range requests {
-		if r, err := build.Protocol.Parse(data); err == nil && r.Ops.Has(whack.Add) {
-			// From 5.4 on the add has its section's auto=, and pluto would act on that.
-			name, data = r.Name, build.Protocol.Definition(r)
-		}
-		definitions[name] = append(definitions[name], data)
-	}
-	return definitions, said
 }

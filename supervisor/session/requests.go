@@ -102,6 +102,9 @@ func (s *Session) pickUpAddressOf(ctx context.Context, add whack.Request) {
 	}
 }
 
+// trialName is the name under which pluto gets a client's definition on trial, since it takes no second connection of one name.
+const trialName = "pluto-supervisor.trial"
+
 // tryDefinition loads a connection under another name for a moment. If pluto rejects it, it returns that reply, with the true name.
 func (s *Session) tryDefinition(ctx context.Context, add whack.Request) (rejection whack.Reply, err error) {
 	reply, err := s.pluto.Submit(ctx, s.protocol.AddAs(add, trialName))
@@ -130,14 +133,12 @@ func (s *Session) Commit(ctx context.Context, r whack.Request, from gate.Caller,
 		delete(s.replayed, r.Name)
 		delete(s.refusals, r.Name)
 	}
-	addedFromOurFile := r.Ops.Has(whack.Replace) && reply.Added() && s.seesConfigOf(from)
-	if r.Ops.Has(whack.Replace|whack.Delete) && !addedFromOurFile {
-		s.config.Inbox.untidy.add(r.Name)
-	}
 	Enact(s.config, told)
 	if r.Ops.Has(whack.Replace) && reply.Err() == nil {
-		s.noteClientsAdd(r.Name)
+		s.noteClientsAdd(r.Name, from)
 		s.endReplacedBridges(r.Name)
+	} else if r.Ops.Has(whack.Replace | whack.Delete) {
+		s.noteClientsDelete(r.Name)
 	}
 	if told.Supersedes {
 		s.resumeWishes(ctx, r.Name)

@@ -2,12 +2,10 @@ package session
 
 import (
 	"context"
-	"fmt"
 	"io"
 	"strings"
 
 	"pluto-supervisor/internal/pluto"
-	"pluto-supervisor/internal/status"
 	"pluto-supervisor/internal/whack"
 )
 
@@ -22,21 +20,6 @@ func (s *Session) followSecrets(ctx context.Context) {
 			s.config.Inbox.poll.Send() // an address may have been held back until the secrets were whole
 		}
 	}
-}
-
-// reloadSecrets fails if pluto can't be reached.
-func (s *Session) reloadSecrets(ctx context.Context) (refusals []status.Refusal, err error) {
-	if err := s.start.Process.Secrets().Check(); err != nil {
-		return Refused(fmt.Errorf("pluto keeps the secrets that it has, because %w", err)).Refused, nil
-	}
-	reply, err := s.submit(ctx, whack.RereadSecrets, "")
-	if err != nil {
-		return nil, err
-	}
-	for _, skipped := range s.start.Process.Secrets().NoteReply(reply) {
-		refusals = append(refusals, Refused(skipped).Refused...)
-	}
-	return refusals, nil
 }
 
 // clientsPluto is pluto as the gate gets it. A client that has pluto read its secrets means them as they are, even if it has emptied them.

@@ -52,6 +52,7 @@ type Config struct {
 type Start struct {
 	Build   *pluto.Build
 	Setup   pluto.Setup
+	Purpose Purpose
 	Process pluto.Process
 	// AfterFailure is set if the last pluto never became ready.
 	AfterFailure bool

@@ -126,10 +126,10 @@ func (d *Daemon) later(delay time.Duration, f func()) {
 }
 
 // LoadConfig does what the addconn does that pluto forks. It returns the sections whose start was held back.
-func (d *Daemon) LoadConfig(launch pluto.Launch) (held []string) {
-	autos := map[string]libreswan.Auto{}
-	for _, name := range d.world.sections() {
-		definition := d.world.Resolve(d.world.Config[name])
+func (d *Daemon) LoadConfig(config map[string]Definition, launch pluto.Launch) (held []string) {
+	autos, sections := map[string]libreswan.Auto{}, slices.Sorted(maps.Keys(config))
+	for _, name := range sections {
+		definition := d.world.Resolve(config[name])
 		switch treatment := launch.Treatment(name); {
 		case treatment == pluto.Withhold:
 			continue
@@ -142,7 +142,7 @@ func (d *Daemon) LoadConfig(launch pluto.Launch) (held []string) {
 		d.applyAuto(name, autos[name])
 	}
 	d.Listen()
-	for _, name := range d.world.sections() {
+	for _, name := range sections {
 		if !d.five && autos[name] == libreswan.AutoRoute {
 			d.Route(name)
 		} else if !d.five && autos[name] == libreswan.AutoStart {

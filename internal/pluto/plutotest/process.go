@@ -37,14 +37,14 @@ type process struct {
 	exit  proc.Exit
 }
 
-func startProcess(w *World, protocol *whack.Protocol, launch pluto.Launch) *process {
+func startProcess(w *World, protocol *whack.Protocol, config map[string]Definition, launch pluto.Launch) *process {
 	p := &process{
 		world: w, daemon: w.NewDaemon(launch.Log), protocol: protocol, answering: make(chan struct{}), loaded: make(chan struct{}),
 		exit: proc.Exit{Signal: unix.SIGKILL},
 	}
 	p.daemon.later(startTime, func() { close(p.answering) })
 	p.daemon.later(2*startTime, func() {
-		p.held = p.daemon.LoadConfig(launch)
+		p.held = p.daemon.LoadConfig(config, launch)
 		close(p.loaded)
 	})
 	return p

@@ -3,7 +3,6 @@
 package plutotest
 
 import (
-	"maps"
 	"net/netip"
 	"slices"
 	"sync"
@@ -54,11 +53,13 @@ type World struct {
 	// Addresses are the host's. DefaultSource is the one that its default route uses, if it has such a route.
 	Addresses     map[netip.Addr]bool
 	DefaultSource netip.Addr
-	// Config and Setup are pluto's config file. While Broken is set, Libreswan refuses it. Edits counts its changes.
+	// Config and Setup are pluto's config file. While Typo is set, Libreswan refuses it. Edits counts its changes.
 	Config map[string]Definition
 	Setup  string
-	Broken bool
+	Typo   bool
 	Edits  int
+	// While Broken is set, no pluto can start on any config. With NoNamespaces, there is no rehearsal.
+	Broken, NoNamespaces bool
 	// Absent has the peers that answer no IKE. With Traffic, all peers keep sending.
 	Absent  map[netip.Addr]bool
 	Traffic bool
@@ -124,8 +125,6 @@ func (w *World) Resolve(d Definition) Definition {
 	}
 	return d
 }
-
-func (w *World) sections() []string { return slices.Sorted(maps.Keys(w.Config)) }
 
 // sendsOn is the SA on which the peer sends for a connection: the newest.
 func (w *World) sendsOn(name string, peer netip.Addr) (spi uint32) {
