@@ -274,6 +274,7 @@ func TestRestartTakesTheConfigForTheTruth(t *testing.T) {
 
 		p.a.Write(configPath, deleted+p.section("changed", p.subnets(4, "auto=")...))
 		p.a.Run("pluto-supervisor", "restart")
+		p.a.Run("pluto-supervisor", "open", "removed-auto") // a client's section leaves nothing closed
 		wantEmpty(t, p.a.Kernel())
 		loaded := p.a.loaded()
 		kept := loaded["deleted"] != "" && loaded["theirs"] != "" && loaded["from-scratch-file"] != ""

@@ -95,7 +95,8 @@ func TestAReloadAddsChangesAndRemoves(t *testing.T) {
 
 		p.a.Write(configPath, owner+sibling+started(p.apart("changed", 4, "esp=aes_gcm128")+added))
 		p.a.reload(edit{Added: []string{"added"}, Changed: []string{"changed"}, Removed: []string{"guest", "host"}})
-		for _, i := range []int{1, 2} {
+		for name, i := range map[string]int{"guest": 1, "host": 2} {
+			p.a.Run("pluto-supervisor", "open", name)
 			wantEmpty(t, p.a.Kernel().Matching(p.b.Subnet(i).String()))
 		}
 		p.a.awaitRest()
@@ -114,8 +115,8 @@ func TestAReloadAddsChangesAndRemoves(t *testing.T) {
 			}
 			return nil
 		})
-		// Two tunnels of five have gone and one has come, each with two SAs and four policies.
-		if now := p.a.Kernel(); len(now.SAs) != len(before.SAs)-2 || len(now.Policies) != len(before.Policies)-4 {
+		// Two tunnels of five have gone and one has come, each with two SAs, three policies and its guards.
+		if now := p.a.Kernel(); len(now.SAs) != len(before.SAs)-2 || len(now.Policies) != len(before.Policies)-3-guardsEach {
 			t.Errorf("had\n%v\nand have\n%v", before, now)
 		}
 		wantNoText(t, p.a.whack("--status"), "no-delete", "no_delete")
@@ -200,6 +201,8 @@ func TestWhatBothDefinitionsCoverGoesOn(t *testing.T) {
 		want := edit{Added: []string{"new-name"}, Changed: []string{"auto", "listed", "moved", "narrowed", "widened"}, Removed: []string{"old-name"}}
 		p.a.Write(configPath, started(after)+p.apart("auto", 2, "auto=ondemand"))
 		p.a.reload(want)
+		p.a.Run("pluto-supervisor", "open", "listed")
+		p.a.Run("pluto-supervisor", "open", "narrowed")
 		kernel := p.a.Kernel()
 		wantEmpty(t, kernel.Matching(p.a.Subnet(49).String()))
 		wantEmpty(t, kernel.Matching(fmt.Sprintf("%v/24", p.a.Subnet(32).Addr())))
@@ -348,6 +351,7 @@ func TestAReloadThatIsCutShortEndsInTheConfigsState(t *testing.T) {
 				survived(t, flow)
 				wantText(t, p.a.whack("--status"), "ipsec_life: 7200s")
 				p.a.wantConnections(2)
+				p.a.Run("pluto-supervisor", "open", "removed")
 				wantEmpty(t, p.a.Kernel().Matching(p.b.Subnet(1).String()))
 				if !p.a.dropsWithoutSA() {
 					t.Error("the kernel still queues packets that have no SA")
