@@ -66,7 +66,7 @@ func TestAnOrderGetsItsAnswerInACrowd(t *testing.T) {
 		<-finish
 	}
 	restart := func(context.Context) error { work(); return nil }
-	reload := func(context.Context, bool) status.Reload { work(); return status.Reload{} }
+	reload := func(context.Context, status.ReloadOptions) status.Reload { work(); return status.Reload{} }
 	defer Serve(listener, WithReload(Handler(NewBoard("test"), restart), reload), limit, hclog.NewNullLogger())()
 	client := http.Client{Timeout: time.Minute, Transport: &http.Transport{DisableKeepAlives: true}}
 	want := func(method, path string, code int) {

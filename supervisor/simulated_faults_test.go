@@ -183,7 +183,7 @@ func (s *simulation) reboot(variant int) {
 	w := s.world
 	s.locked(func() {
 		s.forgiveAll()
-		s.current.killWith("guards")
+		s.current.killWith("guards", "config")
 		w.Kernel.Policies, w.Kernel.SAs, w.Broken, s.lastFault = nil, nil, variant%2 == 1, time.Now()
 		s.placeForeignState()
 		s.excuseForAMoment()
@@ -214,7 +214,7 @@ func (s *simulation) endRivalry(loser role) {
 	switch {
 	case in == nil:
 	case in.fromConfig:
-		s.reload(loser, move{verb: reload, variant: leftOut})
+		s.reload(loser, move{verb: reloadEdit, variant: leftOut})
 	default:
 		s.ask(loser, remove)
 	}

@@ -102,47 +102,49 @@ func (r role) definition(variant int) plutotest.Definition {
 type verb string
 
 const (
-	declare      verb = "whack declares"
-	replace      verb = "addconn reads from another file"
-	addAgain     verb = "addconn reads from the config"
-	route        verb = "route"
-	unroute      verb = "unroute"
-	initiate     verb = "initiate"
-	takeDown     verb = "down"
-	remove       verb = "delete"
-	listen       verb = "listen"
-	edit         verb = "edit and restart"
-	restart      verb = "restart"
-	reload       verb = "edit and reload"
-	reloadAmid   verb = "edit and reload, with a fault or a second client, for"
-	reloadFaulty verb = "reload a section that pluto rejects for"
-	breakConfig  verb = "crash with a broken config, and mend it for a delete of"
-	toggleAddr   verb = "toggle the address of"
-	toggleRoute  verb = "toggle the default route"
-	togglePeer   verb = "toggle the peer of"
-	restartPeer  verb = "restart the peer of"
-	dial         verb = "the peer dials"
-	send         verb = "a packet meets the trap of"
-	rekey        verb = "rekey"
-	flush        verb = "flush"
-	flushAmid    verb = "flush while pluto is frozen, gone or recovering"
-	demote       verb = "another process deletes all policies of"
-	crashAndDial verb = "crash, and the next pluto is dialled from afar by the peer of"
-	open         verb = "open"
-	reboot       verb = "reboot"
-	deleteTrap   verb = "another process deletes the trap of"
-	netlinkFails verb = "netlink fails"
-	socketFails  verb = "the socket fails"
-	crash        verb = "crash"
-	hang         verb = "hang"
-	die          verb = "the supervisor dies"
+	declare        verb = "whack declares"
+	replace        verb = "addconn reads from another file"
+	addAgain       verb = "addconn reads from the config"
+	route          verb = "route"
+	unroute        verb = "unroute"
+	initiate       verb = "initiate"
+	takeDown       verb = "down"
+	remove         verb = "delete"
+	listen         verb = "listen"
+	edit           verb = "edit and restart"
+	restart        verb = "restart"
+	reloadEdit     verb = "edit and reload"
+	reloadAmid     verb = "edit and reload, with a fault or a second client, for"
+	reloadFaulty   verb = "reload a section that pluto rejects for"
+	reloadOrRevert verb = "reload with a revert, while the peer may be away, an edit of"
+	crashOverDraft verb = "crash over a typo or an edit that nobody has applied to"
+	cannotStart    verb = "crash, and no pluto can start until a delete of"
+	toggleAddr     verb = "toggle the address of"
+	toggleRoute    verb = "toggle the default route"
+	togglePeer     verb = "toggle the peer of"
+	restartPeer    verb = "restart the peer of"
+	dial           verb = "the peer dials"
+	send           verb = "a packet meets the trap of"
+	rekey          verb = "rekey"
+	flush          verb = "flush"
+	flushAmid      verb = "flush while pluto is frozen, gone or recovering"
+	demote         verb = "another process deletes all policies of"
+	crashAndDial   verb = "crash, and the next pluto is dialled from afar by the peer of"
+	open           verb = "open"
+	reboot         verb = "reboot"
+	deleteTrap     verb = "another process deletes the trap of"
+	netlinkFails   verb = "netlink fails"
+	socketFails    verb = "the socket fails"
+	crash          verb = "crash"
+	hang           verb = "hang"
+	die            verb = "the supervisor dies"
 )
 
 // verbs has each as often as it should come.
 var verbs = []verb{
-	declare, declare, replace, addAgain, route, route, unroute, initiate, initiate, takeDown, takeDown, remove, listen, edit, edit, restart, breakConfig,
+	declare, declare, replace, addAgain, route, route, unroute, initiate, initiate, takeDown, takeDown, remove, listen, edit, edit, restart, cannotStart,
 	toggleAddr, toggleAddr, toggleRoute, togglePeer, restartPeer, dial, dial, dial, send, rekey, flush, deleteTrap,
-	reload, reload, reloadAmid, reloadAmid, reloadFaulty,
+	reloadEdit, reloadEdit, reloadAmid, reloadAmid, reloadFaulty, reloadOrRevert, crashOverDraft,
 	flushAmid, flushAmid, demote, crashAndDial, open, reboot,
 	netlinkFails, socketFails, crash, crash, crash, hang, die, die,
 }
@@ -190,6 +192,8 @@ type history struct {
 	keepsBriefly bool
 	// standbyWins says which is left in the end, if the standby and the site have the same subnets.
 	standbyWins bool
+	// noNamespaces is set for a host on which there can be no rehearsal.
+	noNamespaces bool
 }
 
 // concerns reports whether some connection of the history may have an address on its remote side.
@@ -210,6 +214,7 @@ func randomHistory(random *rand.Rand) history {
 		roles = append(roles, site)
 	}
 	h := history{traffic: random.IntN(4) > 0, keepsBriefly: random.IntN(4) == 0, standbyWins: random.IntN(2) == 0}
+	h.noNamespaces = random.IntN(3) == 0
 	for _, r := range roles {
 		if random.IntN(4) > 0 {
 			h.sections = append(h.sections, section{r, random.IntN(variants)})

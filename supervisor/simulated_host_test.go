@@ -16,6 +16,7 @@ import (
 
 	"pluto-supervisor/health"
 	"pluto-supervisor/internal/gate"
+	"pluto-supervisor/internal/pluto/plutotest"
 	"pluto-supervisor/internal/whack"
 	"pluto-supervisor/internal/xfrm"
 	"pluto-supervisor/state"
@@ -57,18 +58,20 @@ func (s *simulation) startSupervisor(dir string) {
 	})
 	var lasting *intent.Lasting
 	var lastingErr error
+	stateDir := ""
 	if s.hasStateDir {
-		lasting = intent.LastingIn(dir)
+		lasting, stateDir = intent.LastingIn(dir), dir
 		lasting.Restore(ledger)
 		lastingErr = lasting.Damage()
 	}
+	applied, appliedErr := intent.OpenApplied(dir, stateDir, plutotest.ConfigPath)
 	in.supervisor = newSupervisor(config, host{
-		installation: s.world.Install(func() bool { return in.killed }), store: state.Store{Ledger: ledger, Keeper: keeper},
+		installation: s.world.Install(func() bool { return in.killed }), store: state.Store{Ledger: ledger, Keeper: keeper, Applied: applied},
 		lasting: lasting, runDirectory: in, systemd: &health.Systemd{}, kernelAnswers: func() uint64 { return 0 }, addresses: in.addresses,
 	}, health.NewBoard("simulated"), newOrders(), gate.Descriptors)
 	s.world.Lock()
 	defer s.world.Unlock()
-	if err := errors.Join(ledgerErr, snapshotErr, lastingErr); err != nil {
+	if err := errors.Join(ledgerErr, snapshotErr, lastingErr, appliedErr); err != nil {
 		s.fail("the last supervisor's state is damaged: %v", err)
 	}
 	s.current = in
@@ -91,7 +94,7 @@ func (in *incarnation) addresses() (map[netip.Addr]string, error) {
 
 // kill ends the supervisor and its pluto at this very step. Its goroutines can't be ended like that, so they are cut off from
 // the world and told to stop, and the next supervisor gets a copy of the files as they are now. The caller has the world's lock.
-func (in *incarnation) kill() { in.killWith("ledger", "snapshot", "guards") }
+func (in *incarnation) kill() { in.killWith("ledger", "snapshot", "guards", "config") }
 
 // killWith names the files that last.
 func (in *incarnation) killWith(files ...string) {

@@ -80,7 +80,7 @@ func newSimulation(version libreswan.Version, dir string, h history) *simulation
 		}
 	}
 	w.Traffic, w.Absent[withoutIKE], w.Step = h.traffic, true, s.step
-	w.RequestTime = h.requestTime
+	w.RequestTime, w.NoNamespaces = h.requestTime, h.noNamespaces
 	for _, section := range h.sections {
 		w.Config[cast[section.role].name] = cast[section.role].definition(section.variant)
 	}
@@ -243,12 +243,16 @@ func (s *simulation) play(m move) {
 		s.listen()
 	case edit, restart:
 		s.restart(r, m)
-	case reload, reloadAmid:
+	case reloadEdit, reloadAmid:
 		s.reload(r, m)
 	case reloadFaulty:
 		s.reloadFaulty(r, m)
-	case breakConfig:
-		s.crashOverBrokenConfig(r, m)
+	case reloadOrRevert:
+		s.reloadOrRevert(r, m)
+	case crashOverDraft:
+		s.crashOverDraft(r, m)
+	case cannotStart:
+		s.crashAndFailToStart(r, m)
 	case flush:
 		s.flush(m.variant)
 	case flushAmid:
@@ -406,7 +410,7 @@ func (s *simulation) noteNoTrapLeft(r role) {
 // restart is an operator's, perhaps after an edit: a section gets another definition, or leaves the config.
 func (s *simulation) restart(r role, m move) {
 	if m.verb == edit {
-		// A pluto that started between the edit and the restart would read the file before the operator means it to.
+		// What the edit takes away must have had its chance to be closed.
 		s.awaitCalm()
 	}
 	s.locked(func() {
@@ -423,9 +427,9 @@ func (s *simulation) restart(r role, m move) {
 	}
 }
 
-// crashOverBrokenConfig keeps pluto from starting for long enough that clients are refused. Then it deletes a connection
+// crashAndFailToStart keeps pluto from starting for long enough that clients are refused. Then it deletes a connection
 // at some moment of the next start.
-func (s *simulation) crashOverBrokenConfig(r role, m move) {
+func (s *simulation) crashAndFailToStart(r role, m move) {
 	s.awaitCalm()
 	s.locked(func() {
 		s.world.Broken, s.lastFault = true, time.Now()

@@ -91,14 +91,14 @@ func TestATrapThatNoPollHasSeenGoesWithItsAddressAndSubnet(t *testing.T) {
 			{verb: toggleAddr, role: second, pause: settleTime},
 			{verb: route, role: second},
 			{verb: die, variant: step, pause: settleTime},
-			{verb: reload, role: second, variant: autoAdd, pause: settleTime},
+			{verb: reloadEdit, role: second, variant: autoAdd, pause: settleTime},
 		}}, "4.10", "5.3.2")
 	}
 }
 
 // The standby has the old subnets, and can't take the tunnel over.
 func TestATunnelIsNarrowedBesideItsStandby(t *testing.T) {
-	for _, how := range []verb{edit, reload} {
+	for _, how := range []verb{edit, reloadEdit} {
 		mustHold(t, history{sections: []section{{site, autoStart}, {standby, autoAdd}}, traffic: true, moves: []move{
 			{verb: how, role: site, variant: thirdSubnet + autoStart, pause: settleTime},
 		}}, "4.10", "5.2")
@@ -125,7 +125,7 @@ func TestRemovingASectionWhoseTunnelWasOnlySeenBridgedLeavesItClosed(t *testing.
 		{verb: initiate, role: site, pause: 45 * time.Millisecond},
 		{verb: toggleAddr, role: site},
 		{verb: die, pause: 2 * settleTime},
-		{verb: reload, role: site, variant: leftOut, pause: settleTime},
+		{verb: reloadEdit, role: site, variant: leftOut, pause: settleTime},
 	}}, "4.10", "5.2")
 }
 
@@ -134,7 +134,7 @@ func TestAnEditOfAutoUnderAClientsRouteLastsOverAReboot(t *testing.T) {
 	const plutoCannotStart = 1
 	mustHold(t, history{sections: []section{{six, autoAdd}}, moves: []move{
 		{verb: route, role: six, pause: settleTime},
-		{verb: reload, role: six, variant: autoRoute, pause: settleTime},
+		{verb: reloadEdit, role: six, variant: autoRoute, pause: settleTime},
 		{verb: reboot, variant: plutoCannotStart},
 	}}, "5.2")
 }
@@ -173,7 +173,7 @@ func TestARestartNeverOpensThePastSubnetOfAPassthroughThatWasOnlyLoaded(t *testi
 func TestANarrowedBridgeIsNotTakenForThatOfTheNextTunnelOnItsOldSubnets(t *testing.T) {
 	mustHold(t, history{sections: []section{{site, secondSubnet + autoStart}, {standby, secondSubnet + autoAdd}}, traffic: true, moves: []move{
 		{verb: togglePeer, role: site},
-		{verb: reload, role: site, variant: autoStart, pause: time.Second},
+		{verb: reloadEdit, role: site, variant: autoStart, pause: time.Second},
 		{verb: initiate, role: standby, pause: time.Second},
 		{verb: crash, pause: settleTime},
 	}}, "4.10", "5.2")
@@ -209,7 +209,7 @@ func TestDeletingAStandbyLeavesClosedWhatItsPrimaryHadUp(t *testing.T) {
 
 func TestWhatWasClosedForAnOwedTunnelOpensWhenThatIsGivenUp(t *testing.T) {
 	mustHold(t, history{sections: []section{{second, autoStart}}, traffic: true, moves: []move{
-		{verb: reload, role: second, variant: autoRoute},
+		{verb: reloadEdit, role: second, variant: autoRoute},
 		{verb: takeDown, role: second, pause: 10 * time.Millisecond},
 		{verb: replace, role: second, pause: 4 * time.Second},
 	}}, "4.6")
@@ -247,4 +247,14 @@ func TestAPassthroughKeepsItsGapsWithinTheGuardsOfARemovedConnection(t *testing.
 		{verb: flushAmid, variant: whilePlutoCannotStart},
 		{verb: edit, role: site, variant: leftOut},
 	}}, "4.10", "5.2")
+}
+
+func TestAnEditThatThePeerNeverAnswersIsTakenBackOnItsBridge(t *testing.T) {
+	const peerAway, thenACrash = 0, 0
+	for _, noNamespaces := range []bool{false, true} {
+		mustHold(t, history{sections: []section{{site, autoStart}, {inner, autoStart}}, traffic: true, noNamespaces: noNamespaces, moves: []move{
+			{verb: reloadOrRevert, role: site, variant: peerAway, step: thenACrash, pause: settleTime},
+			{verb: crash, pause: settleTime},
+		}}, "4.10", "5.2")
+	}
 }

@@ -3,11 +3,13 @@ package supervisor
 import (
 	"context"
 	"fmt"
+	"maps"
 	"slices"
 	"sync"
 	"time"
 
 	"pluto-supervisor/internal/pluto/plutotest"
+	"pluto-supervisor/internal/status"
 )
 
 // This file plays the moves that edit the config and reload it.
@@ -16,7 +18,7 @@ import (
 const stepsOfAReload = 80
 
 // mishaps are what may come in the midst of a reload.
-var mishaps = []verb{crash, crash, die, die, hang, netlinkFails, socketFails, reload, initiate, restart}
+var mishaps = []verb{crash, crash, die, die, hang, netlinkFails, socketFails, reloadEdit, initiate, restart}
 
 // editSection gives a section another definition, or takes it out of the config. It reports whether that is a change.
 func (s *simulation) editSection(r role, variant int) (changed bool) {
@@ -40,7 +42,9 @@ func (s *simulation) isOutdated(name string) bool {
 }
 
 func (s *simulation) orderReload() {
-	s.untilAnswered("reload", func(to *supervisor) error { return to.reloader.reload(context.Background(), false).Err() })
+	s.untilAnswered("reload", func(to *supervisor) error {
+		return to.reloader.Reload(context.Background(), status.ReloadOptions{}).Err()
+	})
 }
 
 // reload changes the intent of the edited section alone.
@@ -52,10 +56,7 @@ func (s *simulation) reload(r role, m move) {
 			return
 		}
 		s.takeSection(r)
-		// Their peers are told, and call again.
-		if r.kind == plutotest.Pool || r.kind == plutotest.Group {
-			s.change(r.name, s.intents[r.name])
-		}
+		s.noteHandover(r)
 	})
 	var others sync.WaitGroup
 	if m.verb == reloadAmid {
@@ -64,7 +65,7 @@ func (s *simulation) reload(r role, m move) {
 	s.orderReload()
 	others.Wait()
 	s.locked(func() {
-		if m.verb == reload {
+		if m.verb == reloadEdit {
 			s.checkNoStrayPassthrough()
 			s.checkDefinition(r)
 			s.noteLoaded()
@@ -72,10 +73,89 @@ func (s *simulation) reload(r role, m move) {
 	})
 }
 
+// noteHandover comes before a running pluto lets go of a section's definition.
+func (s *simulation) noteHandover(r role) {
+	s.lastFault = time.Now()
+	s.editedAt[r.name] = append(s.editedAt[r.name], time.Now())
+	// Their peers are told, and call again.
+	if r.kind == plutotest.Pool || r.kind == plutotest.Group {
+		s.change(r.name, s.intents[r.name])
+	}
+	if in := s.intents[r.name]; in != nil && in.meantUp() {
+		s.allowUp(r.name)
+	}
+}
+
+// keepFiles returns a function that makes the config's files what they are now.
+func (s *simulation) keepFiles() (restore func()) {
+	var config map[string]plutotest.Definition
+	s.locked(func() { config = maps.Clone(s.world.Config) })
+	return func() {
+		s.locked(func() { s.world.Config, s.world.Typo, s.world.Edits = config, false, s.world.Edits+1 })
+	}
+}
+
+// crashOverDraft changes no intent. The operator then takes the edit back.
+func (s *simulation) crashOverDraft(r role, m move) {
+	s.awaitCalm()
+	defer s.keepFiles()()
+	s.locked(func() {
+		s.world.Edits++
+		s.world.Config[r.name], s.world.Typo = r.definition(m.variant), m.step%2 == 0
+		if m.variant%6 == leftOut {
+			delete(s.world.Config, r.name)
+		}
+		s.lastFault = time.Now()
+		if m.step%3 == 0 {
+			s.current.kill()
+		}
+		s.world.Daemon.Kill()
+	})
+	s.awaitCalm()
+}
+
+// reloadOrRevert makes an edit that the peer doesn't notice, unless it is away. What is taken back stays so through a crash.
+func (s *simulation) reloadOrRevert(r role, m move) {
+	s.awaitCalm()
+	restore, isTheConfigs, wasAbsent := s.keepFiles(), false, false
+	s.locked(func() {
+		in := s.intents[r.name]
+		if isTheConfigs = in != nil && !in.ofClient && r.kind == plutotest.Tunnel; !isTheConfigs {
+			return
+		}
+		edited := s.world.Config[r.name]
+		edited.Revision++
+		s.world.Config[r.name], s.world.Edits = edited, s.world.Edits+1
+		s.noteHandover(r)
+		wasAbsent = s.world.Absent[r.peerAddr()]
+		s.world.Absent[r.peerAddr()] = wasAbsent || m.variant%2 == 0
+	})
+	if !isTheConfigs {
+		return
+	}
+	result := s.awaitSupervisor().supervisor.reloader.Reload(context.Background(), status.ReloadOptions{Wait: 5 * time.Second, Revert: true})
+	s.locked(func() {
+		s.world.Absent[r.peerAddr()], s.lastFault = wasAbsent, time.Now()
+		if err := result.Err(); err != nil || len(result.Failed) == 0 && len(result.Reverted) > 0 {
+			s.fail("a reload with a revert says %+v", result)
+		}
+		if len(result.Reverted) == 0 {
+			s.takeSection(r)
+			s.noteLoaded()
+		} else if m.step%2 == 0 {
+			s.world.Daemon.Kill()
+		}
+	})
+	if len(result.Reverted) > 0 {
+		s.awaitCalm()
+		restore()
+	}
+}
+
 func (s *simulation) prepareMishap(r role, m move, others *sync.WaitGroup) {
 	steps := m.step
 	switch m.mishap {
-	case reload:
+	case reloadEdit:
 		others.Go(s.orderReload)
 	case initiate:
 		others.Go(func() { s.ask(cast[(m.role+1)%len(cast)], initiate) })
@@ -119,8 +199,11 @@ func (s *simulation) reloadFaulty(r role, m move) {
 		faulty.Faulty = true
 		s.world.Edits++
 		s.world.Config[r.name] = faulty
+		if s.world.NoNamespaces { // pluto lets go of the last definition before it rejects this one
+			s.noteHandover(r)
+		}
 	})
-	result := s.awaitSupervisor().supervisor.reloader.reload(context.Background(), false)
+	result := s.awaitSupervisor().supervisor.reloader.Reload(context.Background(), status.ReloadOptions{})
 	s.locked(func() {
 		if len(result.Refused) != 1 || result.Refused[0].Name != r.name {
 			s.fail("a reload of a faulty section says %+v", result)

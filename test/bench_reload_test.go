@@ -6,6 +6,7 @@ import (
 	"testing"
 	"time"
 
+	"pluto-supervisor/internal/status"
 	"pluto-supervisor/test/lab"
 )
 
@@ -65,7 +66,7 @@ func BenchmarkGuestReload(b *testing.B) {
 		for round := range rounds {
 			flow.Begin()
 			p.a.Write(configPath, fmt.Sprintf("%s\tsalifetime=%d\n", config, 20000+round))
-			result, err := p.a.api().Reload(b.Context(), false)
+			result, err := p.a.api().Reload(b.Context(), status.ReloadOptions{})
 			if err != nil || len(result.Changed) != 1 {
 				b.Fatalf("have %+v, %v", result, err)
 			}

@@ -53,7 +53,7 @@ func takeOnModel(w *plutotest.World, step scriptStep) whack.Reply {
 	d := w.Daemon
 	switch step.verb {
 	case "start":
-		d.LoadConfig(pluto.Launch{})
+		d.LoadConfig(w.Config, pluto.Launch{})
 	case "add":
 		return d.Add(step.name, scriptConfig[step.name], true)
 	case "delete":

@@ -248,21 +248,21 @@ func TestAnAdministratorsPoliciesBesideATrapAreNeverTouched(t *testing.T) {
 	})
 }
 
-func TestBrokenConfigStopsNoTraffic(t *testing.T) {
+func TestAPlutoThatCannotStartStopsNoTraffic(t *testing.T) {
 	eachTransport(t, lab.V4, func(t *testing.T, v lab.System, natt bool) {
 		p := newPair(t, v)
 		p.configure("start", p.subnets(1, encapsulation(natt))...).start()
 		flows := []*lab.Flow{p.connect(cable{natt: natt}), p.flow(1)}
 		before := p.a.settled()
 
-		mend := p.a.breakConfig()
-		wantFailure(t, p.a.Try("pluto-supervisor", "restart"), "not restarting", "nonsense")
+		mend := p.a.keepPlutoFromStarting()
+		wantFailure(t, p.a.Try("pluto-supervisor", "restart"), "not restarting", "FIFO")
 		p.a.strike(syscall.SIGKILL)
 		p.a.awaitStatus("pluto's error", func(s status.Status) bool { return s.State == status.Backoff && s.Pluto.Error != "" })
-		wantText(t, p.a.Run("pluto-supervisor", "status"), "broken.conf", "nonsense", "bridged")
-		wantFailure(t, p.a.tryWhack("--status"), "pluto can't start", "nonsense")
+		wantText(t, p.a.Run("pluto-supervisor", "status"), "fifo.secrets", "bridged")
+		wantFailure(t, p.a.tryWhack("--status"), "pluto can't start", "FIFO")
 		wantFailure(t, p.a.tryWhack("--initiate", "--asynchronous", "--name", "c"), "pluto can't start")
-		wantFailure(t, p.a.Try("pluto-supervisor", "probe", "ready"), "nonsense")
+		wantFailure(t, p.a.Try("pluto-supervisor", "probe", "ready"), "FIFO")
 		p.a.Run("pluto-supervisor", "probe", "live")
 		survived(t, flows...)
 

@@ -269,7 +269,14 @@ func (g *gateway) wrapAddconn(line string) (undo func()) {
 	return func() { g.Run("mv", moved, addconnPath) }
 }
 
-// breakConfig keeps any new pluto from starting, until mend is called.
+// keepPlutoFromStarting holds whatever the config, until mend is called: pluto would hang on its secrets.
+func (g *gateway) keepPlutoFromStarting() (mend func()) {
+	g.t.Helper()
+	g.Run("mkfifo", "/etc/ipsec.d/fifo.secrets")
+	return func() { g.Remove("/etc/ipsec.d/fifo.secrets") }
+}
+
+// breakConfig puts a typo in the config's files, until mend is called.
 func (g *gateway) breakConfig() (mend func()) {
 	g.t.Helper()
 	g.Write("/etc/ipsec.d/broken.conf", "conn broken\n\tnonsense=yes\n")

@@ -346,25 +346,17 @@ func TestADeleteDuringTheReplayAfterALongOutageHolds(t *testing.T) {
 	withoutESP(t)
 	eachVersion(t, func(t *testing.T, v lab.System) {
 		p := newPair(t, v)
-		p.a.wrapAddconn(`case "$*" in *--checkconfig*) [ ! -e /etc/ipsec.d/broken.conf ] || echo >>/run/refusals ;; esac`)
 		p.a.supervise()
 		p.addByWhack("c", p.a.Addr.String(), 0)
 		p.a.addWithUpdown("slow", 77, blockingUpdown)
 		p.a.whack("--name", "slow", "--route")
 		p.a.settled()
 
-		p.a.Write("/run/refusals", "")
-		mend := p.a.breakConfig()
+		mend := p.a.keepPlutoFromStarting()
 		p.a.strike(syscall.SIGKILL)
-		// Each edit ends the wait for the next start.
-		for refusals := 1; refusals <= 6; refusals++ {
-			lab.Eventually(t, func() error {
-				if have := len(p.a.Read("/run/refusals")); have < refusals {
-					return fmt.Errorf("%d starts were refused, want %d", have, refusals)
-				}
-				return nil
-			})
-			p.a.Write("/etc/ipsec.d/edited.conf", strings.Repeat("#\n", refusals))
+		// Each restart is another start that fails.
+		for range 6 {
+			wantFailure(t, p.a.Try("pluto-supervisor", "restart"), "FIFO")
 		}
 		p.a.Write("/run/block", "")
 		mend()

@@ -163,7 +163,7 @@ func TestWhatIsLeftClosedLastsUntilItIsOpened(t *testing.T) {
 		opensTwo(0)
 
 		// From here on, what the status says of the traffic comes from the stored intent alone.
-		mend := g.breakConfig()
+		mend := g.keepPlutoFromStarting()
 		g.daemon.Stop(syscall.SIGKILL)
 		g.launch()
 		g.awaitStatus("no pluto", func(s status.Status) bool { return s.State == status.Backoff })

@@ -147,7 +147,7 @@ func TestALeakShowsWithoutAPlutoAndItsRemedyWorks(t *testing.T) {
 		p.a.whack("--name", "c", "--initiate", "--asynchronous")
 		p.a.awaitTraffic("c", status.Cleartext, true)
 
-		mend := p.a.breakConfig()
+		mend := p.a.keepPlutoFromStarting()
 		p.a.strike(syscall.SIGKILL)
 		p.a.awaitStatus("no pluto", func(s status.Status) bool { return s.State == status.Backoff })
 		p.a.awaitTraffic("c", status.Cleartext, true)

@@ -45,7 +45,7 @@ func TestDeleteOrDownRemovesABridgeAtOnce(t *testing.T) {
 		wantEmpty(t, left(1, 6).Matching("mode tunnel"))
 
 		// The same while pluto can't start.
-		mend := p.a.breakConfig()
+		mend := p.a.keepPlutoFromStarting()
 		p.a.strike(syscall.SIGKILL)
 		p.a.awaitStatus("an error", func(s status.Status) bool { return s.Pluto.Error != "" })
 		p.a.whack("--name", cable{subnet: 2}.name(), "--delete")
@@ -59,7 +59,7 @@ func TestDeleteOrDownRemovesABridgeAtOnce(t *testing.T) {
 		wantNoText(t, p.a.whack("--status"), cable{}.name(), cable{subnet: 2}.name())
 		survived(t, flows[4])
 
-		p.a.breakConfig()
+		p.a.keepPlutoFromStarting()
 		p.a.strike(syscall.SIGKILL)
 		p.a.whack("--shutdown")
 		wantEmpty(t, p.a.Kernel())

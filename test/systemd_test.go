@@ -140,7 +140,7 @@ func TestATypoUnderSystemdStopsNoTraffic(t *testing.T) {
 		flow := p.connect(cable{natt: true})
 		fail := func() (mend func()) {
 			p.a.awaitJournal("holding a NAT-T port")
-			mend = p.a.breakConfig()
+			mend = p.a.keepPlutoFromStarting()
 			wantFailure(t, p.a.Try("systemctl", "restart", "ipsec"))
 			p.a.awaitUnit("ActiveState", "failed")
 			p.a.awaitUnit("NFileDescriptorStore", "0")
@@ -149,7 +149,7 @@ func TestATypoUnderSystemdStopsNoTraffic(t *testing.T) {
 
 		before := p.a.settled()
 		mend := fail()
-		wantText(t, p.a.Try("journalctl", "--unit", "ipsec").Output, "broken.conf", "nonsense")
+		wantText(t, p.a.Try("journalctl", "--unit", "ipsec").Output, "fifo.secrets is a FIFO")
 		wantFailure(t, p.a.tryWhack("--status"))
 		survived(t, flow)
 		mend()

@@ -40,7 +40,7 @@ func TestCrashDuringARekey(t *testing.T) {
 			lift := fault()
 			p.b.Start(whackPath, "--name", cable{}.name(), rekeyOption(v), "--asynchronous")
 			p.a.awaitKernel("two generations", func(k lab.Kernel) bool { return len(k.SAs) == 4 })
-			release := p.a.breakConfig()
+			release := p.a.keepPlutoFromStarting()
 			p.a.strike(syscall.SIGKILL)
 			// By now the bridge is pinned; until then, what pluto sent on SAs that the peer lacks was lost.
 			p.a.awaitStatus("an error", func(s status.Status) bool { return s.Pluto.Error != "" })

@@ -84,7 +84,7 @@ func TestATrapIsGuardedWhateverItsReqid(t *testing.T) {
 		g.Write(configPath, p.section("dealt", p.subnets(0, "auto=route")...)+p.section("chosen", "type=transport", "reqid=100", "auto=route"))
 		g.supervise()
 		g.await("converged")
-		mend := g.breakConfig()
+		mend := g.keepPlutoFromStarting()
 		g.strike(syscall.SIGTERM)
 		if closed := g.Kernel().Matching("dir out").Policies; len(closed) < 2 {
 			t.Errorf("without a pluto, have only %q", closed)
@@ -93,7 +93,7 @@ func TestATrapIsGuardedWhateverItsReqid(t *testing.T) {
 		g.await("converged")
 
 		// The next pluto would take a kept trap's reqid for whichever connection has that number by then.
-		mend = g.breakConfig()
+		mend = g.keepPlutoFromStarting()
 		g.strike(syscall.SIGKILL)
 		lab.Eventually(t, func() error {
 			if traps := g.Kernel().Matching("tmpl"); len(traps.Matching("reqid 0 ").Policies) != 2 {

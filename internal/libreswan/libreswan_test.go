@@ -46,7 +46,7 @@ func TestVersions(t *testing.T) {
 
 func TestTreeFollowsIncludes(t *testing.T) {
 	dir := t.TempDir()
-	tree := Tree{Root: dir + "/root"}
+	tree := SecretsTree(dir + "/root")
 	last := tree.Stamp()
 	for _, step := range []struct {
 		file, text string

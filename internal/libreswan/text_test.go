@@ -3,7 +3,6 @@ package libreswan
 import (
 	"os"
 	"path/filepath"
-	"slices"
 	"strings"
 	"testing"
 
@@ -20,7 +19,7 @@ func textOf(t testing.TB, files ...string) *Text {
 			t.Fatal(err)
 		}
 	}
-	return ReadText(&Tree{Root: filepath.Join(dir, "a.conf")})
+	return configAt(t, ConfigTree(filepath.Join(dir, "a.conf"))).Text()
 }
 
 const plainSection = "conn c\n\tleft=192.0.2.1\n\tleftid=@a\n\tleftsubnets={10.0.0.0/24,10.0.1.0/24}\n"
@@ -36,7 +35,7 @@ func TestFormIsNoEdit(t *testing.T) {
 		"also":       {"conn c\n\talso=x,y\nconn x\n\tleft=192.0.2.1\n\talso=z\nconn y\n\tleftid=@a\nconn z\n" + subnets + "\talso=c\n"},
 		"default":    {"conn c\n\tleft=192.0.2.1\n" + subnets + "conn %default\n\tleftid=@a\n"},
 		"overridden": {"conn %default\n\tleftid=@other\n" + plainSection},
-		"included":   {"include DIR/*.conf\n", plainSection},
+		"included":   {"include DIR/[b-z].conf\n", plainSection},
 	} {
 		if have := textOf(t, files...).Sections["c"]; have != want {
 			t.Errorf("%s: have\n%swant\n%s", name, have, want)
@@ -65,13 +64,16 @@ func TestAnythingElseIsAnEdit(t *testing.T) {
 }
 
 func TestTextHasTheSetupPlacesAndBlankFiles(t *testing.T) {
-	text := textOf(t, "config setup\n\tuniqueids=no\ninclude DIR/*.conf\n", "\n"+plainSection, " \n", "# none\n")
+	text := textOf(t, "config setup\n\tuniqueids=no\ninclude DIR/[b-z].conf\n", "\n"+plainSection, " \n", "# none\n")
 	want := []Difference{{"logfile", "", "/x"}, {"uniqueids", "no", ""}}
 	if diff := cmp.Diff(want, text.Setup.Differences("logfile=/x\n")); diff != "" {
 		t.Error(diff)
 	}
 	if !strings.HasSuffix(text.Places["c"], "/b.conf:2") || len(text.Blank) != 1 || filepath.Base(text.Blank[0]) != "c.conf" {
 		t.Errorf("have %v and %v", text.Places, text.Blank)
+	}
+	if text.SetupLines != "config setup\n\tuniqueids=no\n" {
+		t.Errorf("have the setup %q", text.SetupLines)
 	}
 	if text.Of("unseen") == textOf(t, "").Of("unseen") {
 		t.Error("a section that only Libreswan finds counts as the same in other files")
@@ -105,63 +107,8 @@ func TestAMistypedAutoIsNoRemoval(t *testing.T) {
 		return &Text{Sections: map[string]Settings{"c": Settings("auto=" + auto + "\n")}}
 	}
 	for auto, refused := range map[string]bool{"often": true, "ignore": false, "": false} {
-		if err := text(auto).CheckEdit(text("start"), map[string]Auto{}); (err != nil) != refused {
-			t.Errorf("auto=%s gives %v", auto, err)
-		}
-	}
-	if err := text("often").CheckEdit(text("often"), map[string]Auto{}); err != nil {
-		t.Errorf("a section that is as pluto found it gives %v", err)
-	}
-}
-
-func TestHiddenFilesAreNotIncluded(t *testing.T) {
-	dir := t.TempDir()
-	for name, content := range map[string]string{"root": "include " + dir + "/*.conf\n", "a.conf": plainSection, ".a.conf": plainSection} {
-		if err := os.WriteFile(filepath.Join(dir, name), []byte(content), 0o600); err != nil {
-			t.Fatal(err)
-		}
-	}
-	if text := ReadText(&Tree{Root: filepath.Join(dir, "root")}); len(text.Repeats) > 0 || len(text.Sections) != 1 {
-		t.Errorf("have %v, with the repeats %v", text.Sections, text.Repeats)
-	}
-}
-
-func TestAnExcerptHasAllThatItsSectionsDrawOn(t *testing.T) {
-	const (
-		setup, defaults = "config setup\n\tuniqueids=no\n", "conn %default # all\n\talso=d\nconn d\n\tpfs=no\n\n"
-		used, user      = "conn x\n\tesp=aes\n", "conn c\n\talso=x\n# why\n\tleft=%any\n"
-	)
-	files := func(used, other string) *Text {
-		return textOf(t, "version 2.0\n"+setup+"include DIR/b*.conf\n"+defaults, used+other+user)
-	}
-	before, text := files(used, "conn other\n"), files(used, "conn other\n\t# new\n")
-	if diff := cmp.Diff(setup+used+user+defaults, text.Excerpt([]string{"c"})); diff != "" || !text.CanBeExcerpted() {
-		t.Errorf("it can be excerpted: %v\n%s", text.CanBeExcerpted(), diff)
-	}
-	if diff := cmp.Diff([]string{"other"}, text.Rewritten(before)); diff != "" {
-		t.Error(diff)
-	}
-	if have := files("conn x\n", "conn other\n").Rewritten(before); len(have) != 2 || slices.Contains(have, "other") {
-		t.Errorf("an edit of x has rewritten %v; want x and c", have)
-	}
-}
-
-func TestOnlyAPlainConfigIsExcerpted(t *testing.T) {
-	for name, files := range map[string][]string{
-		"a stray line":           {plainSection + "left=%any\n"},
-		"a line before any":      {"\tleft=%any\n" + plainSection},
-		"a line after include":   {plainSection + "include DIR/b.conf\n\tpfs=no\n", "# none\n"},
-		"a missing include":      {"include DIR/b.conf\n"},
-		"a relative include":     {"include b.conf\n", plainSection},
-		"a class in a pattern":   {"include DIR/[!a].conf\n", plainSection},
-		"a file included twice":  {"include DIR/b.conf\ninclude DIR/b.conf\n", plainSection},
-		"no end of the line":     {"conn c\n\tpfs=no"},
-		"a carriage return":      {"conn c\r\n"},
-		"two sections of a name": {plainSection + plainSection},
-		"two words in a name":    {"conn c d\n"},
-	} {
-		if textOf(t, files...).CanBeExcerpted() {
-			t.Errorf("a config with %s passes for plain", name)
+		if mistakes := text(auto).Mistakes(map[string]Auto{}); (len(mistakes) > 0) != refused {
+			t.Errorf("auto=%s gives %v", auto, mistakes)
 		}
 	}
 }

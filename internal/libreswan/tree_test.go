@@ -17,7 +17,7 @@ func TestTheLimitsAreForAWholeTree(t *testing.T) {
 		"2000000 lines": strings.Repeat("\n", bounded.MostLines/2),
 	} {
 		dir := t.TempDir()
-		tree := &Tree{Root: filepath.Join(dir, "root")}
+		tree := ConfigTree(filepath.Join(dir, "root"))
 		err := errors.Join(os.WriteFile(tree.Root, []byte("conn c\ninclude "+dir+"/*.conf\n"), 0o600), os.WriteFile(dir+"/a.conf", []byte(text), 0o600))
 		if err := errors.Join(err, tree.Check(), os.Link(dir+"/a.conf", dir+"/b.conf")); err != nil {
 			t.Fatal(err)
@@ -25,7 +25,7 @@ func TestTheLimitsAreForAWholeTree(t *testing.T) {
 		if have := fmt.Sprint(tree.Check()); !strings.HasPrefix(have, dir+"/b.conf") || !strings.Contains(have, want) {
 			t.Errorf("have %q; want the limit of %s", have, want)
 		}
-		if text := ReadText(tree); len(text.Sections) > 0 || text.CanBeExcerpted() {
+		if config, err := tree.Config(Quirks{}, nil); config != nil || err == nil {
 			t.Errorf("past the limit of %s the config is read", want)
 		}
 		if err := errors.Join(os.Remove(dir+"/b.conf"), tree.Check()); err != nil {
@@ -35,15 +35,15 @@ func TestTheLimitsAreForAWholeTree(t *testing.T) {
 }
 
 func TestTheNumberOfFilesHasALimit(t *testing.T) {
-	s := scan{contents: map[string]Content{}, followed: map[string]bool{}}
+	s := newScan("", rules{})
 	for i := range bounded.MostFiles - 1 {
 		s.contents[fmt.Sprint(i)] = Blank
 	}
 	dir := t.TempDir()
-	if err := errors.Join(os.WriteFile(dir+"/a", nil, 0o600), os.WriteFile(dir+"/b", nil, 0o600), s.follow(dir+"/a"), s.follow(dir+"/a*")); err != nil {
+	if err := errors.Join(os.WriteFile(dir+"/a", nil, 0o600), os.WriteFile(dir+"/b", nil, 0o600), s.follow("", "include "+dir+"/a"), s.follow("", "include "+dir+"/a*")); err != nil {
 		t.Fatal(err)
 	}
-	if have := fmt.Sprint(s.follow(dir + "/*")); !strings.HasPrefix(have, dir+"/* ") || !strings.Contains(have, "100000 files") {
+	if have := fmt.Sprint(s.follow("", "include "+dir+"/*")); !strings.HasPrefix(have, dir+"/* ") || !strings.Contains(have, "100000 files") {
 		t.Errorf("have %q", have)
 	}
 }

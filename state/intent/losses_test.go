@@ -75,7 +75,7 @@ func TestWhatIsForeseenIsLostAndWhatIsCalledBlockedStaysClosed(t *testing.T) {
 			before := l.Entries()
 			conns, autos := listingOf(tt.after)
 			edited := map[string]bool{"c": true, "d": true, "standby": true, "lan": true}
-			foreseen, _ := l.Foresee(edited, conns.Connections, autos)
+			foreseen := l.Foresee(edited, conns.Connections, autos)
 			if diff := cmp.Diff(tt.want, inWords(l.Losses(before, foreseen))); diff != "" {
 				t.Errorf("foreseen:\n%s", diff)
 			}

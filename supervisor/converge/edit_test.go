@@ -56,7 +56,8 @@ func TestCompare(t *testing.T) {
 			row.entry.Name = "c"
 			entries = append(entries, row.entry)
 		}
-		if diff := cmp.Diff(row.want, Compare(config, entries, got, nil)); diff != "" {
+		edit, known := Compare(config, entries, got, nil)
+		if diff := cmp.Diff(row.want, edit); diff != "" || !known {
 			t.Errorf("%s: %s", name, diff)
 		}
 	}

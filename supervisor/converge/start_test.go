@@ -12,7 +12,7 @@ import (
 )
 
 func TestANewPlutoGetsOnlyWhatTheIntentAllows(t *testing.T) {
-	setup := pluto.Setup{Autos: map[string]libreswan.Auto{"c": libreswan.AutoStart}}
+	setup := pluto.Setup{Applied: &libreswan.Config{}, Autos: map[string]libreswan.Auto{"c": libreswan.AutoStart}}
 	bridgeOf := func(name string) []state.Kept {
 		k := state.Kept{Bridged: true}
 		k.Name = name

@@ -38,6 +38,8 @@ type Definition struct {
 	Auto libreswan.Auto
 	// Faulty makes pluto reject it.
 	Faulty bool
+	// Revision stands for the settings that make no difference to the model.
+	Revision int
 }
 
 // Selector is the connection's outbound traffic.
