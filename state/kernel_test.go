@@ -49,7 +49,7 @@ func (c conn) selector() xfrm.Selector {
 func (c conn) policy(dir xfrm.Dir, t xfrm.Template) xfrm.Policy {
 	p := xfrm.Policy{Key: xfrm.Key{Selector: c.selector(), Dir: xfrm.Out}, Priority: c.priority, Templates: []xfrm.Template{t}, Lifetime: xfrm.Unlimited}
 	if dir != xfrm.Out {
-		p.Key = p.Key.Reversed(xfrm.Out)
+		p.Key = p.Reversed(xfrm.Out)
 		p.Dir = dir
 	}
 	return p

@@ -124,7 +124,7 @@ func (v *View) addPolicy(p *xfrm.Policy) {
 		case t != 0:
 			v.group(t).StaleIn = append(v.group(t).StaleIn, p)
 		case p.User == 0:
-			key := p.Key.Reversed(xfrm.Out).Outline()
+			key := p.Reversed(xfrm.Out).Outline()
 			v.Inbound[key] = append(v.Inbound[key], p)
 		}
 		return
@@ -230,7 +230,7 @@ func (v *View) InboundPassthroughs(s *Selector) []*xfrm.Policy {
 // isHalfOfATunnel reports whether an inbound tunnel policy lacks its outbound one, and may be pluto's: by its reqid,
 // or by an SA that is not known to be foreign.
 func (v *View) isHalfOfATunnel(in *xfrm.Policy) bool {
-	s, f := v.ByKey[in.Key.Reversed(xfrm.Out)], FlowsOf(*in)[0]
+	s, f := v.ByKey[in.Reversed(xfrm.Out)], FlowsOf(*in)[0]
 	paired := s != nil && s.Live != nil && IsTunnel(*s.Live)
 	return !paired && (InSeries(f.Reqid) || len(v.Flows[f]) > 0)
 }
@@ -276,7 +276,7 @@ func (v *View) AddHalfMade() {
 	for _, policies := range v.Inbound {
 		for _, in := range policies {
 			if IsTunnel(*in) {
-				v.Selector(in.Key.Reversed(xfrm.Out))
+				v.Selector(in.Reversed(xfrm.Out))
 			}
 		}
 	}
