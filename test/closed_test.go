@@ -227,7 +227,7 @@ func TestGuardsComeBackWithoutAPluto(t *testing.T) {
 		for name, disable := range map[string]func(g *gateway){
 			"frozen": func(g *gateway) { lab.Must(g.t, syscall.Kill(g.pluto(), syscall.SIGSTOP)) },
 			"unable to start": func(g *gateway) {
-				g.keepPlutoFromStarting()
+				g.breakPluto()
 				g.strike(syscall.SIGKILL)
 			},
 		} {
@@ -250,8 +250,8 @@ func TestGuardsComeBackWithoutAPluto(t *testing.T) {
 	})
 }
 
-// keepPlutoFromStarting has each new pluto exit at once.
-func (g *gateway) keepPlutoFromStarting() {
+// breakPluto has each new pluto exit at once.
+func (g *gateway) breakPluto() {
 	g.t.Helper()
 	g.Write(plutoPath, "#!/bin/sh\nexit 1\n")
 }
@@ -280,7 +280,7 @@ func TestGuardsComeBackAfterPlutosOwnFlush(t *testing.T) {
 		p.a.strike(syscall.SIGTERM)
 		p.a.await("ready")
 		awaitClosed(t, paths...)()
-		p.a.keepPlutoFromStarting()
+		p.a.breakPluto()
 		p.a.strike(syscall.SIGTERM)
 		awaitClosed(t, paths...)()
 		wantBriefLeak(t, paths...)

@@ -255,7 +255,7 @@ func TestAGatewayKeepsItsLANWithinItsPeersSubnet(t *testing.T) {
 		awaitOpen(lan)
 		if r.supervised {
 			wantStillClosed := awaitClosed(t, p.lanPath(0))
-			p.a.keepPlutoFromStarting()
+			p.a.breakPluto()
 			p.a.strike(syscall.SIGKILL)
 			wantStillClosed()
 			awaitOpen(lan)

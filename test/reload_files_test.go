@@ -154,7 +154,7 @@ func TestAnEditOfTheSetupRestartsPluto(t *testing.T) {
 
 		g.setup("uniqueids=no")
 		g.Write(configPath, p.apart("c", 0, "auto=ondemand", "esp=nonsense")+p.apart("deleted", 1))
-		wantFailure(t, g.Try("pluto-supervisor", "reload"), "nothing is applied", "conn c: ")
+		wantFailure(t, g.Try("pluto-supervisor", "reload"), "Nothing is applied", "conn c: ")
 		g.wantNoRestart()
 
 		g.Write(configPath, p.apart("c", 0, "auto=ondemand")+p.apart("deleted", 1))
@@ -168,22 +168,21 @@ func TestAnEditOfTheSetupRestartsPluto(t *testing.T) {
 	})
 }
 
-func TestASectionThatPlutoRejectsStopsNoOther(t *testing.T) {
+func TestASectionThatPlutoRejectsKeepsAllOfTheEditOut(t *testing.T) {
 	withoutESP(t)
 	eachVersion(t, func(t *testing.T, v lab.System) {
 		p := newPair(t, v)
 		g := p.a
 		g.Write(configPath, p.apart("c", 0, "auto=ondemand"))
 		g.supervise()
-
 		g.Write(configPath, p.apart("good", 1, "auto=ondemand", "right=peer.invalid")+p.apart("c", 2, "auto=ondemand", "esp=nonsense")+p.apart("endless", 3, "right="))
 		result, code := g.tryReload()
-		if code != 1 || len(result.Refused) != 2 || !slices.Equal(result.Added, []string{"good"}) || len(result.Changed) > 0 {
+		if code != 1 || len(result.Refused) != 2 || result.Applied || len(result.Added)+len(result.Changed) > 0 {
 			t.Fatalf("have exit code %d and %+v", code, result)
 		}
-		wantText(t, result.Refused[0].Message, configPath+":12: conn c: ", "nonsense")
+		wantText(t, fmt.Sprint(result.Refused), configPath+":12: conn c: ", "nonsense", "conn endless: ")
 		g.awaitTrap("c", p.b.Subnet(0))
-		g.wantConnections(2)
+		g.wantConnections(1)
 		g.awaitPending("nonsense")
 		if code, body := g.request("", http.MethodPost, "/reload"); code != http.StatusConflict {
 			t.Errorf("have %d: %s", code, body)
@@ -291,8 +290,8 @@ func TestMistakesThatLibreswanPassesOver(t *testing.T) {
 		g.supervise()
 		before := g.settled()
 		for config, messages := range map[string][]string{
-			p.apart("renamed", 0, "auto=ondemand", "esp=nonsense"): {"nonsense", `conn c: it is not removed, since "renamed"`},
-			good + p.apart("c", 1, "auto=ondemand"):                {configPath + ":12: conn c is defined at " + configPath + ":1 already"},
+			p.apart("renamed", 0, "auto=ondemand", "esp=nonsense"): {"nonsense", "conn renamed: "},
+			good + p.apart("c", 1, "auto=ondemand"):                {configPath + ":12: conn c: it is defined at " + configPath + ":1 already"},
 		} {
 			g.Write(configPath, config)
 			wantFailure(t, g.Try("pluto-supervisor", "reload"), messages...)

@@ -18,7 +18,7 @@ import (
 
 var (
 	faults = flag.Int("faults", 15, "how many faults the soak deals on each version")
-	seed   = flag.Uint64("seed", 1, "what the soak's faults follow from")
+	seed   = flag.Uint64("seed", 1, "what the soak's faults and the random edits follow from")
 )
 
 // A soak is two supervised gateways under random faults, and a model of what should be up between them.

@@ -1,6 +1,7 @@
 package libreswan
 
 import (
+	"cmp"
 	"maps"
 	"slices"
 	"strings"
@@ -68,3 +69,20 @@ func (s Settings) Resembles(other Settings) bool {
 
 // AvoidsTheShell reports whether pluto may run the section's updown script by itself, as it can from 5.3 on.
 func (s Settings) AvoidsTheShell() bool { return strings.Contains(string(s), "updown-config=") }
+
+// Keys names the public keys that a section gives pluto: each certificate by its nickname, and each raw key by the identity that it is for.
+func (s Settings) Keys() (keys []string) {
+	if !strings.Contains(string(s), "key=") && !strings.Contains(string(s), "cert=") {
+		return nil // which spares most sections the work
+	}
+	values := s.values()
+	for _, end := range []string{"left", "right"} {
+		if nickname := values[end+"cert"]; nickname != "" {
+			keys = append(keys, "the certificate "+nickname)
+		}
+		if raw := values[end+"rsasigkey"] + values[end+"ecdsakey"] + values[end+"pubkey"]; raw != "" && !strings.HasPrefix(raw, "%") {
+			keys = append(keys, "the public key of "+cmp.Or(values[end+"id"], values[end]))
+		}
+	}
+	return keys
+}

@@ -41,7 +41,7 @@ func TestCompare(t *testing.T) {
 		"from a container of its own": {intent.Entry{Origin: intent.FromAddconn, Recording: recorded, Anonymous: true}, none, none, "", Edit{}},
 	} {
 		config := Config{Path: "/config", Text: &libreswan.Text{Sections: map[string]libreswan.Settings{}}, Autos: map[string]libreswan.Auto{}}
-		got := map[string]libreswan.Settings{}
+		got := map[string]libreswan.Settings{intent.SetupSection: ""}
 		if row.file != none {
 			config.Text.Sections["c"] = row.file
 		}
@@ -82,7 +82,7 @@ func TestPlanHandover(t *testing.T) {
 	}
 	edit := Edit{Added: []string{"new"}, Changed: []string{"changed", "natted", "pool"}, Removed: []string{"removed", "renamed"}}
 
-	have := PlanHandover(edit, facts, bridge.NewSuccessors([]whack.Connection{conn("new", 1)}))
+	have := PlanHandover(edit, facts, func(c whack.Connection) string { return map[string]string{"renamed": "new"}[c.Name] })
 	have.Interrupted = nil
 	want := Handover{
 		Ending: []string{"changed", "natted", "pool", "removed", "renamed"}, Told: []string{"natted", "pool", "removed"},
