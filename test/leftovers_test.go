@@ -331,6 +331,7 @@ func TestATypoTakesAWorkingTunnelAndLeaksNothing(t *testing.T) {
 		p.a.Run("pluto-supervisor", "reload")
 		flows[0].Begin()
 		p.a.Run("pluto-supervisor", "open", "called")
+		p.b.whack("--name", "called", "--delete") // on its way out, 4.10 may have called the peer again for a packet
 		flows[1].BeginInTheClear()
 	})
 }
