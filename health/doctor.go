@@ -123,7 +123,7 @@ func (d *Doctor) libreswan(ctx context.Context) (release libreswan.Release, setu
 	}
 	// Without a database the selftest fails, and a start would make one first.
 	if setup.HasNSS() && !install.Openswan && scratchErr == nil {
-		d.note("pluto", "it passes its selftest with these arguments", Fail, install.Selftest(ctx, d.PlutoArgs, scratch+"/selftest"), "mend what pluto names")
+		d.note("pluto", "it passes its selftest with these arguments", Fail, install.Selftest(ctx, d.PlutoArgs, scratch), "mend what pluto names")
 	}
 	if release.Version.Quirks().Wedges {
 		if !setup.NoHelpers {

@@ -111,8 +111,9 @@ func TestAPlutoThatIsGivenNoConfigRecoversFromTheAppliedOneToo(t *testing.T) {
 		listed := g.listing()
 		for _, draft := range []string{"typo\n", p.apart("d", 1, "auto=ondemand")} {
 			g.Write(configPath, draft)
-			g.crash()
-			g.await("converged")
+			before := g.status()
+			lab.Must(t, syscall.Kill(before.Pluto.Pid, syscall.SIGKILL)) // the supervisor has the same name here
+			g.awaitStatus("the next pluto", func(s status.Status) bool { return s.Restarts > before.Restarts && s.Converged.OK })
 			if diff := cmp.Diff(listed, g.listing()); diff != "" {
 				t.Errorf("over %q:\n%s", draft, diff)
 			}

@@ -10,7 +10,7 @@ import (
 
 // This file has the mistakes in a config that Libreswan passes over, or doesn't explain.
 
-// A Mistake is a section that would not do what it says.
+// A Mistake is a section or an include line that would not do what it says.
 type Mistake struct {
 	Section string
 	// Place is a file and a line.
@@ -19,6 +19,10 @@ type Mistake struct {
 
 // Mistakes finds those. The autos are those that addconn has found.
 func (t *Text) Mistakes(autos map[string]Auto) (mistakes []Mistake) {
+	for _, place := range t.tooDeep { // of which 4.x says nothing
+		message := fmt.Sprintf("%s: this include is past Libreswan's inclusion depth of %d, so its files are not read", place, deepest)
+		mistakes = append(mistakes, Mistake{"", place, message, "include them from a file nearer to the main one"})
+	}
 	for _, name := range slices.Sorted(maps.Keys(t.Sections)) {
 		// Addconn takes the first when it is given the name, and the last at pluto's start.
 		if again, repeated := t.Repeats[name]; repeated {

@@ -1,6 +1,7 @@
 package libreswan
 
 import (
+	"cmp"
 	"context"
 	"errors"
 	"fmt"
@@ -9,6 +10,7 @@ import (
 	"path/filepath"
 	"strings"
 
+	"pluto-supervisor/internal/bounded"
 	"pluto-supervisor/internal/proc"
 )
 
@@ -72,12 +74,12 @@ func (in Install) StopNFLog(ctx context.Context, setup Setup) error {
 	return in.ipsec(ctx, setup, "stopnflog")
 }
 
-// ForTrial returns the arguments of a pluto that has scratch for its run directory, and logs only to its standard error.
+// ForTrial returns the arguments of a pluto that has scratch for its run directory and its log.
 func (a Args) ForTrial(scratch string) Args {
-	return append(a.Without(OptRundir, optLogFile), "--rundir", scratch, "--nofork", "--stderrlog", "--logfile", "/dev/stderr")
+	return append(a.Without(OptRundir, optLogFile), "--rundir", scratch, "--nofork", "--stderrlog", "--log-no-time", "--logfile", filepath.Join(scratch, "log"))
 }
 
-// Selftest shows whether the installed pluto can start. It exits before it touches the kernel, and scratch is its run directory.
+// Selftest shows whether the installed pluto can start. It exits before it touches the kernel, and has scratch, which must exist, for its run directory.
 func (in Install) Selftest(ctx context.Context, args Args, scratch string) error {
 	if in.Openswan { // which has no such option
 		return nil
@@ -85,8 +87,10 @@ func (in Install) Selftest(ctx context.Context, args Args, scratch string) error
 	args = append(args.ForTrial(scratch), "--selftest")
 	_, err := in.Reaper.Run(ctx, in.Pluto, args...)
 	if failure, ok := errors.AsType[*proc.Failure](err); ok {
-		lines := strings.Split(strings.TrimSpace(failure.Output), "\n")
-		failure.Output = strings.Join(lines[max(0, len(lines)-3):], "\n")
+		// It says most in its log, but may fail before it has one.
+		log, _ := bounded.Evidence.Read(filepath.Join(scratch, "log"))
+		lines := strings.Split(cmp.Or(strings.TrimSpace(string(log)), strings.TrimSpace(failure.Output)), "\n")
+		failure.Output = strings.Join(lines[max(0, len(lines)-2):], "\n")
 	}
 	return err
 }

@@ -30,7 +30,9 @@ type Text struct {
 	// Repeats has the place of the second section, for each name that has several.
 	Repeats map[string]string
 
-	digest string
+	// tooDeep has the places of the include lines that Libreswan doesn't follow.
+	tooDeep []string
+	digest  string
 }
 
 // Of gives the settings of a connection that Libreswan has found. If we have not, any change to the files counts as an edit of it.
@@ -60,6 +62,7 @@ type textReader struct {
 	sections        []*rawSection
 	setupLines      strings.Builder
 	blank, oddities []string
+	tooDeep         []string
 	// reads counts how often each file has been read.
 	reads map[string]int
 }
@@ -78,7 +81,7 @@ func readText(config *Config) *Text {
 		}
 	}
 	text.Setup, text.Blank, text.Oddities = settingsOf(setup), r.blank, r.oddities
-	text.SetupLines = r.setupLines.String()
+	text.SetupLines, text.tooDeep = r.setupLines.String(), r.tooDeep
 	var defaults []setting
 	for _, section := range byName["%default"] {
 		defaults = append(defaults, withAlso(section, byName, map[*rawSection]bool{})...)
@@ -123,8 +126,8 @@ func longest(pattern string) *regexp.Regexp {
 
 func (r *textReader) read(path string, depth int) {
 	// Libreswan reads a file as often as it is included. Twice is enough to show that its sections repeat, and keeps a loop short.
-	const deepest, mostReads = 10, 2
-	if r.reads[path]++; r.reads[path] > mostReads || depth > deepest {
+	const mostReads = 2
+	if r.reads[path]++; r.reads[path] > mostReads {
 		return
 	}
 	file := r.config.Files[path]
@@ -155,8 +158,9 @@ func (r *textReader) divide(path, content string, depth int) {
 		switch {
 		case indented == "" || indented[0] == '#':
 		case indented == line:
-			section = r.begin(line, fmt.Sprintf("%s:%d", path, number))
-			r.include(whole, depth)
+			place := fmt.Sprintf("%s:%d", path, number)
+			section = r.begin(line, place)
+			r.include(whole, place, depth)
 		case section != nil:
 			section.add(indented)
 		}
@@ -171,6 +175,9 @@ func (r *textReader) begin(line, place string) *rawSection {
 	section := &rawSection{place: place, isSetup: setupLine.MatchString(line)}
 	if conn := connLine.FindStringSubmatch(line); conn != nil {
 		section.name = valueOf(conn[1])
+		if strings.HasPrefix(conn[1], "{") && strings.HasSuffix(section.name, "}") { // to Libreswan these are quotes too
+			section.name = section.name[1 : len(section.name)-1]
+		}
 	} else if !section.isSetup {
 		return nil
 	}
@@ -178,11 +185,20 @@ func (r *textReader) begin(line, place string) *rawSection {
 	return section
 }
 
-func (r *textReader) include(line string, depth int) {
-	if begin, end, found := configPatternIn(line, r.config.ExpandsBraces); found {
-		for _, path := range r.config.Includes[line[begin:end]].Paths {
-			r.read(path, depth+1)
+// deepest is how many files Libreswan has open at most, the main one among them.
+const deepest = 10
+
+func (r *textReader) include(line, place string, depth int) {
+	begin, end, found := configPatternIn(line, r.config.ExpandsBraces)
+	if !found {
+		return
+	}
+	for _, path := range r.config.Includes[line[begin:end]].Paths {
+		if depth == deepest {
+			r.tooDeep = append(r.tooDeep, place)
+			return
 		}
+		r.read(path, depth+1)
 	}
 }
 

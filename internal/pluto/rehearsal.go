@@ -132,6 +132,7 @@ func (s *stage) isolate(idleShell string) error {
 	return err
 }
 
+// strike may come more than once.
 func (s *stage) strike() {
 	if s.child != nil {
 		s.child.Kill()
@@ -167,7 +168,8 @@ func (s *stage) rehearse(ctx context.Context, review *Review) error {
 	if s.secrets == nil || s.secrets.Check() != nil {
 		return nil
 	}
-	if err := s.install.Selftest(ctx, s.args, filepath.Join(s.dir, "test")); err != nil && os.Geteuid() == 0 {
+	s.strike()
+	if err := s.install.Selftest(ctx, s.args, s.dir); err != nil && os.Geteuid() == 0 {
 		const remedy = `correct what it names, in "config setup" or among its arguments`
 		review.Faults = append(review.Faults, newFault(status.FaultStart, "", "pluto doesn't start: "+err.Error(), remedy))
 	}

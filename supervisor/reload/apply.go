@@ -40,6 +40,9 @@ func (a *application) run(ctx context.Context, turn session.Turn) error {
 	}
 	a.decide()
 	if err := a.check(ctx); err != nil {
+		if ctx.Err() != nil { // pluto has ended, and the check with it
+			return ctx.Err()
+		}
 		if !a.described {
 			a.result = status.Reload{Unchecked: a.result.Unchecked}
 		}

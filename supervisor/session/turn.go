@@ -208,6 +208,17 @@ func (t Turn) Finish(ctx context.Context, applied *libreswan.Config, autos map[s
 	}
 	s.settleEdit(edit, true)
 	s.noteSections(edit)
+	starts := map[string]whack.Request{}
+	for _, section := range edit.Defined() {
+		if autos[section] == libreswan.AutoStart && s.config.Store.Ledger.IntentOf(section).Up {
+			starts[section] = s.protocol.Request(whack.Initiate, section, "")
+		}
+	}
+	for _, start := range converge.StartsForPluto(s.facts.Loaded, starts) {
+		if _, err := s.pluto.Submit(ctx, start); err != nil {
+			return err
+		}
+	}
 	return s.resume(ctx, slices.Concat(edit.Defined(), resumed))
 }
 
