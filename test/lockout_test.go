@@ -215,11 +215,13 @@ func TestALaptopsUpAndDown(t *testing.T) {
 		for range 2 {
 			p.a.ipsec("up", "c")
 			internet.Begin()
+			internet.Pause(true) // a packet that met a trap would bring the tunnel up again
 			p.a.ipsec("down", "c")
 			p.b.whack("--name", "c", "--unroute")
 			if p.a.System.Name == lab.V4.Name { // which keeps a trap after a down
 				p.a.whack("--name", "c", "--unroute")
 			}
+			internet.Pause(false)
 			internet.BeginInTheClear()
 			wantEmpty(t, p.a.Kernel())
 		}

@@ -20,6 +20,7 @@ func (h *Host) Boot() {
 		"systemd-sysctl.service", "systemd-modules-load.service", "systemd-binfmt.service", "ldconfig.service",
 		"systemd-sysusers.service", "systemd-journal-catalog-update.service", "systemd-hwdb-update.service",
 		"systemd-tmpfiles-setup-dev.service", "systemd-tmpfiles-setup-dev-early.service", "timers.target",
+		"systemd-udevd.service", "systemd-udev-trigger.service", "systemd-udevd-control.socket", "systemd-udevd-kernel.socket",
 	} {
 		Must(h.t, os.Symlink("/dev/null", h.Path("/etc/systemd/system/"+unit)))
 	}
