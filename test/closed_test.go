@@ -292,7 +292,7 @@ func TestWhatCannotBeLoadedAgainStaysClosed(t *testing.T) {
 	eachVersion(t, func(t *testing.T, v lab.System) {
 		p := newPair(t, v)
 		p.a.Write(configPath, p.apart("c", 0, "auto=start"))
-		p.a.supervise("--claim-timeout", "1s")
+		p.a.superviseWithoutNamespaces("--claim-timeout", "1s") // a rehearsal would keep the edit out
 		wantStillClosed := awaitClosed(t, p.lanPath(0))
 
 		p.a.Write(configPath, p.apart("c", 0, "auto=start", "esp=no-such-cipher"))

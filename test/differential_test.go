@@ -3,6 +3,7 @@ package test
 import (
 	"bytes"
 	"encoding/base64"
+	"errors"
 	"fmt"
 	"maps"
 	"math/rand/v2"
@@ -15,6 +16,7 @@ import (
 
 	"github.com/google/go-cmp/cmp"
 
+	"pluto-supervisor/internal/status"
 	"pluto-supervisor/test/lab"
 )
 
@@ -41,11 +43,19 @@ func (g *gateway) listing() (lines []string) {
 	return lines
 }
 
-// plutosPolicies leaves out the guards and their gaps.
-func (g *gateway) plutosPolicies() (policies []string) {
+// plutosPolicies leaves out the guards and their gaps. And it leaves out the traps of the connections that the status has as
+// being called: one that had a trap keeps it until its tunnel is up, which drops the same packets as its guard.
+func (g *gateway) plutosPolicies(shown status.Status) (policies []string) {
 	g.t.Helper()
+	called := map[string]bool{}
+	for _, c := range shown.Connections {
+		for _, selector := range c.Selectors.Items() {
+			called[selector] = called[selector] || c.Wanted
+		}
+	}
 	for _, policy := range g.Kernel().Policies {
-		if !strings.Contains(policy, "priority 429") {
+		words := strings.Fields(policy)
+		if !strings.Contains(policy, "priority 429") && !called[words[1]+" to "+words[3]] {
 			policies = append(policies, serialPattern.ReplaceAllString(policy, ""))
 		}
 	}
@@ -200,8 +210,14 @@ func TestAReloadEndsAsAStartWould(t *testing.T) {
 			applied.writeTo(bare)
 			bare.startAfresh()
 			lab.Eventually(t, func() error {
-				g.await("ready")
-				if diff := cmp.Diff(slices.Concat(bare.listing(), bare.plutosPolicies()), slices.Concat(g.listing(), g.plutosPolicies())); diff != "" {
+				shown := g.status()
+				if shown.State == status.Backoff { // which so many kills make long
+					g.Run("pluto-supervisor", "reload")
+				}
+				if !shown.Ready.OK {
+					return errors.New(shown.Ready.Reason)
+				}
+				if diff := cmp.Diff(slices.Concat(bare.listing(), bare.plutosPolicies(shown)), slices.Concat(g.listing(), g.plutosPolicies(shown))); diff != "" {
 					return fmt.Errorf("round %d of seed %d, after\n%s\nbare (-) and supervised (+) differ over %v:\n%s", round, *seed, result.Output, applied.settings, diff)
 				}
 				return nil

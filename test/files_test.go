@@ -76,10 +76,10 @@ func TestNoPlutoStartsOnAHalfWrittenConfig(t *testing.T) {
 		g := alone(t, v)
 		config := section("c", "left=192.0.2.1", "right=192.0.2.2", "authby=secret", "auto=add")
 		g.Write(configPath, config)
-		g.supervise()
 		writer, err := os.Create(g.Path(configPath))
 		lab.Must(t, err)
-		g.strike(syscall.SIGKILL)
+		g.launch()
+		g.await("live")
 		lab.Throughout(t, 3*time.Second, func() error {
 			if pid := g.status().Pluto.Pid; pid != 0 {
 				return fmt.Errorf("pluto %d has started", pid)
@@ -88,6 +88,7 @@ func TestNoPlutoStartsOnAHalfWrittenConfig(t *testing.T) {
 		})
 		fmt.Fprint(writer, config)
 		lab.Must(t, writer.Close())
+		g.await("ready")
 		g.wantConnections(1)
 	})
 }

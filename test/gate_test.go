@@ -28,7 +28,7 @@ func TestClientsSeeWhatTheySeeOfBarePluto(t *testing.T) {
 			add, add, add + " --esp nonsense --name x", whackPath + " --name w --route", whackPath + " --name w --unroute",
 			whackPath + " --name nobody --route", whackPath + " --name nobody --initiate", whackPath + " --name nobody --delete",
 			addconnPath + " file", addconnPath + " nobody", auto + "replace file", auto + "route file", auto + "down file",
-			"ipsec status | grep -v -e '^[0 ]*$' -e 'whack\\|rundir'", "ipsec trafficstatus", "ipsec briefstatus", "ipsec showstates",
+			"ipsec status | grep -v -e '^[0 ]*$' -e 'whack\\|rundir' | sed 's|configfile=/run/pluto/child/config/|configfile=/|'", "ipsec trafficstatus", "ipsec briefstatus", "ipsec showstates",
 			whackPath + " --rereadsecrets", whackPath + " --listen", whackPath + " --debug none", whackPath + " --fipsstatus",
 			addconnPath + " --config /etc/more.conf --autoall", whackPath + " --name started --delete >/dev/null",
 			whackPath + " --unlisten", whackPath + " --name w --route", auto + "delete file", whackPath + " --name w --delete",

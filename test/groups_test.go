@@ -67,7 +67,7 @@ func TestANewGroupLeavesAnEditedOneItsOtherNetworks(t *testing.T) {
 		p.writeGroup("private", 0, 1)
 		p.writeGroup("other", 3)
 		p.a.Write(configPath, p.a.groupSection("private")+p.a.groupSection("other"))
-		wantText(t, p.a.reload(edit{Added: []string{"other"}}).Restart, `policy group "private"`)
+		wantText(t, p.a.reload(edit{Added: []string{"other"}, Changed: []string{"private"}}).Restart, `policy group "private"`)
 		p.wantTraps(0, 1, 3)
 		p.a.wantOneRestartForAReload()
 		sealed(t, flows...)

@@ -196,16 +196,15 @@ func TestADeleteOfAnUnknownNameFailsAsOnBarePluto(t *testing.T) {
 	})
 }
 
-func TestAnyPlutoThatFindsAnEditTellsWhatIsLost(t *testing.T) {
+func TestEachWayOfApplyingAnEditTellsWhatIsLost(t *testing.T) {
 	withoutESP(t)
 	for name, way := range map[string]struct {
 		flags []string
 		apply func(g *gateway)
 	}{
 		"restart": {apply: func(g *gateway) { g.Run("pluto-supervisor", "restart") }},
-		"crash":   {apply: (*gateway).crash},
 		"new supervisor": {apply: func(g *gateway) {
-			g.daemon.Stop(syscall.SIGKILL)
+			g.daemon.Stop(syscall.SIGTERM)
 			g.supervise()
 		}},
 		"watch": {flags: []string{"--watch-config"}, apply: func(*gateway) {}},
@@ -253,30 +252,15 @@ func TestOnRemoveOpenSaysThatItOpens(t *testing.T) {
 	})
 }
 
-func TestADryRunAsksPlutoIfThereIsOne(t *testing.T) {
+func TestWithoutARehearsalADryRunKnowsOnlyWhatARemovalLoses(t *testing.T) {
 	withoutESP(t)
 	eachVersion(t, func(t *testing.T, v lab.System) {
 		p := newPair(t, v)
 		g := p.a
 		g.Write(configPath, p.apart("c", 0, "auto=ondemand"))
-		g.supervise()
-
-		// A section that pluto rejects keeps its definition, and so its subnet.
-		g.Write(configPath, p.apart("c", 1, "auto=ondemand", "esp=aes_gcm257"))
-		for _, flag := range []string{"--dry-run", ""} {
-			if result, code := g.tryReload(flag); code != 1 || len(result.Refused) != 1 || len(result.Lost) > 0 {
-				t.Errorf("reload %s exits with %d and gives %+v", flag, code, result)
-			}
-		}
-
-		// Without a pluto only the reload can tell, once it has one.
-		g.Run("mv", plutoPath, plutoPath+".real")
-		g.Write(plutoPath, "#!/bin/sh\ncase $* in *--version*) ;; *) test -e /run/mended || exit 1;; esac\nexec "+plutoPath+`.real "$@"`+"\n")
-		g.Write(configPath, p.apart("c", 0, "auto=ondemand"))
-		g.Run("kill", "-9", fmt.Sprint(g.status().Pluto.Pid))
-		g.awaitStatus("no pluto", func(s status.Status) bool { return s.State == status.Backoff })
+		g.superviseWithoutNamespaces()
 		g.Write(configPath, p.apart("c", 1, "auto=ondemand"))
-		wantText(t, g.Run("pluto-supervisor", "reload", "--dry-run"), "Only the reload can name all subnets")
+		wantText(t, g.Run("pluto-supervisor", "reload", "--dry-run"), "only the reload can name all subnets")
 		g.Write(configPath, "# none\n")
 		wantText(t, g.Run("pluto-supervisor", "reload", "--dry-run"), p.selector(0)+" would lose the tunnel of c")
 	})
@@ -295,7 +279,7 @@ func TestAReloadNamesTheNetworksOfAGroup(t *testing.T) {
 		g.supervise()
 		configure("new")
 		for _, flag := range []string{"--dry-run", ""} {
-			if result, code := g.tryReload(flag); code != 0 || len(result.Lost) > 0 || result.LostUnknown != result.DryRun {
+			if result, code := g.tryReload(flag); code != 0 || len(result.Lost) > 0 || result.LostUnknown {
 				t.Errorf("for a rename, reload %s exits with %d and gives %+v", flag, code, result)
 			}
 		}

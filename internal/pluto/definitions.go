@@ -16,18 +16,24 @@ import (
 // This file has addconn turn the sections of a config into requests.
 
 // Definitions has the requests for each connection that addconn makes of some sections: its add, and then its keys.
-// None of them routes or initiates.
+// None of those routes or initiates.
 type Definitions struct {
 	// Names are in the order of the config.
 	Names    []string
 	Requests map[string][][]byte
+	// Starts has the requests by which addconn acts on auto=start, if it was asked for all sections.
+	Starts map[string]whack.Request
 }
 
 // DefinitionsIn sorts what addconn has sent.
 func DefinitionsIn(protocol *whack.Protocol, sent [][]byte) Definitions {
-	d, name := Definitions{Requests: map[string][][]byte{}}, ""
+	d, name := Definitions{Requests: map[string][][]byte{}, Starts: map[string]whack.Request{}}, ""
 	for _, data := range sent {
-		switch r, err := protocol.Parse(data); {
+		r, err := protocol.Parse(data)
+		if err == nil && r.Ops.Has(whack.Initiate) {
+			d.Starts[r.Name] = r
+		}
+		switch {
 		case err == nil && r.Ops.Has(whack.Add):
 			if name = r.Name; d.Requests[name] == nil {
 				d.Names = append(d.Names, name)
@@ -40,9 +46,9 @@ func DefinitionsIn(protocol *whack.Protocol, sent [][]byte) Definitions {
 	return d
 }
 
-// With has the connections of both. No name may be in both.
+// With adds connections that were read by name. No name may be in both.
 func (d Definitions) With(more Definitions) Definitions {
-	all := Definitions{Names: slices.Concat(d.Names, more.Names), Requests: map[string][][]byte{}}
+	all := Definitions{Names: slices.Concat(d.Names, more.Names), Requests: map[string][][]byte{}, Starts: d.Starts}
 	maps.Copy(all.Requests, d.Requests)
 	maps.Copy(all.Requests, more.Requests)
 	return all
@@ -50,7 +56,8 @@ func (d Definitions) With(more Definitions) Definitions {
 
 // Of has only the connections that are made of those sections.
 func (d Definitions) Of(sections map[string]bool) Definitions {
-	some := Definitions{Requests: map[string][][]byte{}}
+	some := Definitions{Requests: map[string][][]byte{}, Starts: maps.Clone(d.Starts)}
+	maps.DeleteFunc(some.Starts, func(name string, _ whack.Request) bool { return !sections[whack.Section(name)] })
 	for _, name := range d.Names {
 		if sections[whack.Section(name)] {
 			some.Names, some.Requests[name] = append(some.Names, name), d.Requests[name]

@@ -208,12 +208,8 @@ func (t Turn) Finish(ctx context.Context, applied *libreswan.Config, autos map[s
 	}
 	s.settleEdit(edit, true)
 	s.noteSections(edit)
-	starts := map[string]whack.Request{}
-	for _, section := range edit.Defined() {
-		if autos[section] == libreswan.AutoStart && s.config.Store.Ledger.IntentOf(section).Up {
-			starts[section] = s.protocol.Request(whack.Initiate, section, "")
-		}
-	}
+	starts := definitions.Of(edited).Starts
+	maps.DeleteFunc(starts, func(name string, _ whack.Request) bool { return !s.config.Store.Ledger.IntentOf(name).Up })
 	for _, start := range converge.StartsForPluto(s.facts.Loaded, starts) {
 		if _, err := s.pluto.Submit(ctx, start); err != nil {
 			return err
