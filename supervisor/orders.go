@@ -54,6 +54,9 @@ func (o *orders) restart(ctx context.Context) error {
 	if err := o.replacePluto(ctx, status.CauseOperator, "an operator asked for a restart"); err != nil {
 		return err
 	}
+	if err := o.reloader.PutBackAfterStart(context.WithoutCancel(ctx)); err != nil {
+		return fmt.Errorf("pluto is restarted, and has the last definitions of what it rejects: %w", err)
+	}
 	return o.Stored()
 }
 

@@ -191,14 +191,24 @@ func TestWithoutARehearsalWhatPlutoRejectsIsPutBack(t *testing.T) {
 			t.Fatalf("have exit code %d and %+v", code, result)
 		}
 		wantText(t, fmt.Sprint(result.Refused), configPath+":3: conn c: ", "nonsense", `conn old-name: it is not removed, since "new-name"`)
-		for _, then := range []func(){func() {}, g.crash} {
-			then()
+		wantPutBack := func() {
 			g.awaitTrap("c", p.b.Subnet(0))
-			g.awaitTrap("old-name", p.b.Subnet(1))
-			g.wantConnections(3)
 			g.awaitPending("nonsense")
 			wantText(t, g.whack("--status"), `"c":   ike_life: 28800s; ipsec_life: 28800s`, `"good":   ike_life: 28800s; ipsec_life: 7200s`)
 		}
+		for _, then := range []func(){func() {}, g.crash} {
+			then()
+			wantPutBack()
+			g.awaitTrap("old-name", p.b.Subnet(1))
+			g.wantConnections(3)
+		}
+
+		// So it is when a start takes the same files, as in a new pod.
+		wantFailure(t, g.Try("pluto-supervisor", "restart"), "last definitions", "nonsense")
+		wantPutBack()
+		g.daemon.Stop(syscall.SIGTERM)
+		g.superviseWithoutNamespaces()
+		wantPutBack()
 		sealed(t, flows...)
 	})
 }

@@ -292,12 +292,13 @@ func TestWhatCannotBeLoadedAgainStaysClosed(t *testing.T) {
 	eachVersion(t, func(t *testing.T, v lab.System) {
 		p := newPair(t, v)
 		p.a.Write(configPath, p.apart("c", 0, "auto=start"))
-		p.a.superviseWithoutNamespaces("--claim-timeout", "1s") // a rehearsal would keep the edit out
+		p.a.supervise("--claim-timeout", "1s")
 		wantStillClosed := awaitClosed(t, p.lanPath(0))
 
 		p.a.Write(configPath, p.apart("c", 0, "auto=start", "esp=no-such-cipher"))
-		p.a.Try("pluto-supervisor", "restart")
-		p.a.awaitStatus("a new pluto", func(s status.Status) bool { return s.Restarts > 0 && s.Ready.OK })
+		p.a.daemon.Stop(syscall.SIGTERM)
+		p.a.Remove("/run/pluto/state/config") // with which the edit would be kept out
+		p.a.supervise("--claim-timeout", "1s")
 		wantNoText(t, p.a.whack("--status"), `"c":`)
 		lab.Throughout(t, 3*time.Second, func() error { wantStillClosed(); return nil })
 	})

@@ -74,9 +74,16 @@ func (c *Config) derive() {
 	c.text = readText(c)
 }
 
-// withoutEarlier has the files alone.
-func (c *Config) withoutEarlier() *Config {
-	return &Config{Root: c.Root, Files: c.Files, Includes: c.Includes, ExpandsBraces: c.ExpandsBraces}
+// FilesAlone has nothing taken back.
+func (c *Config) FilesAlone() *Config {
+	if len(c.Earlier) == 0 {
+		return c
+	}
+	return c.with(nil)
+}
+
+func (c *Config) with(earlier []Earlier) *Config {
+	return &Config{Root: c.Root, Files: c.Files, Includes: c.Includes, ExpandsBraces: c.ExpandsBraces, Earlier: earlier}
 }
 
 // TakenBack lists the sections that are not as the files have them.
@@ -100,15 +107,13 @@ func (c *Config) Sources(sections []string) (sources []Earlier) {
 		}
 		sources = append(sources, Earlier{its, earlier.Config})
 	}
-	sources = append(sources, Earlier{slices.Sorted(maps.Keys(left)), c.withoutEarlier()})
+	sources = append(sources, Earlier{slices.Sorted(maps.Keys(left)), c.FilesAlone()})
 	return slices.DeleteFunc(sources, func(source Earlier) bool { return len(source.Sections) == 0 })
 }
 
 // TakingBack returns a config in which those sections are as they were before. They must not have been taken back already.
 func (c *Config) TakingBack(sections []string, before *Config) *Config {
-	mixed := c.withoutEarlier()
-	mixed.Earlier = slices.Concat(c.Earlier, before.Sources(sections))
-	return mixed
+	return c.with(slices.Concat(c.Earlier, before.Sources(sections)))
 }
 
 // A Copy is a Config's files in a directory, where Libreswan can read them. Each has its own path there, and each include line

@@ -71,7 +71,7 @@ func TestASectionThatIsTakenBackHasItsOldDefaults(t *testing.T) {
 	if diff := cmp.Diff(map[string]Settings{"a": "", "b": "esp=2\n", "c": "esp=3\n"}, third.Text().Sections); diff != "" {
 		t.Error(diff)
 	}
-	if sources := third.Sources([]string{"a", "c"}); len(sources) != 2 || sources[0].Config.Digest() != first.Digest() || second.Digest() == second.withoutEarlier().Digest() {
+	if sources := third.Sources([]string{"a", "c"}); len(sources) != 2 || sources[0].Config.Digest() != first.Digest() || second.Digest() == second.FilesAlone().Digest() {
 		t.Errorf("have %+v", sources)
 	}
 }

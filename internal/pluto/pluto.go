@@ -79,7 +79,7 @@ type Installation interface {
 	Stamp() string
 	AwaitEdit(ctx context.Context, known string) (stamp string, ok bool)
 
-	// Review has Libreswan judge a config, but for what is Earlier in it. It touches no pluto and nothing in the kernel.
+	// Review has Libreswan judge the files of a config. It touches no pluto and nothing in the kernel.
 	// An error says nothing about the config.
 	Review(ctx context.Context, config *libreswan.Config, depth Depth) (Review, error)
 	// Define has addconn read sections of a config, as far as it can, and returns what it says too.

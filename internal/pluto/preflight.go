@@ -68,12 +68,14 @@ func (in *installation) readConfig(ctx context.Context, build *Build, config *li
 	if checkup.Refusal != nil {
 		return ConfigError{config.Text().Explain(checkup.Refusal)}
 	}
-	in.setup, in.autos = checkup.Setup, checkup.Autos
+	in.setup = checkup.Setup
 	in.setup.Config = copied.Root
 	in.disk.mu.Lock()
 	in.disk.policies = in.setup.Policies
 	in.disk.mu.Unlock()
-	shortfall := errors.Join(checkup.Shortfall, in.takeEarlierAutos(ctx, build, config))
+	in.listed.note(build, config.FilesAlone().Text(), checkup.Autos)
+	var earlierErr error
+	in.autos, earlierErr = in.withEarlierAutos(ctx, config, checkup.Autos)
 
 	missing, capabilitiesErr := libreswan.MissingCapabilities(build.release, in.setup)
 	for _, c := range missing {
@@ -81,21 +83,8 @@ func (in *installation) readConfig(ctx context.Context, build *Build, config *li
 	}
 	in.config.Problem(status.ProblemCapabilities, capabilitiesErr)
 	misread := config.Text().Misread(checkup.Warnings)
-	in.config.Problem(status.ProblemPreflight, errors.Join(shortfall, misread, install.PrepareKernel(ctx, in.setup, build.Version)))
+	in.config.Problem(status.ProblemPreflight, errors.Join(checkup.Shortfall, earlierErr, misread, install.PrepareKernel(ctx, in.setup, build.Version)))
 	return nil
-}
-
-// takeEarlierAutos gives the sections whose edit has been taken back the auto= that they had.
-func (in *installation) takeEarlierAutos(ctx context.Context, build *Build, config *libreswan.Config) (err error) {
-	for _, earlier := range config.Earlier {
-		review, reviewErr := in.Review(ctx, earlier.Config, Depth{})
-		err = errors.Join(err, reviewErr)
-		in.autos = libreswan.AutosTakingBack(in.autos, earlier.Sections, review.Autos)
-	}
-	if len(config.Earlier) == 0 {
-		in.listed.note(build, config.Text(), in.autos)
-	}
-	return err
 }
 
 func (in *installation) choosePreserve(build *Build) Preserve {

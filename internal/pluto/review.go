@@ -51,11 +51,26 @@ func (in *installation) Review(ctx context.Context, config *libreswan.Config, de
 	}
 	var reviewErr error
 	err = in.withCopy(ctx, config, func(w workplace) { reviewErr = in.review(ctx, build, w, depth, &review) })
-	return review, cmp.Or(ctx.Err(), err, reviewErr)
+	if err = cmp.Or(ctx.Err(), err, reviewErr); err == nil {
+		review.Autos, err = in.withEarlierAutos(ctx, config, review.Autos)
+	}
+	return review, err
+}
+
+// withEarlierAutos gives the sections whose edit has been taken back the auto= that they had.
+func (in *installation) withEarlierAutos(ctx context.Context, config *libreswan.Config, autos map[string]libreswan.Auto) (map[string]libreswan.Auto, error) {
+	for _, earlier := range config.Earlier {
+		review, err := in.Review(ctx, earlier.Config, Depth{})
+		if err != nil {
+			return autos, err
+		}
+		autos = libreswan.AutosTakingBack(autos, earlier.Sections, review.Autos)
+	}
+	return autos, nil
 }
 
 func (in *installation) review(ctx context.Context, build *Build, w workplace, depth Depth, review *Review) error {
-	text := review.Config.Text()
+	text := review.Config.FilesAlone().Text()
 	// Addconn reads all of a long config for each question, so they are asked side by side.
 	var asking sync.WaitGroup
 	var said string

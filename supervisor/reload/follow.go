@@ -32,6 +32,7 @@ func (r *Reloader) Follow(ctx context.Context) {
 			return
 		}
 	}
+	unlessStopping(ctx, func() { _ = r.PutBackAfterStart(ctx) }) // the status has the error
 	for known, pending := "", false; ctx.Err() == nil; {
 		stamp, edited := r.awaitEdit(ctx, known, pending)
 		switch {
@@ -46,7 +47,7 @@ func (r *Reloader) Follow(ctx context.Context) {
 		case !r.staysAsItIs(ctx, stamp):
 			continue
 		default:
-			r.reloadUnlessStopping(ctx)
+			unlessStopping(ctx, func() { r.Reload(ctx, status.ReloadOptions{}) })
 		}
 		if edited {
 			known = stamp
@@ -105,12 +106,12 @@ func (r *Reloader) staysAsItIs(ctx context.Context, stamp string) bool {
 	return ctx.Err() == nil && installation.Stamp() == stamp
 }
 
-// reloadUnlessStopping doesn't wait for a reload that needs the loop after that has ended. The stop ends such a reload.
-func (r *Reloader) reloadUnlessStopping(ctx context.Context) {
+// unlessStopping doesn't wait for work that needs the loop after that has ended. The stop ends such work.
+func unlessStopping(ctx context.Context, work func()) {
 	done := make(chan struct{})
 	go func() {
 		defer close(done)
-		r.Reload(ctx, status.ReloadOptions{})
+		work()
 	}()
 	select {
 	case <-done:

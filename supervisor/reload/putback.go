@@ -1,5 +1,7 @@
 package reload
 
+// This file is for the sections that pluto rejects although they have passed: there was no rehearsal, or that lacked what clients have declared.
+
 import (
 	"context"
 	"errors"
@@ -13,8 +15,7 @@ import (
 	"pluto-supervisor/internal/whack"
 )
 
-// putBack is for the sections that pluto has rejected although they have passed: there was no rehearsal, or that lacked what clients
-// have declared. They get their last definitions again, while their tunnels are on their bridges. It returns those that had one.
+// putBack gives them their last definitions again, while their tunnels are on their bridges. It returns those that had one.
 func (a *application) putBack(ctx context.Context, rejected map[string]string) (restored []string, err error) {
 	if len(rejected) == 0 {
 		return nil, nil
@@ -43,7 +44,7 @@ func (a *application) putBack(ctx context.Context, rejected map[string]string) (
 	if !a.commit(a.applied, a.applied.TakingBack(sections, a.before)) {
 		return nil, errors.New("a restart has applied another config meanwhile")
 	}
-	a.candidate.Config = a.applied
+	a.candidate.Config, a.edit.Moot = a.applied, slices.Concat(a.edit.Moot, sections)
 
 	restored = slices.DeleteFunc(sections, func(section string) bool { return !a.wasLoaded(section) })
 	_, err = a.turn.Load(ctx, a.turn.Read(ctx, a.applied, restored)) // one that pluto rejects again shows as stuck
@@ -61,4 +62,26 @@ func (a *application) leaveOut(sections []string) {
 	a.edit = a.edit.Without(isLeftOut)
 	a.result.Added, a.result.Removed = slices.DeleteFunc(a.result.Added, isLeftOut), slices.DeleteFunc(a.result.Removed, isLeftOut)
 	a.result.Changed = slices.DeleteFunc(a.result.Changed, func(c status.Change) bool { return isLeftOut(c.Name) })
+}
+
+// PutBackAfterStart comes when a pluto is ready. It fails if the start has brought an edit that this pluto rejects.
+func (r *Reloader) PutBackAfterStart(ctx context.Context) (err error) {
+	r.inTurn(ctx, func() {
+		j := r.unrehearsed.Swap(nil)
+		if j == nil || j.applied != r.config.Store.Applied.Config() {
+			return
+		}
+		var earlier pluto.Review
+		if earlier, err = r.config.Installation.Review(ctx, j.before, pluto.Depth{}); err != nil {
+			return
+		}
+		j.autosBefore = earlier.Autos
+		err = j.seeThrough(ctx, func(context.Context) error { return nil })
+		// Otherwise pluto has lacked those sections before too.
+		if isPutBack := j.applied != j.files.Config; isPutBack {
+			err = status.Reload{Refused: j.rejections}.Err()
+			r.noteFiles(j.files, err)
+		}
+	})
+	return err
 }

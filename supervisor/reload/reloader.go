@@ -13,6 +13,7 @@ import (
 	"fmt"
 	"slices"
 	"sync"
+	"sync/atomic"
 	"time"
 
 	"pluto-supervisor/internal/libreswan"
@@ -42,6 +43,8 @@ type Reloader struct {
 	turn chan struct{}
 	// started is set once the supervisor's start has had its look at the files. Only ForPluto touches it.
 	started bool
+	// unrehearsed is a start that has applied an edit on addconn's word, until PutBackAfterStart has seen to it.
+	unrehearsed atomic.Pointer[job]
 
 	mu sync.Mutex
 	// last is what Libreswan has made of the files when they were last read, and refusal why they are not applied.

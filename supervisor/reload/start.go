@@ -102,6 +102,9 @@ func (r *Reloader) TakeFiles(ctx context.Context) error {
 		// Without an applied config, the files become that only once a pluto is ready with them.
 		if inForce == nil || r.config.Store.Applied.Replace(inForce, review.Config) {
 			r.noteFiles(review, nil)
+			if review.Rehearsed == nil && review.Autos != nil {
+				r.unrehearsed.Store(&job{Reloader: r, before: inForce, applied: review.Config, files: review, candidate: candidate{Review: review}})
+			}
 			return nil
 		}
 	}

@@ -54,7 +54,7 @@ func (in installation) Prepare(ctx context.Context, _ *pluto.Build, config *libr
 	err := in.Check(ctx, config, false)
 	in.world.Lock()
 	defer in.world.Unlock()
-	*in.prepared = definitionsIn(&libreswan.Config{Root: config.Root, Files: config.Files})
+	*in.prepared = definitionsIn(config.FilesAlone())
 	return setup, err
 }
 
