@@ -160,11 +160,9 @@ func (k *Keeper) guard(hit bool) (done bool, err error) {
 	began := time.Now()
 	if hit {
 		k.takeNews()
-		dump, err := k.read()
-		if err != nil {
+		if _, err := k.read(); err != nil {
 			return false, err
 		}
-		k.inferFlush(dump)
 	}
 	inGrace := time.Since(k.guards.lastLoss) < fenceGrace
 	err = k.withGuards(func() error { return nil })

@@ -122,6 +122,7 @@ func (k *Keeper) read() (xfrm.Dump, error) {
 	dump, err := kernel.Read(k.config.Kernel)
 	if err == nil {
 		k.guards.note(dump.Policies)
+		k.inferFlush(dump) // now, since any guard that we put again would hide it
 	}
 	return dump, err
 }

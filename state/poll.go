@@ -51,10 +51,11 @@ func (k *Keeper) Poll(list Lister, asked func(string) bridge.Intent) (bridge.Fin
 		IsClosed: func(key xfrm.Key) bool { return closed()[kernel.WithUser(key, guard.User)].Block },
 	})
 	k.snap = s.Snap
-	if len(s.Found.Fenced) > 0 {
-		// A loss that has fenced one connection says nothing of the next that a client declares there.
-		maps.DeleteFunc(k.guards.lost, func(key xfrm.Key, _ time.Time) bool { return k.snap.Selectors[key].Name == "" })
-	}
+	// A loss that has fenced one connection, or is being repaired, says nothing of the next that a client declares there.
+	maps.DeleteFunc(k.guards.lost, func(key xfrm.Key, _ time.Time) bool {
+		record := k.snap.Selectors[key]
+		return record.LossExplained || len(s.Found.Fenced) > 0 && record.Name == ""
+	})
 	defer k.save()
 
 	s.Found.Policies = len(dump.Policies)

@@ -6,6 +6,7 @@ import (
 
 	"pluto-supervisor/internal/whack"
 	"pluto-supervisor/internal/xfrm"
+	"pluto-supervisor/internal/xfrm/xfrmtest"
 )
 
 // This file has the limits that the docs state for the promises. What pluto installs in the moment before a death,
@@ -72,7 +73,7 @@ func (s *simulation) removeUnknowable(restarts int) {
 	group := s.intents["group"]
 	// Without its address, pluto doesn't list a group's subnets.
 	groupWasHidden := s.addressWasAway && s.deaths+restarts > 0 && (group == nil || !group.routed())
-	kernel.Policies = slices.DeleteFunc(kernel.Policies, func(p xfrm.Policy) bool {
+	kernel.Policies = slices.DeleteFunc(slices.Clone(kernel.Policies), func(p xfrm.Policy) bool {
 		inUse := len(p.Templates) > 0 && slices.ContainsFunc(kernel.SAs, func(sa xfrm.SA) bool {
 			return sa.Reqid == p.Templates[0].Reqid && sa.Src == p.Templates[0].Src && sa.Dst == p.Templates[0].Dst
 		})
@@ -81,6 +82,8 @@ func (s *simulation) removeUnknowable(restarts int) {
 			return other.Key == p.Key && other.Added == p.Added && slices.Equal(other.Templates, p.Templates)
 		})
 		half := p.Dir != xfrm.Out && len(p.Templates) > 0 && s.world.HalfInstalled(p.Templates[0].Src)
+		// A later tunnel with that peer may have the same reqid.
+		inUse = inUse && (p.Dir == xfrm.Out || s.hasPolicy(xfrmtest.Reverse(p.Selector)))
 		groupsTrap := groupWasHidden && p.Dst.Contains(withoutIKE) && !p.Dst.IsSingleIP()
 		return p.User == 0 && p.Lifetime.SoftUse == 0 && !inUse && (unseen || half || groupsTrap)
 	})

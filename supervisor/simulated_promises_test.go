@@ -494,6 +494,9 @@ func (s *simulation) forgiveOpportunistic() { s.forgive("group") }
 func (s *simulation) noteNetlinkError() {
 	s.lastFault, s.guardsHindered = time.Now(), time.Now()
 	s.forgiveTunnels()
+	for _, p := range s.probes { // if the kernel refuses a passthrough's way, it is right to close the subnet around it all the same
+		p.passed = duty{since: time.Now()}
+	}
 }
 
 // forgiveTunnels leaves only what the intents keep closed.

@@ -258,3 +258,62 @@ func TestAnEditThatThePeerNeverAnswersIsTakenBackOnItsBridge(t *testing.T) {
 		}}, "4.10", "5.2")
 	}
 }
+
+const aMoment = 10 * time.Millisecond
+
+func TestAGuardIsNoSignOfATunnelToBringBack(t *testing.T) {
+	mustHold(t, history{sections: []section{{standby, autoAdd}, {site, autoStart}}, traffic: true, standbyWins: true, moves: []move{
+		{verb: die, role: standby, variant: 7, pause: aMoment},
+		{verb: declare, role: site, variant: 13, pause: 4 * time.Second},
+	}}, "5.4")
+}
+
+func TestALossThatWasRepairedFencesNoLaterConnection(t *testing.T) {
+	mustHold(t, history{sections: []section{{site, autoStart}}, moves: []move{
+		{verb: demote, role: site, variant: 15, pause: 4 * time.Second},
+		{verb: toggleAddr, role: site, pause: 200 * time.Millisecond},
+		{verb: addAgain, role: site, variant: autoAdd, pause: aMoment},
+		{verb: initiate, role: site, pause: 4 * time.Second},
+	}}, "4.10")
+}
+
+func TestASectionThatAClientHasAddedIsClosedAfterAReboot(t *testing.T) {
+	mustHold(t, history{sections: []section{{second, secondSubnet}}, traffic: true, moves: []move{
+		{verb: reloadEdit, role: second, variant: 6, pause: 4 * time.Second},
+		{verb: addAgain, role: second, variant: 8, pause: aMoment},
+		{verb: toggleAddr, role: second, pause: 4 * time.Second},
+		{verb: reloadAmid, role: second, variant: 16, mishap: die, step: 17},
+		{verb: reboot, role: second, variant: 1, pause: aMoment},
+	}}, "4.10")
+}
+
+func TestAStandbysTrapDoesNotMakeABridgeTheStandbys(t *testing.T) {
+	mustHold(t, history{sections: []section{{site, autoStart}}, traffic: true, standbyWins: true, moves: []move{
+		{verb: reloadAmid, role: standby, variant: 13, mishap: hang, step: 49, pause: 4 * time.Second},
+		{verb: dial, role: standby, pause: 4 * time.Second},
+		{verb: cannotStart, role: standby, variant: 8, pause: 4 * time.Second},
+	}}, "4.6")
+}
+
+func TestTheTrapThatADownLeavesIsOursAfterACrash(t *testing.T) {
+	mustHold(t, history{moves: []move{
+		{verb: crash, variant: 16},
+		{verb: declare, role: site, variant: 12, pause: aMoment},
+		{verb: toggleAddr, role: site},
+		{verb: toggleAddr, role: site, pause: 45 * time.Millisecond},
+		{verb: unroute, role: site, pause: aMoment},
+		{verb: dial, role: site},
+		{verb: takeDown, role: site},
+	}}, "4.10")
+}
+
+// The flush comes at each step of the recovery in turn, and its event is lost.
+func TestAnUnheardFlushIsNotTakenForAClientsDelete(t *testing.T) {
+	for step := range 30 {
+		mustHold(t, history{sections: []section{{inner, autoStart}}, traffic: true, moves: []move{
+			{verb: togglePeer, role: second},
+			{verb: demote, role: second, variant: 4, pause: 25 * time.Second},
+			{verb: flushAmid, role: second, variant: 17, step: step, pause: settleTime},
+		}}, "4.15")
+	}
+}

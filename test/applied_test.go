@@ -81,10 +81,12 @@ func TestAStartOnFilesThatDoNotPassRunsTheAppliedConfig(t *testing.T) {
 func TestATypoFailsSystemctlAndAPlutoRunsAllTheSame(t *testing.T) {
 	onVersion(t, lab.V5, func(t *testing.T, v lab.System) {
 		f := newForwarder(t, v)
-		before := f.a.settled()
+		before := f.a.status().Pluto.Pid
 		mend := f.a.breakConfig()
 		wantFailure(t, f.a.Try("systemctl", "restart", "ipsec"))
-		f.a.handedOver(before)
+		f.a.awaitStatus("the next pluto's tunnel", func(s status.Status) bool {
+			return s.Pluto.Pid != before && connection(s, "c").State == status.Up && s.BridgedSAs == 0
+		})
 		f.a.awaitPending("broken.conf:2", "nonsense")
 		survived(t, f.tunnelled)
 

@@ -194,7 +194,9 @@ func (b *bridger) selector(s *kernel.Selector) []xfrm.SAID {
 
 	var changes []kernel.Change
 	record.Guarded = s.Live == nil && (s.Stale == nil || kernel.IsProtective(*s.Stale)) || s.Live != nil && kernel.IsProtective(*s.Live)
-	if s.Bridge != nil || s.Live != nil && kernel.IsTunnel(*s.Live) || s.Live == nil && s.Stale == nil && (!recorded || len(record.SAs) > 0) {
+	// A guard alone shows no tunnel, and neither does a record that is older than its connection's delete.
+	hasLostItsPolicy := s.Live == nil && s.Stale == nil && slices.ContainsFunc(record.SAs, b.View.Has)
+	if s.Bridge != nil || s.Live != nil && kernel.IsTunnel(*s.Live) || hasLostItsPolicy {
 		mark |= kernel.TagTunnel
 	}
 	if t.Whole {
@@ -208,6 +210,10 @@ func (b *bridger) selector(s *kernel.Selector) []xfrm.SAID {
 	}
 	b.Plan.Add(append(changes, b.closures(s, t, mark, record.Expires)...)...)
 	b.Snap.Selectors[s.Key] = kernel.SelectorRecord{Name: record.Name, Guarded: record.Guarded, Carries: t.Whole || s.Bridge != nil, Expires: record.Expires}
+	// The trap that has come behind a bridge may be that of another connection with the same subnets.
+	if earlier := b.Snap.Kept[mark.ID()]; earlier != nil && s.Bridge != nil && !t.Whole {
+		record.Name = cmp.Or(earlier.Name, record.Name)
+	}
 	kept := b.Snap.Keep(mark, record.Name)
 	kept.Discarded = kept.Discarded && s.Live == nil
 	if t.Whole {

@@ -139,7 +139,7 @@ func (s *poller) findTunnelsWithoutPolicy(states []whack.State) {
 		hasPolicyOfItsOwn := st.OwnsPolicy && !c.Labelled && !c.Template()
 		displaced := hasPolicyOfItsOwn && !inUse[kernel.FlowOf(out)] && !tunnelled[st.Name]
 		// Libreswan 4 puts only the outbound policy again when it replaces the SAs that a flush has taken.
-		deaf := hasPolicyOfItsOwn && inUse[kernel.FlowOf(out)] && !admitted[out.Reqid]
+		deaf := st.OwnsPolicy && !c.Labelled && inUse[kernel.FlowOf(out)] && !admitted[out.Reqid]
 		missing := "the outbound policy for "
 		if deaf {
 			missing = "the inbound policy for "

@@ -60,7 +60,7 @@ type Entry struct {
 	DownAt uint64 `json:"down_at,omitempty"`
 	// Targets are the peers towards which clients have initiated a template.
 	Targets []netip.Addr `json:"targets,omitempty"`
-	// Pending is set from when a route or an initiate goes to pluto until its outcome is known. Pluto may have installed a policy for it.
+	// Pending is set from when a route, an initiate or a down goes to pluto until its outcome is known. Pluto may have installed a policy for it.
 	Pending bool `json:"pending,omitempty"`
 
 	// Peers are those that it was last seen up with. Trapped is set if it was last seen down, with a trap.

@@ -169,7 +169,7 @@ func (l *Ledger) choose(t Request, failed bool) {
 	l.commit(r)
 }
 
-// NotePending comes before a route or an initiate goes to pluto.
+// NotePending comes before a route, an initiate or a down goes to pluto.
 func (l *Ledger) NotePending(name string) {
 	l.mu.Lock()
 	defer l.mu.Unlock()

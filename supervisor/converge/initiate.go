@@ -266,8 +266,8 @@ func (p *Planner) IntentOf(name string, asked bridge.Intent, firstPoll, unread b
 		asked.Routed, asked.Up = false, false // a client may have ended that intent unseen
 		return asked
 	}
-	// The last pluto may have acted on auto= and died before anybody looked.
-	asked.Pending = asked.Pending || firstPoll && asked.Automatic
+	// The last pluto may have acted on auto=, or left a trap after a down, and died before anybody looked.
+	asked.Pending = asked.Pending || firstPoll && (asked.Automatic || asked.TakenDown)
 	bringingBack := p.Owes(name) || firstPoll && asked.WasUp
 	asked.Up = asked.Up || asked.Known && !asked.Fenced && !asked.TakenDown && bringingBack
 	return asked

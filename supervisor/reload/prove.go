@@ -29,17 +29,19 @@ type tunnel struct {
 
 // tunnelsTouched leaves out those that the edit ends on purpose.
 func (a *application) tunnelsTouched() (touched []tunnel) {
-	connections, successorOf, edited := a.handover.Interrupted, a.successorOf(), a.edit.Sections()
-	if a.restart != "" {
-		connections = a.facts.Loaded.Connections
-	}
-	for _, c := range connections {
-		observed, section := a.facts.Found.Connections[c.Name], whack.Section(c.Name)
+	successorOf, edited := a.successorOf(), a.edit.Sections()
+	for _, c := range a.facts.Loaded.Connections {
+		// A tunnel that is still on the bridge of an earlier reload is up too.
+		section, peers := whack.Section(c.Name), len(a.facts.Found.Bridged[c.Name])
+		if observed := a.facts.Found.Connections[c.Name]; observed != nil {
+			peers = max(peers, len(observed.Peers))
+		}
+		isTouched := a.restart != "" || edited[section] || a.handover.Bridged[c.Name]
 		// Only traffic brings an opportunistic tunnel back.
-		if observed == nil || len(observed.Peers) == 0 || c.Opportunistic {
+		if !isTouched || peers == 0 || c.Opportunistic {
 			continue
 		}
-		t := tunnel{name: c.Name, successor: c.Name, peers: len(observed.Peers)}
+		t := tunnel{name: c.Name, successor: c.Name, peers: peers}
 		switch isRemoved := slices.Contains(a.edit.Removed, section); {
 		case isRemoved:
 			t.successor = successorOf(c)

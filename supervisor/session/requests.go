@@ -58,7 +58,7 @@ func (s *Session) Prepare(ctx context.Context, r whack.Request) (whack.Reply, er
 		s.Commit(ctx, r, gate.Caller{}, "")
 		return whack.Line(whack.CodeLog, fmt.Sprintf("pluto-supervisor: forgot %q, which was not loaded", r.Name)), nil
 	}
-	if r.Ops.Has(whack.Route | whack.Initiate) {
+	if r.Ops.Has(whack.Route | whack.Initiate | whack.Down) { // Libreswan 4 leaves a trap after a down
 		ledger.NotePending(r.Name)
 	}
 	if !r.Ops.Has(whack.Add) {
