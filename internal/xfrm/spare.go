@@ -6,7 +6,6 @@ import (
 	"time"
 
 	"github.com/mdlayher/netlink"
-	"golang.org/x/sys/unix"
 )
 
 // A Pardon says whether a deleted SA is to be put back, and on which terms.
@@ -31,12 +30,10 @@ func (k *Kernel) Spare(pardon Pardon, f func()) error {
 	}
 	defer witness.Close()
 	_ = witness.SetReadBuffer(8 << 20) // an overflow is reported below
-	// Pluto is at its busiest just when it deletes SAs. So the witness gets a thread that waits neither for our other goroutines,
-	// nor for other processes.
+	// Pluto is at its busiest just when it deletes SAs. So the witness gets a thread that doesn't wait for our other goroutines.
 	defer runtime.GOMAXPROCS(runtime.GOMAXPROCS(runtime.GOMAXPROCS(0) + 1))
 	ready, revived := make(chan struct{}), make(chan error)
 	go func() {
-		defer goFirst()()
 		close(ready)
 		revived <- (&reviver{kernel: k, witness: witness, pardon: pardon}).run()
 	}()
@@ -46,28 +43,4 @@ func (k *Kernel) Spare(pardon Pardon, f func()) error {
 	_, err = witness.Send(netlink.Message{Header: netlink.Header{Type: netlink.Noop, Flags: netlink.Request | netlink.Acknowledge}})
 	// The answer is lost if the socket is full.
 	return errors.Join(err, witness.SetReadDeadline(time.Now().Add(10*time.Second)), <-revived)
-}
-
-// goFirst ties the goroutine to its thread, which until restore takes a CPU as soon as it wakes. That needs CAP_SYS_NICE.
-//
-// A nice value alone counts only within our own cgroup. The deadline class counts on the whole host, but the kernel refuses it to
-// a thread that is confined to some of the CPUs. Unlike a real-time priority it has a budget, so it can't starve a thread that it waits for.
-func goFirst() (restore func()) {
-	const thisThread = 0
-	runtime.LockOSThread()
-	usual, err := unix.SchedGetAttr(thisThread, 0)
-	if err != nil {
-		return runtime.UnlockOSThread
-	}
-	_ = unix.SchedSetAttr(thisThread, &unix.SchedAttr{Policy: unix.SCHED_NORMAL, Nice: -20}, 0)
-	_ = unix.SchedSetAttr(thisThread, &unix.SchedAttr{
-		Policy:   unix.SCHED_DEADLINE,
-		Runtime:  uint64(10 * time.Millisecond),
-		Deadline: uint64(20 * time.Millisecond),
-	}, 0)
-	return func() {
-		if unix.SchedSetAttr(thisThread, usual, 0) == nil {
-			runtime.UnlockOSThread()
-		}
-	}
 }
