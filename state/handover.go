@@ -183,8 +183,9 @@ func (k *Keeper) Outdate(edited func(name string) bool) {
 	defer k.mu.Unlock()
 	changed := false
 	for _, record := range k.snap.Kept {
-		if edited(record.Name) && record.EndBy(time.Now().Add(k.config.ClaimTimeout)) {
-			changed = true
+		if edited(record.Name) {
+			record.Progress.Contact = 0 // the new definition doesn't send it
+			changed = record.EndBy(time.Now().Add(k.config.ClaimTimeout)) || changed
 		}
 	}
 	if changed {
@@ -202,4 +203,21 @@ func (k *Keeper) Prolong(edited func(name string) bool, by time.Duration) {
 		}
 	}
 	k.save()
+}
+
+// NoteContact enters where INITIAL_CONTACT stands for all that is kept of these connections.
+func (k *Keeper) NoteContact(names map[string]bool, stage kernel.Contact) {
+	k.mu.Lock()
+	defer k.mu.Unlock()
+	for _, record := range k.snap.Kept {
+		if p := &record.Progress; names[record.Name] {
+			p.Contact, p.Since = stage, time.Now()
+		}
+	}
+	k.kept = slices.Clone(k.kept)
+	for i, kept := range k.kept {
+		if names[kept.Name] {
+			k.kept[i].Contact = stage
+		}
+	}
 }

@@ -7,6 +7,7 @@
 package state
 
 import (
+	"cmp"
 	"errors"
 	"maps"
 	"path/filepath"
@@ -35,6 +36,8 @@ type KeeperConfig struct {
 	Intent func() []guard.Connection
 	// Hold, which may be nil, is told of the paths of NAT-T tunnels.
 	Hold *natt.Hold
+	// Keepalives, which may be nil, go through idle bridges.
+	Keepalives *natt.Keepalives
 }
 
 // A Keeper looks after pluto's part of the kernel, with and without a pluto. Any goroutine may call it.
@@ -47,6 +50,8 @@ type Keeper struct {
 	conns, latest *whack.Loaded
 	// packets has the SAs' counters at the last look.
 	packets map[xfrm.SAID]uint64
+	// keepaliveBytes has what our own keepalives have added to the counters of kept SAs, by SPI.
+	keepaliveBytes map[uint32]uint64
 	// closing has the SPIs of connections that a client took down, while pluto still says goodbye on them.
 	closing map[uint32]bool
 	drift   map[bridge.Drift]bool
@@ -92,13 +97,18 @@ type Kept struct {
 	Urgent bool
 	// Quiet is set if it has carried no packet of late, and so is unlikely to lose one at its handover.
 	Quiet bool
-	SAs   int
-	Usage []bridge.Usage
+	// Since is when this supervisor began to keep it.
+	Since time.Time
+	// Ignored is set if its peer goes on sending on it long after there were new SAs.
+	Ignored bool
+	Contact kernel.Contact
+	SAs     int
+	Usage   []bridge.Usage
 }
 
 // NewKeeper loads the snapshot. An error says that it was of no use; the keeper works all the same.
 func NewKeeper(config KeeperConfig) (*Keeper, error) {
-	k := &Keeper{config: config, snap: kernel.NewSnapshot(), closing: map[uint32]bool{}}
+	k := &Keeper{config: config, snap: kernel.NewSnapshot(), closing: map[uint32]bool{}, keepaliveBytes: map[uint32]uint64{}}
 	k.guards.inKernel, k.guards.lost = guard.Set{}, map[xfrm.Key]time.Time{}
 	k.news.Hints = map[uint32]whack.Established{}
 	var err error
@@ -167,12 +177,16 @@ func (k *Keeper) takeStock(v *kernel.View, changed bool) (err error) {
 func (k *Keeper) summarise(v *kernel.View) error {
 	k.kept, k.rules = make([]Kept, 0, len(k.snap.Kept)), kernel.RulesOf(v, k.snap)
 	k.groups = v.Kept
+	if len(v.Kept) == 0 {
+		clear(k.keepaliveBytes)
+	}
 	var managed, unmanaged []xfrm.SA
 	for id, record := range k.snap.Kept {
 		if group := v.Kept[id]; group == nil {
 			delete(k.snap.Kept, id)
 		} else {
-			summary := summaryOf(group, record)
+			record.Since = cmp.Or(record.Since, time.Now())
+			summary := k.summaryOf(group, record)
 			summary.Quiet = record.Progress.QuietFor >= bridge.QuietEnough
 			summary.Urgent = !record.Ends.IsZero() && time.Until(record.Ends) < k.config.ClaimTimeout/2
 			k.kept, unmanaged = append(k.kept, summary), natt.AppendEncapsulated(unmanaged, group.OutSAs...)
@@ -195,16 +209,20 @@ func (k *Keeper) save() {
 	}
 }
 
-func summaryOf(k *kernel.Kept, record *kernel.KeptRecord) Kept {
-	s := Kept{Bridged: k.Bridged(), Claimed: record.Claimed && !record.Discarded, Wanted: record.Wanted, Tunnel: k.Tunnel, Draining: len(k.Selectors) == 0, SAs: len(k.OutSAs) + len(k.InSAs)}
+func (k *Keeper) summaryOf(group *kernel.Kept, record *kernel.KeptRecord) Kept {
+	s := Kept{
+		Bridged: group.Bridged(), Claimed: record.Claimed && !record.Discarded, Wanted: record.Wanted, Tunnel: group.Tunnel,
+		Draining: len(group.Selectors) == 0, SAs: len(group.OutSAs) + len(group.InSAs),
+		Since: record.Since, Ignored: record.Progress.Ignored, Contact: record.Progress.Contact,
+	}
 	s.Name = record.Name
-	if s.Local, s.Peer = k.Hosts(); !s.Draining {
-		s.Selector = k.Selectors[0].Key.Selector
+	if s.Local, s.Peer = group.Hosts(); !s.Draining {
+		s.Selector = group.Selectors[0].Key.Selector
 	}
-	for _, sa := range kernel.Carriers(k.OutSAs) {
-		s.Usage = append(s.Usage, bridge.Usage{SPI: sa.SPI, Inbound: false, Bytes: sa.Bytes})
+	for _, sa := range kernel.Carriers(group.OutSAs) {
+		s.Usage = append(s.Usage, bridge.Usage{SPI: sa.SPI, Inbound: false, Bytes: sa.Bytes - min(sa.Bytes, k.keepaliveBytes[sa.SPI])})
 	}
-	for _, sa := range kernel.Carriers(k.InSAs) {
+	for _, sa := range kernel.Carriers(group.InSAs) {
 		s.Usage = append(s.Usage, bridge.Usage{SPI: sa.SPI, Inbound: true, Bytes: sa.Bytes})
 	}
 	return s

@@ -8,8 +8,10 @@ import (
 	"time"
 
 	"pluto-supervisor/internal/whack"
+	"pluto-supervisor/internal/xfrm"
 	"pluto-supervisor/state/bridge"
 	"pluto-supervisor/state/kernel"
+	"pluto-supervisor/state/natt"
 )
 
 // This file carries the kernel from one pluto to the next, or to none.
@@ -123,7 +125,20 @@ func (k *Keeper) Retire() (retry []bridge.Peering, changed bool, err error) {
 	k.snap = retired.Snap
 	before := len(k.kept)
 	err = errors.Join(unfinishedErr, k.finish(retired.View, retired.Plan))
-	return retry, len(retired.Plan) > 0 || len(k.kept) != before, err
+	k.keepAlive(retired.View)
+	return retry, len(retired.Plan) > 0 || len(k.kept) != before || retired.HasNews, err
+}
+
+// keepAlive serves the bridges of the last look. What it sends must not pass for their traffic at the next.
+func (k *Keeper) keepAlive(v *kernel.View) {
+	for _, t := range k.config.Keepalives.Serve(natt.BridgesIn(v), time.Now()) {
+		for _, sa := range kernel.Carriers(t.SAs) {
+			if slices.ContainsFunc(t.Policy.Templates, func(pinned xfrm.Template) bool { return pinned.SPI == sa.SPI }) {
+				k.packets[sa.SAID]++
+				k.keepaliveBytes[sa.SPI] += t.Policy.KeepaliveSize()
+			}
+		}
+	}
 }
 
 // finishBridging repeats what the kernel has refused.

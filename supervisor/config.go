@@ -54,6 +54,8 @@ type Config struct {
 	OpenOnRemove bool
 	// CertDir has the certificate, key and CAs that pluto is to use, in PEM, or is empty.
 	CertDir string
+	// Keepalives go through idle bridges.
+	Keepalives bool
 	// Repair allows what is done to a running pluto outside a recovery.
 	Repair bool
 

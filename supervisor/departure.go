@@ -10,7 +10,6 @@ import (
 	"path/filepath"
 	"time"
 
-	"github.com/hashicorp/go-hclog"
 	"golang.org/x/sys/unix"
 
 	"pluto-supervisor/internal/bounded"
@@ -79,7 +78,8 @@ func supervisorAnswers(dir rundir.Dir) bool {
 
 // HoldThenCleanup is Hold, which goes on after ctx has ended until another hold takes over or the gateway proves to stay.
 // If the gateway has been away for the whole of patience instead, it ends with Cleanup.
-func HoldThenCleanup(ctx context.Context, log hclog.Logger, keepFor time.Duration, dir rundir.Dir, stateDir string, patience time.Duration) error {
+func HoldThenCleanup(ctx context.Context, config HoldConfig, dir rundir.Dir, stateDir string, patience time.Duration) error {
+	log := config.Log
 	reaper, err := proc.NewReaper()
 	if err != nil {
 		return err
@@ -95,7 +95,7 @@ func HoldThenCleanup(ctx context.Context, log hclog.Logger, keepFor time.Duratio
 	holding, stopHolding := context.WithCancel(context.WithoutCancel(ctx))
 	defer stopHolding()
 	held := make(chan error, 1)
-	go func() { held <- Hold(holding, log, keepFor) }()
+	go func() { held <- Hold(holding, config) }()
 	var continuedAt time.Time
 	for ctx.Err() == nil {
 		select {

@@ -17,14 +17,33 @@ import (
 	"pluto-supervisor/state/natt"
 )
 
+// HoldConfig is what Hold needs.
+type HoldConfig struct {
+	Log        hclog.Logger
+	KeepFor    time.Duration
+	Keepalives bool
+}
+
+// keepalives is nil unless they are wanted.
+func keepalives(wanted bool, pause time.Duration, log hclog.Logger) *natt.Keepalives {
+	if !wanted {
+		return nil
+	}
+	return &natt.Keepalives{Pause: pause, Send: xfrm.SendKeepalive, Denied: func(err error) {
+		log.Warn("can't keep idle tunnels alive, so a peer with liveness checks may give up on them: add the capability NET_RAW, or give --no-keepalives", "error", err)
+	}}
+}
+
 // Hold looks after a namespace's tunnels while their supervisor is away, until ctx ends.
-func Hold(ctx context.Context, log hclog.Logger, keepFor time.Duration) error {
+func Hold(ctx context.Context, config HoldConfig) error {
+	log, keepFor := config.Log, config.KeepFor
 	kernel, err := xfrm.Open()
 	if err != nil {
 		return err
 	}
 	defer kernel.Close()
 	hold := &natt.Hold{Prune: true, Opened: func(port xfrm.Port, _ *xfrm.EncapSocket) { log.Info("holding a NAT-T port", "port", port.String()) }}
+	hold.Keepalives = keepalives(config.Keepalives, natt.HoldsPause, log)
 	// Beside a daemon that binds the wildcard address as we do, our socket would take its IKE packets.
 	hold.ServeStock = func() bool { return !xfrm.IKEOnWildcard() }
 	log.Info("holding", "keep_for", keepFor)

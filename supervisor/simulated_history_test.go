@@ -194,6 +194,7 @@ type history struct {
 	standbyWins bool
 	// noNamespaces is set for a host on which there can be no rehearsal.
 	noNamespaces bool
+	habits       plutotest.Habits
 }
 
 // concerns reports whether some connection of the history may have an address on its remote side.

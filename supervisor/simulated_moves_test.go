@@ -80,7 +80,7 @@ func newSimulation(version libreswan.Version, dir string, h history) *simulation
 		}
 	}
 	w.Traffic, w.Absent[withoutIKE], w.Step = h.traffic, true, s.step
-	w.RequestTime, w.NoNamespaces = h.requestTime, h.noNamespaces
+	w.RequestTime, w.NoNamespaces, w.Habits, w.Contacted = h.requestTime, h.noNamespaces, h.habits, s.forgiveContact
 	for _, section := range h.sections {
 		w.Config[cast[section.role].name] = cast[section.role].definition(section.variant)
 	}

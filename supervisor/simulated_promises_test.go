@@ -269,6 +269,7 @@ func (s *simulation) hasLoaded(in *asked) bool {
 	if !in.definition.Local.IsValid() {
 		definition.Local = netip.Addr{}
 	}
+	definition.InitialContact = false // the supervisor may add that
 	return definition == in.definition
 }
 

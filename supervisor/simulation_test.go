@@ -90,8 +90,8 @@ func shrink(t *testing.T, version libreswan.Version, h history, failure string) 
 
 func (h history) String() string {
 	var text strings.Builder
-	fmt.Fprintf(&text, "  config: %v; traffic: %v; brief keep-for: %v; the standby wins: %v; no rehearsal: %v\n",
-		h.sections, h.traffic, h.keepsBriefly, h.standbyWins, h.noNamespaces)
+	fmt.Fprintf(&text, "  config: %v; traffic: %v; brief keep-for: %v; the standby wins: %v; no rehearsal: %v; peers: %+v\n",
+		h.sections, h.traffic, h.keepsBriefly, h.standbyWins, h.noNamespaces, h.habits)
 	for _, m := range h.moves {
 		fmt.Fprintf(&text, "  %v\n", m)
 	}

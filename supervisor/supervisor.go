@@ -150,7 +150,7 @@ func (s *supervisor) retire(ctx context.Context) {
 		began := time.Now()
 		ignored, changed, err := keeper.Retire()
 		s.shared.Report.KernelError(err)
-		if len(ignored) > 0 {
+		if changed || len(ignored) > 0 {
 			inbox.Ignored(ignored)
 		}
 		if changed {

@@ -137,37 +137,6 @@ func TestHoldKeepsARealNATOpen(t *testing.T) {
 	})
 }
 
-// With liveness checks on, a peer that hears nothing gives the tunnel up. The docs quote the time.
-func TestPeerWithLivenessGivesUpOnAnIdleTunnel(t *testing.T) {
-	longOnly(t)
-	onVersion(t, lab.V5, func(t *testing.T, v lab.System) {
-		p := newPair(t, v)
-		delay, timeout := sized(4, 30), sized(4, 60)
-		c := cable{extra: []string{"--dpddelay", fmt.Sprint(delay), "--retransmit-timeout", fmt.Sprint(timeout)}}
-		p.b.stock()
-		p.a.superviseInContainer()
-		flow := p.connect(c)
-		spi := p.a.settled().SPIs()[0]
-		p.a.killContainer()
-		lab.Throughout(t, time.Duration(2*delay+timeout+4)*time.Second, func() error {
-			if strings.Contains(p.b.daemon.Output(), "retransmission") {
-				return fmt.Errorf("the peer probes a tunnel that carries traffic")
-			}
-			return nil
-		})
-		survived(t, flow)
-		flow.Pause(true)
-		idle := time.Now()
-		lab.Within(t, 4*time.Minute, func() error {
-			if !p.b.Kernel().Matching(spi).Empty() {
-				return fmt.Errorf("the peer still has the SA %s", spi)
-			}
-			return nil
-		})
-		t.Logf("with dpddelay %d s and retransmit-timeout %d s, the peer gave up after %v of silence", delay, timeout, time.Since(idle).Round(time.Second))
-	})
-}
-
 func TestSupervisorKilledAtEveryStageOfARecovery(t *testing.T) {
 	onVersion(t, lab.V5, func(t *testing.T, v lab.System) {
 		p := newPair(t, v).start()

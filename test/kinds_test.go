@@ -329,28 +329,3 @@ func TestRoadWarriorWithAnAddressPool(t *testing.T) {
 		sealed(t, flow.Begin())
 	})
 }
-
-func TestStrongSwanPeer(t *testing.T) {
-	longOnly(t)
-	onVersion(t, lab.V4, func(t *testing.T, v lab.System) {
-		n := lab.NewNet(t)
-		p := pair{n, t, newGateway(t, n.Host("a", v)), &gateway{Host: n.Host("b", lab.StrongSwan), t: t}}
-		p.b.Write("/etc/swanctl/swanctl.conf", fmt.Sprintf(`
-			connections { c {
-				proposals = aes256gcm16-prfsha512-modp2048
-				local { auth = psk
-					id = b }
-				remote { auth = psk
-					id = a }
-				children { c { local_ts = %v
-					remote_ts = %v
-					esp_proposals = aes256gcm16 } } } }
-			secrets { ike { secret = %s } }`, p.b.Subnet(0), p.a.Subnet(0), strings.SplitAfter(sharedKey, "PSK ")[1]))
-		p.b.Start("/usr/lib/ipsec/charon")
-		p.b.awaitFile("/run/charon.vici")
-		p.b.Run("swanctl", "--load-all")
-		p.a.Write(configPath, p.section("c", p.subnets(0, "auto=start")...))
-		p.a.supervise()
-		p.survivesCrash(p.flow(0))
-	})
-}

@@ -35,7 +35,7 @@ type runCommand struct {
 	CertDir        string   `placeholder:"DIR" help:"Give pluto an NSS database made from tls.crt, tls.key and ca.crt there, with the nickname gateway, and restart it under traffic when they change."`
 	StateDir       string   `placeholder:"DIR" help:"Store the guards and the applied config there, so that both outlast a reboot. The verb guard puts the guards before any link is up."`
 	OnRemove       string   `enum:"close,open" default:"close" help:"What becomes of traffic that an edit of the config leaves without a connection: close keeps it blocked until the verb open, and open lets it pass in the clear."`
-	keepFlag
+	keepFlags
 	WatchSecrets   bool `default:"true" negatable:"" help:"Have pluto reread its secrets when they change."`
 	WatchConfig    bool `help:"Reload the config when its files have changed and settled."`
 	WatchAddresses bool `default:"true" negatable:"" help:"Have pluto listen again when an address comes that a connection is waiting for."`
@@ -80,8 +80,9 @@ func absolute(path string) (rundir.Dir, error) {
 	return rundir.Dir(abs), err
 }
 
-type keepFlag struct {
-	KeepFor duration `default:"8h" help:"How long an SA may live after its pluto has gone."`
+type keepFlags struct {
+	KeepFor    duration `default:"8h" help:"How long an SA may live after its pluto has gone."`
+	Keepalives bool     `default:"true" negatable:"" help:"Send a small packet through each idle tunnel that has no pluto, so that a peer with liveness checks keeps it."`
 }
 
 // A duration is longer than zero.
@@ -145,7 +146,7 @@ func (c *runCommand) supervise(started func()) error {
 		RequestTimeout: time.Duration(c.RequestTimeout), QueueTimeout: time.Duration(c.QueueTimeout),
 		ClaimTimeout: time.Duration(c.ClaimTimeout), KeepFor: time.Duration(c.KeepFor),
 		WatchSecrets: c.WatchSecrets, WatchConfig: c.WatchConfig, WatchAddresses: c.WatchAddresses,
-		Repair: c.Repair, Inherited: inherited, Started: started, CertDir: c.CertDir, StateDir: c.StateDir, OpenOnRemove: c.OnRemove == "open",
+		Repair: c.Repair, Keepalives: c.Keepalives, Inherited: inherited, Started: started, CertDir: c.CertDir, StateDir: c.StateDir, OpenOnRemove: c.OnRemove == "open",
 	}
 	// This goroutine is tied to the main thread, which would have to be woken for each turn of the loop.
 	ended := make(chan error)

@@ -22,7 +22,7 @@ type cli struct {
 	Reload  reloadCommand  `cmd:"" help:"Apply an edited config and reread the secrets, without touching the tunnels that did not change."`
 	Open    openCommand    `cmd:"" help:"Let subnets pass in the clear that an edit of the config has left closed."`
 	Restart restartCommand `cmd:"" help:"Restart pluto under traffic, and return when it is ready again."`
-	Hold    holdCommand    `cmd:"" help:"Run beside the supervisor. While that is away, keep NAT-T traffic flowing and give its SAs a time limit."`
+	Hold    holdCommand    `cmd:"" help:"Run beside the supervisor. While that is away, keep NAT-T traffic flowing and idle tunnels alive, and give its SAs a time limit."`
 	Guard   guardCommand   `cmd:"" help:"Put the guards that a supervisor has stored, and exit. This is for a boot, before any link is up."`
 	Cleanup cleanupCommand `cmd:"" help:"Remove the SAs and policies that a stopped supervisor has kept."`
 	Doctor  doctorCommand  `cmd:"" help:"Say what works on this host, what doesn't, and the remedy."`
@@ -84,7 +84,7 @@ func (c *restartCommand) Run() error {
 }
 
 type holdCommand struct {
-	keepFlag
+	keepFlags
 	CleanupAfter duration `placeholder:"DURATION" help:"When told to stop, first wait for another hold with this flag. If none comes, and the gateway stays away for this long, do as cleanup does."`
 	dirFlag
 	forgetFlag
@@ -96,14 +96,15 @@ func (c *holdCommand) Run() error {
 	defer stop()
 	log, flush := c.logger()
 	defer flush()
+	config := supervisor.HoldConfig{Log: log, KeepFor: time.Duration(c.KeepFor), Keepalives: c.Keepalives}
 	if c.CleanupAfter == 0 {
-		return supervisor.Hold(ctx, log, time.Duration(c.KeepFor))
+		return supervisor.Hold(ctx, config)
 	}
 	dir, err := absolute(c.Rundir)
 	if err != nil {
 		return err
 	}
-	return supervisor.HoldThenCleanup(ctx, log, time.Duration(c.KeepFor), dir, c.StateDir, time.Duration(c.CleanupAfter))
+	return supervisor.HoldThenCleanup(ctx, config, dir, c.StateDir, time.Duration(c.CleanupAfter))
 }
 
 type cleanupCommand struct {

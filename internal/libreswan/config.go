@@ -8,6 +8,7 @@ import (
 	"path/filepath"
 	"regexp"
 	"slices"
+	"strconv"
 	"strings"
 	"sync"
 )
@@ -114,6 +115,26 @@ func (c *Config) Sources(sections []string) (sources []Earlier) {
 // TakingBack returns a config in which those sections are as they were before. They must not have been taken back already.
 func (c *Config) TakingBack(sections []string, before *Config) *Config {
 	return c.with(slices.Concat(c.Earlier, before.Sources(sections)))
+}
+
+// Adding returns the files that define a section, with one more setting in that. It fails if the section has a value for the key.
+func (c *Config) Adding(section, key, value string) (*Config, error) {
+	source := c.Sources([]string{section})[0].Config
+	text := source.Text()
+	if own, isSet := text.Sections[section].values()[key]; isSet {
+		return nil, fmt.Errorf("its section has %s=%s", key, own)
+	}
+	place := text.Places[section]
+	path := place[:max(0, strings.LastIndex(place, ":"))]
+	lines := strings.SplitAfter(source.Files[path].Text, "\n")
+	header, err := strconv.Atoi(strings.TrimPrefix(place, path+":"))
+	if err != nil || header > len(lines) {
+		return nil, fmt.Errorf("the config has no section %q", section)
+	}
+	edited := source.with(nil)
+	edited.Files = maps.Clone(source.Files)
+	edited.Files[path] = File{Text: strings.Join(slices.Insert(lines, header, "\t"+key+"="+value+"\n"), "")}
+	return edited, nil
 }
 
 // A Copy is a Config's files in a directory, where Libreswan can read them. Each has its own path there, and each include line

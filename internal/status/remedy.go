@@ -37,11 +37,11 @@ func Command(verb, unit string) string {
 // explanations have each reason in a few words, and what to do about it. RELOAD stands for the command.
 var explanations = map[whack.Reason]struct{ words, remedy string }{
 	whack.Authentication: {"authentication failed",
-		"Check that there is a key for these identities. Compare it, leftid=, rightid= and authby= with the peer's. With certificates, check that the peer trusts ours: only its log says why not."},
+		"Check that there is a key for these identities. Compare it, leftid=, rightid= and authby= with the peer's. With certificates, check that the peer trusts ours. Only its log says why not: strongSwan also refuses a second IKE SA if it has unique=keep."},
 	whack.Proposals: {"no common proposal",
-		"Compare ike=, esp= and pfs= with the peer's, and after an edit run RELOAD. The responder's log lists what it was offered."},
+		"Compare ike=, esp=, pfs= and the version of IKE with the peer's, and after an edit run RELOAD. A peer that has no connection for this host's address answers the same. The responder's log tells which."},
 	whack.Selectors: {"subnets not accepted",
-		"Make the subnets, protocols and ports mirror the peer's, and after an edit run RELOAD."},
+		"Make the subnets, protocols and ports mirror the peer's, and after an edit run RELOAD. Pluto refuses a peer that narrows them, unless narrowing=yes. If they do mirror, compare pfs=."},
 	whack.Certificate: {"certificate not accepted",
 		`Check with "certutil -L -d sql:/var/lib/ipsec/nss" that our certificate and the peer's CA are there and have not expired, and check the clock.`},
 	whack.NoAnswer: {"the peer doesn't answer",

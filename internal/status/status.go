@@ -54,12 +54,14 @@ const (
 	ActionRekey       Action = "rekey"
 	ActionDemote      Action = "demote"
 	ActionRenegotiate Action = "renegotiate"
+	ActionContact     Action = "initial_contact"
 	ActionRestart     Action = "restart"
 )
 
 // Actions lists them.
 var Actions = []Action{
-	ActionDelete, ActionLoad, ActionListen, ActionDown, ActionUnroute, ActionRoute, ActionInitiate, ActionRekey, ActionDemote, ActionRenegotiate, ActionRestart,
+	ActionDelete, ActionLoad, ActionListen, ActionDown, ActionUnroute, ActionRoute, ActionInitiate, ActionRekey, ActionDemote, ActionRenegotiate,
+	ActionContact, ActionRestart,
 }
 
 // A Cause is why a pluto was replaced.

@@ -46,6 +46,20 @@ type Failure struct {
 	onPort500 Reason
 }
 
+// IsRefusedByPeer reports whether the peer has answered our IKE_AUTH with AUTHENTICATION_FAILED. StrongSwan with unique=keep does that
+// to the right key too, for as long as it has another IKE SA with our identity.
+func (f Failure) IsRefusedByPeer() bool {
+	_, message := splitSubject(f.Line)
+	return strings.HasPrefix(message, "IKE SA authentication request rejected by peer: AUTHENTICATION_FAILED")
+}
+
+// IsOfALaterChild reports whether it is that of a CREATE_CHILD_SA exchange. Unlike a first Child SA, that has a key exchange to agree on,
+// and a peer looks at that before the subnets.
+func (f Failure) IsOfALaterChild() bool {
+	_, message := splitSubject(f.Line)
+	return strings.HasPrefix(message, "CREATE_CHILD_SA ")
+}
+
 // NeedsStates reports whether the reason depends on the exchange's port, which 4.x doesn't log.
 func (f Failure) NeedsStates() bool { return f.onPort500 != "" }
 
@@ -71,11 +85,12 @@ var tellingWords = []struct {
 	{Certificate, []string{"not found in the NSS database", "IPsec certificate", "certificate payload rejected", "CERT payload bogus", "no certificate matched", "X509: authentication failed"}},
 	{RejectedAtLoad, []string{"failed to add connection", "failed to load connection"}},
 	{NoLocalAddress, []string{"cannot identify ourselves"}},
-	{Authentication, []string{"authentication failed", "AUTHENTICATION_FAILED", "probable authentication failure", "does not match expected '", "Can't authenticate"}},
+	{Authentication, []string{"authentication failed", "AUTHENTICATION_FAILED", "probable authentication failure", "does not match expected '", "Can't authenticate",
+		"mismatched on first found connection"}},
 	{Proposals, []string{"NO_PROPOSAL_CHOSEN", "no local proposal matches", "no acceptable Oakley Transform", "no acceptable Proposal", "we require PFS"}},
 	{Selectors, []string{"TS_UNACCEPTABLE", "compatible Traffic Selectors", "INVALID_ID_INFORMATION", "no connection is known for"}},
 	{KernelRefused, []string{"netlink response for Add SA", "Add SA esp", "cannot install kernel policy", "cannot install eroute", "route already in use"}},
-	{PeerRefused, []string{"response missing v2SA"}},
+	{PeerRefused, []string{"response missing v2SA", "response missing at least one of the Child SA payloads"}},
 }
 
 func tellsOfSuccess(message string) bool { return strings.Contains(ownWords(message), "established") }

@@ -61,8 +61,11 @@ func escapeID(id string) string {
 	return text.String()
 }
 
-// addPeerID finds "their id=ID" in a line of a connection's listing, unless peers with different identities may fit.
+// addPeerID finds "our id=ID" in a line of a connection's listing, and "their id=ID" unless peers with different identities may fit.
 func (c *Connection) addPeerID(detail string) {
+	_, own, _ := strings.Cut(detail, "; our id=")
+	own, _, _ = strings.Cut(own, "; their idtype: ")
+	c.OwnID = strings.Clone(own)
 	_, id, _ := strings.Cut(detail, "; their id=")
 	anyID := id == "(none)" || strings.HasPrefix(id, "%") || strings.Contains(id, "*")
 	if !anyID && !c.Instance {

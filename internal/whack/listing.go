@@ -59,6 +59,8 @@ type Connection struct {
 	// PeerID is as in an Identity, and empty if peers with different identities may fit. XAuth is set if its peers have user names.
 	PeerID string
 	XAuth  bool
+	// OwnID is ours, as pluto prints it.
+	OwnID string
 	// Lifetime is that of its Child SAs.
 	Lifetime time.Duration
 	Shape
@@ -277,15 +279,14 @@ func markOf(decimal, hex string) xfrm.Mark {
 	return xfrm.Mark{Value: uint32(value), Mask: uint32(mask)}
 }
 
-// parseIfID finds "interface: ipsecN@DEVICE". The kernel takes an if_id of zero for none, so pluto gives ipsec0 another.
+// parseIfID finds "interface: ipsecN@DEVICE".
 func parseIfID(text string) uint32 {
-	const ifIDOfIpsec0 = 16384
 	m := linkPattern.FindStringSubmatch(text)
 	if m == nil {
 		return 0
 	}
 	id, _ := strconv.ParseUint(cmp.Or(m[2], m[1]), 10, 32)
-	return cmp.Or(uint32(id), ifIDOfIpsec0)
+	return cmp.Or(uint32(id), xfrm.IfIDOfIpsec0)
 }
 
 func (l *Listing) addState(line string) {

@@ -295,16 +295,19 @@ func (k Key) marshal() ([]byte, error) {
 	return join(wirePolicyID{Selector: k.wire(), Dir: uint8(k.Dir)}, k.attributes())
 }
 
-func (p Policy) marshal() ([]byte, error) {
-	attrs := p.attributes()
-	var templates []byte
+func (p Policy) wireTemplates() (templates []byte) {
 	for _, t := range p.Templates {
 		templates = append(templates, encode(wireTemplate{
 			ID: wireID{Dst: toWire(t.Dst), SPI: big32(t.SPI), Proto: t.Proto}, Family: family(t.Dst), Src: toWire(t.Src),
 			Reqid: t.Reqid, Mode: t.Mode, Share: t.share, Optional: flag(t.Optional), Algorithms: t.algorithms,
 		})...)
 	}
-	if templates != nil {
+	return templates
+}
+
+func (p Policy) marshal() ([]byte, error) {
+	attrs := p.attributes()
+	if templates := p.wireTemplates(); templates != nil {
 		attrs = append(attrs, netlink.Attribute{Type: attrTemplates, Data: templates})
 	}
 	if p.offload != "" {

@@ -37,7 +37,7 @@ spec:
       securityContext:
         allowPrivilegeEscalation: false
         # Without AUDIT_WRITE, pluto exits when it logs its first SA.
-        capabilities: {drop: [ALL], add: [NET_ADMIN, NET_BIND_SERVICE, AUDIT_WRITE]}
+        capabilities: {drop: [ALL], add: [NET_ADMIN, NET_BIND_SERVICE, NET_RAW, AUDIT_WRITE]}
       # Exec probes, because a TCP port on the host's network would be open to all, and could clash.
       startupProbe:
         exec: {command: [pluto-supervisor, probe, live]}

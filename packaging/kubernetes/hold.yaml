@@ -32,7 +32,7 @@ spec:
             - {name: PLUTO_SUPERVISOR_STATE_DIR, value: /var/lib/pluto-supervisor}
           securityContext:
             allowPrivilegeEscalation: false
-            capabilities: {drop: [ALL], add: [NET_ADMIN]}
+            capabilities: {drop: [ALL], add: [NET_ADMIN, NET_RAW]}
             readOnlyRootFilesystem: true
           resources:
             requests: {cpu: 5m, memory: 24Mi}

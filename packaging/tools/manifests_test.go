@@ -24,7 +24,7 @@ func read[T corev1.Pod | appsv1.DaemonSet](t *testing.T, name string) (object T)
 }
 
 func needless(c corev1.Capability) bool {
-	return !slices.Contains([]corev1.Capability{"NET_ADMIN", "NET_BIND_SERVICE", "AUDIT_WRITE"}, c)
+	return !slices.Contains([]corev1.Capability{"NET_ADMIN", "NET_BIND_SERVICE", "NET_RAW", "AUDIT_WRITE"}, c)
 }
 
 // ownDirectories are all that a pod may have of its node's files.

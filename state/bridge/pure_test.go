@@ -79,7 +79,7 @@ func (s *scene) judge(asked Intent) Result {
 
 func (s *scene) retire() Result {
 	retired, _ := Retire(s.look)
-	return retired
+	return retired.Result
 }
 
 // checkPurity runs each function but Build on the scene as it is now.

@@ -17,26 +17,35 @@ const (
 	// retryAfter is how long the peer may ignore the new SAs before we negotiate again.
 	// It doubles each time, since that also interrupts the peer's other tunnels.
 	retryAfter = 5 * time.Second
+	// movedAfter is how long a peer that was sending on the old SAs must have stopped, before it counts as having moved to wider ones.
+	movedAfter = 200 * time.Millisecond
 	// QuietEnough is how long a bridged tunnel must have been seen without a packet to need no turn of its own.
 	QuietEnough = 2 * time.Second
 )
 
+// Retired is what follows from a look at the kept tunnels.
+type Retired struct {
+	Result
+	// HasNews is set if a peer has turned out to need INITIAL_CONTACT, or to ignore the new SAs.
+	HasNews bool
+}
+
 // Retire decides, by packets and not by pluto's word, when what was kept has no more use.
 // It also returns the tunnels whose replacement the peer ignores.
-func Retire(look Look) (_ Result, ignored []Peering) {
-	r := retirer{Look: look, Result: look.begin()}
+func Retire(look Look) (_ Retired, ignored []Peering) {
+	r := retirer{Look: look, Retired: Retired{Result: look.begin()}}
 	r.shared = r.View.SharedPeers()
 	for id, record := range r.Snap.Kept {
 		if group := r.View.Kept[id]; group != nil && record.Unfinished == nil {
 			r.tunnel(group, record)
 		}
 	}
-	return r.Result, r.retry
+	return r.Retired, r.retry
 }
 
 type retirer struct {
 	Look
-	Result
+	Retired
 	shared map[netip.Addr]bool
 	retry  []Peering
 }
@@ -51,7 +60,9 @@ func (r *retirer) tunnel(k *kernel.Kept, record *kernel.KeptRecord) {
 		return
 	}
 	p := &record.Progress
-	if p.Received.IsZero() || slices.ContainsFunc(k.InSAs, r.moved) {
+	if slices.ContainsFunc(k.InSAs, r.moved) {
+		p.Received, p.Heard = r.Now, r.Now
+	} else if p.Received.IsZero() {
 		p.Received = r.Now
 	}
 	if p.Used.IsZero() || p.Received.Equal(r.Now) || slices.ContainsFunc(k.OutSAs, r.moved) {
@@ -59,7 +70,7 @@ func (r *retirer) tunnel(k *kernel.Kept, record *kernel.KeptRecord) {
 	}
 	p.QuietFor = r.Now.Sub(p.Used)
 	if !k.Bridged() {
-		r.drain(k, p)
+		r.drain(k, record)
 		return
 	}
 	if len(k.OutSAs) == 0 {
@@ -78,6 +89,7 @@ func (r *retirer) tunnel(k *kernel.Kept, record *kernel.KeptRecord) {
 		t := r.View.TunnelAt(s)
 		if wider := r.View.ByKey[record.Wider[s.Key]]; !t.Whole && wider != nil {
 			t = r.View.TunnelAt(wider)
+			p.Widened = p.Widened || t.Whole && wider != s
 		}
 		if t.Whole && len(t.InSAs) > 0 {
 			// In both cases the inbound bridge would turn the new SA's packets away.
@@ -92,15 +104,13 @@ func (r *retirer) tunnel(k *kernel.Kept, record *kernel.KeptRecord) {
 				retired = append(retired, kernel.DeletePolicy{Key: s.Bridge.Key})
 				continue
 			}
-			if r.Now.Sub(p.Since) > retryAfter<<min(p.Retries, 7)+Stagger("", local, peer) {
-				r.retry, p.Since, p.Retries = append(r.retry, Peering{record.Name, local, peer}), r.Now, p.Retries+1
-			}
+			r.retryInTime(k, record)
 		}
 		remaining++
 		r.repin(k, *s.Bridge)
 	}
 	if remaining == 0 {
-		retired, p.Received = append(retired, kernel.DeleteSAs(k.OutSAs)...), r.Now
+		retired, p.Received, p.Moved = append(retired, kernel.DeleteSAs(k.OutSAs)...), r.Now, r.Now
 	}
 	r.Plan.Add(retired...)
 	if r.shared[peer] && !exclusive {
@@ -114,8 +124,38 @@ func (r *retirer) proven(name string, t kernel.Tunnel, p *kernel.Progress) bool 
 	if p.Successor != newest.SAID {
 		p.Successor, p.Since = newest.SAID, r.Now
 	}
-	return r.initiated(name, newest) || slices.ContainsFunc(t.InSAs, func(sa xfrm.SA) bool { return sa.Packets > 0 }) ||
-		min(r.Now.Sub(p.Since), r.Now.Sub(p.Received)) > quietAfter
+	heard := slices.ContainsFunc(t.InSAs, func(sa xfrm.SA) bool { return sa.Packets > 0 })
+	quietFor := min(r.Now.Sub(p.Since), r.Now.Sub(p.Received))
+	if !p.Widened || p.Contact == kernel.ContactMade {
+		// A peer that has answered our request has the new SAs, and may have dropped the old ones. Whether it uses them, drain finds out.
+		return r.initiated(name, newest) || heard || quietFor > quietAfter
+	}
+
+	// A peer that keeps the old SAs, as strongSwan does, prefers them for being narrower, and refuses their traffic on the new ones.
+	// Only a stream that has changed over shows that it has not kept them.
+	hasMoved := heard && r.Now.Sub(p.Heard) > movedAfter
+	wasStreaming := p.Since.Sub(p.Heard) < IdleAfter
+	if hasMoved && wasStreaming {
+		return true
+	}
+	if hasMoved || r.Now.Sub(p.Since) > 2*movedAfter {
+		r.needContact(p)
+	}
+	return hasMoved || quietFor > retryAfter
+}
+
+func (r *retirer) needContact(p *kernel.Progress) {
+	if p.Contact == 0 {
+		p.Contact, r.HasNews = kernel.ContactDue, true
+	}
+}
+
+// retryInTime is for a tunnel whose peer stays on the old SAs.
+func (r *retirer) retryInTime(k *kernel.Kept, record *kernel.KeptRecord) {
+	p := &record.Progress
+	if local, peer := k.Hosts(); p.Contact != kernel.ContactDue && r.Now.Sub(p.Since) > retryAfter<<min(p.Retries, 7)+Stagger("", local, peer) {
+		r.retry, p.Since, p.Retries = append(r.retry, Peering{record.Name, local, peer}), r.Now, p.Retries+1
+	}
 }
 
 // keepAhead is for a bridge that its connection's new trap or tunnel outranks, as after its subnets were narrowed.
@@ -152,9 +192,19 @@ func (r *retirer) narrow(k *kernel.Kept) {
 }
 
 // drain removes the rest of a tunnel that has no outbound bridge, once it no longer receives, or nothing lets its packets in.
-func (r *retirer) drain(k *kernel.Kept, p *kernel.Progress) {
+func (r *retirer) drain(k *kernel.Kept, record *kernel.KeptRecord) {
+	p, idleAfter := &record.Progress, IdleAfter
+	// What the peer sends on narrower SAs may be a trickle. And the planner must get to see that a contact is due.
+	if p.Widened && p.Contact != kernel.ContactMade || p.Contact == kernel.ContactDue {
+		idleAfter = retryAfter
+	}
+	if !p.Moved.IsZero() && p.Heard.Sub(p.Moved) > retryAfter {
+		p.Ignored, r.HasNews = true, r.HasNews || !p.Ignored
+		r.needContact(p)
+		r.retryInTime(k, record)
+	}
 	changes := kernel.DeleteSAs(k.OutSAs)
-	if len(k.InBridges) == 0 || r.Now.Sub(p.Received) > IdleAfter {
+	if len(k.InBridges) == 0 || r.Now.Sub(p.Received) > idleAfter {
 		if len(k.Selectors) == 0 {
 			changes = append(changes, kernel.DeleteStales(k.StaleIn...)...)
 		}

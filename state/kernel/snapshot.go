@@ -62,6 +62,8 @@ type KeptRecord struct {
 	Claimed, Wanted bool
 	// Wider says, for each of its selectors, where its connection's policy for that traffic will be.
 	Wider map[xfrm.Key]xfrm.Key
+	// Since is when this supervisor began to keep it.
+	Since time.Time
 	// Waiting is since when the present pluto has been ready and had no connection for it.
 	Waiting time.Time
 	// Ends is when its SAs go whatever else happens, or zero.
@@ -205,4 +207,20 @@ type Progress struct {
 	Successor xfrm.SAID
 	Since     time.Time
 	Retries   int
+	// Heard is when an old inbound SA was last seen to carry a packet, and Moved when the outbound side was retired. Either may be zero.
+	Heard, Moved time.Time
+	// Widened is set if its successor has wider selectors, and Ignored if the peer goes on sending on the old SAs long after Moved.
+	Widened, Ignored bool
+	Contact          Contact
 }
+
+// A Contact is where INITIAL_CONTACT stands for a kept tunnel. That is the only way to end its old SAs at the peer without their IKE keys.
+type Contact int
+
+// The stages. With the zero one, nothing has shown that the old SAs do harm.
+const (
+	ContactDue Contact = iota + 1
+	// ContactMade is from when its connection's next IKE SA will bear it.
+	ContactMade
+	ContactImpossible
+)

@@ -1,4 +1,4 @@
-// Package natt keeps the UDP sockets and keepalives of tunnels behind a NAT alive while no pluto has them.
+// Package natt does for tunnels without a pluto what needs no IKE keys: it holds their UDP ports, and sends keepalives to NATs and peers.
 package natt
 
 import (
@@ -27,6 +27,8 @@ type Hold struct {
 	// ServeStock, if set and true, has Watch also serve the tunnels of a stock pluto, which have no guard and only look like pluto's.
 	// That carries their NAT-T through the first start of a supervisor.
 	ServeStock func() bool
+	// Keepalives, which may be nil, are for Watch.
+	Keepalives *Keepalives
 
 	mu      sync.Mutex
 	sockets map[xfrm.Port]*xfrm.EncapSocket
@@ -142,11 +144,15 @@ func (h *Hold) Watch(host kernel.Kernel, keepFor time.Duration, abandoned func()
 	v, alone := kernel.NewView(dump, kernel.NewSnapshot()), abandoned()
 	var p kernel.Plan
 	var sas []xfrm.SA
+	unmanaged := BridgesIn(v)
 	stock := h.ServeStock != nil && h.ServeStock()
 	for _, s := range v.Selectors {
 		t := v.TunnelAt(s)
 		if s.Guard != nil || stock && t.LooksLikePlutos() {
 			sas = AppendEncapsulated(sas, t.OutSAs...)
+		}
+		if s.Guard != nil && t.Whole {
+			unmanaged = append(unmanaged, Tunnel{*s.Live, t.OutSAs})
 		}
 		if s.Guard != nil && alone && mayLimit {
 			p.Add(kernel.Clock{Now: time.Now(), KeepFor: keepFor}.LimitAll(t)...)
@@ -156,6 +162,7 @@ func (h *Hold) Watch(host kernel.Kernel, keepFor time.Duration, abandoned func()
 		sas = AppendEncapsulated(sas, k.OutSAs...)
 	}
 	if alone {
+		h.Keepalives.Serve(unmanaged, time.Now())
 		return len(slices.Concat(p...)), errors.Join(h.Serve(nil, sas), p.Apply(host))
 	}
 	return 0, h.Serve(sas, nil)

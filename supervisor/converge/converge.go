@@ -57,6 +57,8 @@ type Facts struct {
 	Host         Host
 	Groups       Groups
 	News         News
+	// Contacting has the sections that pluto has with initial-contact=yes only because we have added that.
+	Contacting map[string]bool
 	// Lookups has the addresses that names have now, for those of the last plan that have been answered.
 	Lookups map[NamedPeer][]netip.Addr
 }
@@ -67,6 +69,8 @@ type News struct {
 	GivenUp map[string]time.Time
 	// Ignored has the kept tunnels whose peers go on using the old SAs although there are new ones.
 	Ignored []bridge.Peering
+	// Refused has the connections whose peer has refused our authentication.
+	Refused map[string]bool
 	// Dismissed has the kept tunnels that a client has ended, and whose peers are not to be called for them.
 	Dismissed []bridge.Peering
 	// Listened is set if a client has told pluto to listen, which may have made it drop connections.
@@ -86,8 +90,10 @@ type Action struct {
 	Addr netip.Addr
 	// MovedTo is set for a load that follows a peer from Addr to one of these.
 	MovedTo []netip.Addr
-	// Quiet is set for an initiate towards a peer whose bridged tunnels carry nothing just now.
-	Quiet bool
+	// Turn is for an initiate.
+	Turn Turn
+	// Withdraws is set for a contact that gives the connection its own definition back.
+	Withdraws bool
 	// Requests are the recorded ones of a load. Without them, the connection is to be read from the config again.
 	Requests [][]byte
 	// Traffic is what an opportunistic connection is initiated for.
@@ -200,6 +206,7 @@ func (p *Planner) Plan(intent Intent, facts Facts, now time.Time) Plan {
 	if !r.loading() {
 		r.planListen()
 		r.planIgnored()
+		r.planContacts()
 		r.orderInitiates()
 	}
 	p.dropUnvisited()

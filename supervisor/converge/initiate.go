@@ -26,29 +26,9 @@ const (
 
 // An initiate is one that is due, before it has its place in the order.
 type initiate struct {
-	action   Action
-	strikes  int
-	patience patience
-}
-
-// A patience is how well a peer's tunnels can wait. The zero one is for a peer without a bridge.
-type patience int
-
-const (
-	quietBridges patience = iota + 1
-	busyBridges
-)
-
-func patienceOfPeers(kept []state.Kept) map[netip.Addr]patience {
-	peers := map[netip.Addr]patience{}
-	for _, k := range kept {
-		if k.Bridged && k.Quiet {
-			peers[k.Peer] = max(peers[k.Peer], quietBridges)
-		} else if k.Bridged {
-			peers[k.Peer] = busyBridges
-		}
-	}
-	return peers
+	action  Action
+	strikes int
+	danger  danger
 }
 
 // noteUnworkable marks a connection for which pluto can't have a wish to be up: pluto is new, or lacks the connection or its address.
@@ -123,7 +103,11 @@ func (r *round) beginStart(s subject) {
 		peers = []netip.Addr{c.Remote.Host}
 	}
 	for _, peer := range peers {
-		s.ladder.begin(initiateStep(c, peer), why, r.now.Add(bridge.Stagger(e.Role, c.Local.Host, peer)))
+		notBefore := r.now
+		if !r.isInContact(e.Name) {
+			notBefore = r.now.Add(bridge.Stagger(e.Role, c.Local.Host, peer))
+		}
+		s.ladder.begin(initiateStep(c, peer), why, notBefore)
 	}
 }
 
@@ -206,31 +190,6 @@ func (r *round) continueInitiate(s subject, key step, a *attempt, kept state.Kep
 func (r *round) postpone(a *attempt) {
 	a.due = r.now.Add(time.Second << min(a.tries, 5))
 	r.plan.Next = sooner(r.plan.Next, a.due)
-}
-
-// orderInitiates puts one peer's connections back to back, since INITIAL_CONTACT costs the siblings.
-// Peers without a bridge come first, since their traffic has stopped. Then come those with quiet bridges, since a peer with
-// liveness checks gives up only on a tunnel that is idle.
-// Those that may be what kills pluto go last, and one by one, so that the blame falls on the right one.
-func (r *round) orderInitiates() {
-	patience := patienceOfPeers(r.facts.Kept)
-	for _, i := range r.initiates {
-		i.patience = patience[i.action.Addr]
-		i.action.Quiet = i.patience == quietBridges && i.strikes == 0
-	}
-	slices.SortFunc(r.initiates, func(a, b *initiate) int {
-		return cmp.Or(cmp.Compare(a.strikes, b.strikes), cmp.Compare(a.patience, b.patience), a.action.Addr.Compare(b.action.Addr), cmp.Compare(a.action.Name, b.action.Name))
-	})
-	r.plan.Actions = slices.Grow(r.plan.Actions, len(r.initiates))
-	othersInDoubt := len(r.planner.Suspects(r.facts.Time)) > 0
-	for _, i := range r.initiates {
-		if i.strikes > 0 && othersInDoubt {
-			r.postpone(r.planner.ladders[i.action.Name].attempts[i.action.step])
-			continue
-		}
-		r.plan.Actions = append(r.plan.Actions, i.action)
-		othersInDoubt = true
-	}
 }
 
 // Owes reports whether we have undertaken to bring a connection up.

@@ -1,6 +1,7 @@
 package converge
 
 import (
+	"cmp"
 	"net/netip"
 	"slices"
 	"time"
@@ -13,7 +14,8 @@ import (
 //
 // A peer sends on the new SA from the moment it answers, and all of that is lost until pluto has read the answer.
 // Pluto runs updown scripts on its event loop, so with two things in hand it loses a script's time, and with a
-// hundred the time of a hundred. Bridged tunnels lose nothing by waiting, so those with traffic take turns.
+// hundred the time of a hundred. Bridged tunnels lose nothing by waiting, so those with traffic take turns,
+// unless the last would then come too late for an impatient peer.
 //
 // The exchanges of quiet tunnels overlap, within a window. They have no packets to lose, and need only not to swamp pluto:
 // with all of them at once, its answers come so late that each is asked for several times, and 4.x's SPIs expire meanwhile.
@@ -42,17 +44,6 @@ func Bridged(kept []state.Kept) map[string]bool {
 	return names
 }
 
-// Patient has those of them that lose nothing by waiting for their turn.
-func Patient(kept []state.Kept) map[string]bool {
-	names := Bridged(kept)
-	for _, k := range kept {
-		if k.Urgent {
-			delete(names, k.Name)
-		}
-	}
-	return names
-}
-
 // A Pace is how the exchanges of one pluto have gone.
 type Pace struct {
 	// misses counts the peers in a row that have not answered.
@@ -61,13 +52,15 @@ type Pace struct {
 	// yielding is since when we have been waiting for others.
 	yielding time.Time
 
-	// window has the exchanges of quiet tunnels that are not over, oldest first. Its width follows how long they take.
+	// window has the exchanges that overlap and are not over, oldest first. Its width follows how long they take.
 	window []flight
 	// widened is how much wider than the narrowest it is.
 	widened int
 	fastest time.Duration
 	// landed is when an exchange last brought its SAs.
 	landed time.Time
+	// turn is how long one takes alone, as a moving average.
+	turn time.Duration
 }
 
 type exchange struct {
@@ -93,8 +86,17 @@ func (p *Pace) Missed() (goOn bool) {
 	return p.misses > doubted
 }
 
-// BeganQuiet enters an exchange in the window.
-func (p *Pace) BeganQuiet(peer netip.Addr, now time.Time) {
+// TookTurn enters how long an exchange has taken alone.
+func (p *Pace) TookTurn(took time.Duration) { p.turn = (3*cmp.Or(p.turn, took) + took) / 4 }
+
+// Overlaps reports whether an initiate goes into the window. A few take turns however late it is, since that delays none by much.
+func (p *Pace) Overlaps(t Turn, now time.Time) bool {
+	isLate := t.Behind >= narrowestWindow && now.Add(time.Duration(t.Behind)*p.turn).After(t.Deadline)
+	return t.Rank == Idle || t.Rank == Busy && isLate
+}
+
+// Began enters an exchange in the window.
+func (p *Pace) Began(peer netip.Addr, now time.Time) {
 	p.window = append(p.window, flight{peer, now, len(p.window) + 1})
 }
 
@@ -118,14 +120,14 @@ func (p *Pace) Landed(peer netip.Addr, now time.Time) {
 	p.widened = max(narrowestWindow, min(fitting, narrowestWindow+p.widened+1, WidestWindow)) - narrowestWindow
 }
 
-// Wait is how long an initiate has to wait for the window, unless an SA comes first: a quiet one for room, a patient one for all of it,
+// Wait is how long an initiate has to wait for the window, unless an SA comes first: one that overlaps for room, a busy one for all of it,
 // and any other not at all. When no exchange has ended for a while, it gives up on the oldest.
-func (p *Pace) Wait(quiet, patient bool, now time.Time) time.Duration {
+func (p *Pace) Wait(t Turn, now time.Time) time.Duration {
 	room := 1
-	if quiet {
+	if p.Overlaps(t, now) {
 		room = narrowestWindow + p.widened
 	}
-	for (quiet || patient) && len(p.window) >= room {
+	for t.Rank >= Busy && len(p.window) >= room {
 		if left := later(p.window[0].began, p.landed).Add(p.Patience()).Sub(now); left > 0 {
 			return left
 		}

@@ -24,23 +24,27 @@ func TestAPeerThatHasAnsweredGetsLonger(t *testing.T) {
 }
 
 func TestWhoWaitsForTheWindow(t *testing.T) {
+	began := time.Now()
+	deadline := began.Add(peersPatience)
 	for name, tt := range map[string]struct {
-		underWay       int
-		quiet, patient bool
-		after, want    time.Duration
+		underWay    int
+		turn        Turn
+		after, want time.Duration
 	}{
-		"a quiet tunnel with room":          {narrowestWindow - 1, true, true, 0, 0},
-		"a quiet tunnel without":            {narrowestWindow, true, true, 0, MostPace},
-		"the oldest peer seems absent":      {narrowestWindow, true, true, MostPace, 0},
-		"a busy tunnel goes alone":          {1, false, true, MostPace / 4, MostPace * 3 / 4},
-		"one that has no bridge to wait on": {narrowestWindow, false, false, 0, 0},
+		"an idle tunnel with room":          {narrowestWindow - 1, Turn{Rank: Idle}, 0, 0},
+		"an idle tunnel without":            {narrowestWindow, Turn{Rank: Idle}, 0, MostPace},
+		"the oldest peer seems absent":      {narrowestWindow, Turn{Rank: Idle}, MostPace, 0},
+		"a busy tunnel goes alone":          {1, Turn{Busy, deadline, 10}, MostPace / 4, MostPace * 3 / 4},
+		"the last would come too late":      {1, Turn{Busy, deadline, 20}, 0, 0},
+		"a few take turns however late":     {1, Turn{Busy, began, 2}, 0, MostPace},
+		"one that has no bridge to wait on": {narrowestWindow, Turn{Rank: Stopped}, 0, 0},
 	} {
 		var p Pace
-		began := time.Now()
+		p.TookTurn(time.Second)
 		for range tt.underWay {
-			p.BeganQuiet(peer, began)
+			p.Began(peer, began)
 		}
-		if have := p.Wait(tt.quiet, tt.patient, began.Add(tt.after)); have != tt.want {
+		if have := p.Wait(tt.turn, began.Add(tt.after)); have != tt.want {
 			t.Errorf("%s: waits %v; want %v", name, have, tt.want)
 		}
 	}

@@ -21,19 +21,20 @@ type connection struct {
 	observed bridge.Observation
 	// polled is set if the last poll came after its declaration, and outdated if it is recorded for another build of Libreswan.
 	polled, loaded, outdated bool
-	// bridged and closed tell of what is kept for it.
-	bridged, closed   bool
-	keptPeers         []bridge.Peering
-	negotiating, owed bool
-	onLoan            bool
-	wedged            time.Time
-	unanswered        gate.Unanswered
-	lack              converge.Lack
-	refusal           error
+	// bridged, closed and ignored tell of what is kept for it.
+	bridged, closed, ignored bool
+	keptPeers                []bridge.Peering
+	negotiating, owed        bool
+	onLoan                   bool
+	wedged                   time.Time
+	unanswered               gate.Unanswered
+	lack                     converge.Lack
+	refusal                  error
 }
 
 func (c *connection) addKept(k state.Kept) {
-	c.bridged, c.closed = c.bridged || k.Bridged, c.closed || !k.Draining
+	c.bridged, c.closed = c.bridged || k.Bridged || k.Ignored, c.closed || !k.Draining
+	c.ignored = c.ignored || k.Ignored
 	c.observed.Usage = slices.Concat(c.observed.Usage, k.Usage)
 	if k.Bridged && k.Peer.IsValid() {
 		c.keptPeers = append(c.keptPeers, k.Peering)
@@ -55,6 +56,8 @@ func (c *connection) describe() status.Connection {
 	case line.Detail != "":
 	case !c.polled:
 		line.Detail = "waiting for pluto"
+	case c.ignored:
+		line.Detail = "the peer ignores the new SAs"
 	case c.lack.Op != "":
 		line.Detail = c.describeLack()
 	case c.conn.Unoriented:

@@ -28,6 +28,8 @@ type past struct {
 
 	// defined is the connection as pluto last listed it.
 	defined definition
+	// redefined is when its selectors last changed.
+	redefined time.Time
 	// meantToProtect is as of that listing too, since without one the connection could be a shunt.
 	meantToProtect bool
 	// shown are its selectors in effect, and shownText the same for the status.
@@ -38,7 +40,11 @@ type past struct {
 // noteEnds fills in who the connection is between, and what happens to its packets.
 func (p *past) noteEnds(c *connection, policies *policies, line *status.Connection) {
 	if c.conn.Parsed {
-		p.defined = definitionOf(c.conn)
+		defined := definitionOf(c.conn)
+		if p.defined.keys != nil && !slices.Equal(defined.keys, p.defined.keys) {
+			p.redefined = time.Now()
+		}
+		p.defined = defined
 	} else if t := c.entry.Traffic; p.defined.keys == nil && t.Known() { // no pluto has listed it for this supervisor yet
 		p.defined = definition{t.Local, t.Peer, t.Keys()}
 	}
@@ -127,6 +133,13 @@ func (p *past) lastError(state status.ConnectionState) status.Failure {
 func (p *past) knowsOf(evident whack.Failure, state status.ConnectionState) bool {
 	known := p.lastError(state)
 	return known.Current && (known.Reason == evident.Reason || known.Reason == whack.NameNotResolved)
+}
+
+// knowsBetter reports whether a failure only hides the last one: pluto's second try at subnets that the peer has refused
+// may be refused over PFS before the peer gets to them.
+func (p *past) knowsBetter(f whack.Failure, state status.ConnectionState) bool {
+	known := p.lastError(state)
+	return known.Current && known.Reason == whack.Selectors && f.Reason == whack.Proposals && f.IsOfALaterChild() && known.Time.After(p.redefined)
 }
 
 // blameSharedPeers is for the connections that wait for another's IKE SA. Pluto logs what goes wrong with that under the other's name alone.

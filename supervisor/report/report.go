@@ -189,7 +189,7 @@ func (r *Reporter) describeAll(connections []*connection, policies *policies, no
 		p.meter.show(line)
 		p.noteEnds(c, policies, line)
 		p.noteState(line, r.poll.Facts, now)
-		if f, failed := r.heard.take(name, r.poll.Facts); failed {
+		if f, failed := r.heard.take(name, r.poll.Facts); failed && !p.knowsBetter(f, line.State) {
 			r.fail(p, f)
 		}
 		if f, failed := c.evidentFailure(now); failed && !p.knowsOf(f, line.State) {

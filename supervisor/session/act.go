@@ -3,6 +3,7 @@ package session
 import (
 	"context"
 	"fmt"
+	"slices"
 	"time"
 
 	"pluto-supervisor/internal/status"
@@ -20,7 +21,12 @@ func (s *Session) carryOut(ctx context.Context, actions []converge.Action, other
 	if len(actions) == 0 {
 		return nil
 	}
-	began, patient := time.Now(), converge.Patient(s.config.Store.Keeper.Kept())
+	began := time.Now()
+	// All else was planned by facts that this outdates.
+	if at := slices.IndexFunc(actions, func(a converge.Action) bool { return a.Op == status.ActionContact }); at >= 0 {
+		s.contact(ctx, actions[at])
+		return nil
+	}
 	var rereads, moves []converge.Action
 	holdInitiates := false
 	for _, a := range actions {
@@ -30,13 +36,13 @@ func (s *Session) carryOut(ctx context.Context, actions []converge.Action, other
 			moves = append(moves, a)
 		case a.Op == status.ActionLoad && a.Requests == nil:
 			rereads = append(rereads, a)
-		case a.Op == status.ActionInitiate && (holdInitiates || othersUnderWay && !a.Quiet):
+		case a.Op == status.ActionInitiate && (holdInitiates || othersUnderWay && s.takesTurn(a)):
 		case time.Since(began) > longestTurn && a.Op != status.ActionRenegotiate:
 			if a.Op == status.ActionInitiate {
 				left = append(left, a)
 			}
 		case a.Op == status.ActionInitiate:
-			holdInitiates = !s.initiate(ctx, a, patient[a.Name])
+			holdInitiates = !s.initiate(ctx, a)
 		default:
 			s.take(ctx, a)
 			// After these, the states that the initiates were planned by are out of date.
@@ -51,11 +57,17 @@ func (s *Session) carryOut(ctx context.Context, actions []converge.Action, other
 	return left
 }
 
+// takesTurn reports whether an initiate waits until no other exchange is under way.
+func (s *Session) takesTurn(a converge.Action) bool {
+	return a.Turn.Rank == converge.Busy && !s.pacer.Overlaps(a.Turn, time.Now())
+}
+
 var announcements = map[status.Action]string{
 	status.ActionDelete: "deleting the connection", status.ActionLoad: "loading the connection", status.ActionListen: "telling pluto to listen",
 	status.ActionDown: "taking the connection down", status.ActionUnroute: "unrouting the connection", status.ActionRoute: "routing the connection",
 	status.ActionInitiate: "initiating the connection", status.ActionRekey: "rekeying", status.ActionDemote: "sending on the tunnel's other SA",
 	status.ActionRenegotiate: "negotiating all IKE SAs with the peer again", status.ActionRestart: "restarting pluto",
+	status.ActionContact: "negotiating again with INITIAL_CONTACT",
 }
 
 // announce comes before each action on a pluto that is ready.
@@ -112,8 +124,8 @@ func (s *Session) whack(ctx context.Context, args ...string) error {
 }
 
 // initiate reports whether the next initiate may follow, without a look at pluto's states.
-func (s *Session) initiate(ctx context.Context, a converge.Action, patient bool) bool {
-	s.pacer.awaitTurn(ctx, a.Quiet, patient)
+func (s *Session) initiate(ctx context.Context, a converge.Action) bool {
+	s.pacer.awaitTurn(ctx, a.Turn)
 	s.announce(a)
 	tried := time.Now()
 	var reply whack.Reply
@@ -136,14 +148,16 @@ func (s *Session) initiate(ctx context.Context, a converge.Action, patient bool)
 		refusal = reply.Err()
 	}
 	s.planner.Took(a, tried, refusal)
-	if a.Quiet {
-		s.pacer.BeganQuiet(a.Addr, time.Now())
+	if s.pacer.Overlaps(a.Turn, tried) {
+		s.pacer.Began(a.Addr, time.Now())
 		return true
 	}
-	if !patient {
+	if a.Turn.Rank == converge.Stopped {
 		return wait.Sleep(ctx, converge.LeastPace)
 	}
-	return s.pacer.awaitSA(ctx, a.Addr)
+	goOn := s.pacer.awaitSA(ctx, a.Addr)
+	s.pacer.TookTurn(time.Since(tried))
+	return goOn
 }
 
 // opportunisticInitiate gives whack's arguments for acting as if a packet had met the group's trap. Initiated by name,

@@ -74,7 +74,7 @@ func (s *Session) converge(ctx context.Context) schedule {
 			s.config.Board.Update(func(f *health.Facts) { f.Unpolled = true })
 			return err
 		}
-		othersUnderWay := s.pacer.UnderWay(time.Now(), s.facts.States) && len(converge.Patient(s.config.Store.Keeper.Kept())) > 0
+		othersUnderWay := s.pacer.UnderWay(time.Now(), s.facts.States)
 		initiates, next.due = s.carryOut(ctx, plan.Actions, othersUnderWay), plan.Next
 		if len(plan.Actions) > 0 {
 			next.due = time.Now() // only another poll shows what has come of them, and what is left

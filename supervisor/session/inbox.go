@@ -33,6 +33,8 @@ type Inbox struct {
 
 	mu   sync.Mutex
 	news converge.News
+	// contact names a connection that the next pluto is to have with initial-contact=yes. Unlike news, that outlasts a start.
+	contact atomic.Pointer[string]
 }
 
 // NewInbox makes an empty one.
@@ -72,7 +74,7 @@ func (in *Inbox) HostChanged() {
 	}
 }
 
-// Ignored names kept tunnels whose peers go on using the old SAs although there are new ones.
+// Ignored names kept tunnels whose peers go on using the old SAs although there are new ones, if there are any, and asks for a poll.
 func (in *Inbox) Ignored(peerings []bridge.Peering) {
 	in.tell(func(news *converge.News) { news.Ignored = append(news.Ignored, peerings...) })
 }
@@ -102,6 +104,14 @@ func (l logListener) Debugging() bool { return l.store.Ledger.HasSetting(whack.O
 
 func (l logListener) Failed(f whack.Failure) {
 	l.report.NoteFailure(f)
+	if f.IsRefusedByPeer() {
+		l.inbox.tell(func(news *converge.News) {
+			if news.Refused == nil {
+				news.Refused = map[string]bool{}
+			}
+			news.Refused[f.Name] = true
+		})
+	}
 	if f.NeedsStates() {
 		l.inbox.poll.Send()
 	}

@@ -22,6 +22,11 @@ import (
 func Launch(config Config, build *pluto.Build, setup pluto.Setup) pluto.Launch {
 	config.Inbox.reset()
 	launch := converge.PlanLaunch(config.Store.Ledger.Entries(), config.Store.Keeper.Kept(), setup, build.Protocol.Build)
+	if name := config.Inbox.contact.Load(); name != nil { // it is defined anew before it has routes to lose
+		for _, name := range []string{*name, whack.Section(*name)} {
+			launch.Treatments[name] = max(launch.Treatments[name], pluto.OnlyLoad)
+		}
+	}
 	launch.Log = logListener{config.Inbox, config.Store, config.Report}
 	return launch
 }
@@ -49,7 +54,7 @@ func (s *Session) Load(ctx context.Context) bool {
 
 func (s *Session) load(ctx context.Context) error {
 	globals := s.config.Store.Ledger.Globals()
-	for _, stage := range []func(context.Context) error{s.awaitConfig, s.loadTakenBack, s.replaySettings, s.loadDefinitions, s.loadRoutes} {
+	for _, stage := range []func(context.Context) error{s.awaitConfig, s.loadTakenBack, s.replaySettings, s.loadDefinitions, s.loadContact, s.loadRoutes} {
 		if err := stage(ctx); err != nil {
 			return err
 		}

@@ -16,12 +16,12 @@ type pacer struct {
 }
 
 // awaitTurn comes before an initiate.
-func (p *pacer) awaitTurn(ctx context.Context, quiet, patient bool) {
+func (p *pacer) awaitTurn(ctx context.Context, turn converge.Turn) {
 	for ctx.Err() == nil {
 		for len(p.added) > 0 {
 			p.Landed(<-p.added, time.Now())
 		}
-		left := p.Wait(quiet, patient, time.Now())
+		left := p.Wait(turn, time.Now())
 		if left == 0 {
 			return
 		}

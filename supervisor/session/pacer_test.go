@@ -28,7 +28,7 @@ func TestAbsentPeersCostLittleUntilOneAnswers(t *testing.T) {
 		added, began, listings := make(chan netip.Addr, 1), time.Now(), 0
 		p := pacer{added: added}
 		for range 200 {
-			if p.awaitTurn(t.Context(), false, false); !p.awaitSA(t.Context(), onePeer) {
+			if p.awaitTurn(t.Context(), converge.Turn{Rank: converge.Stopped}); !p.awaitSA(t.Context(), onePeer) {
 				listings++
 			}
 		}
@@ -36,7 +36,7 @@ func TestAbsentPeersCostLittleUntilOneAnswers(t *testing.T) {
 			t.Errorf("200 absent peers took %v and %d listings", took, listings)
 		}
 		added <- onePeer
-		if p.awaitTurn(t.Context(), false, false); p.Patience() != converge.MostPace {
+		if p.awaitTurn(t.Context(), converge.Turn{Rank: converge.Stopped}); p.Patience() != converge.MostPace {
 			t.Errorf("after a late answer, the next peer gets %v", p.Patience())
 		}
 	})
@@ -50,8 +50,8 @@ func throughWindow(t *testing.T, tunnels int, work, network time.Duration, absen
 	p, began, free := pacer{added: added}, time.Now(), time.Now()
 	for i := range tunnels {
 		peer := netip.AddrFrom4([4]byte{198, 18, byte(i >> 8), byte(i)})
-		p.awaitTurn(t.Context(), true, true)
-		p.BeganQuiet(peer, time.Now())
+		p.awaitTurn(t.Context(), converge.Turn{Rank: converge.Idle})
+		p.Began(peer, time.Now())
 		if absentees && i%10 == 0 {
 			continue
 		}

@@ -132,6 +132,7 @@ func (s *Session) Commit(ctx context.Context, r whack.Request, from gate.Caller,
 		told.Supersedes = wasReplayed && !r.Ops.Has(whack.Delete|whack.Replace)
 		delete(s.replayed, r.Name)
 		delete(s.refusals, r.Name)
+		delete(s.facts.Contacting, whack.Section(r.Name))
 	}
 	Enact(s.config, told)
 	if r.Ops.Has(whack.Replace) && reply.Err() == nil {

@@ -106,7 +106,7 @@ func New(config Config, start Start) *Session {
 		pacer: pacer{added: config.Inbox.saAdded}, replayed: map[string]whack.Reply{}, refusals: map[string]error{}, reread: map[string]reading{},
 		lookups: &lookups{moved: config.Inbox.poll, more: wait.NewNudge()},
 		// Pluto has only just been forked, and has yet to read these.
-		facts: converge.Facts{Groups: converge.Groups{Files: start.Setup.GroupFiles()}},
+		facts: converge.Facts{Groups: converge.Groups{Files: start.Setup.GroupFiles()}, Contacting: map[string]bool{}},
 	}
 }
 

@@ -197,6 +197,7 @@ func (t Turn) Finish(ctx context.Context, applied *libreswan.Config, autos map[s
 	isEdited := func(name string) bool { return edited[whack.Section(name)] }
 	maps.DeleteFunc(s.replayed, func(name string, _ whack.Reply) bool { return isEdited(name) })
 	maps.DeleteFunc(s.refusals, func(name string, _ error) bool { return isEdited(name) })
+	maps.DeleteFunc(s.facts.Contacting, func(section string, _ bool) bool { return edited[section] })
 	maps.DeleteFunc(s.reread, func(name string, _ reading) bool { return isEdited(name) })
 	if len(edited) > 0 || len(resumed) > 0 {
 		if _, err := s.listAll(ctx); err != nil {

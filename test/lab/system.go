@@ -23,7 +23,9 @@ type System struct {
 var (
 	Debian4    = System{"4.10", "/lab/roots/bookworm"}
 	Debian5    = System{"5.2", "/"}
-	StrongSwan = System{"strongSwan", "/lab/roots/strongswan"}
+
+	StrongSwan6 = System{"strongSwan-6.0", "/lab/roots/strongswan"}
+	StrongSwan5 = System{"strongSwan-5.9", "/lab/roots/strongswan5"}
 
 	// Trees are the builds that treesVariable names.
 	Trees = mountTrees()

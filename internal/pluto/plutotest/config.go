@@ -49,6 +49,7 @@ func definitionsIn(config *libreswan.Config) map[string]Definition {
 		if _, err := fmt.Sscanf(text, "%x", &encoded); err != nil || json.Unmarshal(encoded, &definition) != nil {
 			panic("the model can't read " + settings)
 		}
+		definition.InitialContact = strings.Contains(string(settings), "initial-contact=yes")
 		definitions[name] = definition
 	}
 	return definitions

@@ -1,6 +1,7 @@
 package plutotest
 
 import (
+	"fmt"
 	"net/netip"
 	"slices"
 	"time"
@@ -76,6 +77,13 @@ func (d *Daemon) negotiate(c *conn, peer netip.Addr, persist bool) {
 		if !slices.Contains(c.exchanges, x) {
 			return
 		}
+		if reachable && c.InitialContact {
+			d.world.takeInitialContact(peer)
+		} else if reachable && d.world.refuses(peer) {
+			reachable = false
+			line := fmt.Sprintf("%q #%d: IKE SA authentication request rejected by peer: AUTHENTICATION_FAILED", c.name, x.serial)
+			d.log.Failed(whack.Failure{Name: c.name, Reason: whack.Authentication, Line: line, Time: time.Now()})
+		}
 		if !reachable && persist {
 			d.later(retransmitTime, try)
 			return
@@ -120,7 +128,7 @@ func (d *Daemon) establish(c *conn, peer netip.Addr, initiator bool) *tunnel {
 	d.lastSerial, w.lastSPI = d.lastSerial+2, w.lastSPI+2
 	fresh := child{d.lastSerial, xfrm.SAID{Dst: peer, SPI: w.lastSPI, Proto: esp}, xfrm.SAID{Dst: c.Local, SPI: w.lastSPI + 1, Proto: esp}}
 	t.children = append(t.children, fresh)
-	w.peerSAs = append(w.peerSAs, peerSA{name: c.name, peer: peer, selector: selector, out: fresh.out.SPI, in: fresh.in.SPI, since: time.Now().Add(d.answerTime)})
+	w.peerSAs = append(w.peerSAs, peerSA{name: c.name, peer: peer, selector: selector, out: fresh.out.SPI, in: fresh.in.SPI, since: time.Now().Add(d.answerTime), dialled: !initiator})
 	install := func(id xfrm.SAID, src netip.Addr, keys ...xfrm.Key) {
 		if d.step() {
 			_ = w.Kernel.AddSA(xfrm.SA{SAID: id, Src: src, Reqid: t.reqid, Mode: 1, Lifetime: xfrm.Unlimited}) // the kernel refuses pluto nothing
@@ -151,7 +159,9 @@ func (d *Daemon) dropOlder(c *conn, t *tunnel, newer child) {
 	if !slices.Contains(t.children, newer) {
 		return
 	}
-	d.world.peerSAs = slices.DeleteFunc(d.world.peerSAs, func(sa peerSA) bool { return sa.name == c.name && sa.peer == t.peer && sa.out < newer.out.SPI })
+	if !d.world.Habits.KeepsOldChildren {
+		d.world.peerSAs = slices.DeleteFunc(d.world.peerSAs, func(sa peerSA) bool { return sa.name == c.name && sa.peer == t.peer && sa.out < newer.out.SPI })
+	}
 	for t.children[0] != newer {
 		d.deleteChild(t.children[0])
 		t.children = t.children[1:]

@@ -38,6 +38,8 @@ type Definition struct {
 	Auto libreswan.Auto
 	// Faulty makes pluto reject it.
 	Faulty bool
+	// InitialContact has the peer drop all its other SAs with us when pluto initiates. It is set only by a line of the config's text.
+	InitialContact bool `json:",omitempty"`
 	// Revision stands for the settings that make no difference to the model.
 	Revision int
 }
@@ -65,6 +67,9 @@ type World struct {
 	// Absent has the peers that answer no IKE. With Traffic, all peers keep sending.
 	Absent  map[netip.Addr]bool
 	Traffic bool
+	Habits  Habits
+	// Contacted, if set, runs before a peer acts on INITIAL_CONTACT.
+	Contacted func(peer netip.Addr)
 	// Daemon is the last pluto that was started, or nil.
 	Daemon *Daemon
 	// Step, if set, runs before each change that pluto makes to the kernel, and before each request to it.
@@ -86,6 +91,14 @@ type World struct {
 	abandonedAt   map[uint32]time.Time
 }
 
+// Habits are those of all peers. Without any, they are like Libreswan.
+type Habits struct {
+	// KeepsOldChildren is strongSwan without liveness checks: it keeps what a pluto has abandoned, and prefers the narrowest selector.
+	KeepsOldChildren bool
+	// RefusesDuplicates is strongSwan's unique=keep: it refuses our authentication while it has abandoned SAs of its own initiating.
+	RefusesDuplicates bool
+}
+
 // A peerSA is a Child SA as its peer has it. Out and in are as we see them.
 type peerSA struct {
 	name     string
@@ -95,6 +108,8 @@ type peerSA struct {
 	// inUse is set once the peer sends on it. Before since, the peer doesn't have it yet.
 	inUse bool
 	since time.Time
+	// dialled is set if the peer has initiated it.
+	dialled bool
 }
 
 // NewWorld makes a host with these addresses, and nothing else.
@@ -128,21 +143,44 @@ func (w *World) Resolve(d Definition) Definition {
 	return d
 }
 
-// sendsOn is the SA on which the peer sends for a connection: the newest.
-func (w *World) sendsOn(name string, peer netip.Addr) (spi uint32) {
+// sendsOn is the SA on which the peer sends what this one is for: the newest of its connection.
+func (w *World) sendsOn(like peerSA) (spi uint32) {
 	for _, sa := range w.peerSAs {
-		if sa.name == name && sa.peer == peer && sa.inUse && !time.Now().Before(sa.since) {
+		replaces := sa.selector == like.selector || !w.Habits.KeepsOldChildren
+		if sa.name == like.name && sa.peer == like.peer && replaces && sa.inUse && !time.Now().Before(sa.since) {
 			spi = sa.in
 		}
 	}
 	return spi
 }
 
+// isOutranked reports whether the peer has a narrower Child SA than this one for a packet.
+func (w *World) isOutranked(sa peerSA, packet xfrm.Selector) bool {
+	return w.Habits.KeepsOldChildren && slices.ContainsFunc(w.peerSAs, func(other peerSA) bool {
+		return other.peer == sa.peer && other.selector.Contains(packet) && other.selector.Dst.Bits() > sa.selector.Dst.Bits()
+	})
+}
+
+// refuses reports whether a peer turns down a new IKE SA without INITIAL_CONTACT.
+func (w *World) refuses(peer netip.Addr) bool {
+	return w.Habits.RefusesDuplicates && slices.ContainsFunc(w.peerSAs, func(sa peerSA) bool {
+		_, abandoned := w.abandonedAt[sa.out]
+		return sa.peer == peer && sa.dialled && abandoned
+	})
+}
+
+func (w *World) takeInitialContact(peer netip.Addr) {
+	if w.Contacted != nil {
+		w.Contacted(peer)
+	}
+	w.peerSAs = slices.DeleteFunc(w.peerSAs, func(sa peerSA) bool { return sa.peer == peer })
+}
+
 // Carrier names the connection whose tunnel takes a packet to its peer and the answer back, if one does.
 func (w *World) Carrier(packet xfrm.Selector) (name string) {
 	spi := w.Kernel.Send(packet)
 	for _, sa := range w.peerSAs {
-		if sa.out == spi && !time.Now().Before(sa.since) && sa.selector.Contains(packet) && w.Kernel.Accepts(packet, w.sendsOn(sa.name, sa.peer)) {
+		if sa.out == spi && !time.Now().Before(sa.since) && sa.selector.Contains(packet) && !w.isOutranked(sa, packet) && w.Kernel.Accepts(packet, w.sendsOn(sa)) {
 			return sa.name
 		}
 	}
@@ -169,7 +207,7 @@ func (w *World) AbandonedFor(spi uint32) time.Duration {
 // CountTraffic has each peer send a packet, if there is traffic.
 func (w *World) CountTraffic() {
 	for _, sa := range w.peerSAs {
-		if w.Traffic && w.sendsOn(sa.name, sa.peer) == sa.in {
+		if w.Traffic && w.sendsOn(sa) == sa.in {
 			counted := w.Kernel.SA(sa.in)
 			counted.Packets, counted.Bytes = counted.Packets+1, counted.Bytes+100
 		}

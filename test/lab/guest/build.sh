@@ -1,8 +1,8 @@
 #!/bin/sh
 # Builds the lab's guest in the directory $1: vmlinuz, initrd, disk.img, and the same files as root/. Needs root.
 #
-# The guest is Debian trixie (Libreswan 5.2). Two more root file systems lie below /lab/roots:
-# bookworm for Libreswan 4.10, and one for strongSwan, whose packages conflict with Libreswan's.
+# The guest is Debian trixie (Libreswan 5.2). More root file systems lie below /lab/roots:
+# bookworm for Libreswan 4.10, and one each for strongSwan 6 and 5.9, whose packages conflict with Libreswan's.
 set -eu
 out=$1
 root=$out/root
@@ -26,7 +26,9 @@ gateway=libreswan,nftables,kmod,systemd,dbus,runit,mount
 bootstrap trixie "$root" "$gateway,linux-image-cloud-amd64,busybox-static,xz-utils,promtool,podman,crun,catatonit,openvswitch-switch,python3-openvswitch,openssl" "$unpack_monitor"
 mkdir -p "$root/lab/roots"
 bootstrap bookworm "$root/lab/roots/bookworm" "$gateway"
-bootstrap trixie "$root/lab/roots/strongswan" strongswan-charon,strongswan-swanctl,libstrongswan-standard-plugins
+strongswan=strongswan-charon,strongswan-swanctl,libstrongswan-standard-plugins
+bootstrap trixie "$root/lab/roots/strongswan" "$strongswan"
+bootstrap bookworm "$root/lab/roots/strongswan5" "$strongswan"
 
 for dir in "$root" "$root/lab/roots/bookworm"; do
 	mount --bind /dev "$dir/dev"

@@ -77,7 +77,7 @@ spec:
             allowPrivilegeEscalation: false
             capabilities:
               drop: [ALL]
-              add: {{ concat (list "NET_ADMIN" "NET_BIND_SERVICE" "AUDIT_WRITE") (.Values.extraCapabilities | default list) | uniq | toJson }}
+              add: {{ concat (list "NET_ADMIN" "NET_BIND_SERVICE" "NET_RAW" "AUDIT_WRITE") (.Values.extraCapabilities | default list) | uniq | toJson }}
           startupProbe:
             exec: {command: [pluto-supervisor, probe, live]}
             periodSeconds: 2

@@ -31,7 +31,7 @@ spec:
           {{- end }}
           securityContext:
             allowPrivilegeEscalation: false
-            capabilities: {drop: [ALL], add: [NET_ADMIN]}
+            capabilities: {drop: [ALL], add: [NET_ADMIN, NET_RAW]}
             readOnlyRootFilesystem: true
           {{- with .Values.hold.resources }}
           resources:

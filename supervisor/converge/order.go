@@ -1,0 +1,109 @@
+package converge
+
+import (
+	"cmp"
+	"net/netip"
+	"slices"
+	"time"
+
+	"pluto-supervisor/internal/whack"
+	"pluto-supervisor/state"
+)
+
+// This file puts a plan's initiates in the order of danger.
+
+// peersPatience is how long after the end of its pluto a tunnel should have its new SAs. A cloud gateway gives up 30 seconds after a
+// liveness check that may come at once, and strongSwan from 6.0.1 on makes those over plain ESP whatever the traffic.
+const peersPatience = 15 * time.Second
+
+// A Turn says how an initiate shares pluto with the others.
+type Turn struct {
+	Rank Rank
+	// Deadline is when the peer's patience must no longer be counted on. Behind counts the initiates that come after this one.
+	Deadline time.Time
+	Behind   int
+}
+
+// A Rank is what is at stake. The lowest goes first.
+type Rank int
+
+// The ranks.
+const (
+	// Contacting bears INITIAL_CONTACT, and must be over before any other IKE SA with its peer begins.
+	Contacting Rank = iota + 1
+	// Stopped has no bridge, or one that is about to end. It waits for nothing.
+	Stopped
+	// Busy has a peer with traffic on some bridge. It takes its turn alone, for as long as there is time.
+	Busy
+	// Idle has no packet to lose at its handover, and nobody would miss it if its peer gave up for a while. It overlaps with its like.
+	Idle
+)
+
+// A danger is that of all tunnels with one peer.
+type danger struct {
+	rank Rank
+	// since is when the oldest of its bridges began.
+	since time.Time
+}
+
+func dangerOfPeers(kept []state.Kept) map[netip.Addr]danger {
+	peers := map[netip.Addr]danger{}
+	for _, k := range kept {
+		if !k.Bridged {
+			continue
+		}
+		rank := Busy
+		if k.Quiet {
+			rank = Idle
+		}
+		last := peers[k.Peer]
+		peers[k.Peer] = danger{min(rank, cmp.Or(last.rank, rank)), sooner(last.since, k.Since)}
+	}
+	return peers
+}
+
+// orderInitiates puts one peer's connections back to back, since INITIAL_CONTACT costs the siblings.
+// Those that may be what kills pluto go last, and one by one, so that the blame falls on the right one.
+func (r *round) orderInitiates() {
+	if len(r.initiates) == 0 {
+		return
+	}
+	dangers := dangerOfPeers(r.facts.Kept)
+	for _, i := range r.initiates {
+		name := i.action.Name
+		i.danger = dangers[i.action.Addr]
+		isBridged := slices.ContainsFunc(r.kept[name], func(k state.Kept) bool { return k.Bridged })
+		isUrgent := slices.ContainsFunc(r.kept[name], func(k state.Kept) bool { return k.Urgent })
+		switch {
+		case r.isInContact(name) && r.facts.Contacting[whack.Section(name)] && !r.hasContactingSibling(i):
+			i.danger.rank = Contacting
+		case !isBridged, r.isInContact(name), isUrgent && i.danger.rank != Idle, i.danger.rank == 0:
+			i.danger.rank = Stopped
+		case i.strikes > 0:
+			i.danger.rank = Busy
+		}
+	}
+	// Bridges that began within the same second are as old as each other.
+	slices.SortFunc(r.initiates, func(a, b *initiate) int {
+		return cmp.Or(cmp.Compare(a.strikes, b.strikes), cmp.Compare(a.danger.rank, b.danger.rank), cmp.Compare(a.danger.since.Unix(), b.danger.since.Unix()),
+			a.action.Addr.Compare(b.action.Addr), cmp.Compare(a.action.Name, b.action.Name))
+	})
+	r.plan.Actions = slices.Grow(r.plan.Actions, len(r.initiates))
+	othersInDoubt := len(r.planner.Suspects(r.facts.Time)) > 0
+	for at, i := range r.initiates {
+		if i.strikes > 0 && othersInDoubt {
+			r.postpone(r.planner.ladders[i.action.Name].attempts[i.action.step])
+			continue
+		}
+		i.action.Turn = Turn{Rank: i.danger.rank, Deadline: i.danger.since.Add(peersPatience), Behind: len(r.initiates) - 1 - at}
+		r.plan.Actions = append(r.plan.Actions, i.action)
+		othersInDoubt = true
+	}
+}
+
+// hasContactingSibling reports whether another connection of the same section has that rank already. One IKE SA serves them all.
+func (r *round) hasContactingSibling(i *initiate) bool {
+	return slices.ContainsFunc(r.initiates, func(other *initiate) bool {
+		return other.danger.rank == Contacting && whack.Section(other.action.Name) == whack.Section(i.action.Name)
+	})
+}
