@@ -110,7 +110,7 @@ func (d *Doctor) libreswan(ctx context.Context) (release libreswan.Release, setu
 	if checkup.Refusal == nil {
 		checkup = install.Check(ctx, d.PlutoArgs, libreswan.InPlace(config.Root))
 	}
-	if !d.note("config", "Libreswan accepts it", Fail, checkup.Refusal, "correct the file") {
+	if !d.note("config", `Libreswan can read it; "pluto-supervisor check" also tries its values`, Fail, checkup.Refusal, "correct the file") {
 		return release, setup
 	}
 	setup = checkup.Setup

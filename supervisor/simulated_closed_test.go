@@ -56,6 +56,13 @@ func (s *simulation) leaveRemnant(in *asked) {
 	}
 }
 
+// leaveShadowedRemnants is for a section that may have been edited while a client's connection had its name. Only a boot shows that edit.
+func (s *simulation) leaveShadowedRemnants(r role) {
+	for i := range r.subnets {
+		s.remnants = append(s.remnants, remnant{name: r.name, selector: r.definition(secondSubnet * i).Selector()})
+	}
+}
+
 func (s *simulation) openRemnants(name string) {
 	s.remnants = slices.DeleteFunc(s.remnants, func(r remnant) bool { return r.name == name })
 }

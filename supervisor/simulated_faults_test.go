@@ -193,6 +193,7 @@ func (s *simulation) reboot(variant int) {
 			s.intents[name] = &asked{role: in.role, definition: in.definition, fromConfig: true}
 			if in.ofClient {
 				s.change(name, nil)
+				s.leaveShadowedRemnants(in.role)
 			}
 		}
 		s.takeConfig()

@@ -139,6 +139,10 @@ func (n netlink) call(f func() error) error {
 	if n.in.killed {
 		return unix.EBADF
 	}
+	// Nothing is known of a connection that its pluto has not lived to list.
+	if !s.world.Daemon.Alive() && s.lastDeclared.After(s.world.LastListedAll) {
+		s.noteUnseen()
+	}
 	if s.netlinkErrors > 0 {
 		s.netlinkErrors--
 		s.noteNetlinkError()

@@ -12,7 +12,7 @@ import (
 // This file has the limits that the docs state for the promises. What pluto installs in the moment before a death,
 // and no connection explains afterwards, can't be told from another program's. The supervisor must leave it alone.
 
-// noteUnseen comes when a supervisor is killed. It may not have seen the newest tunnels and opportunistic shunts,
+// noteUnseen comes when a supervisor is killed, or has had no look. It may not have seen the newest tunnels and opportunistic shunts,
 // or the traps that Libreswan 4 has left in the place of tunnels.
 func (s *simulation) noteUnseen() {
 	lastLook := time.Now()

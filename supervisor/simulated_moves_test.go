@@ -44,6 +44,8 @@ type simulation struct {
 	netlinkErrors int
 	// lastFault is when something last kept the supervisor from its work.
 	lastFault time.Time
+	// lastDeclared is when a client last added a connection.
+	lastDeclared time.Time
 	// lastMove is when the last move began or ended.
 	lastMove time.Time
 	// guardsHindered is when something last kept it from putting a guard.
@@ -399,7 +401,7 @@ func (s *simulation) remove(r role) {
 // noteReplaced comes after a client's add. A bridge from the last definition ends as after an edit.
 func (s *simulation) noteReplaced(r role) {
 	s.noteNoTrapLeft(r)
-	s.locked(func() { s.editedAt[r.name] = append(s.editedAt[r.name], time.Now()) })
+	s.locked(func() { s.editedAt[r.name], s.lastDeclared = append(s.editedAt[r.name], time.Now()), time.Now() })
 }
 
 // noteNoTrapLeft comes after a request that removes a trap which pluto had put by itself.

@@ -195,6 +195,11 @@ func (s *simulation) checkKeepFor(p *probe) {
 // or one that has SAs for the same subnets as the carrier's definition or its bridge.
 func (s *simulation) isContested(p *probe, carrier string) bool {
 	own := s.intents[carrier].definition.RemoteSubnet
+	for _, r := range cast { // whose delete may be under way
+		if d, loaded := s.world.Daemon.Definition(r.name); loaded && s.intents[r.name] == nil && d.Selector().Contains(p.packet) {
+			return true
+		}
+	}
 	for name, in := range s.intents {
 		subnet := in.definition.RemoteSubnet
 		if name == carrier || !in.covers(p.packet) {

@@ -317,3 +317,10 @@ func TestAnUnheardFlushIsNotTakenForAClientsDelete(t *testing.T) {
 		}}, "4.15")
 	}
 }
+
+func TestARejectedEditBringsBackNoSectionThatAClientHasDeleted(t *testing.T) {
+	mustHold(t, history{sections: []section{{site, autoStart}}, noNamespaces: true, moves: []move{
+		{verb: remove, role: site},
+		{verb: reloadFaulty, role: site, pause: settleTime},
+	}}, "4.10", "5.2")
+}

@@ -81,6 +81,9 @@ func (s *simulation) noteHandover(r role) {
 	if r.kind == plutotest.Pool || r.kind == plutotest.Group {
 		s.change(r.name, s.intents[r.name])
 	}
+	if r.kind == plutotest.Group {
+		s.forgiveOpportunistic()
+	}
 	if in := s.intents[r.name]; in != nil && in.meantUp() {
 		s.allowUp(r.name)
 	}

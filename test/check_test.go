@@ -52,7 +52,7 @@ func TestCheckDryRunAndReloadAgreeOnEachFault(t *testing.T) {
 			"a second section":  {draft, "\n" + p.apart("c", 1), status.FaultIgnored, 2, "defined at " + configPath + ":1 already"},
 			"a cipher":          {draft, p.apart("d", 1, "esp=aes_gcm257"), status.FaultConnection, 1, "257"},
 			"a certificate":     {draft, p.apart("d", 1, "authby=rsasig", "leftcert=nope"), status.FaultConnection, 1, "ipsec import"},
-			"the same subnets":  {draft, p.apart("d", 0, "auto=ondemand", "right=192.0.2.3"), status.FaultRoute, 1, "can't be routed beside"},
+			"the same subnets":  {draft, p.apart("d", 0, "auto=ondemand", "right=192.0.2.3"), status.FaultRoute, 1, "can route only one"},
 			"an unended secret": {secrets, "@x @y : PSK \"never closed\n", status.FaultSecret, 0, secrets},
 			"an unusable setup": {draft, "config setup\n\tnssdir=/dev/null/nss\n", status.FaultStart, 0, "/dev/null/nss"},
 		} {

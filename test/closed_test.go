@@ -395,3 +395,16 @@ func TestAnInterfacesTrafficDoesNotTakeThePlainRoute(t *testing.T) {
 		})
 	}
 }
+
+func TestAWiderPassthroughDoesNotOpenAConnectionWithinIt(t *testing.T) {
+	withoutESP(t)
+	eachVersion(t, func(t *testing.T, v lab.System) {
+		p := newPair(t, v)
+		around := p.section("around", "leftsubnet=10.1.0.0/16", "rightsubnet=10.2.0.0/16", "type=passthrough", "authby=never", "leftid=", "rightid=", "auto=route")
+		p.a.Write(configPath, around+p.closedSubnet("within", 1))
+		p.a.supervise()
+		p.a.awaitTraffic("within", status.Blocked, false)
+		p.Flow(p.a.Client(0), p.b.Client(0), rate).BeginInTheClear()
+		wantClosed(t, p.unanswered(1))
+	})
+}

@@ -5,8 +5,10 @@ import (
 	"errors"
 	"fmt"
 	"io/fs"
+	"os"
 	"path/filepath"
 	"slices"
+	"strings"
 
 	"pluto-supervisor/internal/bounded"
 	"pluto-supervisor/internal/libreswan"
@@ -51,8 +53,14 @@ func (in *installation) treeWith(ctx context.Context, file, as string) (*libresw
 	if errors.Is(err, fs.ErrNotExist) || errors.Is(err, fs.ErrPermission) {
 		return nil, fmt.Errorf("%w: name a file that can be read", err)
 	}
+	if info, statErr := os.Stat(file); err != nil && statErr == nil && !info.Mode().IsRegular() {
+		return nil, fmt.Errorf("%s is no regular file: name one, or none to check all of the config", file)
+	}
 	if err != nil {
 		return nil, err
+	}
+	if as == "" && strings.HasSuffix(file, ".secrets") {
+		as = file
 	}
 	if as == "" && own.Has(file) {
 		return own, nil

@@ -242,7 +242,7 @@ func (s *stage) load(ctx context.Context, review *Review) error {
 // route asks only for the routes to a subnet that several connections have. No others can clash.
 func (s *stage) route(ctx context.Context, review *Review) error {
 	text, rivals := review.Config.Text(), rivalsIn(review.Rehearsed, review.Autos)
-	replies := map[string]whack.Reply{}
+	tried := map[string]bool{}
 	for _, c := range review.Rehearsed.Connections {
 		if rivals[c.Name] == "" {
 			continue
@@ -251,19 +251,18 @@ func (s *stage) route(ctx context.Context, review *Review) error {
 			review.Unchecked = append(review.Unchecked, fmt.Sprintf("the route of %q, because its updown script would run", c.Name))
 			continue
 		}
-		reply, err := s.ask(ctx, whack.Route, c.Name)
-		if err != nil {
+		if _, err := s.ask(ctx, whack.Route, c.Name); err != nil {
 			return err
 		}
-		replies[c.Name] = reply
+		tried[c.Name] = true
 	}
-	if len(replies) == 0 {
+	if len(tried) == 0 {
 		return nil
 	}
 	listing, err := s.client.List(ctx, whack.Status)
 	for _, c := range listing.Connections {
-		if reply, tried := replies[c.Name]; tried && !c.Routed {
-			message := fmt.Sprintf("it can't be routed beside %q: %s", rivals[c.Name], reply.Failure())
+		if tried[c.Name] && !c.Routed {
+			message := fmt.Sprintf("it and %q have the same subnets, and pluto can route only one of them", rivals[c.Name])
 			const remedy = "give one of them other subnets, or auto=add if it is a standby"
 			review.Faults = append(review.Faults, sectionFault(status.FaultRoute, text, whack.Section(c.Name), message, remedy))
 		}

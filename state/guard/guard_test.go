@@ -55,6 +55,10 @@ func tunnel(carries bool) []Tunnel {
 func text(set Set) (lines []string) {
 	for _, p := range set {
 		line := fmt.Sprint(lowestPriority-p.Priority, " ", map[bool]string{true: "block", false: "pass"}[p.Block], " ", p.Key)
+		if p.Priority < lowestPriority/2 { // and so among pluto's own
+			_, line, _ = strings.Cut(line, " ")
+			line = fmt.Sprint("at ", p.Priority, " ", line)
+		}
 		if p.Mark != (xfrm.Mark{}) {
 			line += fmt.Sprint(" mark ", p.Mark.Value)
 		}
@@ -147,8 +151,8 @@ func TestFromIntentToPolicies(t *testing.T) {
 			0 block in 10.0.0.0/8 to 10.1.0.0/24
 			1 pass out 10.1.0.0/24 to 10.2.0.0/16
 			1 pass in 10.2.0.0/16 to 10.1.0.0/24
-			2 block out 10.1.0.0/24 to 10.2.0.0/24
-			2 block in 10.2.0.0/24 to 10.1.0.0/24`},
+			at 1757408 block out 10.1.0.0/24 to 10.2.0.0/24
+			at 1757408 block in 10.2.0.0/24 to 10.1.0.0/24`},
 		"a passthrough that priority= puts behind": {connections: []Connection{
 			site(func(c *Connection) { c.Priority = 10 }), conn("10.1.0.0/24", "10.2.0.0/25", passthrough, func(c *Connection) { c.Priority = 11 }),
 		}, want: siteIsClosed},

@@ -22,9 +22,11 @@ type rules struct {
 	needs map[xfrm.Key]uint32
 }
 
+// Pluto adds a selector's width to one of these.
+const static, ofGroup = 1 << 20, 2 << 20
+
 // rankOf is never zero.
 func rankOf(s xfrm.Selector, t Traffic) uint32 {
-	const static, ofGroup = 1 << 20, 2 << 20
 	switch {
 	case t.Priority != 0:
 		return t.Priority
@@ -35,8 +37,9 @@ func rankOf(s xfrm.Selector, t Traffic) uint32 {
 }
 
 // policies places the rules from the weakest to the strongest, each just ahead of those of the other kind that it overlaps.
-// So all stay at the very end of the kernel's order, and most guards have the lowest priority of all.
+// So most stay at the very end of the kernel's order. Only a guard within a passthrough must go ahead of pluto's own policy for that.
 func (r *rules) policies() Set {
+	passthroughs := slices.Clone(r.gaps)
 	for key, rank := range r.needs {
 		r.gaps = append(r.gaps, rule{key, rank})
 	}
@@ -55,7 +58,7 @@ func (r *rules) policies() Set {
 			continue
 		}
 		guard, _ := aheadOf(gaps, r.guards[0].key)
-		guard.Block = true
+		guard.Block, guard.Priority = true, min(guard.Priority, r.guards[0].aheadOfWeaker(passthroughs))
 		guards, r.guards = append(guards, guard), r.guards[1:]
 	}
 
@@ -64,6 +67,19 @@ func (r *rules) policies() Set {
 		set[p.Key] = p
 	}
 	return set
+}
+
+// aheadOfWeaker is the priority at which a guard outranks the passthroughs that its tunnel would. It is still behind that tunnel.
+// The tunnels of a policy group are left out, since their priority depends on how the peer has authenticated.
+func (guard rule) aheadOfWeaker(passthroughs []rule) uint32 {
+	priority := uint32(lowestPriority)
+	for _, p := range passthroughs {
+		sharesTraffic := p.key.Dir == guard.key.Dir && p.key.IfID == guard.key.IfID && p.key.Overlaps(guard.key.Selector)
+		if sharesTraffic && p.rank-1 > guard.rank && guard.rank>>20 != ofGroup>>20 {
+			priority = min(priority, p.rank-1)
+		}
+	}
+	return priority
 }
 
 // aheadOf makes a policy that takes precedence over those of the others that share traffic with it, and reports whether any does.

@@ -33,8 +33,9 @@ func (l *Ledger) Losses(before, after []Entry) (losses []Loss) {
 			losses = append(losses, Loss{e.Name, lost, e.StaysClosed() && !opens})
 		}
 	}
+	unclosed := noLongerClosed(before, after, successors)
 	if losses == nil {
-		return nil
+		return unclosed
 	}
 
 	inForce, notOpened := coverage{}, coverage{}
@@ -61,7 +62,31 @@ func (l *Ledger) Losses(before, after []Entry) (losses []Loss) {
 	for _, loss := range losses {
 		opened = append(opened, Loss{loss.Name, notOpened.uncovered(loss.Traffic), false})
 	}
-	return slices.DeleteFunc(slices.Concat(opened, closed), func(loss Loss) bool { return len(loss.Selectors) == 0 })
+	return slices.DeleteFunc(slices.Concat(unclosed, opened, closed), func(loss Loss) bool { return len(loss.Selectors) == 0 })
+}
+
+// noLongerClosed has the traffic that a connection still has, but no longer closes: after an edit to auto=add or to a passthrough, say.
+func noLongerClosed(before, after []Entry, successors map[string]Entry) (losses []Loss) {
+	for _, e := range before {
+		next, stays := successors[e.Name]
+		next.Peers = e.Peers // a tunnel goes on, and closes it for as long as it lasts
+		if stays && e.StaysClosed() && !next.Deleted && next.Traffic.Known() && next.AddedByClient() == e.AddedByClient() && !next.Closes() {
+			losses = append(losses, Loss{Name: e.Name, Traffic: e.Traffic.Without(e.trafficLostTo(next.Traffic))})
+		}
+	}
+	if losses == nil {
+		return nil
+	}
+	closing := coverage{}
+	for _, e := range after {
+		if e.Closes() {
+			closing.add(e.Traffic)
+		}
+	}
+	for i := range losses {
+		losses[i].Traffic = closing.uncovered(losses[i].Traffic)
+	}
+	return slices.DeleteFunc(losses, func(loss Loss) bool { return len(loss.Selectors) == 0 })
 }
 
 // Foresee gives the entries as they will be once pluto has those connections in place of the edited sections. It changes nothing.
@@ -70,7 +95,7 @@ func (l *Ledger) Foresee(edited map[string]bool, successors []whack.Connection, 
 	for _, c := range successors {
 		if section := whack.Section(c.Name); edited[section] {
 			last, _ := l.Get(c.Name)
-			after = append(after, Entry{Name: c.Name, Auto: autos[section], Route: last.Route, Traffic: trafficOf(c, last.Traffic)})
+			after = append(after, Entry{Name: c.Name, Origin: FromConfig, Auto: autos[section], Route: last.Route, Traffic: trafficOf(c, last.Traffic)})
 		}
 	}
 	return after

@@ -113,3 +113,14 @@ func TestAClientsDeleteIsNoLoss(t *testing.T) {
 		t.Errorf("have %v", inWords(losses))
 	}
 }
+
+func TestAnEditToAutoAddOpensASubnetAndSaysSo(t *testing.T) {
+	l := open(t, t.TempDir())
+	defer l.Close()
+	l.Enrol(listingOf([]draft{{name: "c", subnet: "10.2.0.0/24", auto: libreswan.AutoStart}}))
+	before := l.Entries()
+	l.Enrol(listingOf([]draft{{name: "c", subnet: "10.2.0.0/24", auto: libreswan.AutoAdd}}))
+	if losses := l.Losses(before, l.Entries()); len(losses) != 1 || losses[0].StaysClosed {
+		t.Errorf("have %v", inWords(losses))
+	}
+}

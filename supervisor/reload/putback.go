@@ -13,6 +13,7 @@ import (
 	"pluto-supervisor/internal/pluto"
 	"pluto-supervisor/internal/status"
 	"pluto-supervisor/internal/whack"
+	"pluto-supervisor/state/intent"
 )
 
 // putBack gives them their last definitions again, while their tunnels are on their bridges. It returns those that had one.
@@ -53,7 +54,8 @@ func (a *application) putBack(ctx context.Context, rejected map[string]string) (
 
 // wasLoaded reports whether pluto had a section when the job began, or was meant to.
 func (a *application) wasLoaded(section string) bool {
-	return a.facts.Loaded.Has(section) || a.autosBefore[section] != ""
+	isDeleted := slices.ContainsFunc(a.config.Store.Ledger.Reach(section), func(e intent.Entry) bool { return e.Deleted })
+	return a.facts.Loaded.Has(section) || a.autosBefore[section] != "" && !isDeleted
 }
 
 // leaveOut takes sections out of the edit, and out of what the result says of it.

@@ -37,6 +37,9 @@ type past struct {
 
 // noteEnds fills in who the connection is between, and what happens to its packets.
 func (p *past) noteEnds(c *connection, policies *policies, line *status.Connection) {
+	if c.conn.Parsed && !c.conn.Unoriented && p.failure.Reason == whack.NoLocalAddress {
+		p.failure = status.Failure{}
+	}
 	if c.conn.Parsed {
 		p.defined = definitionOf(c.conn)
 	} else if t := c.entry.Traffic; p.defined.keys == nil && t.Known() { // no pluto has listed it for this supervisor yet
