@@ -39,6 +39,9 @@ type past struct {
 
 // noteEnds fills in who the connection is between, and what happens to its packets.
 func (p *past) noteEnds(c *connection, policies *policies, line *status.Connection) {
+	if c.conn.Parsed && !c.conn.Unoriented && p.failure.Reason == whack.NoLocalAddress {
+		p.failure = status.Failure{}
+	}
 	if c.conn.Parsed {
 		defined := definitionOf(c.conn)
 		if p.defined.keys != nil && !slices.Equal(defined.keys, p.defined.keys) {
