@@ -1,12 +1,14 @@
 PREFIX  ?= /usr/local
 DESTDIR ?=
-VERSION ?= 0.1.0+git$(shell git log -1 --format=%ct 2>/dev/null)
+RELEASE := $(shell sed -n 's/^appVersion: //p' packaging/helm/pluto-supervisor/Chart.yaml)
+VERSION ?= $(RELEASE)+git$(shell git log -1 --format=%ct 2>/dev/null)
+COMMIT  ?= $(shell git rev-parse --short=12 HEAD 2>/dev/null)
 export SOURCE_DATE_EPOCH ?= $(shell git log -1 --format=%ct 2>/dev/null || echo 0)
 
 LINT_VERSION := v2.15.0
 CACHE := $(or $(LAB_CACHE),$(or $(XDG_CACHE_HOME),$(HOME)/.cache)/pluto-supervisor)
 LINT  := $(CACHE)/golangci-lint-$(LINT_VERSION)/golangci-lint
-BUILD := CGO_ENABLED=0 go build -trimpath -buildvcs=false -ldflags '-s -w -X main.version=$(VERSION)'
+BUILD := CGO_ENABLED=0 go build -trimpath -buildvcs=false -ldflags '-s -w -X main.version=$(VERSION) -X main.builtFrom=$(COMMIT)'
 SUDO  := $(if $(filter 0,$(shell id -u)),,sudo)
 UNITS  = $(filter-out pluto-supervisor/test,$(shell go list ./...))
 # Most scenarios spend much of their time waiting, so more of them run at once than the guest has cores.
@@ -35,6 +37,8 @@ install: build
 	install -Dm644 packaging/completions/zsh '$(DESTDIR)$(PREFIX)/share/zsh/site-functions/_pluto-supervisor'
 	install -Dm644 packaging/completions/fish '$(DESTDIR)$(PREFIX)/share/fish/vendor_completions.d/pluto-supervisor.fish'
 	install -Dm644 -t '$(DESTDIR)$(PREFIX)/share/pluto-supervisor' packaging/prometheus/alerts.yml packaging/grafana/dashboard.json
+	install -Dm644 -t '$(DESTDIR)$(PREFIX)/share/doc/pluto-supervisor' README.md CHANGELOG.md
+	install -Dm644 -t '$(DESTDIR)$(PREFIX)/share/doc/pluto-supervisor/docs' docs/*.md
 	sed 's|/usr/bin/pluto-supervisor|$(PREFIX)/bin/pluto-supervisor|' packaging/selinux/pluto-supervisor.cil \
 		>'$(DESTDIR)$(PREFIX)/share/pluto-supervisor/pluto-supervisor.cil'
 	sed 's|/usr/bin/pluto-supervisor|$(PREFIX)/bin/pluto-supervisor|' packaging/systemd/0-pluto-supervisor.conf \

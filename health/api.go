@@ -56,6 +56,9 @@ func writeStatus(w io.Writer, all status.Status, forRoot bool) error {
 	const indent, key = "  ", "\n  \"connections\": ["
 	connections := all.Connections
 	all.Connections = []status.Connection{}
+	if !forRoot {
+		all.Clients = []status.Client{}
+	}
 	for i := range all.Recoveries {
 		if !forRoot {
 			all.Recoveries[i].Evidence = nil

@@ -49,6 +49,8 @@ type Board struct {
 	problems map[status.ProblemCode]string
 	// earlier has the recoveries that earlier supervisors have recorded.
 	earlier []status.Recovery
+	// reloads counts those that are under way.
+	reloads int
 }
 
 // NewBoard starts in the state Starting.
@@ -90,6 +92,18 @@ func (b *Board) Recover(r status.Recovery) {
 	b.facts.Recoveries = append(b.facts.Recoveries[max(0, len(b.facts.Recoveries)-keptRecoveries+1):], r)
 }
 
+// BeginReload shows a reload as under way, until end is called.
+func (b *Board) BeginReload() (end func()) {
+	b.Update(func(f *Facts) { b.reloads, f.ReloadingSince = b.reloads+1, cmp.Or(f.ReloadingSince, time.Now()) })
+	return func() {
+		b.Update(func(f *Facts) {
+			if b.reloads--; b.reloads == 0 {
+				f.ReloadingSince = time.Time{}
+			}
+		})
+	}
+}
+
 // Inherit puts the recoveries of earlier supervisors before our own.
 func (b *Board) Inherit(earlier []status.Recovery) {
 	b.mu.Lock()
@@ -128,6 +142,10 @@ func (b *Board) Shared() status.Status {
 	s.Live, s.Ready, s.Converged = b.facts.live(time.Now()), b.facts.ready(), b.facts.converged()
 	// Copies, which also make an empty list [] in JSON and not null.
 	s.Recoveries, s.Closed = b.recoveries(), append([]status.Leftover{}, s.Closed...)
+	s.Pools, s.Certificates = append([]status.Pool{}, s.Pools...), append([]status.Certificate{}, s.Certificates...)
+	if s.Clients == nil {
+		s.Clients = []status.Client{}
+	}
 	s.Unclaimed, s.Drift, s.Problems = append([]status.Unclaimed{}, s.Unclaimed...), append([]status.Drift{}, s.Drift...), []status.Problem{}
 	for _, code := range slices.Sorted(maps.Keys(b.problems)) {
 		s.Problems = append(s.Problems, status.Problem{Code: code, Message: b.problems[code]})

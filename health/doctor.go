@@ -8,10 +8,12 @@ import (
 	"os"
 	"slices"
 	"strings"
+	"time"
 
 	"golang.org/x/sys/unix"
 
 	"pluto-supervisor/internal/libreswan"
+	"pluto-supervisor/internal/nss"
 	"pluto-supervisor/internal/proc"
 	"pluto-supervisor/internal/rundir"
 	"pluto-supervisor/internal/status"
@@ -118,6 +120,7 @@ func (d *Doctor) libreswan(ctx context.Context) (release libreswan.Release, setu
 	if err := libreswan.SecretsTree(setup.Secrets).Check(); err != nil {
 		d.note("secrets", "", Fail, err, "correct the file")
 	}
+	d.certificates(ctx, setup)
 	if checkup.Shortfall != nil {
 		d.note("config", "", Warn, checkup.Shortfall, "install addconn and pluto from one package")
 	}
@@ -133,6 +136,27 @@ func (d *Doctor) libreswan(ctx context.Context) (release libreswan.Release, setu
 			`set nhelpers=0 in "config setup", which prevents it by doing the crypto on pluto's main thread, or upgrade to Libreswan 5`)
 	}
 	return release, setup
+}
+
+// certificates says nothing of a database that has none.
+func (d *Doctor) certificates(ctx context.Context, setup libreswan.Setup) {
+	if !setup.HasNSS() {
+		return
+	}
+	items, err := nss.Read(ctx, d.Reaper, setup.NSSDir)
+	if err != nil {
+		d.note("certificates", "", Warn, err, "run doctor as root, with certutil installed")
+		return
+	}
+	var certificates []status.Certificate
+	for _, item := range items {
+		certificates = append(certificates, item.Certificate)
+	}
+	if len(certificates) > 0 {
+		first := slices.MinFunc(certificates, func(a, b status.Certificate) int { return a.Expires.Compare(b.Expires) })
+		d.note("certificates", fmt.Sprintf("the first to expire is %q, on %s", first.Name, first.Expires.Format(time.DateOnly)), Warn,
+			status.Expiring(certificates, time.Now()), `import the new one with "ipsec import", certutil or crlutil, and run "pluto-supervisor reload"`)
+	}
 }
 
 func (d *Doctor) calibration(ctx context.Context, install libreswan.Install, socket string) {

@@ -102,6 +102,11 @@ var (
 	wantedDesc      = describe("connection_wanted", "1 if a connection should be up, and it is for this end to call the peer.", "connection")
 	leakingDesc     = describe("connection_leaking", "1 if a connection is meant to protect its packets, and they leave unprotected.", "connection")
 	connectionDesc  = describe("connection_info", "A connection's state and traffic, and the reason of its current error, or none. Always 1.", "connection", "state", "traffic", "reason")
+	failedDesc      = describe("connection_failed_total", "Times that a connection has failed, under earlier supervisors too.", "connection")
+	failingDesc     = describe("connection_failing", "1 if a connection with one peer has no SAs, and an attempt has failed within ten minutes.", "connection")
+	poolDesc        = describe("pool_addresses", "Addresses of a pool that are used, by a tunnel or a bridge, or free.", "pool", "state")
+	expiryDesc      = describe("certificate_expiry_timestamp_seconds", "When our certificate, a CA's or a CRL ends. The kind is own, ca or crl.", "kind", "name")
+	renewByDesc     = describe("certificate_renew_by_timestamp_seconds", "30 days before that, or a fifth of its lifetime if that is less.", "kind", "name")
 	inOrderDesc     = describe("in_order", "1 if it is converged, or would be but for road warriors on their bridges.")
 	bridgedDesc     = describe("bridged_sas", "SAs of an earlier pluto that are still in the kernel.")
 	closedDesc      = describe("closed_selectors", "Selectors that an edit of the config has left closed, with no connection behind them.")
@@ -115,7 +120,7 @@ type boardCollector struct{ board *Board }
 func (c boardCollector) Describe(out chan<- *prometheus.Desc) {
 	for _, desc := range []*prometheus.Desc{
 		infoDesc, stateDesc, liveDesc, readyDesc, convergedDesc, connectionsDesc, bytesDesc, bridgedDesc, driftDesc, problemDesc, xfrmDesc,
-		upDesc, changeDesc, wantedDesc, leakingDesc, connectionDesc, inOrderDesc, closedDesc,
+		upDesc, changeDesc, wantedDesc, leakingDesc, connectionDesc, inOrderDesc, closedDesc, failedDesc, failingDesc, poolDesc, expiryDesc, renewByDesc,
 	} {
 		out <- desc
 	}
@@ -147,8 +152,18 @@ func (c boardCollector) Collect(out chan<- prometheus.Metric) {
 		gauge(upDesc, truth(conn.Up), conn.Name)
 		gauge(changeDesc, float64(conn.UpChanged.Unix()), conn.Name)
 		gauge(wantedDesc, truth(conn.Wanted && !conn.AwaitsPeer), conn.Name)
+		counter(failedDesc, conn.Failures, conn.Name)
+		gauge(failingDesc, truth(!conn.Up && !conn.Template && conn.HasFailedOfLate(time.Now())), conn.Name)
 		gauge(leakingDesc, truth(conn.Leaking), conn.Name)
 		gauge(connectionDesc, 1, conn.Name, string(conn.State), string(conn.Traffic), string(cmp.Or(conn.Reason(), "none")))
+	}
+	for _, pool := range s.Pools {
+		gauge(poolDesc, float64(pool.Used), pool.Range, "used")
+		gauge(poolDesc, float64(pool.Free), pool.Range, "free")
+	}
+	for _, certificate := range s.Certificates {
+		gauge(expiryDesc, float64(certificate.Expires.Unix()), string(certificate.Kind), certificate.Name)
+		gauge(renewByDesc, float64(certificate.RenewBy.Unix()), string(certificate.Kind), certificate.Name)
 	}
 	for _, state := range status.ConnectionStates {
 		gauge(connectionsDesc, connections[state], string(state))

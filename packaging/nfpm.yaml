@@ -30,3 +30,6 @@ contents:
   - {src: packaging/grafana/dashboard.json, dst: /usr/share/pluto-supervisor/dashboard.json, file_info: *plain}
   - {src: packaging/selinux/pluto-supervisor.cil, dst: /usr/share/selinux/packages/pluto-supervisor.cil, file_info: *plain}
   - {src: LICENSE, dst: /usr/share/doc/pluto-supervisor/copyright, file_info: *plain}
+  - {src: README.md, dst: /usr/share/doc/pluto-supervisor/README.md, file_info: *plain}
+  - {src: CHANGELOG.md, dst: /usr/share/doc/pluto-supervisor/CHANGELOG.md, file_info: *plain}
+  - {src: docs/*.md, dst: /usr/share/doc/pluto-supervisor/docs/, file_info: *plain}

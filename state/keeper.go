@@ -97,6 +97,9 @@ type Kept struct {
 	Urgent bool
 	// Quiet is set if it has carried no packet of late, and so is unlikely to lose one at its handover.
 	Quiet bool
+	// Identity is its peer's, as far as that is known. Added is when its SAs were installed, in seconds of the wall clock.
+	Identity whack.Identity
+	Added    uint64
 	// Since is when this supervisor began to keep it.
 	Since time.Time
 	// Ignored is set if its peer goes on sending on it long after there were new SAs.
@@ -213,13 +216,14 @@ func (k *Keeper) summaryOf(group *kernel.Kept, record *kernel.KeptRecord) Kept {
 	s := Kept{
 		Bridged: group.Bridged(), Claimed: record.Claimed && !record.Discarded, Wanted: record.Wanted, Tunnel: group.Tunnel,
 		Draining: len(group.Selectors) == 0, SAs: len(group.OutSAs) + len(group.InSAs),
-		Since: record.Since, Ignored: record.Progress.Ignored, Contact: record.Progress.Contact,
+		Identity: record.Terms.Peer, Since: record.Since, Ignored: record.Progress.Ignored, Contact: record.Progress.Contact,
 	}
 	s.Name = record.Name
 	if s.Local, s.Peer = group.Hosts(); !s.Draining {
 		s.Selector = group.Selectors[0].Key.Selector
 	}
 	for _, sa := range kernel.Carriers(group.OutSAs) {
+		s.Added = sa.Added
 		s.Usage = append(s.Usage, bridge.Usage{SPI: sa.SPI, Inbound: false, Bytes: sa.Bytes - min(sa.Bytes, k.keepaliveBytes[sa.SPI])})
 	}
 	for _, sa := range kernel.Carriers(group.InSAs) {

@@ -260,6 +260,7 @@ func (l *loop) noteRecovery(out outcome, delay time.Duration) {
 		l.lastRestart = out.Time
 	}
 	l.shared.Board.Recover(out.Recovery)
+	l.shared.Report.NoteRecovery(out.Recovery)
 	l.host.recovered.Send()
 	l.config.Log.Warn(out.Detail+"; keeping its tunnels and starting another", "cause", string(out.Cause), "in", delay)
 	l.shared.Report.Problem(status.ProblemCrashLoop, l.crashes.after(out.Recovery))

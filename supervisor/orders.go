@@ -118,6 +118,8 @@ func (o *orders) Offline(r whack.Request) (reply whack.Reply, done bool) {
 	switch op := r.Ops &^ whack.Async; {
 	case o.stopping.Load():
 		return "", false
+	case session.RefuseSuspended(o.shared, r) != "":
+		return session.RefuseSuspended(o.shared, r), true
 	case op != 0 && op&^whack.Dismissals == 0:
 		var err error
 		reply, _, err = session.Dismiss(o.shared, r.Dismissal())

@@ -1,6 +1,7 @@
 package supervisor
 
 import (
+	"cmp"
 	"context"
 	"errors"
 	"fmt"
@@ -14,6 +15,7 @@ import (
 	"golang.org/x/sys/unix"
 
 	"pluto-supervisor/health"
+	"pluto-supervisor/internal/nss"
 	"pluto-supervisor/internal/pluto"
 	"pluto-supervisor/internal/proc"
 	"pluto-supervisor/internal/rundir"
@@ -22,6 +24,7 @@ import (
 	"pluto-supervisor/internal/watch"
 	"pluto-supervisor/internal/xfrm"
 	"pluto-supervisor/state"
+	"pluto-supervisor/state/chronicle"
 	"pluto-supervisor/state/intent"
 	"pluto-supervisor/state/natt"
 	"pluto-supervisor/supervisor/report"
@@ -60,6 +63,7 @@ func Run(config Config) error {
 		defer health.Serve(public, health.Handler(board, nil), shares.http, config.Log)()
 	}
 	r := &realHost{config: config, board: board, kernel: kernel, lock: lock, systemd: &health.Systemd{}, sasFlushed: wait.NewNudge()}
+	r.history = chronicle.New(cmp.Or(config.StateDir, config.Dir.State()))
 	if config.StateDir != "" {
 		r.lasting = intent.LastingIn(config.StateDir)
 	}
@@ -75,6 +79,7 @@ type realHost struct {
 	systemd    *health.Systemd
 	sasFlushed wait.Nudge
 	lasting    *intent.Lasting
+	history    *chronicle.Chronicle
 }
 
 func (r *realHost) problem(code status.ProblemCode, err error) {
@@ -110,9 +115,14 @@ func (r *realHost) run(orders *orders, shares descriptorShares) error {
 	s := newSupervisor(config, host{
 		installation: installation, store: store, lasting: r.lasting, runDirectory: directory, systemd: r.systemd, kernelAnswers: r.kernel.Answers,
 		addresses: xfrm.Addresses, defaultSource: xfrm.DefaultSource, addedRoutes: xfrm.AddedRoutes, recovered: recovered,
-		shuttingDown: health.HostIsShuttingDown,
+		shuttingDown: health.HostIsShuttingDown, history: r.history,
+		certificates: func(ctx context.Context, dir string) ([]nss.Item, error) {
+			return nss.Read(ctx, config.Install.Reaper, dir)
+		},
 	}, r.board, orders, shares.gate)
-	routes := health.WithOpen(health.WithReload(health.Handler(r.board, orders.restart), s.reloader.Reload), orders.open)
+	routes := health.WithOrders(health.WithReload(health.Handler(r.board, orders.restart), s.reloader.Reload), health.Orders{
+		Open: orders.open, Suspend: s.maintenance.suspend, Resume: s.maintenance.resume, Renew: s.maintenance.renew, History: s.shared.Report.History,
+	})
 	directory.serve = func(listener net.Listener) func() { return health.Serve(listener, routes, shares.http, config.Log) }
 	directory.gate = s.gate
 	if err := directory.openAPI(); err != nil {

@@ -131,6 +131,8 @@ const (
 	demote         verb = "another process deletes all policies of"
 	crashAndDial   verb = "crash, and the next pluto is dialled from afar by the peer of"
 	open           verb = "open"
+	suspend        verb = "suspend, with a fault, and resume"
+	renew          verb = "renew"
 	reboot         verb = "reboot"
 	deleteTrap     verb = "another process deletes the trap of"
 	netlinkFails   verb = "netlink fails"
@@ -145,7 +147,7 @@ var verbs = []verb{
 	declare, declare, replace, addAgain, route, route, unroute, initiate, initiate, takeDown, takeDown, remove, listen, edit, edit, restart, cannotStart,
 	toggleAddr, toggleAddr, toggleRoute, togglePeer, restartPeer, dial, dial, dial, send, rekey, flush, deleteTrap,
 	reloadEdit, reloadEdit, reloadAmid, reloadAmid, reloadFaulty, reloadOrRevert, crashOverDraft,
-	flushAmid, flushAmid, demote, crashAndDial, open, reboot,
+	flushAmid, flushAmid, demote, crashAndDial, open, reboot, suspend, renew,
 	netlinkFails, socketFails, crash, crash, crash, hang, die, die,
 }
 

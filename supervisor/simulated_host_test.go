@@ -20,6 +20,7 @@ import (
 	"pluto-supervisor/internal/whack"
 	"pluto-supervisor/internal/xfrm"
 	"pluto-supervisor/state"
+	"pluto-supervisor/state/chronicle"
 	"pluto-supervisor/state/intent"
 )
 
@@ -67,7 +68,7 @@ func (s *simulation) startSupervisor(dir string) {
 	applied, appliedErr := intent.OpenApplied(dir, stateDir, plutotest.ConfigPath)
 	in.supervisor = newSupervisor(config, host{
 		installation: s.world.Install(func() bool { return in.killed }), store: state.Store{Ledger: ledger, Keeper: keeper, Applied: applied},
-		lasting: lasting, runDirectory: in, systemd: &health.Systemd{}, kernelAnswers: func() uint64 { return 0 }, addresses: in.addresses,
+		lasting: lasting, history: chronicle.New(""), runDirectory: in, systemd: &health.Systemd{}, kernelAnswers: func() uint64 { return 0 }, addresses: in.addresses,
 	}, health.NewBoard("simulated"), newOrders(), gate.Descriptors)
 	s.world.Lock()
 	defer s.world.Unlock()

@@ -44,6 +44,8 @@ type simulation struct {
 	netlinkErrors int
 	// lastFault is when something last kept the supervisor from its work.
 	lastFault time.Time
+	// suspended names the connection that is so, while it is.
+	suspended string
 	// lastDeclared is when a client last added a connection.
 	lastDeclared time.Time
 	// lastMove is when the last move began or ended.
@@ -265,6 +267,10 @@ func (s *simulation) play(m move) {
 		s.crashAndDial(r)
 	case open:
 		s.open(r)
+	case suspend:
+		s.suspend(r, m)
+	case renew:
+		s.renew(r)
 	case reboot:
 		s.reboot(m.variant)
 	default:

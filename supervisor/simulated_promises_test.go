@@ -240,7 +240,7 @@ func (s *simulation) observe() {
 			p.sealedBy, p.carriedBy, p.closed = p.fate, p.fate, duty{since: time.Now(), due: true}
 		}
 	}
-	if !settled || time.Since(s.lastMove) < settleTime {
+	if !settled || time.Since(s.lastMove) < settleTime || s.suspended != "" {
 		return
 	}
 	s.noteLoaded()

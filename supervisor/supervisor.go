@@ -10,12 +10,14 @@ import (
 
 	"pluto-supervisor/health"
 	"pluto-supervisor/internal/gate"
+	"pluto-supervisor/internal/nss"
 	"pluto-supervisor/internal/pluto"
 	"pluto-supervisor/internal/status"
 	"pluto-supervisor/internal/wait"
 	"pluto-supervisor/internal/whack"
 	"pluto-supervisor/internal/xfrm"
 	"pluto-supervisor/state"
+	"pluto-supervisor/state/chronicle"
 	"pluto-supervisor/state/guard"
 	"pluto-supervisor/state/intent"
 	"pluto-supervisor/supervisor/reload"
@@ -29,6 +31,7 @@ type host struct {
 	store        state.Store
 	// lasting is nil without a state directory.
 	lasting      *intent.Lasting
+	history      *chronicle.Chronicle
 	runDirectory runDirectory
 	systemd      *health.Systemd
 	// kernelAnswers counts the kernel's answers, which shows that long work is getting on.
@@ -38,6 +41,8 @@ type host struct {
 	defaultSource func(ipv6 bool) netip.Addr
 	// addedRoutes, which may be nil, lists the destinations of the routes that programs have added.
 	addedRoutes func() ([]netip.Prefix, error)
+	// certificates, which may be nil, reads an NSS database.
+	certificates func(ctx context.Context, dir string) ([]nss.Item, error)
 	// recovered, which may be nil, hears when there is new evidence to store.
 	recovered wait.Nudge
 	// shuttingDown, which may be nil, reports whether the whole host is on its way down.
@@ -62,7 +67,8 @@ type supervisor struct {
 	gate   *gate.Gate
 	orders *orders
 
-	reloader *reload.Reloader
+	reloader    *reload.Reloader
+	maintenance *maintenance
 	// guardsHit hears when another process may have removed a guard.
 	guardsHit wait.Nudge
 }
@@ -73,14 +79,14 @@ func newSupervisor(config Config, host host, board *health.Board, orders *orders
 	})
 	shared := session.Config{
 		Log: config.Log, Store: host.store, Board: board, Installation: host.installation, Inbox: session.NewInbox(), Exclusive: g.Exclusive,
-		Report: report.New(report.Config{Log: config.Log, Board: board, Systemd: host.systemd, Store: host.store, Unanswered: g.Unanswered}),
+		Report: report.New(report.Config{Log: config.Log, Board: board, Systemd: host.systemd, Store: host.store, Unanswered: g.Unanswered, History: host.history}),
 		Progress: func() {
 			g.Progress()
 			host.systemd.Extend()
 		},
 		Repair: config.Repair, WatchSecrets: config.WatchSecrets, RequestTimeout: config.RequestTimeout,
 	}
-	shared.DefaultSource, shared.AddedRoutes = host.defaultSource, host.addedRoutes
+	shared.DefaultSource, shared.AddedRoutes, shared.Certificates = host.defaultSource, host.addedRoutes, host.certificates
 	if config.WatchAddresses {
 		shared.Addresses = host.addresses
 	}
@@ -89,12 +95,16 @@ func newSupervisor(config Config, host host, board *health.Board, orders *orders
 	if config.OpenOnRemove {
 		host.store.Ledger.OpenOnRemove()
 	}
-	return &supervisor{config: config, host: host, shared: shared, gate: g, orders: orders, reloader: reloader, guardsHit: wait.NewNudge()}
+	return &supervisor{
+		config: config, host: host, shared: shared, gate: g, orders: orders, reloader: reloader,
+		maintenance: &maintenance{orders: orders, host: host}, guardsHit: wait.NewNudge(),
+	}
 }
 
 // run supervises pluto until a signal or a client ends it. The chores run beside the loop, and have ended before the stop.
 func (s *supervisor) run(ctx context.Context, chores ...func(context.Context)) error {
 	l := &loop{config: s.config, host: s.host, shared: s.shared, gate: s.gate, orders: s.orders, reloader: s.reloader}
+	s.shared.Report.Note("", status.EventStarted, s.config.Version)
 	delay := l.bridge()
 	if kept := len(s.host.store.Keeper.Kept()); kept > 0 {
 		detail := fmt.Sprintf("the supervisor started over %d kept tunnels, traps and shunts", kept)

@@ -93,7 +93,6 @@ func chartStory(c *cluster, byKey, byCert pair) {
 	pass := byKey.section("pass", byKey.subnets(4, "type=passthrough", "authby=never", "leftid=", "rightid=", "auto=route")...)
 	rest := spare + pass + cert("left", "auto=start")
 	values := chartValues{Setup: "ddos-ike-threshold=12345", Connections: psk("auto=start") + rest}
-	values.Image.Tag = "latest"
 
 	byKey.b.Write(configPath, psk()+spare+added("auto=add"))
 	byKey.b.stock()

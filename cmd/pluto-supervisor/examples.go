@@ -21,6 +21,10 @@ func (*reloadCommand) Help() string {
 func (*checkCommand) Help() string {
 	return examples("check", "check /tmp/new.conf --as /etc/ipsec.d/paris.conf", "check --json -- --config /srv/ipsec.conf")
 }
+func (*historyCommand) Help() string { return examples("history", "history lyon --since 12h") }
+func (*suspendCommand) Help() string { return examples("suspend lyon") }
+func (*resumeCommand) Help() string  { return examples("resume lyon") }
+func (*renewCommand) Help() string   { return examples("renew lyon", "renew lyon --wait 2m") }
 func (*openCommand) Help() string    { return examples("open berlin") }
 func (*restartCommand) Help() string { return examples("restart") }
 func (*holdCommand) Help() string    { return examples("hold --keep-for 1h") }

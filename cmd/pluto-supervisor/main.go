@@ -2,11 +2,13 @@
 package main
 
 import (
+	"cmp"
 	"errors"
 	"fmt"
 	"os"
 	"path/filepath"
 	"runtime"
+	"runtime/debug"
 	"strings"
 
 	"github.com/alecthomas/kong"
@@ -15,8 +17,20 @@ import (
 	"pluto-supervisor/internal/xfrm"
 )
 
-// version is set by the build.
-var version = "development"
+// The Makefile sets these. It takes the release from the chart, and adds the commit's time.
+var version, builtFrom = "0.2.0+unreleased", ""
+
+// commit also knows that of a plain "go build" in a checkout.
+func commit() string {
+	if info, ok := debug.ReadBuildInfo(); ok && builtFrom == "" {
+		for _, setting := range info.Settings {
+			if setting.Key == "vcs.revision" {
+				return setting.Value[:min(12, len(setting.Value))]
+			}
+		}
+	}
+	return cmp.Or(builtFrom, "unknown")
+}
 
 const (
 	name    = "pluto-supervisor"
@@ -69,6 +83,9 @@ func execute(args []string) error {
 	}
 	if len(args) == 1 && args[0] == "--version" {
 		args = []string{"version"}
+	}
+	if len(args) > 0 && args[0] == "help" {
+		args = append(args[1:], "--help")
 	}
 	command, err := parser.Parse(args)
 	if err != nil {

@@ -17,6 +17,7 @@ func TestUsageErrorsNameTheCauseAndTheRemedy(t *testing.T) {
 		"run --probe-interval 0s":        "no duration above zero",
 		"run --on-stop flush":            `must be one of "keep","teardown"`,
 		"run --listen 9642":              "write HOST:PORT",
+		"history --since yesterday":      "write a duration",
 		"guard":                          "give the directory",
 		"run --nofork":                   "go after --",
 		"run -- pluto --nofork":          "without its name",
@@ -31,7 +32,7 @@ func TestUsageErrorsNameTheCauseAndTheRemedy(t *testing.T) {
 }
 
 func TestVerbsWithoutASupervisor(t *testing.T) {
-	for _, command := range []string{"status", "restart", "open c", "probe ready --wait 20ms"} {
+	for _, command := range []string{"status", "restart", "open c", "suspend c", "resume c", "renew c", "history", "probe ready --wait 20ms"} {
 		if err := execute(append(strings.Fields(command), "--rundir", t.TempDir())); err == nil || !strings.Contains(err.Error(), "no supervisor answers") {
 			t.Errorf("%q gives %v", command, err)
 		}
@@ -51,7 +52,7 @@ func TestAnEmptyVariableIsUnset(t *testing.T) {
 	}
 	for _, verb := range verbs(t) {
 		args := []string{verb.Name}
-		if verb.Name == "probe" || verb.Name == "open" {
+		if len(verb.Positional) > 0 && verb.Positional[0].Required {
 			args = append(args, "live")
 		}
 		want := parse(args)

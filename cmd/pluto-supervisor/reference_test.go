@@ -62,6 +62,9 @@ func usage(verb *kong.Node) string {
 		line += " [FLAGS]"
 	}
 	for _, arg := range verb.Positional {
+		if arg.Name == "file" {
+			line += " [FILE]"
+		}
 		if arg.IsSlice() {
 			line += " [-- PLUTO-ARGS...]"
 		} else if arg.Enum == "" && arg.Required {
@@ -127,7 +130,9 @@ func TestReferenceHasTheFlagsAndMetrics(t *testing.T) {
 	}
 
 	board := health.NewBoard("")
-	board.Update(func(f *health.Facts) { f.Connections = []status.Connection{{}} })
+	board.Update(func(f *health.Facts) {
+		f.Connections, f.Pools, f.Certificates = []status.Connection{{}}, []status.Pool{{}}, []status.Certificate{{}}
+	})
 	board.Metrics.Requested(whack.Add, 0, false)
 	board.Metrics.XFRMErrors = func() map[string]uint64 { return map[string]uint64{"": 0} }
 	families, err := board.Metrics.Registry.Gather()
@@ -198,30 +203,18 @@ func TestManPage(t *testing.T) {
 		}
 	}
 	page += ".SH SIGNALS\nSIGTERM and SIGINT stop as \\-\\-on\\-stop says. SIGUSR1 stops and keeps the tunnels. SIGHUP is ignored.\n" +
-		".SH EXIT STATUS\n0 on success, 1 on failure, 2 for a usage error.\n.SH SEE ALSO\n.BR ipsec (8),\n.BR pluto (8)\n"
-	keepInStep(t, "../../packaging/pluto-supervisor.8", page)
-}
-
-func TestCompletions(t *testing.T) {
-	var names []string
-	var bashCases, zshCases, fish string
-	for _, verb := range verbs(t) {
-		names = append(names, verb.Name)
-		words := []string{"--help"}
-		for _, arg := range verb.Positional {
-			words = append(words, strings.FieldsFunc(arg.Enum, func(r rune) bool { return r == ',' })...)
-		}
-		for _, f := range verb.Flags {
-			words = append(words, spellings(f)...)
-		}
-		bashCases += fmt.Sprintf("\t\t%s) words='%s' ;;\n", verb.Name, strings.Join(words, " "))
-		zshCases += fmt.Sprintf("\t%s) compadd -- %s ;;\n", verb.Name, strings.Join(words, " "))
-		fish += fmt.Sprintf("complete -c %s -f -n __fish_use_subcommand -a %s -d %q\n", name, verb.Name, verb.Help)
-		fish += fmt.Sprintf("complete -c %s -n '__fish_seen_subcommand_from %s' -a '%s'\n", name, verb.Name, strings.Join(words, " "))
+		".SH EXIT STATUS\n0 on success, 1 on failure, 2 for a usage error.\n.SH FILES\n"
+	for _, file := range [][2]string{
+		{"/run/pluto/pluto.ctl", "The socket for whack and addconn, in front of pluto's own."},
+		{"/run/pluto/supervisor.sock", "The socket for the verbs."},
+		{"/run/pluto/state", "What has been asked for since the boot, the applied config, and the evidence of crashes."},
+		{"/var/lib/pluto-supervisor", "The packages' --state-dir: the guards, the applied config, suspensions and the history."},
+		{"/etc/default/pluto-supervisor", "Variables for the packages' units."},
+		{"/usr/share/pluto-supervisor", "Alerts for Prometheus, and a dashboard for Grafana."},
+		{"/usr/share/doc/pluto-supervisor", "The manual, which begins with README.md."},
+	} {
+		page += ".TP\n.I " + roff(file[0]) + "\n" + roff(file[1]) + "\n"
 	}
-	all := strings.Join(names, " ")
-	keepInStep(t, "../../packaging/completions/fish", fish)
-	keepInStep(t, "../../packaging/completions/zsh", "#compdef "+name+"\nif ((CURRENT == 2)); then\n\tcompadd -- "+all+"\nelse\n\tcase $words[2] in\n"+zshCases+"\tesac\nfi\n")
-	keepInStep(t, "../../packaging/completions/bash", "_pluto_supervisor() {\n\tlocal words='"+all+"'\n\tif ((COMP_CWORD > 1)); then\n\t\tcase ${COMP_WORDS[1]} in\n"+bashCases+
-		"\t\tesac\n\tfi\n\tmapfile -t COMPREPLY < <(compgen -W \"$words\" -- \"${COMP_WORDS[COMP_CWORD]}\")\n}\ncomplete -o default -F _pluto_supervisor "+name+"\n")
+	page += ".SH SEE ALSO\n.BR ipsec (8),\n.BR pluto (8)\n"
+	keepInStep(t, "../../packaging/pluto-supervisor.8", page)
 }

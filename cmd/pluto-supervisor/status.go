@@ -14,8 +14,9 @@ import (
 type statusCommand struct {
 	Name string `arg:"" optional:"" help:"A connection to show in full, with what to do about its error."`
 	dirFlag
-	JSON bool `help:"Print JSON."`
-	All  bool `help:"List every connection, also on a terminal, which otherwise gets the first 40."`
+	JSON  bool `help:"Print JSON."`
+	Names bool `help:"Print only the connections' names, one on each line."`
+	All   bool `help:"List every connection, also on a terminal, which otherwise gets the first 40."`
 }
 
 func (c *statusCommand) Run() error {
@@ -34,6 +35,9 @@ func (c *statusCommand) Run() error {
 	var status status.Status
 	if err := json.Unmarshal(text, &status); err != nil {
 		return fmt.Errorf("reading the supervisor's status: %w", err)
+	}
+	if c.Names {
+		return status.WriteNames(os.Stdout)
 	}
 	if c.Name != "" {
 		return c.printOne(status)

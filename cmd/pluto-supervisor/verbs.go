@@ -17,17 +17,21 @@ import (
 type cli struct {
 	Run     runCommand     `cmd:"" help:"Start pluto and keep it running, until a signal or whack --shutdown."`
 	Status  statusCommand  `cmd:"" help:"Show which tunnels work and why the others don't, or one connection in full."`
+	History historyCommand `cmd:"" help:"List what has happened to the connections: changes of state, failures, repairs and edits."`
 	Probe   probeCommand   `cmd:"" help:"Exit 0 if the supervisor is live, ready or converged, and otherwise say why not."`
 	Check   checkCommand   `cmd:"" help:"Find all that is wrong with a config, without a supervisor and without touching pluto or the kernel."`
 	Reload  reloadCommand  `cmd:"" help:"Apply an edited config and reread the secrets, without touching the tunnels that did not change."`
 	Open    openCommand    `cmd:"" help:"Let subnets pass in the clear that an edit of the config has left closed."`
+	Suspend suspendCommand `cmd:"" help:"End a connection's tunnels, refuse its peer and keep its subnets closed, until resume."`
+	Resume  resumeCommand  `cmd:"" help:"Let a suspended connection work again."`
+	Renew   renewCommand   `cmd:"" help:"Negotiate one connection afresh under traffic, IKE SA included, and say whether that has worked."`
 	Restart restartCommand `cmd:"" help:"Restart pluto under traffic, and return when it is ready again."`
 	Hold    holdCommand    `cmd:"" help:"Run beside the supervisor. While that is away, keep NAT-T traffic flowing and idle tunnels alive, and give its SAs a time limit."`
 	Guard   guardCommand   `cmd:"" help:"Put the guards that a supervisor has stored, and exit. This is for a boot, before any link is up."`
 	Cleanup cleanupCommand `cmd:"" help:"Remove the SAs and policies that a stopped supervisor has kept."`
 	Doctor  doctorCommand  `cmd:"" help:"Say what works on this host, what doesn't, and the remedy."`
 	Report  reportCommand  `cmd:"" help:"Write one archive for a bug report, without any key or secret."`
-	Version versionCommand `cmd:"" help:"Print the version."`
+	Version versionCommand `cmd:"" help:"Print the version and the commit."`
 }
 
 type dirFlag struct {
@@ -151,6 +155,6 @@ func (c *doctorCommand) Run() error {
 type versionCommand struct{}
 
 func (versionCommand) Run() error {
-	fmt.Println(name, version)
+	fmt.Println(name, version, "commit", commit())
 	return nil
 }

@@ -59,6 +59,9 @@ func (s Source) Gather(ctx context.Context) *Report {
 		r.addListings(ctx, install, s.Dir)
 	}
 	r.addEvidence(evidence.In(s.Dir))
+	if events, err := (health.Client{Dir: s.Dir}).History(ctx, "", time.Time{}); statusErr == nil {
+		r.add("history.txt", historyText(events), err)
+	}
 	if setup.LogFile != "" {
 		text, err := endOfLog(setup.LogFile)
 		r.add("pluto/log.txt", text, err)
@@ -68,6 +71,10 @@ func (s Source) Gather(ctx context.Context) *Report {
 	doctor := health.Doctor{Reaper: s.Reaper, ExecDir: s.ExecDir, Dir: s.Dir, PlutoArgs: args}
 	r.add("doctor.txt", printed(func(w io.Writer) { health.WriteFindings(w, doctor.Examine(ctx)) }), nil)
 	return r
+}
+
+func historyText(events []status.Event) string {
+	return printed(func(w io.Writer) { _ = status.WriteHistory(w, events) })
 }
 
 func printed(write func(io.Writer)) string {

@@ -22,15 +22,16 @@ type Option struct {
 
 // The options that matter to the supervisor.
 var (
-	OptConfig    = Option{"config", 4}
-	OptRundir    = Option{"rundir", 2}
-	OptCtlSocket = Option{"ctlsocket", 4}
-	OptXauthPass = Option{"xauthpass", 6}
-	OptNoFork    = Option{"nofork", 3}
-	OptStderrLog = Option{"stderrlog", 3}
-	OptHelp      = Option{"help", 1}
-	OptVersion   = Option{"version", 3}
-	OptSelftest  = Option{"selftest", 3}
+	OptConfig      = Option{"config", 4}
+	OptRundir      = Option{"rundir", 2}
+	OptCtlSocket   = Option{"ctlsocket", 4}
+	OptXauthPass   = Option{"xauthpass", 6}
+	OptAddressPool = Option{"addresspool", 8}
+	OptNoFork      = Option{"nofork", 3}
+	OptStderrLog   = Option{"stderrlog", 3}
+	OptHelp        = Option{"help", 1}
+	OptVersion     = Option{"version", 3}
+	OptSelftest    = Option{"selftest", 3}
 
 	optLogFile = Option{"logfile", 4}
 	optNSSDir  = Option{"nssdir", 2}

@@ -67,6 +67,15 @@ func (s Settings) Resembles(other Settings) bool {
 	return same("left", "right") || same("leftsubnet", "leftsubnets", "rightsubnet", "rightsubnets")
 }
 
+// AddressPool is the ranges that the section leases from, as they are written.
+func (s Settings) AddressPool() string {
+	if !strings.Contains(string(s), "addresspool=") {
+		return "" // which spares most sections the work
+	}
+	values := s.values()
+	return strings.Trim(values["leftaddresspool"]+values["rightaddresspool"], `"{} `)
+}
+
 // AvoidsTheShell reports whether pluto may run the section's updown script by itself, as it can from 5.3 on.
 func (s Settings) AvoidsTheShell() bool { return strings.Contains(string(s), "updown-config=") }
 

@@ -39,6 +39,7 @@ type Setup struct {
 	Applied *libreswan.Config
 	// Policies is the directory with the files of policy groups.
 	Policies string
+	NSSDir   string
 	// Autos has the sections which pluto loads by itself.
 	Autos    map[string]libreswan.Auto
 	Preserve Preserve

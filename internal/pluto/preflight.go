@@ -50,7 +50,7 @@ func (in *installation) Prepare(ctx context.Context, build *Build, config *libre
 		}
 		in.checkedStamp = stamp
 	}
-	in.applied, setup.Policies, setup.Autos = config, in.setup.Policies, in.autos
+	in.applied, setup.Policies, setup.NSSDir, setup.Autos = config, in.setup.Policies, in.setup.NSSDir, in.autos
 	if err := libreswan.SecretsTree(in.setup.Secrets).Check(); err != nil {
 		return setup, err
 	}

@@ -42,6 +42,16 @@ type Connection struct {
 	// SilentSince is set if it is bridged, and has gone on sending without receiving since then.
 	SilentSince time.Time `json:"silent_since,omitzero"`
 	LastError   Failure   `json:"last_error,omitzero"`
+	// Failures counts those that it has had, under earlier supervisors too.
+	Failures uint64 `json:"failures"`
+	// Template is set if any peer may call it.
+	Template bool `json:"template,omitempty"`
+}
+
+// HasFailedOfLate is false again after a while. A peer that calls in may fail once and go away, which is no trouble for good.
+func (c Connection) HasFailedOfLate(now time.Time) bool {
+	const recent = 10 * time.Minute
+	return c.Reason() != "" && now.Sub(c.LastError.Time) < recent
 }
 
 // Traffic is what happens to a connection's outbound packets.

@@ -10,10 +10,10 @@ import (
 
 // Only leaves the status with one connection, or with those that pluto has made of the section of that name.
 func (s Status) Only(name string) (Status, error) {
-	isMeant := func(other string) bool {
-		return other == Text(name) || strings.HasPrefix(other, name+"/") || strings.HasPrefix(other, name+"#")
-	}
+	isMeant := func(other string) bool { return IsOf(other, name) }
 	s.Connections = slices.DeleteFunc(slices.Clone(s.Connections), func(c Connection) bool { return !isMeant(c.Name) })
+	s.Clients = slices.DeleteFunc(slices.Clone(s.Clients), func(c Client) bool { return !isMeant(c.Connection) })
+	s.Pools = slices.DeleteFunc(slices.Clone(s.Pools), func(p Pool) bool { return !slices.ContainsFunc(p.Connections.Items(), isMeant) })
 	s.Drift = slices.DeleteFunc(slices.Clone(s.Drift), func(d Drift) bool { return !isMeant(d.Connection) })
 	s.Closed = slices.DeleteFunc(slices.Clone(s.Closed), func(l Leftover) bool { return !isMeant(l.Name) })
 	if len(s.Connections)+len(s.Closed) == 0 {
@@ -34,6 +34,9 @@ func (s Status) WriteDetails(out io.Writer) error {
 	var texts []string
 	for _, c := range s.Connections {
 		texts = append(texts, s.details(c, time.Now()).text())
+	}
+	if len(s.Clients) > 0 {
+		texts = append(texts, clientsTable(s.Clients, time.Now()))
 	}
 	if len(s.Closed) > 0 {
 		var g grid
@@ -70,8 +73,15 @@ func (s Status) details(c Connection, now time.Time) (g grid) {
 		add("Request:", fmt.Sprintf("%s, unanswered since %s", c.Request, at(c.Since)))
 	}
 	add("Local:", c.Local)
-	add("Peers:", c.Peers.Items()...)
-	add("Selectors:", c.Selectors.Items()...)
+	if !slices.ContainsFunc(s.Clients, func(client Client) bool { return client.Connection == c.Name }) { // which have a table of their own
+		add("Peers:", c.Peers.Items()...)
+		add("Selectors:", c.Selectors.Items()...)
+	}
+	for _, pool := range s.Pools {
+		if slices.Contains(pool.Connections.Items(), c.Name) {
+			add("Pool:", pool.line())
+		}
+	}
 	add("Traffic:", strings.TrimSuffix(fmt.Sprintf("%s: %s", c.Traffic, trafficInWords[c.Traffic]), ": "))
 	add("Transfer:", fmt.Sprintf("%s in, %s out", size(c.InBytes), size(c.OutBytes)))
 	if !c.LastReceived.IsZero() {
@@ -91,6 +101,9 @@ func (s Status) details(c Connection, now time.Time) (g grid) {
 			over = ""
 		}
 		add("Last error:", fmt.Sprintf("%s [%s], %s%s", InWords(e.Reason), e.Reason, at(e.Time), over), e.Line)
+	}
+	if c.Failures > 0 {
+		add("Failures:", fmt.Sprint(c.Failures))
 	}
 	add("What to do:", c.remedies(s.Unit)...)
 	return g

@@ -90,6 +90,8 @@ func (c Connection) remedies(unit string) (all []string) {
 		all = append(all, "Nothing: its traffic stays on the old SAs until the peer connects again, or --keep-for ends.")
 	case c.State == Bridged && c.Reason() != "":
 		all = append(all, "Its traffic is on the old SAs meanwhile, until the peer drops them or --keep-for ends.")
+	case c.State == Suspended:
+		all = append(all, `When it is to work again, run "pluto-supervisor resume" with its name.`)
 	case c.State == Fenced:
 		all = append(all, `If this gateway is still to serve it, route or initiate it, or run "pluto-supervisor restart".`)
 	}

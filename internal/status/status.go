@@ -34,10 +34,11 @@ const (
 	Up          ConnectionState = "up"
 	Stuck       ConnectionState = "stuck"
 	Fenced      ConnectionState = "fenced"
+	Suspended   ConnectionState = "suspended"
 )
 
 // ConnectionStates lists them.
-var ConnectionStates = []ConnectionState{Loaded, Routed, Negotiating, Bridged, Up, Stuck, Fenced}
+var ConnectionStates = []ConnectionState{Loaded, Routed, Negotiating, Bridged, Up, Stuck, Fenced, Suspended}
 
 // An Action is something that the supervisor does to a running pluto, to bring a connection to what is asked of it.
 type Action string
@@ -105,12 +106,18 @@ type Status struct {
 	Preserve    string       `json:"preserve"`
 	BridgedSAs  int          `json:"bridged_sas"`
 	Connections []Connection `json:"connections"`
-	Unclaimed   []Unclaimed  `json:"unclaimed"`
+	// Clients are the peers of templates.
+	Clients      []Client      `json:"clients"`
+	Pools        []Pool        `json:"pools"`
+	Certificates []Certificate `json:"certificates"`
+	Unclaimed    []Unclaimed   `json:"unclaimed"`
 	// Closed is what edits of the config have left closed with no connection behind it. It doesn't count against Converged.
 	Closed     []Leftover `json:"closed"`
 	Drift      []Drift    `json:"drift"`
 	Problems   []Problem  `json:"problems"`
 	Recoveries []Recovery `json:"recoveries"`
+	// ReloadingSince is set while a reload is under way, its wait included.
+	ReloadingSince time.Time `json:"reloading_since,omitzero"`
 	// Unit is set if the supervisor runs as systemd's ipsec.service.
 	Unit string `json:"unit,omitempty"`
 }
@@ -174,13 +181,15 @@ const (
 	ProblemSecrets      ProblemCode = "secrets"
 	ProblemStateDir     ProblemCode = "state_dir"
 	ProblemWatcher      ProblemCode = "watcher"
+	ProblemExpiry       ProblemCode = "certificate_expiry"
+	ProblemReplaced     ProblemCode = "certificate_pending"
 )
 
 // ProblemCodes lists them.
 var ProblemCodes = []ProblemCode{
 	ProblemCalibration, ProblemPreserve, ProblemRestore, ProblemPreflight, ProblemKernel, ProblemDamaged, ProblemUnwritable, ProblemUpgrade,
 	ProblemCapabilities, ProblemCrashLoop, ProblemAddress, ProblemResources, ProblemReplay, ProblemRunDirectory, ProblemListing, ProblemConfig,
-	ProblemCertificate, ProblemSecrets, ProblemStateDir, ProblemWatcher,
+	ProblemCertificate, ProblemSecrets, ProblemStateDir, ProblemWatcher, ProblemExpiry, ProblemReplaced,
 }
 
 // A Recovery is one replacement of pluto. The seconds count from its time, and are absent until they are known.
@@ -208,6 +217,14 @@ func Text(name string) string {
 		return name
 	}
 	return strconv.Quote(name)
+}
+
+// Texts is Text for each.
+func Texts(names []string) (texts []string) {
+	for _, name := range names {
+		texts = append(texts, Text(name))
+	}
+	return texts
 }
 
 // BasicTier says what a pluto gets whose requests we can't read.

@@ -28,13 +28,25 @@ func (s Status) WriteShortTable(out io.Writer, most int) error {
 	return err
 }
 
+// WriteNames prints those of the sections, and of what is left closed, for a shell to complete.
+func (s Status) WriteNames(out io.Writer) error {
+	var names []string
+	for _, c := range s.Connections {
+		names = append(names, printable(whack.Section(c.Name))+"\n")
+	}
+	for _, l := range s.Closed {
+		names = append(names, printable(whack.Section(l.Name))+"\n")
+	}
+	slices.Sort(names)
+	_, err := io.WriteString(out, strings.Join(slices.Compact(names), ""))
+	return err
+}
+
 // trouble says in a few words what is wrong with a connection, or nothing.
 func (c Connection) trouble(now time.Time) string {
-	// A peer that calls in may fail once and go away, which is no trouble for good.
-	const recent = 10 * time.Minute
 	shouldWork := c.Wanted && !c.AwaitsPeer || c.State == Stuck
 	switch {
-	case c.Reason() != "" && !c.AwaitsPeer && (shouldWork || now.Sub(c.LastError.Time) < recent):
+	case c.Reason() != "" && !c.AwaitsPeer && (shouldWork || c.HasFailedOfLate(now)):
 		return InWords(c.Reason())
 	case c.Leaking:
 		return "not protected"
@@ -68,6 +80,9 @@ func (s Status) overview(now time.Time, most int) (g grid) {
 	g.add("Ready:", oneLine(s.Ready.String()))
 	if s.Ready.OK {
 		g.add("Converged:", oneLine(s.Converged.String()))
+	}
+	if !s.ReloadingSince.IsZero() {
+		g.add("Reload:", "under way for "+age(s.ReloadingSince, now))
 	}
 	if len(s.Connections) > 0 {
 		g.add("Connections:", countStates(s.Connections))
@@ -108,7 +123,7 @@ func countStates(connections []Connection) string {
 		counts[c.State]++
 	}
 	var parts []string
-	for _, state := range []ConnectionState{Up, Bridged, Negotiating, Routed, Loaded, Stuck, Fenced} {
+	for _, state := range []ConnectionState{Up, Bridged, Negotiating, Routed, Loaded, Stuck, Fenced, Suspended} {
 		if counts[state] > 0 {
 			parts = append(parts, fmt.Sprint(counts[state], " ", state))
 		}

@@ -53,6 +53,11 @@ func (f Failure) IsRefusedByPeer() bool {
 	return strings.HasPrefix(message, "IKE SA authentication request rejected by peer: AUTHENTICATION_FAILED")
 }
 
+// IsOfAnotherID reports whether the peer has sent an identity that the connection doesn't have.
+func (f Failure) IsOfAnotherID() bool {
+	return strings.Contains(f.Line, "mismatched on first found connection")
+}
+
 // IsOfALaterChild reports whether it is that of a CREATE_CHILD_SA exchange. Unlike a first Child SA, that has a key exchange to agree on,
 // and a peer looks at that before the subnets.
 func (f Failure) IsOfALaterChild() bool {

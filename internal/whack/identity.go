@@ -72,3 +72,11 @@ func (c *Connection) addPeerID(detail string) {
 		c.PeerID = escapeID(id)
 	}
 }
+
+// addCertificate finds "mycert=NICKNAME;", which Libreswan 4 has on a connection's second line, and 5 on one of its own.
+func (c *Connection) addCertificate(detail string) {
+	if _, nickname, found := strings.Cut(detail, "mycert="); found && !c.Instance {
+		nickname, _, _ = strings.Cut(nickname, ";")
+		c.Certificate = strings.Clone(nickname)
+	}
+}

@@ -61,6 +61,8 @@ type Connection struct {
 	XAuth  bool
 	// OwnID is ours, as pluto prints it.
 	OwnID string
+	// Certificate is the nickname of ours.
+	Certificate string
 	// Lifetime is that of its Child SAs.
 	Lifetime time.Duration
 	Shape
@@ -227,6 +229,7 @@ func (c *Connection) addDetail(detail string) {
 		c.addSourceIP(detail)
 	}
 	c.addUpdown(detail)
+	c.addCertificate(detail)
 	key, value, _ := strings.Cut(detail, ": ")
 	switch key {
 	case "policy":

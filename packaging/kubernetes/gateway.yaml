@@ -13,7 +13,7 @@ spec:
   # After a reboot, this closes the tunnels' traffic even if the gateway then can't start. Nor may its own failure keep that from starting.
   initContainers:
     - name: guard
-      image: localhost/pluto-supervisor:latest
+      image: localhost/pluto-supervisor:0.2.0
       imagePullPolicy: IfNotPresent
       command: [sh, -c, pluto-supervisor guard || true]
       env:
@@ -29,7 +29,7 @@ spec:
         - {name: pluto-state, mountPath: /var/lib/pluto-supervisor, readOnly: true}
   containers:
     - name: pluto
-      image: localhost/pluto-supervisor:latest
+      image: localhost/pluto-supervisor:0.2.0
       imagePullPolicy: IfNotPresent
       args: [run, --watch-config, --keep-for=8h]
       env:

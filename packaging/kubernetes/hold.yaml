@@ -25,7 +25,7 @@ spec:
         seccompProfile: {type: RuntimeDefault}
       containers:
         - name: hold
-          image: localhost/pluto-supervisor:latest
+          image: localhost/pluto-supervisor:0.2.0
           imagePullPolicy: IfNotPresent
           args: [hold, --keep-for=8h, --cleanup-after=60s]
           env:

@@ -12,7 +12,7 @@ spec:
   initContainers:
     - name: pluto
       restartPolicy: Always
-      image: localhost/pluto-supervisor:latest
+      image: localhost/pluto-supervisor:0.2.0
       imagePullPolicy: IfNotPresent
       args: [run]
       securityContext:
@@ -41,7 +41,7 @@ spec:
   containers:
     - name: controller
       # Your controller goes here.
-      image: localhost/pluto-supervisor:latest
+      image: localhost/pluto-supervisor:0.2.0
       imagePullPolicy: IfNotPresent
       command: [sleep, infinity]
       securityContext:

@@ -14,6 +14,34 @@ groups:
         labels: {severity: critical}
         annotations:
           summary: 'Tunnel {{ $labels.connection }} on {{ $labels.instance }} is down. Reason: {{ $labels.reason }}.'
+      # Only its peer or its traffic starts such a tunnel, so it is no fault that it is down until somebody tries.
+      - alert: PlutoTunnelFailing
+        expr: |
+          max without (state, traffic) (pluto_supervisor_connection_info)
+          and ignoring (reason) (
+            min_over_time(pluto_supervisor_connection_failing[2m]) == 1
+            and pluto_supervisor_connection_failing offset 2m == 1
+            and pluto_supervisor_connection_wanted == 0
+          )
+        labels: {severity: warning}
+        annotations:
+          summary: 'Tunnel {{ $labels.connection }} on {{ $labels.instance }} has been tried, and fails. Reason: {{ $labels.reason }}.'
+      - alert: PlutoCertificateExpiring
+        expr: pluto_supervisor_certificate_renew_by_timestamp_seconds < time() and pluto_supervisor_certificate_expiry_timestamp_seconds > time()
+        labels: {severity: warning}
+        annotations:
+          summary: 'The certificate or CRL {{ $labels.name }} ({{ $labels.kind }}) on {{ $labels.instance }} expires soon.'
+      - alert: PlutoCertificateExpired
+        expr: pluto_supervisor_certificate_expiry_timestamp_seconds <= time()
+        labels: {severity: critical}
+        annotations:
+          summary: 'The certificate or CRL {{ $labels.name }} ({{ $labels.kind }}) on {{ $labels.instance }} has expired.'
+      - alert: PlutoPoolNearlyFull
+        expr: pluto_supervisor_pool_addresses{state="free"} < ignoring (state) pluto_supervisor_pool_addresses{state="used"} / 9
+        for: 15m
+        labels: {severity: warning}
+        annotations:
+          summary: 'Less than a tenth of the pool {{ $labels.pool }} on {{ $labels.instance }} is free.'
       - alert: PlutoTrafficInTheClear
         expr: |
           max without (state, traffic) (pluto_supervisor_connection_info)
@@ -77,7 +105,7 @@ groups:
         annotations:
           summary: The kernel lacks SAs or policies that pluto believes in. Traffic may be lost.
       - alert: PlutoSupervisorDegraded
-        expr: pluto_supervisor_problem == 1
+        expr: pluto_supervisor_problem{code!="certificate_expiry"} == 1
         for: 5m
         labels: {severity: warning}
         annotations:

@@ -145,3 +145,44 @@ tests:
           - exp_labels: {severity: warning, instance: gw}
             exp_annotations:
               summary: An edit of the config has taken subnets from their tunnel, and they are blocked. The status says how to open them.
+  - input_series:
+      - {series: 'pluto_supervisor_connection_info{instance="gw",connection="oslo",state="routed",traffic="blocked",reason="authentication"}', values: '1x10'}
+      - {series: 'pluto_supervisor_connection_failing{instance="gw",connection="oslo"}', values: '0x2 1x8'}
+      - {series: 'pluto_supervisor_connection_wanted{instance="gw",connection="oslo"}', values: '0x10'}
+    alert_rule_test:
+      - {alertname: PlutoTunnelFailing, eval_time: 4m}
+      - alertname: PlutoTunnelFailing
+        eval_time: 6m
+        exp_alerts:
+          - exp_labels: {severity: warning, instance: gw, connection: oslo, reason: authentication}
+            exp_annotations:
+              summary: 'Tunnel oslo on gw has been tried, and fails. Reason: authentication.'
+  - input_series:
+      - {series: 'pluto_supervisor_certificate_renew_by_timestamp_seconds{instance="gw",kind="own",name="gateway"}', values: '120x10'}
+      - {series: 'pluto_supervisor_certificate_expiry_timestamp_seconds{instance="gw",kind="own",name="gateway"}', values: '420x10'}
+    alert_rule_test:
+      - {alertname: PlutoCertificateExpiring, eval_time: 1m}
+      - alertname: PlutoCertificateExpiring
+        eval_time: 4m
+        exp_alerts:
+          - exp_labels: {severity: warning, instance: gw, kind: own, name: gateway}
+            exp_annotations:
+              summary: The certificate or CRL gateway (own) on gw expires soon.
+      - {alertname: PlutoCertificateExpired, eval_time: 6m}
+      - alertname: PlutoCertificateExpired
+        eval_time: 8m
+        exp_alerts:
+          - exp_labels: {severity: critical, instance: gw, kind: own, name: gateway}
+            exp_annotations:
+              summary: The certificate or CRL gateway (own) on gw has expired.
+  - input_series:
+      - {series: 'pluto_supervisor_pool_addresses{instance="gw",pool="10.9.0.0/24",state="used"}', values: '200x10 250x20'}
+      - {series: 'pluto_supervisor_pool_addresses{instance="gw",pool="10.9.0.0/24",state="free"}', values: '56x10 6x20'}
+    alert_rule_test:
+      - {alertname: PlutoPoolNearlyFull, eval_time: 20m}
+      - alertname: PlutoPoolNearlyFull
+        eval_time: 28m
+        exp_alerts:
+          - exp_labels: {severity: warning, instance: gw, pool: 10.9.0.0/24, state: free}
+            exp_annotations:
+              summary: Less than a tenth of the pool 10.9.0.0/24 on gw is free.

@@ -6,6 +6,7 @@ import (
 	"bytes"
 	"encoding/json"
 	"fmt"
+	"os"
 	"os/exec"
 	"path/filepath"
 	"slices"
@@ -49,6 +50,7 @@ type custom struct {
 type release struct {
 	gateway, hold     appsv1.DaemonSet
 	secret            corev1.Secret
+	dashboard         corev1.ConfigMap
 	podMonitor, rules custom
 }
 
@@ -71,6 +73,8 @@ func renderFrom(t *testing.T, from, values string) (r release) {
 			err = yaml.UnmarshalStrict([]byte(body), &r.secret)
 		case "podmonitor.yaml":
 			err = yaml.UnmarshalStrict([]byte(body), &r.podMonitor)
+		case "dashboard.yaml":
+			err = yaml.UnmarshalStrict([]byte(body), &r.dashboard)
 		case "rules.yaml":
 			err = yaml.UnmarshalStrict([]byte(body), &r.rules)
 		default:
@@ -201,7 +205,7 @@ func TestUsersTextStaysText(t *testing.T) {
 
 // A reload refuses to remove connections for a file that has become empty.
 func TestNoFileIsEmpty(t *testing.T) {
-	files := render(t, "connections: \" \\n\"\nsecrets: null").secret.Data
+	files := render(t, "secrets: null").secret.Data
 	for _, name := range []string{"values.conf", "values.secrets", "values-setup.conf"} {
 		if !bytes.HasPrefix(files[name], []byte("#")) {
 			t.Errorf("%s has %q", name, files[name])
@@ -257,8 +261,11 @@ func TestBadValuesAreNamed(t *testing.T) {
 		t.Errorf("without nodes: %v", err)
 	}
 	for values, want := range map[string]string{
-		"conections: x":                                    "conections",
-		"connections: {a: {left: b}}":                      "connections",
+		"conections: x":               "conections",
+		"connections: {a: {left: b}}": "connections",
+		`connections: " \n"`:          "connections is empty",
+		`secrets: ""`:                 "secrets is empty",
+		"metrics: {enabled: true, rules: {enabled: true, disabled: [PlutoNope]}}": "there are only",
 		"keepFor: 8":                                       "keepFor",
 		"image: {tag: 1.10}":                               "tag",
 		"existingSecret: My_Secret":                        "existingSecret",
@@ -278,6 +285,54 @@ func TestBadValuesAreNamed(t *testing.T) {
 	} {
 		if _, err := template(chart, someNodes+values); err == nil || !strings.Contains(err.Error(), want) {
 			t.Errorf("%s: want an error with %q, have %v", values, want, err)
+		}
+	}
+}
+
+func TestTheUsualValues(t *testing.T) {
+	r := render(t, `
+fullnameOverride: edge
+commonLabels: {team: net}
+dnsPolicy: ClusterFirstWithHostNet
+extraEnv: [{name: A, value: b}]
+initContainers: [{name: mine, image: busybox}]
+metrics: {dashboard: {enabled: true}}`)
+	pod := r.gateway.Spec.Template
+	same(t, "the names", []string{"edge-gateway", "edge-config"}, []string{r.gateway.Name, pod.Spec.Volumes[1].Projected.Sources[0].Secret.Name})
+	same(t, "the labels", []string{"net", "net", "0.2.0"}, []string{r.secret.Labels["team"], pod.Labels["team"], r.hold.Labels["app.kubernetes.io/version"]})
+	same(t, "the resolver", corev1.DNSClusterFirstWithHostNet, pod.Spec.DNSPolicy)
+	same(t, "the variable", corev1.EnvVar{Name: "A", Value: "b"}, r.pluto().Env[1])
+	same(t, "the init containers", []string{"guard", "mine"}, []string{pod.Spec.InitContainers[0].Name, pod.Spec.InitContainers[1].Name})
+	same(t, "the dashboard", text(t, "../grafana/dashboard.json"), r.dashboard.Data["pluto-supervisor.json"])
+}
+
+func TestAlertsCanBeTuned(t *testing.T) {
+	r := render(t, "metrics: {enabled: true, rules: {enabled: true, disabled: [PlutoTunnelDown], overrides: {PlutoNotReady: {for: 77m, labels: {severity: page}}}}}")
+	rules := string(r.rules.Spec)
+	if strings.Contains(rules, "PlutoTunnelDown") || !strings.Contains(rules, `"expr":"pluto_supervisor_ready == 0","for":"77m","labels":{"severity":"page"}`) {
+		t.Errorf("have %s", rules)
+	}
+}
+
+func TestAsASubchart(t *testing.T) {
+	parent := t.TempDir()
+	_, err := helm("", "package", chart, "--destination", filepath.Join(parent, "charts"))
+	must(t, err)
+	const dependency = "dependencies: [{name: pluto-supervisor, version: '*', condition: pluto-supervisor.enabled}]"
+	must(t, os.WriteFile(filepath.Join(parent, "Chart.yaml"), []byte("apiVersion: v2\nname: parent\nversion: 1.0.0\n"+dependency), 0o644))
+	for _, enabled := range []bool{true, false} {
+		out, err := template(parent, fmt.Sprintf("pluto-supervisor: {enabled: %v, nodeSelector: {ipsec: gateway}}", enabled))
+		must(t, err)
+		same(t, "whether there is a gateway", enabled, strings.Contains(out, "vpn-gateway"))
+	}
+}
+
+func TestTheReadmeHasEveryValue(t *testing.T) {
+	var schema struct{ Properties map[string]json.RawMessage }
+	must(t, json.Unmarshal([]byte(text(t, chart+"/values.schema.json")), &schema))
+	for name := range schema.Properties {
+		if name != "global" && !strings.Contains(text(t, chart+"/README.md"), "`"+name) {
+			t.Errorf("it lacks %s", name)
 		}
 	}
 }

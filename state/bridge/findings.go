@@ -3,6 +3,8 @@ package bridge
 import (
 	"net/netip"
 	"time"
+
+	"pluto-supervisor/internal/whack"
 )
 
 // This file has what a poll tells the planner and the status.
@@ -28,6 +30,18 @@ type Observation struct {
 	// Tunnels has its tunnel with each peer.
 	Tunnels map[netip.Addr]Tunnel
 	Usage   []Usage
+	// Callers are the peers of a template.
+	Callers []Caller
+}
+
+// A Caller is a peer of a template, with one of its selectors.
+type Caller struct {
+	Identity whack.Identity
+	Address  netip.Addr
+	// Subnet is the peer's side of the selector. Added is when its SAs were installed, in seconds of the wall clock.
+	Subnet netip.Prefix
+	Added  uint64
+	Usage  []Usage
 }
 
 // A Tunnel is a connection's SAs with one peer, from their first negotiation to their end.

@@ -52,8 +52,22 @@ func (s *poller) occupied(at *kernel.Selector, last kernel.SelectorRecord, recor
 				tunnel.ID = max(tunnel.ID, in.Index)
 			}
 			o.Tunnels[record.SAs[0].Dst] = tunnel
+			if c, _ := s.Loaded.Get(record.Name); c.Template() {
+				o.Callers = append(o.Callers, s.callerAt(at, record))
+			}
 		}
 	}
+}
+
+func (s *poller) callerAt(at *kernel.Selector, record kernel.SelectorRecord) Caller {
+	out := s.View.SAs[record.SAs[0]]
+	caller := Caller{Identity: record.Terms.Peer, Address: out.Dst, Subnet: at.Key.Dst, Added: out.Added}
+	for _, id := range record.SAs {
+		if sa := s.View.SAs[id]; sa.Proto == out.Proto {
+			caller.Usage = append(caller.Usage, Usage{sa.SPI, sa.Dst != out.Dst, sa.Bytes})
+		}
+	}
+	return caller
 }
 
 // isLeftOver reports whether a policy of ours that pluto doesn't know of has no more use.

@@ -25,7 +25,7 @@ type Closed struct {
 // InForce reports whether the connection has its effect on its traffic even without a tunnel.
 // A client's down leaves that so. Only an unroute or a delete ends it.
 func (e Entry) InForce() bool {
-	return !e.Deleted && !e.Fenced && (e.Route == Yes || e.Route == "" && e.isAutomatic())
+	return e.Suspended || !e.Deleted && !e.Fenced && (e.Route == Yes || e.Route == "" && e.isAutomatic())
 }
 
 // isAutomatic reports whether its auto= has each new pluto do more than load it.
@@ -61,6 +61,7 @@ func (l *Ledger) Guarded() []guard.Connection {
 	defer l.mu.Unlock()
 	all := make([]guard.Connection, 0, len(l.entries)+len(l.closed))
 	for _, e := range l.entries {
+		e.Traffic.FailsOpen = e.Traffic.FailsOpen && !e.Suspended // it has not failed
 		all = append(all, guard.Connection{Name: e.Name, Traffic: e.Traffic, InForce: e.InForce(), OfClient: e.Origin != FromConfig})
 	}
 	for name, left := range l.closed {
@@ -78,7 +79,7 @@ func (l *Ledger) changesGuards(r record) bool {
 	differs := func(e Entry) bool {
 		old := l.entries[e.Name]
 		// A client's route hides a change of auto=, but only until the next boot.
-		changesForce := e.InForce() != old.InForce() || e.isAutomatic() != old.isAutomatic()
+		changesForce := e.InForce() != old.InForce() || e.isAutomatic() != old.isAutomatic() || e.Suspended != old.Suspended
 		return changesForce || e.Origin != old.Origin && old.Traffic.Known() || !e.Traffic.Equal(old.Traffic)
 	}
 	// The applied config is stored for the next boot along with the guards.

@@ -76,6 +76,8 @@ type Entry struct {
 	// Shadows is set if the config may have another connection of this name.
 	Shadows bool `json:"shadows,omitempty"`
 	Fenced  bool `json:"fenced,omitempty"`
+	// Suspended is set from an operator's suspend until the resume. Pluto is not to have the connection, and its traffic is closed.
+	Suspended bool `json:"suspended,omitempty"`
 	// Strikes counts the plutos in a row that ended while they were busy with this connection.
 	Strikes int `json:"strikes,omitempty"`
 }
@@ -87,7 +89,7 @@ const strikeLimit = 3
 func (e Entry) SetAside() bool { return e.Strikes >= strikeLimit }
 
 // Idle reports whether the connection is to be neither routed nor initiated.
-func (e Entry) Idle() bool { return e.Deleted || e.Fenced || e.SetAside() }
+func (e Entry) Idle() bool { return e.Deleted || e.Fenced || e.Suspended || e.SetAside() }
 
 // groups lists the other names by which a request can reach the connection.
 func (e Entry) groups() []string {

@@ -41,6 +41,11 @@ func (e Entry) FollowsConfig(config string) bool {
 	return e.Origin == FromConfig || e.Origin == FromAddconn && !e.Elsewhere && (e.Config == "" || e.Config == config)
 }
 
+// AddressPool is the range that whack has given the connection to lease from.
+func (e Entry) AddressPool() string {
+	return libreswan.Args(e.Args).Value(libreswan.OptAddressPool, "")
+}
+
 // Replayable reports whether a pluto of that build is to be given the entry's own definition.
 func (e Entry) Replayable(build string) bool {
 	return len(e.Requests) > 0 && e.Build == build && !e.SetAside()
@@ -57,7 +62,7 @@ func (l *Ledger) IntentOf(name string) bridge.Intent {
 	}
 	return bridge.Intent{
 		Known: true, FromConfig: e.Origin == FromConfig, Automatic: e.isAutomatic(),
-		Routed: e.WantsRoute() && !e.Fenced, Up: e.WantsUp() && !e.Fenced, Fenced: e.Fenced,
+		Routed: e.WantsRoute() && !e.Fenced && !e.Suspended, Up: e.WantsUp() && !e.Fenced && !e.Suspended, Fenced: e.Fenced,
 		WasUp: len(e.Peers) > 0 && !e.Fenced, Trapped: e.Trapped, TakenDown: e.TakenDown(), Pending: e.Pending, DownAt: e.DownAt,
 	}
 }

@@ -7,6 +7,7 @@ import (
 	"io/fs"
 	"os"
 	"path/filepath"
+	"sync"
 
 	"pluto-supervisor/internal/bounded"
 	"pluto-supervisor/internal/rundir"
@@ -22,8 +23,9 @@ import (
 // lastingEpoch is the epoch of that file, which belongs to no boot.
 const lastingEpoch = "lasting"
 
-// A Lasting is the file in the state directory. It is for one goroutine at a time.
+// A Lasting is the file in the state directory. Any goroutine may call Save, and the rest is for one at a time.
 type Lasting struct {
+	saving  sync.Mutex
 	journal journal
 	// text is what the file was last known to hold, and traffic what that says of each connection.
 	text    []byte
@@ -108,6 +110,8 @@ func (f *Lasting) noteTraffic(records []record) {
 
 // Save writes the file, if that would change it.
 func (f *Lasting) Save(l *Ledger) error {
+	f.saving.Lock()
+	defer f.saving.Unlock()
 	records := l.lastingRecords(f.traffic)
 	f.noteTraffic(records)
 	text, err := f.journal.encodeAll(append(records, record{}))
@@ -121,7 +125,7 @@ func (f *Lasting) Save(l *Ledger) error {
 	return nil
 }
 
-// lastingRecords has the connections that the next boot's pluto will route or start. That goes by their sections, even if a client has
+// lastingRecords has the connections that the next boot's pluto will route or start, or that are suspended. That goes by their sections, even if a client has
 // since replaced or deleted them. Where such an entry doesn't have its section's traffic, the one that was stored before stands in.
 func (l *Ledger) lastingRecords(before map[string]guard.Traffic) (records []record) {
 	l.mu.Lock()
@@ -135,7 +139,8 @@ func (l *Ledger) lastingRecords(before map[string]guard.Traffic) (records []reco
 		if isUnlisted || e.Origin == FromWhack || e.Elsewhere {
 			lasting.Traffic = before[e.Name]
 		}
-		if lasting.isAutomatic() && lasting.Traffic.Known() {
+		lasting.Suspended = e.Suspended && e.Origin != FromWhack && !e.Elsewhere
+		if lasting.Suspended || lasting.isAutomatic() && lasting.Traffic.Known() {
 			records = append(records, record{Put: []Entry{lasting}})
 		}
 	}

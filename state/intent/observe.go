@@ -26,6 +26,9 @@ func (l *Ledger) Enrol(conns *whack.Loaded, autos map[string]libreswan.Auto) {
 				e.Route, e.Up = parent.Route, parent.Up
 			}
 		}
+		if !known { // an edit may have given a suspended section another subnet
+			e.Suspended = l.isSuspended(whack.Section(c.Name))
+		}
 		auto, shadows := e.autoIn(autos), e.Shadows || e.Origin == FromWhack && autos[e.Name] != ""
 		traffic := trafficOf(c, e.Traffic)
 		moved := !traffic.Equal(e.Traffic)

@@ -30,6 +30,13 @@ func (r *round) planDefinition(s subject) (settled bool) {
 		}
 		return false
 	}
+	// No client can have loaded this one, since the gate refuses that.
+	if e.Suspended {
+		if s.loaded {
+			r.takeOnce(s, status.ActionDelete)
+		}
+		return false
+	}
 	if len(e.Requests) == 0 {
 		r.planReread(s)
 		return true

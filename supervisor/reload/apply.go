@@ -1,7 +1,9 @@
 package reload
 
 import (
+	"cmp"
 	"context"
+	"fmt"
 	"slices"
 
 	"pluto-supervisor/internal/libreswan"
@@ -39,6 +41,9 @@ func (a *application) run(ctx context.Context, turn session.Turn) error {
 		return ctx.Err()
 	}
 	a.decide()
+	if nickname := turn.ReplacedCertificate(ctx); nickname != "" {
+		a.restart = cmp.Or(a.restart, fmt.Sprintf("the certificate %q has changed in the NSS database", nickname))
+	}
 	if err := a.check(ctx); err != nil {
 		if ctx.Err() != nil { // pluto has ended, and the check with it
 			return ctx.Err()

@@ -46,7 +46,7 @@ func describe(ledger *intent.Ledger, edit converge.Edit, text *libreswan.Text) s
 		}
 		return all
 	}
-	result := status.Reload{Added: asText(edit.Added), Removed: asText(edit.Removed), Unchanged: edit.Unchanged}
+	result := status.Reload{Added: status.Texts(edit.Added), Removed: status.Texts(edit.Removed), Unchanged: edit.Unchanged}
 	for _, name := range edit.Changed {
 		result.Changed = append(result.Changed, status.Change{Name: status.Text(name), Settings: differences(name, text.Of(name))})
 	}
@@ -54,13 +54,6 @@ func describe(ledger *intent.Ledger, edit converge.Edit, text *libreswan.Text) s
 		result.Setup, result.Restart = differences(intent.SetupSection, text.Setup), `"config setup" has changed`
 	}
 	return result
-}
-
-func asText(names []string) (texts []string) {
-	for _, name := range names {
-		texts = append(texts, status.Text(name))
-	}
-	return texts
 }
 
 // foreseeLosses is for a dry run. Only a pluto knows which subnets a new definition has.

@@ -145,8 +145,11 @@ func (j *job) revert(ctx context.Context, failed []tunnel) error {
 	j.config.Report.KernelError(j.config.Store.Guard())
 	j.config.Report.Publish()
 
-	j.result.Reverted = asText(sections)
+	j.result.Reverted = status.Texts(sections)
 	j.result.Lost = slices.DeleteFunc(j.result.Lost, func(lost status.Leftover) bool { return slices.Contains(j.result.Reverted, whack.Section(lost.Name)) })
+	for _, section := range sections {
+		j.config.Report.Note(section, status.EventReverted, "its edit has failed the wait of the reload")
+	}
 	j.config.Log.Warn("an edit is taken back", "sections", session.Some(sections))
 	j.noteFiles(j.files, fmt.Errorf("the edit of %s is taken back, because %s", strings.Join(session.Some(j.result.Reverted), ", "), j.result.Failed[0].Message))
 	return nil

@@ -76,6 +76,8 @@ func (r *Reloader) Reload(ctx context.Context, options status.ReloadOptions) sta
 	work := context.WithoutCancel(ctx)
 	if options.DryRun {
 		work = ctx
+	} else {
+		defer r.config.Board.BeginReload()()
 	}
 	if !r.inTurn(ctx, func() { j.run(work) }) {
 		j.refuse(ctx.Err())

@@ -23,13 +23,16 @@ type connection struct {
 	polled, loaded, outdated bool
 	// bridged, closed and ignored tell of what is kept for it.
 	bridged, closed, ignored bool
-	keptPeers                []bridge.Peering
-	negotiating, owed        bool
-	onLoan                   bool
-	wedged                   time.Time
-	unanswered               gate.Unanswered
-	lack                     converge.Lack
-	refusal                  error
+	// keptCallers are the peers of its bridges, and isTemplate is as of the last pluto that has listed it.
+	keptCallers       []bridge.Caller
+	isTemplate        bool
+	keptPeers         []bridge.Peering
+	negotiating, owed bool
+	onLoan            bool
+	wedged            time.Time
+	unanswered        gate.Unanswered
+	lack              converge.Lack
+	refusal           error
 }
 
 func (c *connection) addKept(k state.Kept) {
@@ -38,6 +41,7 @@ func (c *connection) addKept(k state.Kept) {
 	c.observed.Usage = slices.Concat(c.observed.Usage, k.Usage)
 	if k.Bridged && k.Peer.IsValid() {
 		c.keptPeers = append(c.keptPeers, k.Peering)
+		c.keptCallers = append(c.keptCallers, bridge.Caller{Identity: k.Identity, Address: k.Peer, Subnet: k.Selector.Dst, Added: k.Added, Usage: k.Usage})
 	}
 }
 
@@ -66,7 +70,7 @@ func (c *connection) describe() status.Connection {
 		line.Detail = c.refusal.Error()
 	}
 	// That traffic flows on old SAs matters most.
-	if c.bridged && c.wedged.IsZero() && !e.Fenced {
+	if c.bridged && c.wedged.IsZero() && !e.Fenced && !e.Suspended {
 		line.State = status.Bridged
 		line.AwaitsPeer = (c.conn.Template() || c.conn.Leases) && len(e.Targets) == 0
 	}
@@ -110,6 +114,8 @@ func (c *connection) state() (_ status.ConnectionState, detail string) {
 	// A standby host may lack an address of its config for good. A client's route, though, has worked before.
 	routeFails := c.lack.Op == status.ActionRoute && (c.lack.Refusal != nil || c.conn.Unoriented && c.entry.Route == intent.Yes)
 	switch {
+	case c.entry.Suspended:
+		return status.Suspended, "until it is resumed"
 	case c.entry.Fenced:
 		return status.Fenced, "another process deleted its policies"
 	case c.entry.SetAside():

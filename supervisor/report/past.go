@@ -25,13 +25,14 @@ type past struct {
 	// established is when it last came to be on pluto's own SAs, and left when it last ceased to.
 	established, left time.Time
 	failure           status.Failure
+	failures          uint64
 
 	// defined is the connection as pluto last listed it.
 	defined definition
 	// redefined is when its selectors last changed.
 	redefined time.Time
-	// meantToProtect is as of that listing too, since without one the connection could be a shunt.
-	meantToProtect bool
+	// isTemplate and meantToProtect are as of that listing too, since without one the connection could be a shunt.
+	isTemplate, meantToProtect bool
 	// shown are its selectors in effect, and shownText the same for the status.
 	shown     []xfrm.Selector
 	shownText status.List
@@ -77,8 +78,9 @@ func (p *past) noteEnds(c *connection, policies *policies, line *status.Connecti
 	line.Selectors, line.Traffic = p.shownText, policies.fateOf(keys)
 	unprotected := line.Traffic == status.Cleartext || line.Traffic == status.Passthrough
 	if c.polled {
-		p.meantToProtect = c.isMeantToProtect()
+		p.isTemplate, p.meantToProtect = c.loaded && c.awaitsCallers(), c.isMeantToProtect()
 	}
+	line.Template, c.isTemplate = p.isTemplate, p.isTemplate
 	asksForCleartext := c.entry.Traffic.FailsOpen && line.State != status.Up && line.State != status.Bridged
 	line.Leaking = unprotected && p.meantToProtect && !c.entry.Idle() && !asksForCleartext
 }
@@ -97,7 +99,7 @@ func (p *past) noteState(line *status.Connection, facts converge.Facts, now time
 	// A bridge that hears nothing doesn't count as up, and is handed over like any other.
 	hadSAs := p.up || p.state == status.Bridged
 	// A bridge goes as soon as there are new SAs, which only the next poll finds. And one that is unsure may have missed an SA.
-	mayBeOutdated := facts.Loaded != nil && (p.state == status.Bridged || facts.Found.Unsure)
+	mayBeOutdated := facts.Loaded != nil && (p.state == status.Bridged || facts.Found.Unsure) && line.State != status.Suspended
 	switch {
 	case hasSAs, !p.doubted.IsZero() && (facts.Loaded == nil || facts.Time.After(p.doubted)):
 		p.doubted = time.Time{}
@@ -128,7 +130,7 @@ func (p *past) lastError(state status.ConnectionState) status.Failure {
 	// Pluto notices that a peer has gone a minute or so before it ends the tunnel.
 	const foreboding = 2 * time.Minute
 	f := p.failure
-	f.Current = f.Reason != "" && state != status.Up && f.Time.After(p.established) && p.left.Sub(f.Time) < foreboding
+	f.Current = f.Reason != "" && state != status.Up && state != status.Suspended && f.Time.After(p.established) && p.left.Sub(f.Time) < foreboding
 	return f
 }
 

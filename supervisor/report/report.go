@@ -6,6 +6,7 @@ import (
 	"cmp"
 	"context"
 	"fmt"
+	"maps"
 	"slices"
 	"strings"
 	"sync"
@@ -20,6 +21,7 @@ import (
 	"pluto-supervisor/internal/whack"
 	"pluto-supervisor/state"
 	"pluto-supervisor/state/bridge"
+	"pluto-supervisor/state/chronicle"
 	"pluto-supervisor/state/intent"
 	"pluto-supervisor/supervisor/converge"
 )
@@ -40,6 +42,7 @@ type Config struct {
 	Board   *health.Board
 	Systemd *health.Systemd
 	Store   state.Store
+	History *chronicle.Chronicle
 	// Unanswered lists the requests that pluto has accepted and not finished.
 	Unanswered func() []gate.Unanswered
 }
@@ -56,13 +59,18 @@ type Reporter struct {
 	counted map[bridge.Usage]uint64
 	pasts   map[string]*past
 	story   story
+	// inherited has the standings of an earlier supervisor's connections that have no past yet. Began is when this one started.
+	inherited map[string]chronicle.Standing
+	began     time.Time
+	callers   callers
 	// beforeEdit is nil unless the config may be changing.
 	beforeEdit []intent.Entry
 }
 
 // New makes a reporter.
 func New(config Config) *Reporter {
-	r := &Reporter{config: config, heard: heard{nudge: wait.NewNudge()}, story: story{log: config.Log, owesConverged: true}}
+	r := &Reporter{config: config, heard: heard{nudge: wait.NewNudge()}, story: story{log: config.Log, history: config.History, owesConverged: true}}
+	r.inherited, r.began = maps.Clone(config.History.Standings()), time.Now()
 	r.BeforeEdit()
 	return r
 }
@@ -149,6 +157,8 @@ func (r *Reporter) Publish() {
 	}
 	policies := indexRules(r.config.Store.Keeper.Rules())
 	shown.Connections, shown.Closed = r.describeAll(listed, policies, time.Now()), policies.leftovers(r.config.Store.Ledger.Closed())
+	shown.Clients = r.callers.describe(listed, time.Now())
+	shown.Pools = poolsOf(listed, shown.Clients, r.config.Store.Ledger)
 	for _, d := range r.poll.Facts.Found.Drift {
 		if c := all[d.Name]; c == nil || !c.entry.Fenced {
 			shown.Drift = append(shown.Drift, status.Drift{Connection: status.Text(d.Name), Kind: d.Kind, Missing: d.Missing})
@@ -160,6 +170,7 @@ func (r *Reporter) Publish() {
 		if !slices.Equal(f.Connections, shown.Connections) {
 			f.Connections = shown.Connections
 		}
+		f.Clients, f.Pools = shown.Clients, shown.Pools
 		f.Unclaimed, f.Closed, f.Drift, f.BridgedSAs, f.Unmet = shown.Unclaimed, shown.Closed, shown.Drift, shown.BridgedSAs, unmet
 	})
 	r.story.tell(r.config.Board.Shared(), time.Now())
@@ -181,7 +192,7 @@ func (r *Reporter) describeAll(connections []*connection, policies *policies, no
 		name := c.entry.Name
 		p := r.pasts[name]
 		if p == nil {
-			p = &past{}
+			p = r.newPast(name)
 		}
 		pasts[name], lines[i] = p, c.describe()
 		line := &lines[i]
@@ -195,7 +206,7 @@ func (r *Reporter) describeAll(connections []*connection, policies *policies, no
 		if f, failed := c.evidentFailure(now); failed && !p.knowsOf(f, line.State) {
 			r.fail(p, f)
 		}
-		line.LastError = p.lastError(line.State)
+		line.LastError, line.Failures = p.lastError(line.State), p.failures
 	}
 	blameSharedPeers(lines)
 	for i, c := range connections {
@@ -208,11 +219,17 @@ func (r *Reporter) describeAll(connections []*connection, policies *policies, no
 	}
 	r.heard.dropOld(now)
 	r.pasts, r.counted = pasts, counted
+	r.noteStandings(lines, now)
 	return lines
 }
 
 func (r *Reporter) fail(p *past, f whack.Failure) {
 	p.failure = status.Failure{Time: f.Time, Reason: f.Reason, Line: status.Text(f.Line)}
+	// Pluto names only the identity that has come.
+	if c, _ := r.poll.Facts.Loaded.Get(f.Name); f.IsOfAnotherID() && c.PeerID != "" {
+		p.failure.Line += " (the connection expects " + c.PeerID + ")"
+	}
+	p.failures++
 	r.config.Board.Metrics.Failed(f.Reason)
 }
 

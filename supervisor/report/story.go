@@ -1,6 +1,7 @@
 package report
 
 import (
+	"cmp"
 	"slices"
 	"time"
 
@@ -8,6 +9,7 @@ import (
 
 	"pluto-supervisor/internal/status"
 	"pluto-supervisor/internal/whack"
+	"pluto-supervisor/state/chronicle"
 )
 
 // This file tells in the log what becomes of the connections.
@@ -21,18 +23,19 @@ const (
 
 // An event is something that happens to a connection, in the words for one and for several.
 type event struct {
+	kind         status.EventKind
 	level        hclog.Level
 	one, several string
 }
 
 var (
-	bridged    = event{hclog.Info, "tunnel bridged: its traffic goes on over the old SAs", "tunnels bridged: their traffic goes on over the old SAs"}
-	handedOver = event{hclog.Info, "tunnel handed over to new SAs", "tunnels handed over to new SAs"}
-	cameUp     = event{hclog.Info, "tunnel up", "tunnels up"}
-	ended      = event{hclog.Info, "tunnel down", "tunnels down"}
-	lost       = event{hclog.Warn, "tunnel down, and meant to be up", "tunnels down, and meant to be up"}
-	failing    = event{hclog.Warn, "tunnel fails to come up", "tunnels fail to come up"}
-	silent     = event{hclog.Warn, "bridged tunnel sends and hears nothing", "bridged tunnels send and hear nothing"}
+	bridged    = event{status.EventBridged, hclog.Info, "tunnel bridged: its traffic goes on over the old SAs", "tunnels bridged: their traffic goes on over the old SAs"}
+	handedOver = event{status.EventHandedOver, hclog.Info, "tunnel handed over to new SAs", "tunnels handed over to new SAs"}
+	cameUp     = event{status.EventUp, hclog.Info, "tunnel up", "tunnels up"}
+	ended      = event{status.EventDown, hclog.Info, "tunnel down", "tunnels down"}
+	lost       = event{status.EventDown, hclog.Warn, "tunnel down, and meant to be up", "tunnels down, and meant to be up"}
+	failing    = event{status.EventFailed, hclog.Warn, "tunnel fails to come up", "tunnels fail to come up"}
+	silent     = event{status.EventSilent, hclog.Warn, "bridged tunnel sends and hears nothing", "bridged tunnels send and hear nothing"}
 )
 
 // told is what the log has last said of a connection.
@@ -51,7 +54,8 @@ type topic struct {
 
 // A story gathers events, and logs them.
 type story struct {
-	log hclog.Logger
+	log     hclog.Logger
+	history *chronicle.Chronicle
 	// owesConverged is set once something has happened after which it is news that all is well.
 	owesConverged bool
 
@@ -64,6 +68,11 @@ type story struct {
 }
 
 func (s *story) add(e event, why string, c status.Connection) {
+	entered := status.Event{Time: time.Now(), Connection: c.Name, Kind: e.kind, Detail: why}
+	if reason := c.Reason(); reason != "" && why == string(reason) {
+		entered.Reason, entered.Detail = why, cmp.Or(c.LastError.Line, status.InWords(reason))
+	}
+	s.history.Add(entered)
 	t := topic{e, why}
 	if s.untold == nil {
 		s.untold = map[topic][]status.Connection{}
@@ -113,7 +122,7 @@ func whyDown(before told, c status.Connection) string {
 	switch {
 	case c.Reason() != "":
 		return string(c.Reason())
-	case c.State == status.Stuck, c.State == status.Fenced:
+	case c.State == status.Stuck, c.State == status.Fenced, c.State == status.Suspended:
 		return string(c.State)
 	case before.state == status.Bridged:
 		return "its old SAs have ended before there were new ones"

@@ -73,6 +73,9 @@ var announcements = map[status.Action]string{
 // announce comes before each action on a pluto that is ready.
 func (s *Session) announce(a converge.Action) {
 	fields := []any{"connection", a.Name, "reason", a.Reason}
+	if a.Repair || a.Op == status.ActionContact || a.Op == status.ActionRenegotiate {
+		s.config.Report.NoteAction(a.Name, a.Op, a.Reason)
+	}
 	switch {
 	case a.Repair:
 		s.config.Board.Metrics.Repaired(a.Op)

@@ -40,6 +40,7 @@ func (s *Session) Attend(ctx context.Context) {
 		helpers.Go(func() { s.followSecrets(ctx) })
 	}
 	helpers.Go(func() { s.serveOrders(ctx) })
+	helpers.Go(func() { s.followCertificates(ctx) })
 	helpers.Go(func() { s.lookups.serve(ctx) })
 	helpers.Go(func() {
 		if s.config.Installation.AwaitUpgrade(ctx, s.start.Build) {

@@ -5,9 +5,11 @@ import (
 	"fmt"
 	"maps"
 	"slices"
+	"strings"
 
 	"pluto-supervisor/internal/libreswan"
 	"pluto-supervisor/internal/pluto"
+	"pluto-supervisor/internal/status"
 	"pluto-supervisor/internal/whack"
 	"pluto-supervisor/state/bridge"
 	"pluto-supervisor/state/intent"
@@ -110,10 +112,28 @@ func (s *Session) settleEdit(edit converge.Edit, ordered bool) {
 	keeper.Outdate(func(name string) bool { return edited[whack.Section(name)] })
 	s.reconcileWithConfig(ordered)
 	s.config.Report.AfterEdit()
+	for kind, sections := range map[status.EventKind][]string{status.EventAdded: edit.Added, status.EventChanged: edit.Changed, status.EventRemoved: edit.Removed} {
+		for _, section := range sections {
+			s.config.Report.Note(section, kind, s.describeEdit(section, kind))
+		}
+	}
 	if !edit.Empty() {
 		s.config.Log.Info("the edited config is in force",
 			"added", Some(edit.Added), "changed", Some(edit.Changed), "removed", Some(edit.Removed), "unchanged", edit.Unchanged, "setup_changed", edit.Setup)
 	}
+}
+
+// describeEdit comes while the ledger still has a section's last settings. It leaves out their values, which may be long keys.
+func (s *Session) describeEdit(section string, kind status.EventKind) string {
+	if kind != status.EventChanged {
+		return "by an edit of the config"
+	}
+	last, _ := s.config.Store.Ledger.Section(section)
+	var keys []string
+	for _, d := range last.Differences(s.start.Setup.Applied.Text().Of(section)) {
+		keys = append(keys, d.Key+"=")
+	}
+	return "by an edit of " + strings.Join(keys, ", ")
 }
 
 // noteSections is for an edit that a running pluto has got.

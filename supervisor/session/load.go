@@ -22,6 +22,16 @@ import (
 func Launch(config Config, build *pluto.Build, setup pluto.Setup) pluto.Launch {
 	config.Inbox.reset()
 	launch := converge.PlanLaunch(config.Store.Ledger.Entries(), config.Store.Keeper.Kept(), setup, build.Protocol.Build)
+	for _, e := range config.Store.Ledger.Entries() {
+		if section := whack.Section(e.Name); e.Suspended {
+			// Only pluto can tell which traffic an edited section is to close, so it gets that for a moment.
+			treatment := pluto.OnlyLoad
+			if last, _ := config.Store.Ledger.Section(section); last == setup.Applied.Text().Of(section) {
+				treatment = pluto.Withhold
+			}
+			launch.Treatments[e.Name], launch.Treatments[section] = treatment, treatment
+		}
+	}
 	if name := config.Inbox.contact.Load(); name != nil { // it is defined anew before it has routes to lose
 		for _, name := range []string{*name, whack.Section(*name)} {
 			launch.Treatments[name] = max(launch.Treatments[name], pluto.OnlyLoad)

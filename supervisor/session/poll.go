@@ -102,6 +102,7 @@ func (s *Session) listAll(ctx context.Context) (whack.Listing, error) {
 	if s.protocol.Calibrated() { // otherwise a client may add a connection unseen
 		s.config.Inbox.scope.Store(s.facts.Loaded.Scope())
 	}
+	s.certificates.noteLoaded(s.facts.Loaded)
 	s.facts.Host.NotePluto(listing.Interfaces)
 	s.config.Report.KernelError(s.config.Store.Enrol(s.facts.Loaded, s.autos()))
 	s.facts.LoadedSerial = s.config.Store.Ledger.Serial()

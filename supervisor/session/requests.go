@@ -41,6 +41,9 @@ func (s *Session) Vet(ctx context.Context, r whack.Request, err error) (whack.Re
 // Prepare lets a client declare once more what we have already replayed for it, and delete what we could not.
 func (s *Session) Prepare(ctx context.Context, r whack.Request) (whack.Reply, error) {
 	ledger := s.config.Store.Ledger
+	if refusal := RefuseSuspended(s.config, r); refusal != "" {
+		return refusal, nil
+	}
 	if r.Ops.Has(whack.Delete|whack.Down|whack.Dismissals) && !r.Ops.Has(whack.Add) && s.mayHaveUnclaimed() {
 		_, _ = s.poll(ctx) // if pluto has died, the request finds that out
 	}

@@ -15,6 +15,7 @@ import (
 
 	"pluto-supervisor/health"
 	"pluto-supervisor/internal/libreswan"
+	"pluto-supervisor/internal/nss"
 	"pluto-supervisor/internal/pluto"
 	"pluto-supervisor/internal/status"
 	"pluto-supervisor/internal/wait"
@@ -42,6 +43,8 @@ type Config struct {
 	DefaultSource func(ipv6 bool) netip.Addr
 	// AddedRoutes lists the destinations of the routes that programs have added. It is nil for a host that has none.
 	AddedRoutes func() ([]netip.Prefix, error)
+	// Certificates reads an NSS database. It is nil for a host that has none.
+	Certificates func(ctx context.Context, dir string) ([]nss.Item, error)
 
 	Repair, WatchSecrets bool
 	// RequestTimeout limits a run of whack.
@@ -71,6 +74,9 @@ type Session struct {
 	pacer    pacer
 	courtesy courtesy
 	lookups  *lookups
+	// nssDir is the Setup's, for goroutines that don't have the gate's turn.
+	nssDir       string
+	certificates certificates
 
 	// facts are the latest. Their list of connections is outdated while loadedStale is set.
 	facts       converge.Facts
@@ -105,6 +111,7 @@ func New(config Config, start Start) *Session {
 		config: config, start: start, pluto: start.Process.Pluto(), protocol: protocol, planner: converge.New(options),
 		pacer: pacer{added: config.Inbox.saAdded}, replayed: map[string]whack.Reply{}, refusals: map[string]error{}, reread: map[string]reading{},
 		lookups: &lookups{moved: config.Inbox.poll, more: wait.NewNudge()},
+		nssDir:  start.Setup.NSSDir, certificates: certificates{changed: wait.NewNudge()},
 		// Pluto has only just been forked, and has yet to read these.
 		facts: converge.Facts{Groups: converge.Groups{Files: start.Setup.GroupFiles()}, Contacting: map[string]bool{}},
 	}

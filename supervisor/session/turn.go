@@ -230,7 +230,9 @@ func (s *Session) resume(ctx context.Context, names []string) error {
 	if err != nil {
 		return err
 	}
-	routes := slices.DeleteFunc(slices.Clone(plan.Actions), func(a converge.Action) bool { return a.Op != status.ActionRoute || a.Repair })
+	routes := slices.DeleteFunc(slices.Clone(plan.Actions), func(a converge.Action) bool {
+		return a.Op != status.ActionRoute && a.Op != status.ActionDelete || a.Repair // a delete is that of an edited section which is suspended
+	})
 	if err := s.runAll(ctx, routes); err != nil {
 		return err
 	}

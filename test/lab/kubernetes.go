@@ -30,7 +30,7 @@ const (
 )
 
 // PackKubernetes gives the guest the disk of a node, with the Kubernetes and Helm that are on PATH. It runs outside the guest.
-// The node has the OCI archive that buildImage writes, with the tags latest and next. The last disk is used again if it had the same inputs.
+// The node has the OCI archive that buildImage writes, with its own tag and the tag next. The last disk is used again if it had the same inputs.
 func PackKubernetes(inputs []byte, buildImage func(archive string) error) error {
 	kubelet, err := exec.LookPath("kubelet")
 	if err != nil {

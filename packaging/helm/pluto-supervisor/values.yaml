@@ -1,4 +1,9 @@
-# docs/kubernetes.md has the manual.
+# README.md explains each value.
+
+# What the objects' names begin with, in place of the release's name.
+fullnameOverride: ""
+# Labels for all objects and pods.
+commonLabels: {}
 
 # The gateway's nodes. One of these two is required. A node that stops matching is retired.
 nodeSelector: {}
@@ -7,16 +12,17 @@ tolerations: []
 
 image:
   repository: localhost/pluto-supervisor
-  tag: latest
+  # Empty is the chart's appVersion.
+  tag: ""
   pullPolicy: IfNotPresent
 imagePullSecrets: []
 
 # The lines of "config setup", without that heading.
 setup: ""
-# conn sections, as in ipsec.conf.
-connections: ""
-# Lines as in ipsec.secrets.
-secrets: ""
+# conn sections, as in ipsec.conf. An empty string is refused, since it may come of a file that was cut short.
+connections: null
+# Lines as in ipsec.secrets. The same holds.
+secrets: null
 # A Secret of yours whose *.conf and *.secrets keys are read too.
 existingSecret: ""
 # Reload when any of these changes. Without it, run "pluto-supervisor reload" in each pod.
@@ -42,6 +48,11 @@ extraArgs: []
 extraCapabilities: []
 extraVolumes: []
 extraVolumeMounts: []
+extraEnv: []
+# These run after the one that puts the stored guards.
+initContainers: []
+# On the host's network, only ClusterFirstWithHostNet resolves the cluster's names. Empty is the node's resolver.
+dnsPolicy: ""
 
 # There is no limit by default: a throttled pluto loses packets at each rekey.
 resources:
@@ -78,3 +89,11 @@ metrics:
   rules:
     enabled: false
     labels: {}
+    # Names of alerts to leave out.
+    disabled: []
+    # Fields to replace, by alert. For example: {PlutoNotReady: {for: 10m, labels: {severity: page}}}
+    overrides: {}
+  # A ConfigMap for Grafana's sidecar.
+  dashboard:
+    enabled: false
+    labels: {grafana_dashboard: "1"}

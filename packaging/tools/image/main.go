@@ -7,6 +7,7 @@ import (
 	"os"
 	"os/exec"
 	"runtime"
+	"strings"
 
 	v1 "github.com/google/go-containerregistry/pkg/v1"
 	"github.com/google/go-containerregistry/pkg/v1/empty"
@@ -16,7 +17,11 @@ import (
 	"github.com/google/go-containerregistry/pkg/v1/types"
 )
 
-const reference = "localhost/pluto-supervisor:latest"
+// referenceOf tags the image with the release, since a tag can't have a version's "+".
+func referenceOf(version string) string {
+	release, _, _ := strings.Cut(version, "+")
+	return "localhost/pluto-supervisor:" + release
+}
 
 func main() {
 	if len(os.Args) != 4 {
@@ -25,7 +30,7 @@ func main() {
 	if err := write(os.Args[1], os.Args[2], os.Args[3]); err != nil {
 		log.Fatal(err)
 	}
-	fmt.Printf("wrote %s as %s\n", reference, os.Args[2])
+	fmt.Printf("wrote %s as %s\n", referenceOf(os.Args[3]), os.Args[2])
 }
 
 func write(rootfs, output, version string) error {
@@ -55,6 +60,7 @@ func write(rootfs, output, version string) error {
 	if err != nil {
 		return err
 	}
+	reference := referenceOf(version)
 	names := map[string]string{"org.opencontainers.image.ref.name": reference, "io.containerd.image.name": reference}
 	if err := path.AppendImage(image, layout.WithAnnotations(names)); err != nil {
 		return err

@@ -95,7 +95,7 @@ chroot . sh -eu <<'END'
 printf 'version = 2\ndisabled_plugins = ["io.containerd.grpc.v1.cri"]\n' >/tmp/import.toml
 containerd --config /tmp/import.toml --log-level error &
 for archive in pause image; do ctr --connect-timeout 1m --namespace k8s.io images import /tmp/$archive.tar >/dev/null; done
-ctr --namespace k8s.io images tag localhost/pluto-supervisor:latest localhost/pluto-supervisor:next >/dev/null
+ctr --namespace k8s.io images tag "$(ctr --namespace k8s.io images list -q | grep ^localhost/pluto-supervisor:)" localhost/pluto-supervisor:next >/dev/null
 kill $!
 wait
 rm -r /tmp/*

@@ -1,3 +1,8 @@
+{{/* What the objects' names begin with. */}}
+{{- define "pluto-supervisor.fullname" -}}
+{{ .Values.fullnameOverride | default .Release.Name }}
+{{- end }}
+
 {{/* The selector of a DaemonSet. It takes a list of the top context and the component. */}}
 {{- define "pluto-supervisor.selector" -}}
 app.kubernetes.io/name: pluto-supervisor
@@ -9,17 +14,19 @@ app.kubernetes.io/component: {{ last . }}
 {{- define "pluto-supervisor.metadata" -}}
 {{- $top := index . 0 -}}
 {{- $own := include "pluto-supervisor.selector" (list $top (index . 1)) | fromYaml -}}
-name: {{ printf "%s-%s" $top.Release.Name (index . 1) | quote }}
+{{- $chart := printf "%s-%s" $top.Chart.Name $top.Chart.Version | replace "+" "_" | trunc 63 -}}
+{{- $usual := dict "app.kubernetes.io/managed-by" $top.Release.Service "app.kubernetes.io/version" $top.Chart.AppVersion "helm.sh/chart" $chart -}}
+name: {{ printf "%s-%s" (include "pluto-supervisor.fullname" $top) (index . 1) | quote }}
 namespace: {{ $top.Release.Namespace | quote }}
 labels:
-  {{- merge $own (dict "app.kubernetes.io/managed-by" $top.Release.Service) (index . 2 | default dict) | toYaml | nindent 2 }}
+  {{- merge $own $usual (index . 2 | default dict) ($top.Values.commonLabels | default dict) | toYaml | nindent 2 }}
 {{- end }}
 
 {{/* A pod's metadata, with the same list as the selector. It has no checksum of the config, since a change is reloaded in place. */}}
 {{- define "pluto-supervisor.podMetadata" -}}
 {{- $values := (first .).Values -}}
 labels:
-  {{- merge (include "pluto-supervisor.selector" . | fromYaml) ($values.podLabels | default dict) | toYaml | nindent 2 }}
+  {{- merge (include "pluto-supervisor.selector" . | fromYaml) ($values.podLabels | default dict) ($values.commonLabels | default dict) | toYaml | nindent 2 }}
 {{- with $values.podAnnotations }}
 annotations:
   {{- toYaml . | nindent 2 }}
@@ -30,7 +37,7 @@ annotations:
 {{- define "pluto-supervisor.podSpec" -}}
 hostNetwork: true
 automountServiceAccountToken: false
-{{- range $key := list "nodeSelector" "affinity" "tolerations" "imagePullSecrets" "priorityClassName" }}
+{{- range $key := list "nodeSelector" "affinity" "tolerations" "imagePullSecrets" "priorityClassName" "dnsPolicy" }}
 {{- with get $.Values $key }}
 {{ dict $key . | toYaml }}
 {{- end }}
@@ -42,7 +49,7 @@ securityContext:
 {{- end }}
 
 {{- define "pluto-supervisor.image" -}}
-image: {{ printf "%s:%s" .Values.image.repository .Values.image.tag | quote }}
+image: {{ printf "%s:%s" .Values.image.repository (.Values.image.tag | default .Chart.AppVersion) | quote }}
 imagePullPolicy: {{ .Values.image.pullPolicy }}
 {{- end }}
 

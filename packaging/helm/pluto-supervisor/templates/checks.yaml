@@ -14,6 +14,12 @@
 {{- if regexMatch `(?m)^\s*(config\s+setup|conn\s)` (.Values.setup | default "") }}
 {{- fail "setup takes only the lines of config setup: leave out its heading, and put conn sections in connections" }}
 {{- end }}
-{{- if has (printf "%s-config" .Release.Name) (list .Values.existingSecret .Values.certificate.existingSecret) }}
-{{- fail (printf "the chart's own Secret is named %s-config: give yours another name" .Release.Name) }}
+{{- if has (printf "%s-config" (include "pluto-supervisor.fullname" .)) (list .Values.existingSecret .Values.certificate.existingSecret) }}
+{{- fail (printf "the chart's own Secret is named %s-config: give yours another name" (include "pluto-supervisor.fullname" .)) }}
+{{- end }}
+{{- range $key := list "connections" "secrets" }}
+{{- $text := index $.Values $key }}
+{{- if and (kindIs "string" $text) (not (trim $text)) }}
+{{- fail (printf "%s is empty, as after a write that was cut short: if that is meant, set it to null or to a comment" $key) }}
+{{- end }}
 {{- end }}

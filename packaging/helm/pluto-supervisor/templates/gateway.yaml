@@ -1,4 +1,4 @@
-{{- $config := printf "%s-config" .Release.Name -}}
+{{- $config := printf "%s-config" (include "pluto-supervisor.fullname" .) -}}
 apiVersion: apps/v1
 kind: DaemonSet
 metadata:
@@ -17,9 +17,11 @@ spec:
       {{- include "pluto-supervisor.podMetadata" (list . "gateway") | nindent 6 }}
     spec:
       {{- include "pluto-supervisor.podSpec" . | nindent 6 }}
-      {{- if .Values.stateDirectory }}
-      # After a reboot, this closes the tunnels' traffic even if the gateway then can't start. Nor may its own failure keep that from starting.
+      {{- if or .Values.stateDirectory .Values.initContainers }}
       initContainers:
+      {{- end }}
+      {{- if .Values.stateDirectory }}
+        # After a reboot, this closes the tunnels' traffic even if the gateway then can't start. Nor may its own failure keep that from starting.
         - name: guard
           {{- include "pluto-supervisor.image" . | nindent 10 }}
           command: [sh, -c, pluto-supervisor guard || true]
@@ -36,6 +38,9 @@ spec:
           volumeMounts:
             - {name: run, mountPath: /run/pluto, readOnly: true}
             - {name: pluto-state, mountPath: /var/lib/pluto-supervisor, readOnly: true}
+      {{- end }}
+      {{- with .Values.initContainers }}
+        {{- toYaml . | nindent 8 }}
       {{- end }}
       containers:
         - name: pluto
@@ -56,7 +61,7 @@ spec:
             {{- range .Values.extraArgs }}
             - {{ replace "$" "$$" . | toJson }}
             {{- end }}
-          {{- if or .Values.stateDirectory .Values.metrics.enabled }}
+          {{- if or .Values.stateDirectory .Values.metrics.enabled .Values.extraEnv }}
           env:
           {{- end }}
           {{- if .Values.stateDirectory }}
@@ -65,6 +70,9 @@ spec:
           {{- if .Values.metrics.enabled }}
             - name: NODE_IP
               valueFrom: {fieldRef: {fieldPath: status.hostIP}}
+          {{- end }}
+          {{- with .Values.extraEnv }}
+            {{- toYaml . | nindent 12 }}
           {{- end }}
           # By these the scheduler keeps a second gateway off the node.
           ports:

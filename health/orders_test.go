@@ -11,10 +11,10 @@ import (
 
 func TestOnlyAPlainPostOpens(t *testing.T) {
 	var names []string
-	routes := WithOpen(http.NotFoundHandler(), func(name string) (status.Opened, error) {
+	routes := WithOrders(http.NotFoundHandler(), Orders{Open: func(name string) (status.Opened, error) {
 		names = append(names, name)
 		return status.Opened{}, nil
-	})
+	}})
 	for _, tt := range []struct {
 		method, target string
 		code           int
