@@ -4,6 +4,11 @@
 // The Keeper gives them what they need to know, and has package kernel carry out their plans.
 // All that we keep in the kernel is tagged there, so any step can be cut short and begun again,
 // also by a process that has nothing but the kernel to go by.
+//
+// What can't be told from another program's is left alone. That is half a tunnel, if pluto dies while it installs or removes its first with a peer.
+// And it is what pluto installs just before the supervisor is killed, unless the next pluto lists a connection for it: an opportunistic shunt,
+// the trap of a group that lacks its address, or the one that Libreswan 4 puts in the place of a tunnel that has come and gone unseen.
+// In the same way, a flush that no supervisor sees looks like a client's deletes, and fences its connections.
 package state
 
 import (

@@ -6,6 +6,12 @@
 //   - The gate's mode and the status follow from the lifecycle's phase.
 //   - To keep the tunnels, pluto is only ever killed. SIGTERM would make it tear them down.
 //   - A mechanism that fails becomes a problem in the status, and pluto runs without it.
+//
+// Beside the loop, an attempt and its probe own one pluto's process, and its session and the gate's clients take turns with that pluto.
+// The reloader, the reporter and the keeper's two goroutines last as long as the supervisor. Watchers own nothing, and leave their news
+// in the session's Inbox. The ledger, the keeper, the reporter and the board have a lock each, and any goroutine may call them.
+//
+// A connection of the config that kills pluto while pluto loads it can't be set aside, since nothing tells which one that was.
 package supervisor
 
 import (

@@ -9,7 +9,7 @@ import (
 	"pluto-supervisor/internal/xfrm/xfrmtest"
 )
 
-// This file has the limits that the docs state for the promises. What pluto installs in the moment before a death,
+// This file has the limits that package state has for the promises. What pluto installs in the moment before a death,
 // and no connection explains afterwards, can't be told from another program's. The supervisor must leave it alone.
 
 // noteUnseen comes when a supervisor is killed, or has had no look. It may not have seen the newest tunnels and opportunistic shunts,

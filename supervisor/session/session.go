@@ -4,6 +4,9 @@
 //   - Until Load has returned, the session has pluto to itself. From then on all that it knows belongs to whoever has the gate's turn.
 //   - It does nothing unasked but for the planner's actions, and a reread of secrets that have changed.
 //   - A reload has pluto to itself for one turn.
+//
+// Clients' settings are replayed once pluto listens, so the IKE socket options reach only the sockets that it opens later. Debugging that is
+// set on a loaded connection is not kept, and neither is --ike-socket-errqueue from 5.3 on, or a --remote-host that is a name.
 package session
 
 import (
