@@ -43,10 +43,6 @@ func TestStrongSwanThroughEachFault(t *testing.T) {
 		flows := p.startAll(impatience(10), links...)
 		p.survives("a crash", flows, p.a.crash)
 		p.survives("a hang", flows, func() { p.a.strike(syscall.SIGSTOP) })
-		p.survives("a new pod", flows, func() {
-			p.a.killContainer()
-			p.a.superviseInContainer()
-		})
 		p.survives("a reload of the cipher", flows, func() {
 			p.a.Write(configPath, p.configOf(links, "esp=aes_gcm128"))
 			p.a.Run("pluto-supervisor", "reload")
@@ -61,6 +57,10 @@ func TestStrongSwanThroughEachFault(t *testing.T) {
 			}
 			p.a.setup("ikev1-policy=accept", "nhelpers=1")
 			p.a.Run("pluto-supervisor", "reload")
+		})
+		p.survives("a new pod", flows, func() {
+			p.a.killContainer()
+			p.a.superviseInContainer()
 		})
 	})
 }
@@ -172,7 +172,7 @@ func TestAPairOfRouteBasedTunnelsAsCloudsAskFor(t *testing.T) {
 		for i := 1; i <= 2; i++ {
 			links = append(links, link{
 				name: fmt.Sprint("tunnel", i), number: i, theirs: append([]string{fmt.Sprint("if_id_in = ", i), fmt.Sprint("if_id_out = ", i)}, impatient...),
-				ours:  []string{"leftsubnet=0.0.0.0/0", "rightsubnet=0.0.0.0/0", fmt.Sprint("ipsec-interface=", i), inUDP[0]},
+				ours:  []string{"leftsubnet=0.0.0.0/0", "rightsubnet=0.0.0.0/0", fmt.Sprint("ipsec-interface=", i), "overlapip=yes", inUDP[0]},
 				child: []string{"local_ts = 0.0.0.0/0", "remote_ts = 0.0.0.0/0"},
 			})
 			p.b.Shell(fmt.Sprintf("ip link add x%d up type xfrm dev eth0 if_id %[1]d; ip route add %v dev x%[1]d", i, p.a.Subnet(i)))

@@ -151,8 +151,8 @@ func TestFromIntentToPolicies(t *testing.T) {
 			0 block in 10.0.0.0/8 to 10.1.0.0/24
 			1 pass out 10.1.0.0/24 to 10.2.0.0/16
 			1 pass in 10.2.0.0/16 to 10.1.0.0/24
-			at 1757408 block out 10.1.0.0/24 to 10.2.0.0/24
-			at 1757408 block in 10.2.0.0/24 to 10.1.0.0/24`},
+			at 1757407 block out 10.1.0.0/24 to 10.2.0.0/24
+			at 1757407 block in 10.2.0.0/24 to 10.1.0.0/24`},
 		"a passthrough that priority= puts behind": {connections: []Connection{
 			site(func(c *Connection) { c.Priority = 10 }), conn("10.1.0.0/24", "10.2.0.0/25", passthrough, func(c *Connection) { c.Priority = 11 }),
 		}, want: siteIsClosed},
@@ -184,8 +184,8 @@ func TestNeighbourDiscoveryPassesAHostToHostGuard(t *testing.T) {
 	lines := text(For(Intent{Connections: []Connection{conn("2001:db8::1/128", "2001:db8::2/128", transport)}}))
 	for _, want := range []string{
 		"1 pass in ::/0 port 134 to ::/0 port 0, protocol 58",
-		fmt.Sprint(lowestPriority-1, " pass out ::/0 port 135 to ::/0 port 0, protocol 58"),
-		fmt.Sprint(lowestPriority-1, " pass in ::/0 port 136 to ::/0 port 0, protocol 58"),
+		"at 1 pass out ::/0 port 135 to ::/0 port 0, protocol 58",
+		"at 1 pass in ::/0 port 136 to ::/0 port 0, protocol 58",
 	} {
 		if !slices.Contains(lines, want) {
 			t.Errorf("no %q in %q", want, lines)

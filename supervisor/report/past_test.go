@@ -9,6 +9,7 @@ import (
 
 	"pluto-supervisor/internal/status"
 	"pluto-supervisor/internal/whack"
+	"pluto-supervisor/state/chronicle"
 	"pluto-supervisor/supervisor/converge"
 )
 
@@ -49,7 +50,7 @@ func TestAHandoverShowsAsBridgedUntilAPollHasSeenIt(t *testing.T) {
 func TestABridgeThatOnlySendsIsHandedOverLikeAnyOther(t *testing.T) {
 	var p past
 	var out strings.Builder
-	s := story{log: hclog.New(&hclog.LoggerOptions{Output: &out, DisableTime: true})}
+	s := story{log: hclog.New(&hclog.LoggerOptions{Output: &out, DisableTime: true}), history: chronicle.New(t.TempDir())}
 	at := func(second int) time.Time { return time.Unix(int64(second), 0) }
 	for _, step := range []struct {
 		now, polledAt  int

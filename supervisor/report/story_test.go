@@ -11,12 +11,13 @@ import (
 	"pluto-supervisor/internal/status"
 	"pluto-supervisor/internal/whack"
 	"pluto-supervisor/state/bridge"
+	"pluto-supervisor/state/chronicle"
 	"pluto-supervisor/supervisor/converge"
 )
 
 func TestAThousandHandoversTakeFewLines(t *testing.T) {
 	var out strings.Builder
-	s := story{log: hclog.New(&hclog.LoggerOptions{Output: &out, DisableTime: true})}
+	s := story{log: hclog.New(&hclog.LoggerOptions{Output: &out, DisableTime: true}), history: chronicle.New(t.TempDir())}
 	tolds, now := make([]told, 1000), time.Now()
 	become := func(i int, state status.ConnectionState) {
 		s.follow(&tolds[i], status.Connection{Name: fmt.Sprint("c", i), State: state, Up: true})

@@ -155,9 +155,10 @@ func (w *World) sendsOn(like peerSA) (spi uint32) {
 }
 
 // isOutranked reports whether the peer has a narrower Child SA than this one for a packet.
+// The moment in which pluto installs its half of the narrower one is the price of any rekey, and isn't counted.
 func (w *World) isOutranked(sa peerSA, packet xfrm.Selector) bool {
 	return w.Habits.KeepsOldChildren && slices.ContainsFunc(w.peerSAs, func(other peerSA) bool {
-		return other.peer == sa.peer && other.selector.Contains(packet) && other.selector.Dst.Bits() > sa.selector.Dst.Bits()
+		return other.peer == sa.peer && other.inUse && other.selector.Contains(packet) && other.selector.Dst.Bits() > sa.selector.Dst.Bits()
 	})
 }
 
