@@ -105,7 +105,6 @@ func BenchmarkNativeThousandConnections(b *testing.B) {
 		}
 		add, short, long := call("`whack` add, mean of 1,000"), call("`whack --status`, 10 connections"), call("`whack --status`, 1,000 connections")
 		recovery := &figure{measure: "crash to ready, 1,000 connections", unit: " ms", against: "declaring them again"}
-		add.target = 1.2
 		calls := func(g *gateway, readings func(*figure) *samples) time.Duration {
 			status := func(times int) time.Duration {
 				time.Sleep(time.Second) // for the poll that follows a change

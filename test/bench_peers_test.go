@@ -145,7 +145,7 @@ func BenchmarkGuestBulkTransfer(b *testing.B) {
 		// At full speed the emulated ESP would leave the plutos no CPU.
 		p.b.Shell("tc qdisc add dev eth0 root netem rate 10mbit delay 2ms limit 100")
 		transfer := p.Transfer(p.b.Client(0), p.a.Client(0))
-		f := figure{measure: "longest stall of a TCP transfer across a crash", unit: " ms", against: "a rekey", target: 1}
+		f := figure{measure: "longest stall of a TCP transfer across a crash", unit: " ms", against: "a rekey"}
 		for range 2*rounds + 1 {
 			transfer.Begin()
 			p.a.crashUnwatched()

@@ -98,7 +98,7 @@ func TestASuspensionLastsUntilItIsResumed(t *testing.T) {
 		}
 		closed := []*lab.Flow{p.unanswered(0), p.unanswered(1)}
 		wantFailure(t, g.tryWhack("--name", "oslo", "--initiate"), "is suspended")
-		wantFailure(t, g.Try(addconnPath, "oslo"), "is suspended")
+		wantFailure(t, g.Try(addconnPath, "oslo")) // 4.10 prints a reply only to a terminal
 		for args, message := range map[string]string{"suspend nope": "there is no connection", "resume nope": "there is no connection", "history nope": "there is no connection",
 			"suspend lyon/1x0": "name the section", "renew oslo": "is suspended", "renew paris": "no SAs"} {
 			wantFailure(t, g.Try("sh", "-c", "pluto-supervisor "+args), message)
@@ -199,7 +199,10 @@ func TestATunnelThatTrafficStartsShowsWhenItFails(t *testing.T) {
 		p.a.Run("pluto-supervisor", "reload")
 		p.b.whack("--name", "paris", "--initiate", "--asynchronous")
 		p.a.awaitReason("paris", whack.Authentication)
-		wantText(t, p.a.Run("pluto-supervisor", "status", "paris"), "'@b1'", "@b1s")
+		shown := p.a.Run("pluto-supervisor", "status", "paris")
+		if wantText(t, shown, "expects @b1s"); v == lab.V4 { // 5.2 doesn't log the identity that has come
+			wantText(t, shown, "'@b1'")
+		}
 	})
 }
 

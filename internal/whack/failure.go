@@ -53,9 +53,12 @@ func (f Failure) IsRefusedByPeer() bool {
 	return strings.HasPrefix(message, "IKE SA authentication request rejected by peer: AUTHENTICATION_FAILED")
 }
 
-// IsOfAnotherID reports whether the peer has sent an identity that the connection doesn't have.
+// IsOfAnotherID reports whether the peer may have sent an identity that the connection doesn't have.
+// 5.2 logs a cause before each of its refusals but that one, so there the refusal itself is the failure's line.
 func (f Failure) IsOfAnotherID() bool {
-	return strings.Contains(f.Line, "mismatched on first found connection")
+	_, message := splitSubject(f.Line)
+	isBareRefusal := strings.HasPrefix(message, "responding to IKE_AUTH message") && strings.HasSuffix(message, "AUTHENTICATION_FAILED")
+	return isBareRefusal || strings.Contains(message, "mismatched on first found connection")
 }
 
 // IsOfALaterChild reports whether it is that of a CREATE_CHILD_SA exchange. Unlike a first Child SA, that has a key exchange to agree on,

@@ -327,16 +327,6 @@ func TestAsASubchart(t *testing.T) {
 	}
 }
 
-func TestTheReadmeHasEveryValue(t *testing.T) {
-	var schema struct{ Properties map[string]json.RawMessage }
-	must(t, json.Unmarshal([]byte(text(t, chart+"/values.schema.json")), &schema))
-	for name := range schema.Properties {
-		if name != "global" && !strings.Contains(text(t, chart+"/README.md"), "`"+name) {
-			t.Errorf("it lacks %s", name)
-		}
-	}
-}
-
 func TestLint(t *testing.T) {
 	_, err := helm(someNodes, "lint", "--strict", chart, "--values", "-")
 	must(t, err)

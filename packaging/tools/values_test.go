@@ -34,7 +34,8 @@ func TestEveryValueHasADefaultASchemaAndItsLineInTheManual(t *testing.T) {
 		t.Fatal(err)
 	}
 	delete(top.Properties, "global") // which is Helm's
-	manual := text(t, "../../docs/kubernetes.md")
+	delete(top.Properties, "enabled") // which is a parent chart's
+	manual := text(t, chart+"/README.md")
 	var walk func(prefix string, s schema, defaults []byte)
 	walk = func(prefix string, s schema, defaults []byte) {
 		var values map[string]json.RawMessage
