@@ -123,7 +123,7 @@ func (m *maintenance) renew(ctx context.Context, name string, patience time.Dura
 	}
 	var renewal session.Renewal
 	err := m.tellPluto(ctx, func(ctx context.Context, turn session.Turn) error { return turn.Renew(ctx, name, &renewal) })
-	if renewal.Names == nil {
+	if renewal.Names == nil || renewal.Refusal != nil {
 		return status.Maintained{}, errors.Join(renewal.Refusal, err)
 	}
 	// If pluto has ended since, the next one negotiates all afresh.

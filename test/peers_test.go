@@ -51,15 +51,15 @@ func TestStrongSwanThroughEachFault(t *testing.T) {
 			p.a.Write(configPath, strings.ReplaceAll(p.a.Read(configPath), "conn ", "conn new-"))
 			p.a.Run("pluto-supervisor", "reload")
 		})
-		p.survives("a reload of config setup, or an upgrade", flows, func() {
-			if p.a.System == lab.Debian4 {
-				p.a.Upgrade(lab.Debian5)
-			}
+		p.survives("a reload of config setup", flows, func() {
 			p.a.setup("ikev1-policy=accept", "nhelpers=1")
 			p.a.Run("pluto-supervisor", "reload")
 		})
-		p.survives("a new pod", flows, func() {
+		p.survives("a new pod, which is an upgrade for 4.10", flows, func() {
 			p.a.killContainer()
+			if p.a.System == lab.Debian4 {
+				p.a.Upgrade(lab.Debian5)
+			}
 			p.a.superviseInContainer()
 		})
 	})
@@ -172,7 +172,7 @@ func TestAPairOfRouteBasedTunnelsAsCloudsAskFor(t *testing.T) {
 		for i := 1; i <= 2; i++ {
 			links = append(links, link{
 				name: fmt.Sprint("tunnel", i), number: i, theirs: append([]string{fmt.Sprint("if_id_in = ", i), fmt.Sprint("if_id_out = ", i)}, impatient...),
-				ours:  []string{"leftsubnet=0.0.0.0/0", "rightsubnet=0.0.0.0/0", fmt.Sprint("ipsec-interface=", i), "overlapip=yes", inUDP[0]},
+				ours:  []string{"leftsubnet=0.0.0.0/0", "rightsubnet=0.0.0.0/0", fmt.Sprint("ipsec-interface=", i), "overlapip=yes", fmt.Sprint("leftnexthop=", p.b.Addr), inUDP[0]},
 				child: []string{"local_ts = 0.0.0.0/0", "remote_ts = 0.0.0.0/0"},
 			})
 			p.b.Shell(fmt.Sprintf("ip link add x%d up type xfrm dev eth0 if_id %[1]d; ip route add %v dev x%[1]d", i, p.a.Subnet(i)))

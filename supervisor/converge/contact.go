@@ -36,9 +36,9 @@ func IsCallable(c whack.Connection) bool {
 	return c.Parsed && !c.Unoriented && !c.Instance && !c.Template() && !c.Shunt && !c.Leases && !c.Opportunistic && !c.Group
 }
 
-// PlanRenewal is how pluto lets go of those connections' SAs under traffic, and of the definitions of the sections that are ending.
-// It takes in all connections that have SAs under the same IKE SAs.
-func (f Facts) PlanRenewal(connections []whack.Connection, ending ...string) Handover {
+// PlanRenewal is how pluto lets go of a section and of those connections' SAs under traffic. It takes in all connections that have SAs
+// under the same IKE SAs. Their sections all end, to be loaded again: whatever else drops an IKE SA, Libreswan 5 tells the peer of it.
+func (f Facts) PlanRenewal(section string, connections []whack.Connection) Handover {
 	names, parents := map[string]bool{}, map[int]bool{}
 	for _, c := range connections {
 		names[c.Name] = true
@@ -53,15 +53,18 @@ func (f Facts) PlanRenewal(connections []whack.Connection, ending ...string) Han
 		names[st.Name] = names[st.Name] || parents[st.Serial] || parents[st.Parent]
 	}
 
-	h := Handover{Ending: ending, Bridged: map[string]bool{}}
+	ending := map[string]bool{section: true}
 	for _, c := range f.Loaded.Connections {
-		isEnding := slices.Contains(ending, whack.Section(c.Name))
-		if !IsCallable(c) || !isEnding && (!names[c.Name] || !hasStates[c.Name]) {
+		if IsCallable(c) && names[c.Name] && hasStates[c.Name] {
+			ending[whack.Section(c.Name)] = true
+		}
+	}
+	h := Handover{Ending: slices.Sorted(maps.Keys(ending)), Bridged: map[string]bool{}}
+	for _, c := range f.Loaded.Connections {
+		if !IsCallable(c) || !ending[whack.Section(c.Name)] {
 			continue
 		}
-		if h.Bridged[c.Name] = true; !isEnding {
-			h.Siblings = append(h.Siblings, c.Name)
-		}
+		h.Bridged[c.Name] = true
 		if c.Routed || f.Found.Connections[c.Name] != nil {
 			h.Interrupted = append(h.Interrupted, c)
 		}

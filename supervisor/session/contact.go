@@ -24,7 +24,17 @@ func (s *Session) contact(ctx context.Context, a converge.Action) {
 	if a.Withdraws {
 		delete(s.facts.Contacting, section)
 	}
+	affected := s.facts.Namesakes(a.Name)
+	if a.Withdraws {
+		affected = s.facts.Loaded.MadeOf(section)
+	}
+	handover := s.facts.PlanRenewal(section, affected)
 	definitions, err := s.definitionsAgain(ctx, a.Name, !a.Withdraws)
+	if err == nil {
+		var others pluto.Definitions
+		others, err = s.presentDefinitions(ctx, slices.DeleteFunc(slices.Clone(handover.Ending), func(other string) bool { return other == section }))
+		definitions = others.With(definitions)
+	}
 	if err != nil {
 		if ctx.Err() == nil {
 			s.config.Log.Warn("can't send INITIAL_CONTACT: delete the old SAs at the peer if it goes on using them", "connection", a.Name, "reason", a.Reason, "error", err)
@@ -32,13 +42,9 @@ func (s *Session) contact(ctx context.Context, a converge.Action) {
 		}
 		return
 	}
-	affected := s.facts.Namesakes(a.Name)
-	if a.Withdraws {
-		affected = s.facts.Loaded.MadeOf(section)
-	} else {
+	if !a.Withdraws {
 		s.announce(a)
 	}
-	handover := s.facts.PlanRenewal(affected, section)
 	if obstacle, _ := (Turn{s}).Obstacle(handover); obstacle != "" {
 		if !a.Withdraws {
 			s.config.Inbox.contact.Store(&a.Name)

@@ -1,10 +1,10 @@
 package session
 
 import (
+	"cmp"
 	"context"
 	"errors"
 	"fmt"
-	"maps"
 	"slices"
 
 	"pluto-supervisor/internal/pluto"
@@ -53,15 +53,7 @@ func (t Turn) LoadAgain(ctx context.Context, section string) (refusal, err error
 	if _, err := s.listAll(ctx); err != nil || s.facts.Loaded.Has(section) {
 		return nil, err
 	}
-	definitions := pluto.Definitions{Requests: map[string][][]byte{}}
-	for _, e := range s.config.Store.Ledger.Reach(section) {
-		if e.Replayable(s.protocol.Build) {
-			definitions.Names, definitions.Requests[e.Name] = append(definitions.Names, e.Name), e.Requests
-		}
-	}
-	if len(definitions.Names) == 0 {
-		definitions = t.Read(ctx, s.start.Setup.Applied, []string{section})
-	}
+	definitions := s.ownDefinitions(ctx, section)
 	s.loadedStale, s.toldSincePlan = true, true
 	rejected, err := t.Load(ctx, definitions)
 	if err != nil {
@@ -73,6 +65,36 @@ func (t Turn) LoadAgain(ctx context.Context, section string) (refusal, err error
 		refusal = errors.New(rejected[section])
 	}
 	return refusal, s.resume(ctx, []string{section})
+}
+
+// ownDefinitions is what the ledger has of a section, or else the applied config. It is empty if neither has it.
+func (s *Session) ownDefinitions(ctx context.Context, section string) pluto.Definitions {
+	definitions := pluto.Definitions{Requests: map[string][][]byte{}}
+	for _, e := range s.config.Store.Ledger.Reach(section) {
+		if e.Replayable(s.protocol.Build) {
+			definitions.Names, definitions.Requests[e.Name] = append(definitions.Names, e.Name), e.Requests
+		}
+	}
+	if len(definitions.Names) == 0 {
+		definitions = Turn{s}.Read(ctx, s.start.Setup.Applied, []string{section})
+	}
+	return definitions
+}
+
+// presentDefinitions is for giving pluto back sections that it has now.
+func (s *Session) presentDefinitions(ctx context.Context, sections []string) (pluto.Definitions, error) {
+	all := pluto.Definitions{Requests: map[string][][]byte{}}
+	for _, section := range sections {
+		definitions, err := s.ownDefinitions(ctx, section), errNoDefinition
+		if members := s.facts.Loaded.MadeOf(section); s.facts.Contacting[section] && len(members) > 0 {
+			definitions, err = s.definitionsAgain(ctx, members[0].Name, true)
+		}
+		if len(definitions.Names) == 0 {
+			return all, fmt.Errorf("connection %q: %w", section, cmp.Or(err, errNoDefinition))
+		}
+		all = all.With(definitions)
+	}
+	return all, nil
 }
 
 // A Renewal is what has been begun for the verb renew.
@@ -118,12 +140,26 @@ func (t Turn) Renew(ctx context.Context, section string, renewal *Renewal) error
 		return nil
 	}
 
-	handover := facts.PlanRenewal(connections)
-	renewal.Names = slices.Sorted(maps.Keys(handover.Bridged))
+	handover := facts.PlanRenewal(section, connections)
+	definitions, err := s.presentDefinitions(ctx, handover.Ending)
+	if renewal.Refusal = err; err != nil {
+		return ctx.Err()
+	}
+	for _, c := range facts.Loaded.Connections {
+		if handover.Bridged[c.Name] && isUp(c) {
+			renewal.Names = append(renewal.Names, c.Name)
+		}
+	}
 	renewal.Others = slices.DeleteFunc(slices.Clone(renewal.Names), func(name string) bool { return whack.Section(name) == section })
 	if renewal.Restart, _ = t.Obstacle(handover); renewal.Restart != "" {
 		s.replacePluto(ctx, status.CauseOperator, "a renewal needs a new pluto, because "+renewal.Restart)
 		return ctx.Err()
 	}
-	return s.renew(ctx, handover, func() error { return nil })
+	return s.renew(ctx, handover, func() error {
+		rejected, err := t.Load(ctx, definitions)
+		for section, words := range rejected {
+			renewal.Refusal = errors.Join(renewal.Refusal, fmt.Errorf("pluto no longer takes connection %q, whose traffic is on its old SAs: %s", section, words))
+		}
+		return err
+	})
 }

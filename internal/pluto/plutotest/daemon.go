@@ -307,6 +307,10 @@ func (d *Daemon) Down(name string) whack.Reply {
 	if d.conns[name] == nil {
 		return unknownName
 	}
+	if d.Silent && d.world.Version.AtLeast(5, 0) { // which tells the peer all the same
+		d.Silent = false
+		defer func() { d.Silent = true }()
+	}
 	for _, c := range d.reach(name) {
 		d.takeDown(c)
 	}
