@@ -213,6 +213,9 @@ func (j *job) commit(inForce, next *libreswan.Config) bool {
 		return false
 	}
 	j.applied = next
+	j.mu.Lock() // a pluto that starts for this reload must not be compared with the files as they were before it
+	j.last, j.refusal = pluto.Review{Config: j.files.Config, Autos: j.files.Autos}, nil
+	j.mu.Unlock()
 	// The digest alone would not tell: the same files can differ from what clients have added.
 	j.config.Store.Ledger.UpdateGlobals(func(g *intent.Globals) { g.Config = intent.Unsettled })
 	return true
