@@ -189,7 +189,7 @@ func TestATunnelThatTrafficStartsShowsWhenItFails(t *testing.T) {
 		p.b.Write(configPath, p.apart("demand", 0)+p.apart("paris", 1))
 		p.b.Write(secretsPath, `@a0 @b0 : PSK "another key, and long enough for any PRF"`+"\n"+sharedKey)
 		p.a.Write(configPath, p.apart("demand", 0, "auto=ondemand")+p.apart("paris", 1, "rightid=@b1s"))
-		p.start()
+		p.start().a.await("converged")
 		wantText(t, p.a.metrics(), `connection_failing{connection="demand"} 0`)
 		p.unanswered(0).OutOnly()
 		p.a.awaitReason("demand", whack.Authentication)
