@@ -45,6 +45,7 @@ func TestARecoveryNeverReadsTheFiles(t *testing.T) {
 		}
 
 		// An orderly stop and a start do take the files.
+		g.Write(configPath, first)
 		g.daemon.Stop(syscall.SIGTERM)
 		g.supervise()
 		g.wantConnections(1)

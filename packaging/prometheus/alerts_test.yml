@@ -183,6 +183,6 @@ tests:
       - alertname: PlutoPoolNearlyFull
         eval_time: 28m
         exp_alerts:
-          - exp_labels: {severity: warning, instance: gw, pool: 10.9.0.0/24, state: free}
+          - exp_labels: {severity: warning, instance: gw, pool: 10.9.0.0/24}
             exp_annotations:
               summary: Less than a tenth of the pool 10.9.0.0/24 on gw is free.
