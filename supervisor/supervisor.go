@@ -5,6 +5,7 @@ import (
 	"errors"
 	"fmt"
 	"net/netip"
+	"slices"
 	"sync"
 	"time"
 
@@ -20,6 +21,7 @@ import (
 	"pluto-supervisor/state/chronicle"
 	"pluto-supervisor/state/guard"
 	"pluto-supervisor/state/intent"
+	"pluto-supervisor/state/kernel"
 	"pluto-supervisor/supervisor/reload"
 	"pluto-supervisor/supervisor/report"
 	"pluto-supervisor/supervisor/session"
@@ -169,6 +171,9 @@ func (s *supervisor) retire(ctx context.Context) {
 		// Only counters show that a packet has come: look often after a change, then less and less.
 		took := time.Since(began)
 		idle = max(min(2*idle+10*time.Millisecond, 500*time.Millisecond), min(idle+took, 20*took))
-		wait.Sleep(ctx, 3*took)
+		// The pause leaves pluto the CPU. But a bridge that INITIAL_CONTACT has ended at the peer loses all that it takes until the next look.
+		if !slices.ContainsFunc(keeper.Kept(), func(k state.Kept) bool { return k.Bridged && k.Contact == kernel.ContactMade }) {
+			wait.Sleep(ctx, 3*took)
+		}
 	}
 }
