@@ -15,7 +15,7 @@ func TestOnlyTheRestOfTheKernelTellsATrapFromTransportMode(t *testing.T) {
 		Key:       xfrm.Key{Selector: xfrm.Selector{Src: netip.PrefixFrom(here, 32), Dst: netip.PrefixFrom(there, 32)}, Dir: xfrm.Out},
 		Templates: []xfrm.Template{template},
 	}
-	in := xfrm.Policy{Key: out.Key.Reversed(xfrm.Out), Templates: out.Templates}
+	in := xfrm.Policy{Key: out.Reversed(xfrm.Out), Templates: out.Templates}
 	in.Dir = xfrm.In
 	sa := xfrm.SA{SAID: xfrm.SAID{Dst: there, SPI: 1, Proto: 50}, Src: here, Reqid: reqid}
 	kept, tunnelMode, otherPeer := sa, sa, sa

@@ -152,7 +152,7 @@ func BenchmarkGuestBulkTransfer(b *testing.B) {
 			f.ours.add(transfer.LongestStall())
 
 			transfer.Begin()
-			p.a.rekey("c")
+			p.a.rekey()
 			f.baseline.add(transfer.LongestStall())
 		}
 		f.report(b, v.Name)

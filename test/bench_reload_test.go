@@ -75,7 +75,7 @@ func BenchmarkGuestReload(b *testing.B) {
 			reload.add(flow.Measure())
 
 			flow.Begin()
-			p.a.rekey("c")
+			p.a.rekey()
 			rekey.add(flow.Measure())
 		}
 		b.Logf("the reloads together: %+v; the rekeys: %+v", reload.total, rekey.total)

@@ -87,10 +87,10 @@ func (g *gateway) killStock(flows ...*lab.Flow) {
 }
 
 // rekey replaces the SAs of the only tunnel, and asks the supervisor nothing meanwhile.
-func (g *gateway) rekey(name string) {
+func (g *gateway) rekey() {
 	g.t.Helper()
 	old := g.Kernel().SPIs()[0]
-	g.whack("--name", name, rekeyOption(g.System))
+	g.whack("--name", "c", rekeyOption(g.System))
 	g.awaitKernel("the old SAs gone", func(k lab.Kernel) bool { return k.Matching(old).Empty() })
 }
 
@@ -165,7 +165,7 @@ func BenchmarkGuestOneTunnel(b *testing.B) {
 			measure(b, p, rounds, &unit)
 			p.a.switchToSupervisor()
 			// These gaps are as short as the guest's own jitter. So they take more rounds, and nothing polls during them.
-			rekey.fault = func(*lab.Flow) { p.a.rekey("c") }
+			rekey.fault = func(*lab.Flow) { p.a.rekey() }
 			crash.plot, crash.fault = "supervised", func(*lab.Flow) { p.a.crashUnwatched() }
 			if measure(b, p, 2*rounds+1, &crash, &rekey); crash.total.Out > 0 || crash.total.Cleartext > 0 {
 				b.Errorf("supervised crashes lost %d datagrams outbound, and leaked %d", crash.total.Out, crash.total.Cleartext)

@@ -65,20 +65,15 @@ func TestStrongSwanThroughEachFault(t *testing.T) {
 	})
 }
 
-// halves gives a link's subnet at the peer as two. Its client is in the first.
-func (p swanPair) halves(l link) (first, second netip.Prefix) {
-	whole := p.b.Subnet(l.number)
-	upper := whole.Addr().As4()
-	upper[3] += 8
-	return netip.PrefixFrom(whole.Addr(), 29), netip.PrefixFrom(netip.AddrFrom4(upper), 29)
-}
+// half is that half of a link's subnet at the peer which has its client.
+func (p swanPair) half(l link) netip.Prefix { return netip.PrefixFrom(p.b.Subnet(l.number).Addr(), 29) }
 
 func TestAWiderSubnetReplacesStrongSwansNarrowerOne(t *testing.T) {
 	eachStrongSwan(t, lab.V5, func(t *testing.T, p swanPair) {
 		busy, idle := link{name: "busy", number: 1}, link{name: "idle", number: 2}
 		sibling, other := link{name: "sibling", number: 3, namesakeOf: 1}, link{name: "other", number: 4}
 		narrow := func(l link) string {
-			first, _ := p.halves(l)
+			first := p.half(l)
 			return p.sectionOf(l, fmt.Sprint("rightsubnet=", first))
 		}
 		p.startPeer("", busy, idle, sibling, other)
@@ -97,7 +92,7 @@ func TestAWiderSubnetReplacesStrongSwansNarrowerOne(t *testing.T) {
 		}
 		untouched := p.a.childSAs("other")
 		apply(whole)
-		if first, _ := p.halves(busy); !p.b.Kernel().Matching(first.String()).Empty() {
+		if first := p.half(busy); !p.b.Kernel().Matching(first.String()).Empty() {
 			t.Errorf("the peer still has the narrower subnet:\n%v", p.b.Kernel())
 		}
 		if *long {
@@ -117,7 +112,7 @@ func TestAWiderSubnetThatOwnsRoutes(t *testing.T) {
 	longOnly(t)
 	eachStrongSwan(t, lab.V4, func(t *testing.T, p swanPair) {
 		l := link{name: "c", number: 1}
-		first, _ := p.halves(l)
+		first := p.half(l)
 		p.startPeer("", l)
 		p.a.Write(configPath, p.sectionOf(l, fmt.Sprint("rightsubnet=", first)))
 		p.a.Run("ip", "route", "add", first.String(), "via", p.b.Addr.String())
@@ -270,7 +265,7 @@ func TestReasonsWithStrongSwanAsThePeer(t *testing.T) {
 	withoutESP(t)
 	eachStrongSwan(t, lab.V5, func(t *testing.T, p swanPair) {
 		narrowed := link{name: "narrowed", number: 7, ours: []string{"pfs=yes"}}
-		first, _ := p.halves(narrowed)
+		first := p.half(narrowed)
 		narrowed.child = []string{fmt.Sprint("local_ts = ", first)}
 		cases := []struct {
 			link
@@ -335,7 +330,7 @@ func BenchmarkGuestStrongSwan(b *testing.B) {
 			reload.add(flow.Measure())
 
 			flow.Begin()
-			p.a.rekey("c")
+			p.a.rekey()
 			rekey.add(flow.Measure())
 		}
 		b.Logf("the crashes together: %+v; the reloads: %+v; the rekeys: %+v", crash.total, reload.total, rekey.total)

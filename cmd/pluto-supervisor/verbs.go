@@ -155,6 +155,6 @@ func (c *doctorCommand) Run() error {
 type versionCommand struct{}
 
 func (versionCommand) Run() error {
-	fmt.Println(name, version, "commit", commit())
-	return nil
+	_, err := fmt.Println(name, version, "commit", commit())
+	return err
 }

@@ -74,7 +74,7 @@ func (in *installation) treeWith(ctx context.Context, file, as string) (*libresw
 	}
 	// Past a limit the scan ends early, which is the first thing to mend.
 	if tree := own.Replacing(as, file); tree.Has(as) || tree.Check() != nil {
-		return tree, nil
+		return tree, nil //nolint:nilerr // the review of the tree reports it
 	}
 	setup, _ := in.config.Install.ReadSetup(ctx, in.config.Args, own.Root) // the review says what is wrong with the config
 	if !libreswan.SecretsTree(setup.Secrets).Replacing(as, file).Has(as) {

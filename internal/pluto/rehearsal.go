@@ -71,7 +71,7 @@ func (in *installation) setStage(ctx context.Context, build *Build, w workplace,
 		s.args = append(s.args, "--nssdir", setup.NSSDir)
 		if s.obstacle = w.install.EnsureNSS(ctx, setup); s.obstacle != nil {
 			s.secrets = nil
-			return s, nil
+			return s, nil //nolint:nilerr // an obstacle only leaves the config unrehearsed
 		}
 	}
 

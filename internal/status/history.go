@@ -79,11 +79,14 @@ type Maintained struct {
 // WriteText prints it for a person.
 func (m Maintained) WriteText(out io.Writer) error {
 	name := printable(m.Name)
-	lines := []string{name + " is resumed."}
-	if m.Done == EventSuspended {
+	var lines []string
+	switch m.Done {
+	case EventSuspended:
 		lines = []string{fmt.Sprintf(`%s is suspended: it has no tunnel, and its subnets are closed until "pluto-supervisor resume %[1]s".`, name)}
-	} else if m.Done == EventRenewed {
+	case EventRenewed:
 		lines = []string{name + " is renewed: it has authenticated again, and its traffic is on new SAs."}
+	default:
+		lines = []string{name + " is resumed."}
 	}
 	if m.EndsWithBoot {
 		lines = append(lines, "Without --state-dir, that ends with a reboot.")

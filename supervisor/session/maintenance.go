@@ -135,9 +135,9 @@ func (t Turn) Renew(ctx context.Context, section string, renewal *Renewal) error
 		return err
 	}
 	// A key that pluto lacks would make the renewal prove the old one, or fail for nothing.
-	if renewal.Refusal = t.Secrets().Check(); renewal.Refusal != nil {
+	if t.Secrets().Check() != nil {
 		renewal.Refusal = errors.Join(skipped...)
-		return nil
+		return nil //nolint:nilerr // a refusal is no failure of pluto's
 	}
 
 	handover := facts.PlanRenewal(section, connections)

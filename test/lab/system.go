@@ -21,8 +21,8 @@ type System struct {
 
 // The systems of the guest. Those with a Libreswan are named for its version.
 var (
-	Debian4    = System{"4.10", "/lab/roots/bookworm"}
-	Debian5    = System{"5.2", "/"}
+	Debian4 = System{"4.10", "/lab/roots/bookworm"}
+	Debian5 = System{"5.2", "/"}
 
 	StrongSwan6 = System{"strongSwan-6.0", "/lab/roots/strongswan"}
 	StrongSwan5 = System{"strongSwan-5.9", "/lab/roots/strongswan5"}
