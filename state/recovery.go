@@ -124,14 +124,16 @@ func (k *Keeper) Retire() (retry []bridge.Peering, changed bool, err error) {
 	retired, retry := bridge.Retire(k.lookAt(dump, news))
 	k.snap = retired.Snap
 	before := len(k.kept)
+	// A keepalive for an SA that the plan has deleted would have the kernel ask pluto for another.
+	keptAlive := k.config.Keepalives.Serve(natt.BridgesIn(retired.View), time.Now())
 	err = errors.Join(unfinishedErr, k.finish(retired.View, retired.Plan))
-	k.keepAlive(retired.View)
+	k.countKeepalives(keptAlive)
 	return retry, len(retired.Plan) > 0 || len(k.kept) != before || retired.HasNews, err
 }
 
-// keepAlive serves the bridges of the last look. What it sends must not pass for their traffic at the next.
-func (k *Keeper) keepAlive(v *kernel.View) {
-	for _, t := range k.config.Keepalives.Serve(natt.BridgesIn(v), time.Now()) {
+// countKeepalives keeps what has gone through those bridges from passing for their traffic at the next look.
+func (k *Keeper) countKeepalives(served []natt.Tunnel) {
+	for _, t := range served {
 		for _, sa := range kernel.Carriers(t.SAs) {
 			if slices.ContainsFunc(t.Policy.Templates, func(pinned xfrm.Template) bool { return pinned.SPI == sa.SPI }) {
 				k.packets[sa.SAID]++

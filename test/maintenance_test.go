@@ -56,6 +56,8 @@ func TestSuspendAndRenewTouchOneTunnel(t *testing.T) {
 		wantFailure(t, p.a.Try("pluto-supervisor", "renew", "lyon", "--wait", "6s"), "authentication failed")
 		survived(t, lyon)
 		p.a.Write(secretsPath, sharedKey)
+		p.a.Run("pluto-supervisor", "renew", "lyon", "--wait", "60s")
+		survived(t, lyon)
 
 		p.a.Run("pluto-supervisor", "suspend", "lyon")
 		lyon.AwaitDark()

@@ -132,7 +132,7 @@ func (c *cleanupCommand) Run() error {
 		fmt.Println(verb, what)
 	}
 	if len(removed) == 0 && err == nil {
-		fmt.Println("nothing to remove")
+		fmt.Println("nothing to remove from the kernel")
 	}
 	return err
 }

@@ -96,7 +96,7 @@ func (s Status) details(c Connection, now time.Time) (g grid) {
 		}
 	}
 	if e := c.LastError; e.Reason != "" {
-		over := ", and over since"
+		over := ", which is not its present state"
 		if e.Current {
 			over = ""
 		}

@@ -33,7 +33,7 @@ func TestEveryValueHasADefaultASchemaAndItsLineInTheManual(t *testing.T) {
 	if err := json.Unmarshal([]byte(text(t, chart+"/values.schema.json")), &top); err != nil {
 		t.Fatal(err)
 	}
-	delete(top.Properties, "global") // which is Helm's
+	delete(top.Properties, "global")  // which is Helm's
 	delete(top.Properties, "enabled") // which is a parent chart's
 	manual := text(t, chart+"/README.md")
 	var walk func(prefix string, s schema, defaults []byte)

@@ -10,6 +10,7 @@ import (
 	"pluto-supervisor/internal/pluto"
 	"pluto-supervisor/internal/status"
 	"pluto-supervisor/internal/whack"
+	"pluto-supervisor/state"
 	"pluto-supervisor/supervisor/converge"
 )
 
@@ -119,12 +120,16 @@ func (t Turn) Renew(ctx context.Context, section string, renewal *Renewal) error
 		observed := facts.Found.Connections[c.Name]
 		return observed != nil && len(observed.Peers) > 0
 	}
+	// One that an earlier renewal has left on its bridge is renewed again, which tries a mended key at once.
+	hasTunnel := func(c whack.Connection) bool {
+		return isUp(c) || slices.ContainsFunc(facts.Kept, func(k state.Kept) bool { return k.Name == c.Name && k.Bridged })
+	}
 	cannotCall := func(c whack.Connection) bool {
 		return !converge.IsCallable(c) || isUp(c) && facts.Found.Connections[c.Name].BehindNAT
 	}
 	switch {
-	case !slices.ContainsFunc(connections, isUp):
-		renewal.Refusal = fmt.Errorf(`connection %q has no SAs of this pluto's to renew: "pluto-supervisor status" with its name says why`, section)
+	case !slices.ContainsFunc(connections, hasTunnel):
+		renewal.Refusal = fmt.Errorf(`connection %q has no SAs to renew: "pluto-supervisor status" with its name says why`, section)
 		return nil
 	case slices.ContainsFunc(connections, cannotCall):
 		renewal.Refusal = fmt.Errorf(`only the peers of connection %q can call: have them connect again, or end their tunnels with "ipsec whack --deleteid"`, section)
@@ -146,7 +151,7 @@ func (t Turn) Renew(ctx context.Context, section string, renewal *Renewal) error
 		return ctx.Err()
 	}
 	for _, c := range facts.Loaded.Connections {
-		if handover.Bridged[c.Name] && isUp(c) {
+		if handover.Bridged[c.Name] && hasTunnel(c) {
 			renewal.Names = append(renewal.Names, c.Name)
 		}
 	}
