@@ -36,7 +36,7 @@ func TestIdleTunnelsOutlastLibreswansLivenessChecks(t *testing.T) {
 		config := p.apart("four", 0) + p.apart("link", 1, "ipsec-interface=1") +
 			p.apart("six", 2, fmt.Sprint("left=", p.a.Addr6), fmt.Sprint("right=", p.b.Addr6), fmt.Sprint("leftsubnet=", p.a.Subnet6()), fmt.Sprint("rightsubnet=", p.b.Subnet6())) +
 			p.apart("hosts", 3, "type=transport", "leftsubnet=", "rightsubnet=")
-		p.b.Write(configPath, strings.ReplaceAll(config, "\tauto=add\n", "\tauto=add\n\tdpddelay=8\n\tdpdtimeout=4\n\tretransmit-timeout=4\n"))
+		p.b.Write(configPath, strings.ReplaceAll(config, "\tauto=add\n", "\tauto=add\n\tdpddelay=12\n\tdpdtimeout=4\n\tretransmit-timeout=4\n"))
 		p.a.Write(configPath, started(config))
 		p.b.Run("nft", `table inet seen {
 			chain before { type filter hook prerouting priority 0; icmp type 253 meta ipsec missing counter; icmpv6 type 100 meta ipsec missing counter; }

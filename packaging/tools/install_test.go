@@ -15,7 +15,10 @@ func TestMakeInstallRenamesTheLinkToTheFormerDropIn(t *testing.T) {
 	dropIns := root + "/etc/systemd/system/ipsec.service.d/"
 	source, err := filepath.Abs("../..")
 	// A checkout whose program counts as built, since only the files around it matter here.
-	err = errors.Join(err, os.Symlink(source+"/packaging", checkout+"/packaging"), os.Mkdir(checkout+"/bin", 0o755), os.WriteFile(checkout+"/bin/pluto-supervisor", nil, 0o600),
+	for _, name := range []string{"/packaging", "/docs", "/README.md", "/CHANGELOG.md"} {
+		err = errors.Join(err, os.Symlink(source+name, checkout+name))
+	}
+	err = errors.Join(err, os.Mkdir(checkout+"/bin", 0o755), os.WriteFile(checkout+"/bin/pluto-supervisor", nil, 0o600),
 		os.MkdirAll(dropIns, 0o755), os.Symlink(share+"pluto-supervisor.conf", dropIns+"pluto-supervisor.conf"))
 	if err != nil {
 		t.Fatal(err)

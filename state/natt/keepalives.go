@@ -73,10 +73,12 @@ func (k *Keepalives) Serve(tunnels []Tunnel, now time.Time) (sent []Tunnel) {
 		for _, sa := range carriers {
 			current.packets += sa.Packets
 		}
-		if last, seen := k.last[id]; seen && last.packets == current.packets {
+		last, seen := k.last[id]
+		if seen && last.packets == current.packets {
 			current = last
 		}
-		if now.Sub(current.since) >= pause {
+		// A tunnel that is new to us may have been idle for long, so that its peer's check is about to come.
+		if !seen || now.Sub(current.since) >= pause {
 			current.since = now
 			// Any other error is for want of a route, and then the tunnel's own traffic has none either.
 			switch err := k.Send(t.Policy, carriers[0].Src, carriers[0].Dst); {

@@ -12,7 +12,7 @@ import (
 	"pluto-supervisor/internal/xfrm"
 )
 
-func TestOnlyATunnelThatHasSentNothingGetsAKeepalive(t *testing.T) {
+func TestATunnelGetsAKeepaliveAtOnceAndThenWhenItHasSentNothing(t *testing.T) {
 	tunnel := func(spi uint32, proto uint8) Tunnel {
 		policy := xfrm.Policy{Key: xfrm.Key{Selector: xfrm.Selector{Proto: proto}}, Templates: []xfrm.Template{{SPI: spi}}}
 		return Tunnel{policy, []xfrm.SA{{SAID: xfrm.SAID{SPI: spi, Proto: unix.IPPROTO_ESP}}}}
@@ -21,7 +21,10 @@ func TestOnlyATunnelThatHasSentNothingGetsAKeepalive(t *testing.T) {
 	var sentAt []int
 	second := 0
 	k := &Keepalives{Pause: SupervisorsPause, Send: func(p xfrm.Policy, _, _ netip.Addr) error {
-		if p.Templates[0].SPI != 1 {
+		if spi := p.Templates[0].SPI; spi == 2 && second == 0 {
+			busy.SAs[0].Packets++
+			return nil
+		} else if spi != 1 {
 			t.Errorf("have one through %v", p.Templates)
 		}
 		sentAt = append(sentAt, second)
@@ -32,7 +35,7 @@ func TestOnlyATunnelThatHasSentNothingGetsAKeepalive(t *testing.T) {
 		busy.SAs[0].Packets++
 		k.Serve([]Tunnel{idle, idle, busy, onlyUDP}, time.Unix(int64(second), 0))
 	}
-	if !slices.Equal(sentAt, []int{3, 6, 9}) {
+	if !slices.Equal(sentAt, []int{0, 3, 6, 9}) {
 		t.Errorf("have keepalives at the seconds %v", sentAt)
 	}
 }
