@@ -124,16 +124,17 @@ func (k *Keeper) Retire() (retry []bridge.Peering, changed bool, err error) {
 	retired, retry := bridge.Retire(k.lookAt(dump, news))
 	k.snap = retired.Snap
 	before := len(k.kept)
-	// A keepalive for an SA that the plan has deleted would have the kernel ask pluto for another.
-	keptAlive := k.config.Keepalives.Serve(natt.BridgesIn(retired.View), time.Now())
 	err = errors.Join(unfinishedErr, k.finish(retired.View, retired.Plan))
-	k.countKeepalives(keptAlive)
+	if len(k.snap.Kept) > 0 {
+		k.keepAlive()
+	}
 	return retry, len(retired.Plan) > 0 || len(k.kept) != before || retired.HasNews, err
 }
 
-// countKeepalives keeps what has gone through those bridges from passing for their traffic at the next look.
-func (k *Keeper) countKeepalives(served []natt.Tunnel) {
-	for _, t := range served {
+// keepAlive serves the bridges that are left after a look. A keepalive for an SA that has just been deleted would have the kernel
+// ask pluto for another. What it sends must not pass for their traffic at the next look.
+func (k *Keeper) keepAlive() {
+	for _, t := range k.config.Keepalives.Serve(natt.BridgesIn(k.groups), time.Now()) {
 		for _, sa := range kernel.Carriers(t.SAs) {
 			if slices.ContainsFunc(t.Policy.Templates, func(pinned xfrm.Template) bool { return pinned.SPI == sa.SPI }) {
 				k.packets[sa.SAID]++

@@ -144,7 +144,7 @@ func (h *Hold) Watch(host kernel.Kernel, keepFor time.Duration, abandoned func()
 	v, alone := kernel.NewView(dump, kernel.NewSnapshot()), abandoned()
 	var p kernel.Plan
 	var sas []xfrm.SA
-	unmanaged := BridgesIn(v)
+	unmanaged := BridgesIn(v.Kept)
 	stock := h.ServeStock != nil && h.ServeStock()
 	for _, s := range v.Selectors {
 		t := v.TunnelAt(s)

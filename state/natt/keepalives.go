@@ -28,8 +28,8 @@ type Tunnel struct {
 }
 
 // BridgesIn lists the kept tunnels that carry traffic.
-func BridgesIn(v *kernel.View) (tunnels []Tunnel) {
-	for _, k := range v.Kept {
+func BridgesIn(kept map[kernel.Tag]*kernel.Kept) (tunnels []Tunnel) {
+	for _, k := range kept {
 		if at := slices.IndexFunc(k.Selectors, func(s *kernel.Selector) bool { return s.Bridge != nil }); at >= 0 {
 			tunnels = append(tunnels, Tunnel{*k.Selectors[at].Bridge, k.OutSAs})
 		}
@@ -41,6 +41,8 @@ func BridgesIn(v *kernel.View) (tunnels []Tunnel) {
 type Keepalives struct {
 	Pause time.Duration
 	Send  func(p xfrm.Policy, local, peer netip.Addr) error
+	// FirstAtOnce is for the supervisor. A hold leaves it its turn, since only the supervisor can tell its own keepalives from traffic.
+	FirstAtOnce bool
 	// Denied is told once if we may not send any.
 	Denied func(error)
 
@@ -78,7 +80,7 @@ func (k *Keepalives) Serve(tunnels []Tunnel, now time.Time) (sent []Tunnel) {
 			current = last
 		}
 		// A tunnel that is new to us may have been idle for long, so that its peer's check is about to come.
-		if !seen || now.Sub(current.since) >= pause {
+		if !seen && k.FirstAtOnce || now.Sub(current.since) >= pause {
 			current.since = now
 			// Any other error is for want of a route, and then the tunnel's own traffic has none either.
 			switch err := k.Send(t.Policy, carriers[0].Src, carriers[0].Dst); {

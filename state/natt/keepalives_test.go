@@ -20,7 +20,7 @@ func TestATunnelGetsAKeepaliveAtOnceAndThenWhenItHasSentNothing(t *testing.T) {
 	idle, busy, onlyUDP := tunnel(1, 0), tunnel(2, 0), tunnel(3, unix.IPPROTO_UDP)
 	var sentAt []int
 	second := 0
-	k := &Keepalives{Pause: SupervisorsPause, Send: func(p xfrm.Policy, _, _ netip.Addr) error {
+	k := &Keepalives{Pause: SupervisorsPause, FirstAtOnce: true, Send: func(p xfrm.Policy, _, _ netip.Addr) error {
 		if spi := p.Templates[0].SPI; spi == 2 && second == 0 {
 			busy.SAs[0].Packets++
 			return nil

@@ -26,6 +26,9 @@ func (r *Reporter) NoteFailure(f whack.Failure) {
 	if h.byName == nil {
 		h.byName = map[string]whack.Failure{}
 	}
+	if hides(f, h.byName[f.Name].Reason) {
+		return
+	}
 	h.byName[f.Name] = f
 	h.nudge.Send()
 }

@@ -140,11 +140,16 @@ func (p *past) knowsOf(evident whack.Failure, state status.ConnectionState) bool
 	return known.Current && (known.Reason == evident.Reason || known.Reason == whack.NameNotResolved)
 }
 
-// knowsBetter reports whether a failure only hides the last one: pluto's second try at subnets that the peer has refused
+// hides reports whether a failure tells less than the one before: pluto's second try at subnets that the peer has refused
 // may be refused over PFS before the peer gets to them.
+func hides(f whack.Failure, before whack.Reason) bool {
+	return before == whack.Selectors && f.Reason == whack.Proposals && f.IsOfALaterChild()
+}
+
+// knowsBetter reports whether a failure only hides the last one, which still holds.
 func (p *past) knowsBetter(f whack.Failure, state status.ConnectionState) bool {
 	known := p.lastError(state)
-	return known.Current && known.Reason == whack.Selectors && f.Reason == whack.Proposals && f.IsOfALaterChild() && known.Time.After(p.redefined)
+	return known.Current && hides(f, known.Reason) && known.Time.After(p.redefined)
 }
 
 // blameSharedPeers is for the connections that wait for another's IKE SA. Pluto logs what goes wrong with that under the other's name alone.
