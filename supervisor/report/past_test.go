@@ -8,6 +8,7 @@ import (
 	"github.com/hashicorp/go-hclog"
 
 	"pluto-supervisor/internal/status"
+	"pluto-supervisor/internal/wait"
 	"pluto-supervisor/internal/whack"
 	"pluto-supervisor/state/chronicle"
 	"pluto-supervisor/supervisor/converge"
@@ -74,5 +75,14 @@ func TestABridgeThatOnlySendsIsHandedOverLikeAnyOther(t *testing.T) {
 	}
 	if told := out.String(); !strings.Contains(told, handedOver.one) || strings.Contains(told, "tunnel down") {
 		t.Errorf("have\n%s", told)
+	}
+}
+
+func TestARefusalOfTheSubnetsOutlastsTheRetryBeforeItIsPublished(t *testing.T) {
+	r := Reporter{heard: heard{nudge: wait.NewNudge()}}
+	r.NoteFailure(whack.Failure{Name: "c", Reason: whack.Selectors})
+	r.NoteFailure(whack.Failure{Name: "c", Reason: whack.Proposals, Line: `"c" #3: CREATE_CHILD_SA failed with error notification NO_PROPOSAL_CHOSEN`})
+	if f, _ := r.heard.take("c", converge.Facts{}); f.Reason != whack.Selectors {
+		t.Errorf("have %+v", f)
 	}
 }
