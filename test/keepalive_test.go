@@ -44,7 +44,6 @@ func TestIdleTunnelsOutlastLibreswansLivenessChecks(t *testing.T) {
 			chain answers { type filter hook output priority 0; icmp type { time-exceeded, destination-unreachable } counter; icmpv6 type time-exceeded counter; }
 		}`)
 		p.b.stock()
-		p.a.Start("pluto-supervisor", "hold")
 		p.a.superviseInContainer()
 		p.a.awaitRest()
 		spis := p.b.Kernel().SPIs()
@@ -60,6 +59,8 @@ func TestIdleTunnelsOutlastLibreswansLivenessChecks(t *testing.T) {
 				t.Errorf("keepalives count as traffic: had %+v, have %+v", before[i], c)
 			}
 		}
+		// The hold comes only now. On a slow host it would stand in for a late keepalive, which the totals can't tell from traffic.
+		p.a.awaitLog(p.a.Start("pluto-supervisor", "hold"), "holding")
 		p.a.killContainer()
 		p.b.keepsItsSAs(spis, sized(20*time.Second, 5*time.Minute))
 		if counters := p.b.Run("nft", "list", "table", "inet", "seen"); strings.Count(counters, "packets 0 ") != 5 {

@@ -5,6 +5,7 @@ import (
 	"errors"
 	"fmt"
 	"strings"
+	"sync/atomic"
 	"time"
 
 	"pluto-supervisor/health"
@@ -41,9 +42,13 @@ func (r *Reloader) Follow(ctx context.Context) {
 			wait.Sleep(ctx, wait.UntilPulse(time.Second)) // the next pluto takes the files
 			continue
 		case !r.config.Watch || known == "" && r.areApplied(ctx):
-			began := time.Now()
-			r.inTurn(ctx, func() { r.look(ctx) })
-			wait.Sleep(ctx, min(4*time.Since(began), time.Minute)) // a controller may rewrite a long config all the time
+			var took atomic.Int64 // the work may outlast a stop
+			r.inTurn(ctx, func() {
+				began := time.Now()
+				r.look(ctx)
+				took.Store(int64(time.Since(began)))
+			})
+			wait.Sleep(ctx, min(4*time.Duration(took.Load()), time.Minute)) // a controller may rewrite a long config all the time
 		case !r.staysAsItIs(ctx, stamp):
 			continue
 		default:
