@@ -199,7 +199,7 @@ func (l *Ledger) dropCovered(present func(name string) bool) {
 	}
 	inForce := coverage{}
 	for _, e := range l.entries {
-		if e.InForce() && present(e.Name) {
+		if e.InForce() && !e.Suspended && present(e.Name) { // a suspension ends, and takes nothing over
 			inForce.add(e.Traffic)
 		}
 	}
