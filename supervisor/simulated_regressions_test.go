@@ -324,3 +324,10 @@ func TestARejectedEditBringsBackNoSectionThatAClientHasDeleted(t *testing.T) {
 		{verb: reloadFaulty, role: site, pause: settleTime},
 	}}, "4.10", "5.2")
 }
+
+func TestAResumedTunnelStaysClosedUntilItIsBack(t *testing.T) {
+	mustHold(t, history{sections: []section{{site, autoAdd}}, traffic: true, moves: []move{
+		{verb: initiate, role: site, pause: settleTime},
+		{verb: suspend, role: site, pause: settleTime},
+	}}, "4.10", "5.2")
+}

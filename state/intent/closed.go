@@ -62,7 +62,7 @@ func (l *Ledger) Guarded() []guard.Connection {
 	all := make([]guard.Connection, 0, len(l.entries)+len(l.closed))
 	for _, e := range l.entries {
 		e.Traffic.FailsOpen = e.Traffic.FailsOpen && !e.Suspended // it has not failed
-		all = append(all, guard.Connection{Name: e.Name, Traffic: e.Traffic, InForce: e.InForce(), OfClient: e.Origin != FromConfig})
+		all = append(all, guard.Connection{Name: e.Name, Traffic: e.Traffic, InForce: e.InForce() || e.Resuming, OfClient: e.Origin != FromConfig})
 	}
 	for name, left := range l.closed {
 		for _, traffic := range left {
@@ -79,7 +79,7 @@ func (l *Ledger) changesGuards(r record) bool {
 	differs := func(e Entry) bool {
 		old := l.entries[e.Name]
 		// A client's route hides a change of auto=, but only until the next boot.
-		changesForce := e.InForce() != old.InForce() || e.isAutomatic() != old.isAutomatic() || e.Suspended != old.Suspended
+		changesForce := e.InForce() != old.InForce() || e.isAutomatic() != old.isAutomatic() || e.Suspended != old.Suspended || e.Resuming != old.Resuming
 		return changesForce || e.Origin != old.Origin && old.Traffic.Known() || !e.Traffic.Equal(old.Traffic)
 	}
 	// The applied config is stored for the next boot along with the guards.

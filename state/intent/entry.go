@@ -78,6 +78,8 @@ type Entry struct {
 	Fenced  bool `json:"fenced,omitempty"`
 	// Suspended is set from an operator's suspend until the resume. Pluto is not to have the connection, and its traffic is closed.
 	Suspended bool `json:"suspended,omitempty"`
+	// Resuming is set from a resume until the tunnel that is asked for is back. Its traffic stays closed meanwhile, whatever its auto=.
+	Resuming bool `json:"resuming,omitempty"`
 	// Strikes counts the plutos in a row that ended while they were busy with this connection.
 	Strikes int `json:"strikes,omitempty"`
 }

@@ -122,6 +122,9 @@ func (l *Ledger) unlink(name string) {
 }
 
 func (l *Ledger) commit(r record) {
+	for i, e := range r.Put {
+		r.Put[i].Resuming = e.Resuming && e.WantsUp() && !e.Idle() && len(e.Peers) == 0
+	}
 	dropped := map[string]bool{}
 	for _, name := range r.Drop {
 		dropped[name] = true

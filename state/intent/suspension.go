@@ -44,5 +44,5 @@ func (l *Ledger) Suspend(entries []Entry, suspended bool) {
 	for _, e := range entries {
 		names = append(names, e.Name)
 	}
-	l.Update(names, func(e *Entry) { e.Suspended = suspended })
+	l.Update(names, func(e *Entry) { e.Suspended, e.Resuming = suspended, e.Suspended && !suspended })
 }
