@@ -138,6 +138,9 @@ func (l *Ledger) lastingRecords(before map[string]guard.Traffic) (records []reco
 		isUnlisted := !e.Traffic.Known() || e.Origin != FromConfig && len(e.Traffic.Selectors) == 0
 		if isUnlisted || e.Origin == FromWhack || e.Elsewhere {
 			lasting.Traffic = before[e.Name]
+			if lasting.Traffic.Passthrough { // its section may have been edited since, and a gap in the wrong place would leak
+				continue
+			}
 		}
 		lasting.Suspended = e.Suspended && e.Origin != FromWhack && !e.Elsewhere
 		if lasting.Suspended || lasting.isAutomatic() && lasting.Traffic.Known() {
