@@ -34,7 +34,7 @@ func init() {
 // buildNode gives the node the image of the working tree.
 func buildNode(checkout, _ string) error {
 	build := func(args ...string) error {
-		cmd := exec.Command("make", append([]string{"-s", "-C", checkout, "BIN=bin", "VERSION=1.0"}, args...)...)
+		cmd := exec.Command("make", append([]string{"-s", "-C", checkout, "BIN=bin", "VERSION=$(RELEASE)", "COMMIT=none"}, args...)...)
 		cmd.Stdout, cmd.Stderr = os.Stdout, os.Stderr
 		return cmd.Run()
 	}
