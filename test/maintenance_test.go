@@ -55,8 +55,15 @@ func TestSuspendAndRenewTouchOneTunnel(t *testing.T) {
 		p.a.Write(secretsPath, `@a0 @b0 : PSK "a key that the peer has never heard of"`+"\n"+sharedKey)
 		wantFailure(t, p.a.Try("pluto-supervisor", "renew", "lyon", "--wait", "6s"), "authentication failed")
 		survived(t, lyon)
+		if !slices.Equal(p.a.childSAs("paris"), untouched) {
+			t.Error("a renewal has given the other tunnel new SAs")
+		}
 		p.a.Write(secretsPath, sharedKey)
-		p.a.Run("pluto-supervisor", "renew", "lyon", "--wait", "60s")
+		// Among refused exchanges, Libreswan 4 may list one of lyon's under the other's IKE SA. The verb must then own up to renewing both.
+		if said := p.a.Run("pluto-supervisor", "renew", "lyon", "--wait", "60s"); strings.Contains(said, "shared its IKE SA: paris") {
+			p.a.awaitRest()
+			untouched = p.a.childSAs("paris")
+		}
 		survived(t, lyon)
 
 		p.a.Run("pluto-supervisor", "suspend", "lyon")
