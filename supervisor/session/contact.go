@@ -21,12 +21,12 @@ import (
 // contact carries out the action of that name. If it fails in the midst of the work, it ends pluto.
 func (s *Session) contact(ctx context.Context, a converge.Action) {
 	keeper, section := s.config.Store.Keeper, whack.Section(a.Name)
+	var affected []whack.Connection
 	if a.Withdraws {
 		delete(s.facts.Contacting, section)
-	}
-	affected := s.facts.Namesakes(a.Name)
-	if a.Withdraws {
 		affected = s.facts.Loaded.MadeOf(section)
+	} else {
+		affected = s.facts.Namesakes(a.Name)
 	}
 	handover := s.facts.PlanRenewal(section, affected)
 	definitions, err := s.definitionsAgain(ctx, a.Name, !a.Withdraws)

@@ -86,9 +86,12 @@ func (s *Session) ownDefinitions(ctx context.Context, section string) pluto.Defi
 func (s *Session) presentDefinitions(ctx context.Context, sections []string) (pluto.Definitions, error) {
 	all := pluto.Definitions{Requests: map[string][][]byte{}}
 	for _, section := range sections {
-		definitions, err := s.ownDefinitions(ctx, section), errNoDefinition
+		var definitions pluto.Definitions
+		var err error
 		if members := s.facts.Loaded.MadeOf(section); s.facts.Contacting[section] && len(members) > 0 {
 			definitions, err = s.definitionsAgain(ctx, members[0].Name, true)
+		} else {
+			definitions = s.ownDefinitions(ctx, section)
 		}
 		if len(definitions.Names) == 0 {
 			return all, fmt.Errorf("connection %q: %w", section, cmp.Or(err, errNoDefinition))
