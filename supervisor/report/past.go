@@ -99,9 +99,11 @@ func (p *past) noteState(line *status.Connection, facts converge.Facts, now time
 	// A bridge that hears nothing doesn't count as up, and is handed over like any other.
 	hadSAs := p.up || p.state == status.Bridged
 	// A bridge goes as soon as there are new SAs, which only the next poll finds. And one that is unsure may have missed an SA.
-	mayBeOutdated := facts.Loaded != nil && (p.state == status.Bridged || facts.Found.Unsure) && line.State != status.Suspended
+	// A pluto may also bring a tunnel up before its first poll. Until then, only the kernel shows that.
+	pollWillTell := facts.Loaded != nil || line.Traffic == status.Protected
+	mayBeOutdated := pollWillTell && (p.state == status.Bridged || facts.Found.Unsure) && line.State != status.Suspended
 	switch {
-	case hasSAs, !p.doubted.IsZero() && (facts.Loaded == nil || facts.Time.After(p.doubted)):
+	case hasSAs, !p.doubted.IsZero() && (!pollWillTell || facts.Time.After(p.doubted)):
 		p.doubted = time.Time{}
 	case hadSAs && p.doubted.IsZero() && mayBeOutdated:
 		p.doubted = now

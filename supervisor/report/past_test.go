@@ -48,6 +48,21 @@ func TestAHandoverShowsAsBridgedUntilAPollHasSeenIt(t *testing.T) {
 	}
 }
 
+func TestAHandoverBeforeTheFirstPollIsNoOutage(t *testing.T) {
+	at := func(second int) time.Time { return time.Unix(int64(second), 0) }
+	for traffic, want := range map[status.Traffic]status.ConnectionState{status.Protected: status.Bridged, status.Blocked: status.Loaded} {
+		var p past
+		p.noteState(&status.Connection{State: status.Bridged, Traffic: status.Protected}, converge.Facts{}, at(1))
+		for now := 2; now <= 3; now++ {
+			line := status.Connection{State: status.Loaded, Traffic: traffic}
+			p.noteState(&line, converge.Facts{}, at(now))
+			if line.State != want || line.Up != (want == status.Bridged) {
+				t.Errorf("with its traffic %s: have %s, up: %v", traffic, line.State, line.Up)
+			}
+		}
+	}
+}
+
 func TestABridgeThatOnlySendsIsHandedOverLikeAnyOther(t *testing.T) {
 	var p past
 	var out strings.Builder
