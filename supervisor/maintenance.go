@@ -48,7 +48,7 @@ func (m *maintenance) resume(ctx context.Context, name string) (status.Maintaine
 	shared := m.orders.shared
 	wasSuspended := shared.Store.Ledger.IsSuspended(name)
 	if _, err := m.store(name, false); err != nil || !wasSuspended {
-		return status.Maintained{Name: status.Text(name), Done: status.EventResumed}, err
+		return status.Maintained{Name: status.Text(name), Done: status.EventResumed, Unchanged: true}, err
 	}
 	shared.Report.Note(name, status.EventResumed, "")
 	var refusal error
@@ -74,16 +74,15 @@ func (m *maintenance) store(name string, suspended bool) ([]intent.Entry, error)
 	if err != nil {
 		return nil, err
 	}
-	before := ledger.IsSuspended(name)
 	save := func() error {
 		if err := ledger.EnsureStored(); err != nil || m.host.lasting == nil {
 			return err
 		}
 		return m.host.lasting.Save(ledger)
 	}
-	ledger.Suspend(entries, suspended)
+	undo := ledger.Suspend(entries, suspended)
 	if err := save(); err != nil {
-		ledger.Suspend(entries, before)
+		undo()
 		_ = save() // if that fails too, the files never had the change
 		return nil, fmt.Errorf("nothing is changed, since that could not be stored: make room, and try again: %w", err)
 	}

@@ -193,9 +193,12 @@ func (s *simulation) reboot(variant int) {
 			s.intents[name] = &asked{role: in.role, definition: in.definition, fromConfig: true}
 			if in.ofClient {
 				s.change(name, nil)
-				s.leaveShadowedRemnants(in.role)
 			}
 		}
+		for _, r := range s.shadowing {
+			s.leaveShadowedRemnants(r)
+		}
+		clear(s.shadowing)
 		s.takeConfig()
 	})
 	time.Sleep(restartTime + time.Millisecond)

@@ -66,6 +66,8 @@ type simulation struct {
 	loaded   map[string]bool
 	remnants []remnant
 	probes   []*probe
+	// shadowing has the roles that a client has declared since the boot, be they deleted again or not.
+	shadowing map[string]role
 	// editedAt has the times at which each section was edited.
 	editedAt map[string][]time.Time
 }
@@ -74,6 +76,7 @@ func newSimulation(version libreswan.Version, dir string, h history) *simulation
 	w := plutotest.NewWorld(version, firstAddress, secondAddress, addressOfIPv6)
 	s := &simulation{world: w, build: whacktest.Version(version), dir: dir, intents: map[string]*asked{}, lastFault: time.Now()}
 	s.editedAt, s.loaded, s.keepFor = map[string][]time.Time{}, map[string]bool{}, 8*time.Hour
+	s.shadowing = map[string]role{}
 	if h.keepsBriefly {
 		s.keepFor = 30 * time.Second
 	}

@@ -435,6 +435,8 @@ func (s *simulation) change(name string, after *asked) {
 	if after == nil {
 		delete(s.intents, name)
 		delete(s.loaded, name)
+	} else if after.ofClient {
+		s.shadowing[name] = after.role
 	}
 }
 

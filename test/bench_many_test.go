@@ -22,9 +22,8 @@ type crowd struct {
 	unmute       func()
 }
 
-// newCrowd gives one tunnel in every so many a datagram a second, and ten of them ten.
+// newCrowd has traffic in one tunnel of every so many.
 func newCrowd(b *testing.B, v lab.System, tunnels, oneIn int, lines ...string) *crowd {
-	const sampled, sampleRate = 10, 10
 	c := &crowd{pair: newPair(b, v), tunnels: tunnels}
 	c.manyTunnels(tunnels, lines...)
 	if v == lab.V4 {
@@ -35,20 +34,26 @@ func newCrowd(b *testing.B, v lab.System, tunnels, oneIn int, lines ...string) *
 	c.b.stock()
 	c.a.startStockUnit()
 	c.a.awaitTunnels(tunnels)
-	for i := range tunnels / oneIn {
+	c.startTraffic(oneIn)
+	return c
+}
+
+// startTraffic gives one tunnel in every so many a datagram a second, and ten of them ten.
+func (c *crowd) startTraffic(oneIn int) {
+	const sampled, sampleRate = 10, 10
+	for i := range c.tunnels / oneIn {
 		// Every other one is the second of its peer's two.
 		at := i * oneIn
 		if oneIn > 1 {
 			at += i % 2
 		}
-		if every := tunnels / oneIn / sampled; i%every == i/every%2 {
+		if every := c.tunnels / oneIn / sampled; i%every == i/every%2 {
 			c.sampled = append(c.sampled, c.Flow(c.a.Client(at), c.b.Client(at), sampleRate))
 			c.sampledNames = append(c.sampledNames, fmt.Sprint("c", at))
 		} else {
 			c.Flow(c.a.Client(at), c.b.Client(at), 1)
 		}
 	}
-	return c
 }
 
 // recoveries are what some crashes have cost: the mean and the longest dark time of the sampled flows, and the time until all tunnels were back.

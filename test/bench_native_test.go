@@ -2,6 +2,7 @@ package test
 
 import (
 	"fmt"
+	"net/netip"
 	"os"
 	"strings"
 	"syscall"
@@ -279,4 +280,16 @@ func BenchmarkNativeChangedFiles(b *testing.B) {
 		secret.report(b, v.Name)
 		socket.report(b, v.Name)
 	})
+}
+
+// routedSections is a gateway whose config has that many sections with auto=route.
+func routedSections(b *testing.B, v lab.System, n int) *gateway {
+	p := newPair(b, v)
+	var config strings.Builder
+	for i := range n {
+		remote := netip.AddrFrom4([4]byte{10, 2 + byte(i>>12), byte(i >> 4), byte(i << 4)})
+		config.WriteString(p.section(fmt.Sprint("c", i), p.subnets(i%1000, fmt.Sprintf("rightsubnet=%v/28", remote), "auto=route", "leftupdown=%disabled")...))
+	}
+	p.a.Write(configPath, config.String())
+	return p.a
 }

@@ -69,6 +69,8 @@ func WriteHistory(out io.Writer, events []Event) error {
 type Maintained struct {
 	Name string    `json:"name"`
 	Done EventKind `json:"done"`
+	// Unchanged is set for the resumption of a connection that was not suspended.
+	Unchanged bool `json:"unchanged,omitempty"`
 	// EndsWithBoot is set for a suspension that has no state directory to last in.
 	EndsWithBoot bool `json:"ends_with_boot,omitempty"`
 	// Others have been renewed too, since they shared its IKE SA. Restart is why that took a new pluto.
@@ -80,10 +82,12 @@ type Maintained struct {
 func (m Maintained) WriteText(out io.Writer) error {
 	name := printable(m.Name)
 	var lines []string
-	switch m.Done {
-	case EventSuspended:
+	switch {
+	case m.Unchanged:
+		lines = []string{name + " is not suspended, so nothing is changed."}
+	case m.Done == EventSuspended:
 		lines = []string{fmt.Sprintf(`%s is suspended: it has no tunnel, and its subnets are closed until "pluto-supervisor resume %[1]s".`, name)}
-	case EventRenewed:
+	case m.Done == EventRenewed:
 		lines = []string{name + " is renewed: it has authenticated again, and its traffic is on new SAs."}
 	default:
 		lines = []string{name + " is resumed."}

@@ -2,6 +2,7 @@ package intent
 
 import (
 	"fmt"
+	"maps"
 	"slices"
 
 	"pluto-supervisor/internal/whack"
@@ -38,11 +39,19 @@ func (l *Ledger) TunnelsOf(name string) ([]Entry, error) {
 	return entries, nil
 }
 
-// Suspend begins or ends the suspension of those entries.
-func (l *Ledger) Suspend(entries []Entry, suspended bool) {
-	var names []string
+// Suspend begins or ends the suspension of those entries, and leaves alone those that are as asked. Undo puts them back as they were.
+func (l *Ledger) Suspend(entries []Entry, suspended bool) (undo func()) {
+	before := map[string]Entry{}
 	for _, e := range entries {
-		names = append(names, e.Name)
+		before[e.Name] = e
 	}
-	l.Update(names, func(e *Entry) { e.Suspended, e.Resuming = suspended, e.Suspended && !suspended })
+	names := slices.Sorted(maps.Keys(before))
+	l.Update(names, func(e *Entry) {
+		if e.Suspended != suspended {
+			e.Suspended, e.Resuming = suspended, !suspended
+		}
+	})
+	return func() {
+		l.Update(names, func(e *Entry) { e.Suspended, e.Resuming = before[e.Name].Suspended, before[e.Name].Resuming })
+	}
 }

@@ -78,8 +78,9 @@ func (s *Session) loadForContact(ctx context.Context, name string, definitions p
 	if err != nil {
 		return err
 	}
-	if rejected[section] != "" {
-		return errors.New(rejected[section])
+	// The sections that shared its IKE SA are among the definitions. Only a new pluto would give one of those back.
+	if names := slices.Sorted(maps.Keys(rejected)); len(names) > 0 {
+		return fmt.Errorf("pluto no longer takes connection %q: %s", names[0], rejected[names[0]])
 	}
 	if _, err := s.listAll(ctx); err != nil || !contacting {
 		return err
