@@ -66,8 +66,8 @@ type Keeper struct {
 	groups  map[kernel.Tag]*kernel.Kept
 	saveErr error
 	guards  guards
-	// outdated counts the events that outdate a dump.
-	outdated int
+	// outdated counts the events that outdate a dump, and looks the dumps. Each change of ours to what is kept follows one or the other.
+	outdated, looks int
 	// observed has the traps and shunts that the last poll has looked into, be they pluto's or not.
 	observed map[bridge.ObservedPolicy]bool
 	// handingOver is set while bridges stand whose SAs have yet to get their tags, and may be missing for a moment.
@@ -137,6 +137,7 @@ func (k *Keeper) NoteLoaded(conns *whack.Loaded) {
 
 // read is the only way in which the keeper gets a dump.
 func (k *Keeper) read() (xfrm.Dump, error) {
+	k.looks++
 	dump, err := kernel.Read(k.config.Kernel)
 	if err == nil {
 		k.guards.note(dump.Policies)
@@ -161,22 +162,32 @@ func (k *Keeper) lookAt(dump xfrm.Dump, news bridge.Logged) bridge.Look {
 	}
 }
 
-// finish applies a plan, and takes stock.
+// finish applies a plan that was made from a view, and takes stock.
 func (k *Keeper) finish(v *kernel.View, p kernel.Plan) error {
-	err := p.Apply(k.config.Kernel)
-	return errors.Join(err, k.takeStock(v, len(p) > 0))
+	k.noteCounters(v)
+	return k.takeStock(v, p, p.Apply(k.config.Kernel))
 }
 
-// takeStock brings up to date all that follows from the kernel's state. With changed, we have changed that since the view.
-func (k *Keeper) takeStock(v *kernel.View, changed bool) (err error) {
+func (k *Keeper) noteCounters(v *kernel.View) {
 	k.packets = make(map[xfrm.SAID]uint64, len(v.SAs))
 	for _, sa := range v.SAs {
 		k.packets[sa.SAID] = sa.Packets
 	}
-	if changed && len(k.snap.Kept) > 0 {
-		if v, err = k.view(); err != nil {
-			return err
-		}
+}
+
+// takeStock brings up to date all that follows from the kernel's state, after a plan. Only if the kernel has refused some of that
+// does it take another dump. It returns the refusal too.
+func (k *Keeper) takeStock(v *kernel.View, p kernel.Plan, refusal error) error {
+	if refusal != nil {
+		return errors.Join(refusal, k.lookAgain())
+	}
+	return k.summarise(v.After(p, k.snap))
+}
+
+func (k *Keeper) lookAgain() error {
+	v, err := k.view()
+	if err != nil {
+		return err
 	}
 	return k.summarise(v)
 }

@@ -26,6 +26,7 @@ func (k *Keeper) Poll(list Lister, asked func(string) bridge.Intent) (bridge.Fin
 	k.mu.Lock()
 	earlierHints, outdated, losses := k.takeNews().Hints, k.outdated, k.losses()
 	dump, err := k.read()
+	looks := k.looks
 	unexplained := slices.ContainsFunc(dump.Policies, k.isUnexplained)
 	k.mu.Unlock()
 	if err != nil {
@@ -44,6 +45,7 @@ func (k *Keeper) Poll(list Lister, asked func(string) bridge.Intent) (bridge.Fin
 		return bridge.Findings{}, ErrOutdated
 	}
 	k.inferFlush(dump)
+	retireHasLooked := k.looks != looks
 	k.lossesSeen = losses
 	closed := sync.OnceValue(func() guard.Set { return guard.For(guard.Intent{Connections: k.intent().Connections}) })
 	s := bridge.Judge(bridge.Poll{
@@ -79,15 +81,13 @@ func (k *Keeper) Poll(list Lister, asked func(string) bridge.Intent) (bridge.Fin
 		k.snap.ExplainLosses() // a guard may be missing because we could not put it
 		k.snap.NoteOrphans(s.Orphans)
 	}
+	// While there is anything to retire, Retire must see every movement of the counters itself.
 	if len(k.snap.Kept) == 0 {
-		return s.Found, errors.Join(err, k.takeStock(s.View, false))
+		k.noteCounters(s.View)
+	} else if retireHasLooked {
+		return s.Found, errors.Join(err, k.lookAgain())
 	}
-	// Retire may have been at work since the dump; and it must see every movement of the counters itself.
-	fresh, lookErr := k.view()
-	if lookErr == nil {
-		lookErr = k.summarise(fresh)
-	}
-	return s.Found, errors.Join(err, lookErr)
+	return s.Found, k.takeStock(s.View, s.Plan, err)
 }
 
 // isUnexplained reports whether a trap or shunt may be one that pluto has installed by itself since it last listed its connections.

@@ -86,7 +86,8 @@ func (k *Keeper) tryBridge(last bool) (fenced []string, err error) {
 		k.save()
 		return b.Fenced, fmt.Errorf("the kernel has refused a part of the bridging, which is tried again: %w", err)
 	}
-	return b.Fenced, k.takeStock(b.View, len(b.Plan) > 0)
+	k.noteCounters(b.View)
+	return b.Fenced, k.takeStock(b.View, b.Plan, nil)
 }
 
 // UntilDistinct is how long the next pluto must wait. Only its age tells a policy without a tag from one that replaces it,

@@ -331,3 +331,25 @@ func TestAResumedTunnelStaysClosedUntilItIsBack(t *testing.T) {
 		{verb: suspend, role: site, pause: settleTime},
 	}}, "4.10", "5.2")
 }
+
+// The peer goes back to the old SAs of the connection that has ended. Negotiating again for that would cut off the site.
+func TestAPeerIgnoresNoTunnelThatHasEnded(t *testing.T) {
+	for _, pause := range []time.Duration{100 * time.Millisecond, 200 * time.Millisecond, 500 * time.Millisecond} {
+		mustHold(t, history{sections: []section{{inner, secondSubnet + autoStart}, {site, secondSubnet + autoAdd}}, traffic: true, moves: []move{
+			{verb: dial, role: site, pause: settleTime},
+			{verb: crash, pause: pause},
+			{verb: replace, role: inner, variant: secondSubnet + autoAdd},
+		}}, "4.10", "5.2")
+	}
+}
+
+// No poll comes between the initiate, the address and the listen for the other connection.
+func TestAListenForOneAddStartsWhatElseHasWaitedForTheAddress(t *testing.T) {
+	mustHold(t, history{sections: []section{{site, autoAdd}}, moves: []move{
+		{verb: toggleAddr, role: site, pause: settleTime},
+		{verb: reboot, pause: settleTime},
+		{verb: initiate, role: site},
+		{verb: toggleAddr, role: site, pause: 10 * time.Millisecond},
+		{verb: declare, role: hole},
+	}}, "4.10", "5.2")
+}

@@ -5,6 +5,8 @@ import (
 	"strconv"
 	"strings"
 	"time"
+	"unicode"
+	"unicode/utf8"
 
 	"pluto-supervisor/internal/whack"
 )
@@ -61,14 +63,24 @@ func (f *writeFramer) add(write []byte) (message, bool) {
 	return f.flush(), true
 }
 
-// controlPattern fits what a terminal would act on. A tab only indents.
-var controlPattern = regexp.MustCompile(`[\x00-\x08\x0a-\x1f\x7f-\x9f]`)
-
-func escaped(control string) string { return strings.Trim(strconv.Quote(control), `"`) }
+// withoutControls escapes what a terminal would act on. A tab only indents.
+func withoutControls(text string) string {
+	isControl := func(r rune) bool { return unicode.IsControl(r) && r != '\t' }
+	var safe strings.Builder
+	for {
+		at := strings.IndexFunc(text, isControl)
+		if at < 0 {
+			return safe.String() + text
+		}
+		control, size := utf8.DecodeRuneInString(text[at:])
+		safe.WriteString(text[:at] + strings.Trim(strconv.QuoteRune(control), "'"))
+		text = text[at+size:]
+	}
+}
 
 func (f *writeFramer) flush() message {
 	text := whack.WithoutTimestamp(strings.TrimSuffix(string(f.pending), "\n"))
-	m := message{text: controlPattern.ReplaceAllStringFunc(text, escaped), origin: certain}
+	m := message{text: withoutControls(text), origin: certain}
 	// A newline that ends a whole piece may be pluto's or a stranger's.
 	endsWithPiece := len(f.pending)%libcPiece == 0
 	if f.open && !f.speaker.vouchesFor(text) {

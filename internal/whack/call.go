@@ -14,7 +14,10 @@ import (
 type Call struct {
 	client *Client
 	socket *socket
-	ended  bool
+	// patience is for the start of the reply.
+	patience patience
+	// spoke is set once the reply has begun.
+	spoke, ended bool
 	// mayPrompt is not set for a listing, in which the words of a prompt are a stranger's.
 	mayPrompt bool
 	// prompted is set while the last that pluto said is a prompt, and onPrompt, which may be nil, is called when it has said one.
@@ -25,16 +28,27 @@ type Call struct {
 
 // Begin implements Pluto.
 func (c *Client) Begin(ctx context.Context, r Request, sink io.Writer) (Exchange, error) {
-	return c.begin(ctx, r, sink, true)
+	call, err := c.begin(ctx, r, sink, true)
+	if err != nil {
+		return nil, err
+	}
+	return call, nil
 }
 
-func (c *Client) begin(ctx context.Context, r Request, sink io.Writer, byClient bool) (Exchange, error) {
+func (c *Client) begin(ctx context.Context, r Request, sink io.Writer, byClient bool) (*Call, error) {
 	call, err := c.send(ctx, r, byClient)
 	if err != nil {
 		return nil, err
 	}
-	switch err = call.note(call.socket.copyFlowing(ctx, call.hearing(sink))); {
+	// An initiate of ours changes no intent, so it doesn't matter whether pluto outlives it. Any word shows that pluto has got to it.
+	// A probe for each would double the requests of a recovery.
+	isOurInitiate := !byClient && r.Ops == Initiate
+	if isOurInitiate {
+		call.patience.word = time.Second
+	}
+	switch err = call.note(call.socket.copyFlowing(ctx, call.hearing(sink), call.patience)); {
 	case err != nil:
+	case isOurInitiate && call.spoke && !call.prompted:
 	case call.ended:
 		err = c.outlived(ctx, r)
 	case call.prompted: // which proves as much as a probe would, and no probe gets past it
@@ -109,10 +123,18 @@ func (call *Call) Finish(ctx context.Context, sink io.Writer) error {
 	if call.ended {
 		return nil
 	}
-	if err := call.note(call.socket.copyPaused(call.hearing(sink), false)); err != nil {
+	if err := call.copyRest(sink); err != nil {
 		return err
 	}
 	return call.client.confirm(ctx)
+}
+
+// copyRest copies what follows a pause in the reply, to its end.
+func (call *Call) copyRest(sink io.Writer) error {
+	if call.ended {
+		return nil
+	}
+	return call.note(call.socket.copyPaused(call.hearing(sink), false))
 }
 
 // Answer implements Exchange.
@@ -131,11 +153,10 @@ func (call *Call) Close() {
 // copyAll copies the whole reply, however long it takes, and hangs up.
 func (call *Call) copyAll(ctx context.Context, sink io.Writer) error {
 	defer call.Close()
-	err := call.note(call.socket.copyFlowing(ctx, call.hearing(sink)))
-	if err == nil && !call.ended {
-		err = call.note(call.socket.copyPaused(call.hearing(sink), false))
+	if err := call.note(call.socket.copyFlowing(ctx, call.hearing(sink), call.patience)); err != nil {
+		return err
 	}
-	return err
+	return call.copyRest(sink)
 }
 
 // note takes in why the copying has stopped.
@@ -160,6 +181,7 @@ type listener struct {
 func (l listener) Write(p []byte) (int, error) {
 	call := l.call
 	call.client.hear()
+	call.spoke = true
 	call.prompted = call.mayPrompt && endsInPrompt(p)
 	// Until the reply pauses there is no file, and Begin sees to the prompt.
 	if call.prompted && call.socket.file != nil {

@@ -131,7 +131,12 @@ func (c *Client) send(ctx context.Context, r Request, byClient bool) (*Call, err
 		return nil, fmt.Errorf("%w: %w", ErrUnsent, err)
 	}
 	c.note(r, byClient)
-	return &Call{client: c, socket: socket, mayPrompt: !r.Ops.Has(listsStrangers)}, nil
+	call := &Call{client: c, socket: socket, mayPrompt: !r.Ops.Has(listsStrangers), patience: patience{end: batch, word: lull}}
+	// These replies are a few lines, which are read together.
+	if !byClient && r.Ops.Has(Add|Route|Initiate) {
+		call.patience.end = lull
+	}
+	return call, nil
 }
 
 // Do sends a request that pluto answers at once, and returns the reply.
@@ -215,7 +220,7 @@ func (c *Client) Submit(ctx context.Context, r Request) (Reply, error) {
 	}
 	go func() {
 		defer call.Close()
-		_ = call.Finish(ctx, io.Discard) // if we hung up instead, pluto would log an error for each line
+		_ = call.copyRest(io.Discard) // if we hung up instead, pluto would log an error for each line
 	}()
 	return Reply(reply.String()), nil
 }

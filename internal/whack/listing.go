@@ -124,9 +124,8 @@ func (s State) in(phases ...string) bool {
 // any others. A state's line has no such text once the user's name is cut off, so there it is the last quote that fits.
 var (
 	connectionPattern = regexp.MustCompile(`(?s)^("(.*?)"(\[\d+\][^"]*?)?:) ([^"\s]*(?:\.\.\.|\[).*)$`)
-	statePattern      = regexp.MustCompile(`(?s)^#(\d+): "(.*)"(?:(?:\[\d+\])+(?: \S+?)??)?(?::(\d+)\S*)? ([A-Za-z].*)$`)
+	toPhasePattern    = regexp.MustCompile(`^(?:(?:\[\d+\])+(?: \S+?)??)?(?::(\d+)\S*)? [A-Za-z]`)
 	pendingPattern    = regexp.MustCompile(`(?s)^#(\d+): pending .*? for "(.*)"`)
-	parentPattern     = regexp.MustCompile(`(?:IKE SA |ISAKMP SA |isakmp)#(\d+)`)
 	interfacePattern  = regexp.MustCompile(`^interface (\S+) (?:[A-Z]+ )?\[?([0-9a-f:.]+?)\]?:(?:[A-Z]+/)?\d+(?: |$)`)
 	markPattern       = regexp.MustCompile(`mark: (\d+)/(\w+), (\d+)/(\w+);`)
 	linkPattern       = regexp.MustCompile(`interface: ipsec(\d+)(?:\[(\d+)\])?@`)
@@ -299,29 +298,59 @@ func (l *Listing) addState(line string) {
 		l.States = append(l.States, State{Name: m[2], Parent: parent})
 		return
 	}
-	m := statePattern.FindStringSubmatch(line)
-	if m == nil {
+	parts, ok := splitState(line)
+	if !ok {
 		l.Unread = append(l.Unread, line)
 		return
 	}
-	serial, _ := strconv.Atoi(m[1])
 	// A Child SA has a second line, with its SPIs.
-	if last := len(l.States) - 1; last >= 0 && l.States[last].Serial == serial {
-		l.States[last].SAs = parseSAs(m[4])
+	if last := len(l.States) - 1; last >= 0 && l.States[last].Serial == parts.serial {
+		l.States[last].SAs = parseSAs(parts.rest)
 		return
 	}
-	s := State{Serial: serial, Name: m[2], Retransmitting: strings.Contains(m[4], "RETRANSMIT")}
-	s.Instance = instanceAddress(strings.TrimSuffix(line, " "+m[4]), m[3])
-	s.OwnsPolicy = strings.Contains(m[4], "; eroute owner")
-	port, _ := strconv.ParseUint(m[3], 10, 16)
+	s := State{Serial: parts.serial, Name: parts.name, Parent: parentIn(parts.rest), Retransmitting: strings.Contains(parts.rest, "RETRANSMIT")}
+	s.Instance = instanceAddress(strings.TrimSuffix(line, " "+parts.rest), parts.port)
+	s.OwnsPolicy = strings.Contains(parts.rest, "; eroute owner")
+	port, _ := strconv.ParseUint(parts.port, 10, 16)
 	s.Port = uint16(port)
-	s.Phase, _, _ = strings.Cut(m[4], ";")
+	s.Phase, _, _ = strings.Cut(parts.rest, ";")
 	s.Phase, _, _ = strings.Cut(s.Phase, " (")
 	s.Phase = cmp.Or(phasesByDescription[s.Phase], s.Phase)
-	if parent := parentPattern.FindStringSubmatch(m[4]); parent != nil {
-		s.Parent, _ = strconv.Atoi(parent[1])
-	}
 	l.States = append(l.States, s)
+}
+
+// A stateLine is `#SERIAL: "NAME"[INSTANCE] ADDRESS:PORT REST`, where the instance, the address and the port may be missing.
+type stateLine struct {
+	serial           int
+	name, port, rest string
+}
+
+// splitState gives a pattern only the short part behind the name. Matching whole lines would take most of a poll's time.
+func splitState(line string) (_ stateLine, ok bool) {
+	number, text, _ := strings.Cut(line, `: "`)
+	serial, err := strconv.ParseUint(strings.TrimPrefix(number, "#"), 10, 31)
+	if err != nil {
+		return stateLine{}, false
+	}
+	for end := strings.LastIndex(text, `"`); end >= 0; end = strings.LastIndex(text[:end], `"`) {
+		behind := text[end+1:]
+		if m := toPhasePattern.FindStringSubmatch(behind); m != nil {
+			return stateLine{serial: int(serial), name: text[:end], port: m[1], rest: behind[len(m[0])-1:]}, true
+		}
+	}
+	return stateLine{}, false
+}
+
+// parentIn finds the serial number of a Child SA's IKE SA, or zero.
+func parentIn(text string) int {
+	for _, label := range []string{"IKE SA #", "ISAKMP SA #", "isakmp#"} {
+		if _, behind, found := strings.Cut(text, label); found {
+			digits := strings.TrimSuffix(behind, strings.TrimLeft(behind, "0123456789"))
+			serial, _ := strconv.Atoi(digits)
+			return serial
+		}
+	}
+	return 0
 }
 
 // instanceAddress takes a state's line up to its phase, which for an instance ends with "[1] ADDRESS:PORT".

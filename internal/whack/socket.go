@@ -76,24 +76,30 @@ func drain(fd int, sink io.Writer) (copied bool, err error) {
 	}
 }
 
+// A patience is how long we wait for the parts of a reply.
+type patience struct {
+	// end is for the reply's end, before the first read. Word is for its first word, after that.
+	end, word time.Duration
+}
+
 // copyFlowing copies the reply until it ends, which gives io.EOF, or pauses, which gives nil.
-func (s *socket) copyFlowing(ctx context.Context, sink io.Writer) error {
+func (s *socket) copyFlowing(ctx context.Context, sink io.Writer, next patience) error {
 	await := func(event int16, limit time.Duration) (int, error) {
 		timeout := unix.NsecToTimespec(limit.Nanoseconds())
 		return unix.Ppoll([]unix.PollFd{{Fd: int32(s.fd), Events: event}}, &timeout, nil)
 	}
-	for ctx.Err() == nil {
-		_, _ = await(unix.POLLRDHUP, batch) // whatever it says, the read tells
+	for ; ctx.Err() == nil; next.end = batch {
+		_, _ = await(unix.POLLRDHUP, next.end) // whatever it says, the read tells
 		copied, err := drain(s.fd, sink)
 		if err != nil {
 			return err
 		}
-		if !copied {
-			if n, err := await(unix.POLLIN, lull); n == 0 && err == nil {
-				s.file = os.NewFile(uintptr(s.fd), "pluto")
-				s.detach = context.AfterFunc(ctx, func() { s.file.Close() })
-				return nil
-			}
+		if copied {
+			next.word = lull
+		} else if n, err := await(unix.POLLIN, next.word); n == 0 && err == nil {
+			s.file = os.NewFile(uintptr(s.fd), "pluto")
+			s.detach = context.AfterFunc(ctx, func() { s.file.Close() })
+			return nil
 		}
 	}
 	return context.Cause(ctx)

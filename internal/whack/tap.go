@@ -69,7 +69,17 @@ func (t *Tap) relay(ctx context.Context, conn net.Conn, filter func(Request) []b
 			return
 		}
 	}
-	reply, _ := t.client.Do(ctx, r) // addconn ends with its pluto
+	call, err := t.client.send(ctx, r, false)
+	if err != nil {
+		return // addconn ends with its pluto
+	}
+	// Addconn would only print the reply to an add, which pluto has logged already. Without it, addconn prepares the next meanwhile.
+	if r.Ops.Has(Add) {
+		conn.Close()
+		_ = call.copyAll(ctx, io.Discard)
+		return
+	}
+	reply, _ := call.reply(ctx)
 	for line := range strings.Lines(string(reply)) {
 		_, _ = io.WriteString(conn, line)
 	}

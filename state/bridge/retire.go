@@ -80,15 +80,16 @@ func (r *retirer) tunnel(k *kernel.Kept, record *kernel.KeptRecord) {
 	local, peer := k.Hosts()
 	exclusive := slices.ContainsFunc(k.InBridges, func(in *xfrm.Policy) bool { return len(in.Templates) > 0 && in.Templates[0].Reqid != 0 })
 	var retired []kernel.Change
+	var successorAt xfrm.Key
 	remaining := 0
 	for _, s := range k.Selectors {
 		if s.Bridge == nil {
 			continue
 		}
 		r.keepAhead(k, s) // the inbound bridges need that even if the outbound one goes now
-		t := r.View.TunnelAt(s)
+		t, at := r.View.TunnelAt(s), s
 		if wider := r.View.ByKey[record.Wider[s.Key]]; !t.Whole && wider != nil {
-			t = r.View.TunnelAt(wider)
+			t, at = r.View.TunnelAt(wider), wider
 			p.Widened = p.Widened || t.Whole && wider != s
 		}
 		if t.Whole && len(t.InSAs) > 0 {
@@ -98,6 +99,7 @@ func (r *retirer) tunnel(k *kernel.Kept, record *kernel.KeptRecord) {
 				return
 			}
 			if r.proven(record.Name, t, p) {
+				successorAt = at.Key
 				if s.Stale != nil { // a wider policy has not replaced the old ones, and would not outrank them
 					retired = append(retired, kernel.DeleteStales(append(kernel.InboundAt(s, k.StaleIn), s.Stale)...)...)
 				}
@@ -110,7 +112,8 @@ func (r *retirer) tunnel(k *kernel.Kept, record *kernel.KeptRecord) {
 		r.repin(k, *s.Bridge)
 	}
 	if remaining == 0 {
-		retired, p.Received, p.Moved = append(retired, kernel.DeleteSAs(k.OutSAs)...), r.Now, r.Now
+		retired = append(retired, kernel.DeleteSAs(k.OutSAs)...)
+		p.Received, p.Moved, p.SuccessorAt = r.Now, r.Now, successorAt
 	}
 	r.Plan.Add(retired...)
 	if r.shared[peer] && !exclusive {
@@ -198,8 +201,11 @@ func (r *retirer) drain(k *kernel.Kept, record *kernel.KeptRecord) {
 	if p.Widened && p.Contact != kernel.ContactMade || p.Contact == kernel.ContactDue {
 		idleAfter = retryAfter
 	}
-	if !p.Moved.IsZero() && p.Heard.Sub(p.Moved) > retryAfter {
-		p.Ignored, r.HasNews = true, r.HasNews || !p.Ignored
+	// A peer goes back to the old SAs if the new ones end, and then ignores nothing.
+	successor := r.View.ByKey[p.SuccessorAt]
+	ignored := successor != nil && p.Heard.Sub(p.Moved) > retryAfter && r.View.TunnelAt(successor).Whole
+	p.Ignored, r.HasNews = ignored, r.HasNews || ignored != p.Ignored
+	if ignored {
 		r.needContact(p)
 		r.retryInTime(k, record)
 	}

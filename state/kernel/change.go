@@ -28,6 +28,7 @@ type Kernel interface {
 type Change interface {
 	fmt.Stringer
 	apply(k Kernel) error
+	enter(e *edits)
 }
 
 type (

@@ -206,7 +206,9 @@ type Progress struct {
 	// Successor is the new outbound SA, and Since is when it appeared or was last given up on.
 	Successor xfrm.SAID
 	Since     time.Time
-	Retries   int
+	// SuccessorAt is the selector of the new tunnel, which stays the same through its rekeys.
+	SuccessorAt xfrm.Key
+	Retries     int
 	// Heard is when an old inbound SA was last seen to carry a packet, and Moved when the outbound side was retired. Either may be zero.
 	Heard, Moved time.Time
 	// Widened is set if its successor has wider selectors, and Ignored if the peer goes on sending on the old SAs long after Moved.

@@ -22,6 +22,8 @@ type View struct {
 	SAs   map[xfrm.SAID]xfrm.SA
 	// Policies has all, foreign ones too.
 	Policies []xfrm.Policy
+
+	dump xfrm.Dump
 }
 
 // A Flow is how a template finds its SAs.
@@ -54,11 +56,10 @@ type Kept struct {
 
 // NewView changes neither the dump nor the snapshot.
 func NewView(dump xfrm.Dump, snap *Snapshot) *View {
-	dump.Policies = slices.Clone(dump.Policies)
 	tunnels := max(0, len(dump.SAs)/2-len(snap.Kept))
 	v := &View{
 		ByKey: make(map[xfrm.Key]*Selector, len(dump.SAs)/2), Kept: make(map[Tag]*Kept, len(snap.Kept)), Inbound: make(map[xfrm.Key][]*xfrm.Policy, tunnels),
-		Flows: make(map[Flow][]xfrm.SA, 2*tunnels), SAs: make(map[xfrm.SAID]xfrm.SA, len(dump.SAs)), Policies: dump.Policies,
+		Flows: make(map[Flow][]xfrm.SA, 2*tunnels), SAs: make(map[xfrm.SAID]xfrm.SA, len(dump.SAs)), Policies: slices.Clone(dump.Policies), dump: dump,
 	}
 	adoptedSAs, adoptedPolicies := snap.adopted()
 	for _, sa := range dump.SAs {
@@ -67,8 +68,8 @@ func NewView(dump xfrm.Dump, snap *Snapshot) *View {
 		}
 		v.addSA(sa, snap.Foreign[Unmarked(sa.SAID)])
 	}
-	for i := range dump.Policies {
-		p := &dump.Policies[i]
+	for i := range v.Policies {
+		p := &v.Policies[i]
 		if t, ok := adoptedPolicies[PolicyStamp{p.Key, p.Added}]; ok && TagOf(p.Lifetime) == 0 {
 			p.Lifetime.SoftUse = uint64(t)
 		}

@@ -132,7 +132,9 @@ func (p *past) lastError(state status.ConnectionState) status.Failure {
 	// Pluto notices that a peer has gone a minute or so before it ends the tunnel.
 	const foreboding = 2 * time.Minute
 	f := p.failure
-	f.Current = f.Reason != "" && state != status.Up && state != status.Suspended && f.Time.After(p.established) && p.left.Sub(f.Time) < foreboding
+	// A tunnel that is bridged has not ended, so what failed while it was up explains nothing.
+	explains := p.left.Sub(f.Time) < foreboding && (state != status.Bridged || f.Time.After(p.left))
+	f.Current = f.Reason != "" && state != status.Up && state != status.Suspended && f.Time.After(p.established) && explains
 	return f
 }
 

@@ -101,3 +101,14 @@ func TestARefusalOfTheSubnetsOutlastsTheRetryBeforeItIsPublished(t *testing.T) {
 		t.Errorf("have %+v", f)
 	}
 }
+
+func TestAFailureBesideAWorkingTunnelIsNoReasonForItsBridge(t *testing.T) {
+	at := func(second int) time.Time { return time.Unix(int64(second), 0) }
+	p := past{established: at(1), failure: status.Failure{Reason: whack.NoAnswer, Time: at(2)}, left: at(3)}
+	if p.lastError(status.Bridged).Current || !p.lastError(status.Routed).Current {
+		t.Errorf("bridged, it has %+v; ended, %+v", p.lastError(status.Bridged), p.lastError(status.Routed))
+	}
+	if p.failure.Time = at(4); !p.lastError(status.Bridged).Current {
+		t.Error("a failure of the handover doesn't show")
+	}
+}

@@ -193,7 +193,9 @@ func (s *Session) listen(ctx context.Context, a converge.Action) error {
 		s.replacePluto(ctx, a.Cause, a.Reason)
 		return ctx.Err()
 	}
-	s.loadedStale = true
+	// The planner must get to see which connections are without their address, or it would never start them once they have it.
+	s.plan()
+	s.loadedStale, s.toldSincePlan = true, true
 	if _, err := s.submit(ctx, whack.Listen, ""); err != nil {
 		return err
 	}
