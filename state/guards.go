@@ -61,10 +61,9 @@ func (g *guards) lostOfLate() map[xfrm.Key]bool {
 	return keys
 }
 
-// removal plans that of all that are not wanted.
-func (g *guards) removal(wanted guard.Set) (p kernel.Plan) {
-	_, unwanted := guard.Diff(g.inKernel, wanted)
-	for _, policy := range unwanted {
+// deletions plans those of guards.
+func deletions(policies []xfrm.Policy) (p kernel.Plan) {
+	for _, policy := range policies {
 		p.Add(kernel.DeletePolicy{Key: policy.Key})
 	}
 	return p
@@ -120,7 +119,7 @@ func (k *Keeper) withGuards(change func() error) error {
 		due = guard.For(intent.WithoutClients())
 	}
 
-	missing, _ := guard.Diff(g.inKernel, wanted)
+	missing, unwanted := guard.Diff(g.inKernel, wanted)
 	var puts kernel.Plan
 	for _, p := range missing {
 		if _, isDue := due[p.Key]; isDue {
@@ -138,7 +137,7 @@ func (k *Keeper) withGuards(change func() error) error {
 	if putErr != nil || len(puts) < len(missing) {
 		return errors.Join(putErr, err)
 	}
-	removals := g.removal(wanted)
+	removals := deletions(unwanted)
 	refused, removeErr := removals.Try(k.config.Kernel)
 	for i, sequence := range removals {
 		if refused[i] == nil {

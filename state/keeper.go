@@ -14,7 +14,6 @@ package state
 import (
 	"cmp"
 	"errors"
-	"maps"
 	"path/filepath"
 	"slices"
 	"sync"
@@ -287,7 +286,13 @@ func Epoch() (string, error) {
 func (k *Keeper) Rules() []kernel.Rule {
 	k.mu.Lock()
 	defer k.mu.Unlock()
-	guards := kernel.RulesOf(&kernel.View{Policies: slices.Collect(maps.Values(k.guards.inKernel))}, k.snap)
+	var outbound []xfrm.Policy
+	for key := range k.guards.inKernel {
+		if key.Dir == xfrm.Out {
+			outbound = append(outbound, k.guards.inKernel[key])
+		}
+	}
+	guards := kernel.RulesOf(&kernel.View{Policies: outbound}, k.snap)
 	others := slices.DeleteFunc(slices.Clone(k.rules), func(r kernel.Rule) bool { return r.User == kernel.GuardUser })
 	return append(others, guards...)
 }

@@ -10,6 +10,7 @@ import (
 	"pluto-supervisor/internal/whack"
 	"pluto-supervisor/internal/xfrm"
 	"pluto-supervisor/state/bridge"
+	"pluto-supervisor/state/guard"
 	"pluto-supervisor/state/kernel"
 	"pluto-supervisor/state/natt"
 )
@@ -192,7 +193,8 @@ func (k *Keeper) Teardown(ending Ending) ([]string, error) {
 	}
 	p := bridge.Clear(d)
 	if ending != StayClosed {
-		p = append(p, k.guards.removal(nil)...)
+		_, all := guard.Diff(k.guards.inKernel, nil)
+		p = append(p, deletions(all)...)
 	}
 
 	var removed []string

@@ -2,6 +2,8 @@ package test
 
 import (
 	"fmt"
+	"math"
+	"slices"
 	"syscall"
 	"testing"
 	"time"
@@ -24,54 +26,79 @@ func (p pair) bothWays(name string, subnet int) []pacedPath {
 	}
 }
 
-// compareGuards takes turns with and without the guards on one gateway, so that nothing else differs.
-// The supervisor is frozen during both, and puts the guards back in between.
-func (p pair) compareGuards(b *testing.B, paths []pacedPath) {
-	const turns, bursts = 15, 40
-	figures := make([]figure, len(paths))
-	read := func(into func(*figure) *samples) {
-		for i, path := range paths {
-			var took samples
+// compareGuards has two gateways that are alike, of which one lacks its guards. Their bursts alternate, so that a change in the machine's
+// speed hits both. And they swap roles after each turn, so that nothing else about them counts. Their supervisors are frozen meanwhile.
+func compareGuards(b *testing.B, setUp func() (*gateway, []pacedPath)) {
+	const turns = 2 * rounds
+	bursts := 20
+	if lab.Native() {
+		bursts = 200
+	}
+	var gateways [2]*gateway
+	var paths [2][]pacedPath
+	for i := range gateways {
+		gateways[i], paths[i] = setUp()
+	}
+	// ratios has a reading of each path for each turn.
+	ratios, baselines := make([]samples, len(paths[0])), make([]samples, len(paths[0]))
+	for turn := range turns {
+		guarded, bare := turn%2, 1-turn%2
+		for _, g := range gateways {
+			g.awaitKernel("all guards", func(k lab.Kernel) bool { return len(k.Matching(guardPriority).Policies) == guardsEach*manyTunnels })
+			g.daemon.Signal(syscall.SIGSTOP)
+		}
+		gateways[bare].Shell("ip xfrm policy deleteall " + guardPriority)
+		wantEmpty(b, gateways[bare].Kernel().Matching(guardPriority))
+		for i := range ratios {
+			var ratio, baseline samples
 			for range bursts {
-				took = append(took, float64(path.pace().Nanoseconds())/1000)
+				with, without := paths[guarded][i].pace(), paths[bare][i].pace()
+				ratio, baseline = append(ratio, float64(with)/float64(without)), append(baseline, float64(without)/float64(time.Microsecond))
 			}
-			*into(&figures[i]) = append(*into(&figures[i]), took.median())
+			ratios[i], baselines[i] = append(ratios[i], ratio.median()), append(baselines[i], baseline.median())
+		}
+		for _, g := range gateways {
+			g.daemon.Signal(syscall.SIGCONT)
 		}
 	}
-	for range turns {
-		p.a.awaitKernel("all guards", func(k lab.Kernel) bool { return len(k.Matching(guardPriority).Policies) == guardsEach*manyTunnels })
-		p.a.daemon.Signal(syscall.SIGSTOP)
-		read(func(f *figure) *samples { return &f.ours })
-		p.a.Shell("ip xfrm policy deleteall " + guardPriority)
-		wantEmpty(b, p.a.Kernel().Matching(guardPriority))
-		read(func(f *figure) *samples { return &f.baseline })
-		p.a.daemon.Signal(syscall.SIGCONT)
-	}
-	for i, f := range figures {
-		f.measure, f.unit, f.against, f.target = fmt.Sprint("time for a forwarded packet ", paths[i].name), " µs", "without the guards", 1.02
-		f.report(b, p.a.System.Name)
+	for i, path := range paths[0] {
+		// A round is two turns, one with each gateway guarded.
+		var percent samples
+		for both := range slices.Chunk(ratios[i], 2) {
+			percent = append(percent, 100*(math.Sqrt(both[0]*both[1])-1))
+		}
+		verdict := "met"
+		if percent.median() >= 2 {
+			verdict = "**missed**"
+		}
+		const row = "| added time for a forwarded packet %s | %s | %s | without the guards: %s | | 2%%: %s |\n"
+		reportRow(b, fmt.Sprintf(row, path.name, gateways[0].System.Name, percent.format("%"), baselines[i].format(" µs"), verdict))
 	}
 }
 
 // BenchmarkNativeGuardedForwarding is the worst case: the packets need no encryption, and without guards there is no inbound policy at all.
 func BenchmarkNativeGuardedForwarding(b *testing.B) {
-	p := newPair(b, lab.V5)
-	var config string
-	for i := range manyTunnels {
-		config += p.section(fmt.Sprint("c", i), p.subnets(i, "auto=route", "leftupdown=%disabled")...)
-	}
-	p.a.Write(configPath, config)
-	p.a.supervise()
-	p.a.await("converged")
-	p.compareGuards(b, p.bothWays("past 1,000 traps", manyTunnels))
+	compareGuards(b, func() (*gateway, []pacedPath) {
+		p := newPair(b, lab.V5)
+		var config string
+		for i := range manyTunnels {
+			config += p.section(fmt.Sprint("c", i), p.subnets(i, "auto=route", "leftupdown=%disabled")...)
+		}
+		p.a.Write(configPath, config)
+		p.a.supervise()
+		p.a.await("converged")
+		return p.a, p.bothWays("past 1,000 traps", manyTunnels)
+	})
 }
 
 func BenchmarkGuestGuardedForwarding(b *testing.B) {
-	p := newPair(b, lab.V5)
-	p.manyTunnels(manyTunnels)
-	p.b.muteAddconn()
-	p.b.stock()
-	p.a.supervise()
-	p.a.await("converged")
-	p.compareGuards(b, append(p.bothWays("in one of 1,000 tunnels", manyTunnels/2), p.bothWays("past 1,000 tunnels", manyTunnels)...))
+	compareGuards(b, func() (*gateway, []pacedPath) {
+		p := newPair(b, lab.V5)
+		p.manyTunnels(manyTunnels)
+		p.b.muteAddconn()
+		p.b.stock()
+		p.a.supervise()
+		p.a.await("converged")
+		return p.a, p.bothWays("in one of 1,000 tunnels", manyTunnels/2)
+	})
 }

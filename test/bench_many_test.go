@@ -2,6 +2,7 @@ package test
 
 import (
 	"fmt"
+	"strconv"
 	"syscall"
 	"testing"
 	"time"
@@ -60,6 +61,8 @@ func (c *crowd) startTraffic(oneIn int) {
 type recoveries struct {
 	dark, darkest, took samples
 	leaked              int
+	// cpu is the supervisor's for each, and plutosCPU that of the pluto which it has started.
+	cpu, plutosCPU samples
 }
 
 func (c *crowd) measure(times int, fault func() time.Duration) (r recoveries) {
@@ -103,12 +106,25 @@ func (g *gateway) crashUntilConverged() time.Duration {
 	return r.Time.Sub(began) + time.Duration(r.ConvergedSeconds*float64(time.Second))
 }
 
+// crashCountingCPU is crashUntilConverged for the supervisor with that pid.
+func (g *gateway) crashCountingCPU(pid int, ours, plutos *samples) time.Duration {
+	before := cpuTime(g.t, pid)
+	took := g.crashUntilConverged()
+	ours.add(cpuTime(g.t, pid) - before)
+	plutos.add(cpuTime(g.t, g.pluto()))
+	return took
+}
+
 // compare measures crashes under the stock unit, and then under the supervisor.
 func (c *crowd) compare(times int) (stock, ours recoveries) {
 	stock = c.measure(times, c.crashStock)
 	c.unmute()
 	c.a.switchToSupervisor()
-	ours = c.measure(times, c.a.crashUntilConverged)
+	var cpu, plutosCPU samples
+	pid, err := strconv.Atoi(c.a.unit("MainPID"))
+	lab.Must(c.t, err)
+	ours = c.measure(times, func() time.Duration { return c.a.crashCountingCPU(pid, &cpu, &plutosCPU) })
+	ours.cpu, ours.plutosCPU = cpu, plutosCPU
 	if replaced := c.a.unit("NRestarts"); replaced != "0" {
 		c.t.Errorf("systemd has replaced the supervisor %s times", replaced)
 	}
@@ -133,6 +149,7 @@ func BenchmarkGuestManyTunnels(b *testing.B) {
 		stock, ours := newCrowd(b, v, manyTunnels, 10).compare(longRounds)
 		figure{measure: "dark time, 1,000 tunnels", unit: " ms", ours: ours.dark, against: "stock unit", baseline: stock.dark, target: 0.02}.report(b, v.Name)
 		figure{measure: "crash to converged, 1,000 tunnels", unit: " s", ours: ours.took, against: "stock unit", baseline: stock.took, target: 1}.report(b, v.Name)
+		figure{measure: "the supervisor's CPU for that", unit: " ms", ours: ours.cpu, against: "its pluto's", baseline: ours.plutosCPU, target: 1.0 / 3}.report(b, v.Name)
 	})
 }
 

@@ -293,3 +293,24 @@ func routedSections(b *testing.B, v lab.System, n int) *gateway {
 	p.a.Write(configPath, config.String())
 	return p.a
 }
+
+// BenchmarkNativeRoutedGrowth follows a recovery whose connections all have traps and guards in the kernel.
+func BenchmarkNativeRoutedGrowth(b *testing.B) {
+	measureEachVersion(b, func(b *testing.B, v lab.System) {
+		small, large := routedSections(b, v, 1000), routedSections(b, v, 5000)
+		var smallCPU, smallPlutos, largeCPU, largePlutos samples
+		measure := func(g *gateway, ours, plutos *samples) {
+			g.supervise()
+			g.awaitRest()
+			g.crashCountingCPU(g.daemon.Pid(), ours, plutos)
+			g.daemon.Stop(syscall.SIGKILL) // or its polls would run beside the other's recovery
+		}
+		for range rounds {
+			measure(small, &smallCPU, &smallPlutos)
+			measure(large, &largeCPU, &largePlutos)
+		}
+		const of = "CPU for a crash, "
+		figure{measure: of + "1,000 routed sections", unit: " ms", ours: smallCPU, against: "its pluto's", baseline: smallPlutos, target: 1.0 / 3}.report(b, v.Name)
+		figure{measure: of + "5,000 routed sections", unit: " ms", ours: largeCPU, against: "at 1,000", baseline: smallCPU, target: 6}.report(b, v.Name)
+	})
+}

@@ -5,6 +5,7 @@ import (
 	"net/netip"
 	"regexp"
 	"slices"
+	"strconv"
 	"strings"
 	"syscall"
 	"testing"
@@ -80,13 +81,89 @@ func BenchmarkGuestWatchfulPeers(b *testing.B) {
 			took = append(took, p.a.crashUntilConverged().Seconds())
 			lost = append(lost, float64(givenUp(p.b.daemon.Output()[logged:])))
 		}
-		verdict := "met"
-		if slices.Max(lost) > 0 {
-			verdict = "**missed**"
-		}
-		const row = "| peers with `dpddelay=30` that give up, of 500 with 1,000 idle tunnels | %s | %s | converged after %s | | none: %s |\n"
-		reportRow(b, fmt.Sprintf(row, v.Name, lost.format(""), took.format(" s"), verdict))
+		reportGivenUp(b, v, "peers with `dpddelay=30` that give up, of 500 with 1,000 idle tunnels", lost, took)
 	})
+}
+
+// BenchmarkGuestImpatientPeers has traffic to 100 identities of strongSwan. Each asks after 10 seconds whatever the traffic, and waits 30 more.
+func BenchmarkGuestImpatientPeers(b *testing.B) {
+	measureEachVersion(b, func(b *testing.B, v lab.System) {
+		p := newSwanPair(b, v, lab.StrongSwan6)
+		var links []link
+		for i := range someTunnels {
+			links = append(links, link{name: fmt.Sprint("c", i), number: 1 + i, theirs: impatient})
+		}
+		p.startPeer(impatience(10), links...)
+		p.a.Write(configPath, p.configOf(links))
+		p.a.supervise()
+		p.a.awaitRest()
+		for _, l := range links {
+			p.Flow(p.a.Client(l.number), p.b.Client(l.number), 1)
+		}
+		var lost, took samples
+		for range longRounds {
+			old, logged := establishedIKESAs(p.b.Run("swanctl", "--list-sas")), len(p.b.daemon.Output())
+			if len(old) < someTunnels {
+				b.Fatalf("the peer has only %d IKE SAs", len(old))
+			}
+			took = append(took, p.a.crashUntilConverged().Seconds())
+			log := p.b.daemon.Output()[logged:]
+			if verdicts := len(swansVerdict.FindAllString(log, -1)); verdicts < someTunnels {
+				b.Fatalf("the peer's log tells of only %d tunnels", verdicts)
+			}
+			lost = append(lost, float64(givenUpByStrongSwan(log, old)))
+		}
+		reportGivenUp(b, v, "impatient strongSwan peers that give up, of 100 with traffic", lost, took)
+	})
+}
+
+var (
+	listedIKESA  = regexp.MustCompile(`(?m)^(c\d+): #(\d+), ESTABLISHED`)
+	swansVerdict = regexp.MustCompile(`<(c\d+)\|(\d+)> (giving up after|CHILD_SA \S+ established)`)
+)
+
+// establishedIKESAs gives the number of each connection's newest, from what swanctl lists.
+func establishedIKESAs(listing string) map[string]int {
+	newest := map[string]int{}
+	for _, match := range listedIKESA.FindAllStringSubmatch(listing, -1) {
+		number, _ := strconv.Atoi(match[2])
+		newest[match[1]] = max(newest[match[1]], number)
+	}
+	return newest
+}
+
+// givenUpByStrongSwan counts those of the IKE SAs that its log has timing out before their connections had new Child SAs.
+func givenUpByStrongSwan(log string, old map[string]int) (n int) {
+	replaced := map[string]bool{}
+	for _, match := range swansVerdict.FindAllStringSubmatch(log, -1) {
+		if name := match[1]; match[3] != "giving up after" {
+			replaced[name] = true
+		} else if !replaced[name] && match[2] == strconv.Itoa(old[name]) {
+			n++
+		}
+	}
+	return n
+}
+
+func TestGivenUpByStrongSwanCountsTimeoutsThatComeFirst(t *testing.T) {
+	withoutESP(t)
+	old := establishedIKESAs("c1: #7, ESTABLISHED, IKEv2\nc1: #2, ESTABLISHED, IKEv2\nc2: #8, ESTABLISHED, IKEv2\n")
+	const log = `10:00:01 05[IKE] <c1|2> giving up after 2 retransmits
+10:00:02 06[IKE] <c2|10> CHILD_SA c1{10} established with SPIs c1a2b3c4_i 0a0b0c0d_o
+10:00:03 07[IKE] <c2|8> giving up after 2 retransmits
+10:00:04 08[IKE] <c1|7> giving up after 2 retransmits`
+	if n := givenUpByStrongSwan(log, old); n != 1 {
+		t.Errorf("have %d", n)
+	}
+}
+
+func reportGivenUp(b *testing.B, v lab.System, measure string, lost, took samples) {
+	b.Helper()
+	verdict := "met"
+	if slices.Max(lost) > 0 {
+		verdict = "**missed**"
+	}
+	reportRow(b, fmt.Sprintf("| %s | %s | %s | converged after %s | | none: %s |\n", measure, v.Name, lost.format(""), took.format(" s"), verdict))
 }
 
 // BenchmarkGuestAbsentPeers has every tenth peer vanish without a word, just before a crash.

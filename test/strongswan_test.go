@@ -117,7 +117,7 @@ func (p swanPair) startPeer(settings string, links ...link) {
 
 func (p swanPair) startCharon(settings, config string) {
 	p.t.Helper()
-	const logging = "filelog { stderr { default = 0\nike = 1\ncfg = 1\ntime_format = %T\nflush_line = yes } }\n"
+	const logging = "filelog { stderr { default = 0\nike = 1\ncfg = 1\nike_name = yes\ntime_format = %T\nflush_line = yes } }\n"
 	p.b.Write("/etc/strongswan.d/zz-lab.conf", "charon {\ninstall_routes = no\nthreads = 8\ncookie_threshold = 0\ndos_protection = no\n"+logging+settings+"}\n")
 	p.b.Write("/etc/swanctl/swanctl.conf", config)
 	p.b.daemon = p.b.Start("/usr/lib/ipsec/charon")

@@ -75,7 +75,7 @@ func For(intent Intent) Set {
 		}
 	}
 
-	var r rules
+	r := rules{guards: make([]rule, 0, 3*(len(intent.Tunnels)+len(intent.Connections)))}
 	routes := routesOf(intent.Tunnels)
 	closeWhole := func(key xfrm.Key, traffic Traffic) {
 		r.close(key, traffic)

@@ -47,7 +47,7 @@ func (r *rules) policies() Set {
 	slices.SortFunc(r.guards, weakestFirst)
 	slices.SortFunc(r.gaps, weakestFirst)
 
-	var guards, gaps []xfrm.Policy
+	guards, gaps := make([]xfrm.Policy, 0, len(r.guards)), []xfrm.Policy(nil)
 	for len(r.guards)+len(r.gaps) > 0 {
 		// Of two with one rank the guard is the stronger.
 		if len(r.guards) == 0 || len(r.gaps) > 0 && r.gaps[0].rank >= r.guards[0].rank {
@@ -63,7 +63,10 @@ func (r *rules) policies() Set {
 	}
 
 	set := make(Set, len(guards)+len(gaps))
-	for _, p := range slices.Concat(gaps, guards) { // a guard takes the place of a gap with the same key
+	for _, p := range gaps {
+		set[p.Key] = p
+	}
+	for _, p := range guards { // a guard takes the place of a gap with the same key
 		set[p.Key] = p
 	}
 	return set
