@@ -127,7 +127,7 @@ func whyDown(before told, c status.Connection) string {
 	case before.state == status.Bridged:
 		return "its old SAs have ended before there were new ones"
 	case c.Wanted:
-		return "pluto or the peer has ended it"
+		return "pluto, the peer or an edit has ended it"
 	}
 	return "a client, pluto or the peer has ended it"
 }
