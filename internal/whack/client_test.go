@@ -1,13 +1,16 @@
 package whack_test
 
 import (
+	"context"
 	"fmt"
 	"net"
 	"os"
 	"strings"
 	"testing"
+	"time"
 
 	"pluto-supervisor/internal/whack"
+	"pluto-supervisor/internal/whack/whacktest"
 )
 
 // A server that takes one request at a time sees them in order, and each gets its own whole reply.
@@ -52,5 +55,39 @@ func TestPipelinedRequestsKeepTheirOrder(t *testing.T) {
 	})
 	if err != nil || answers != len(requests) {
 		t.Errorf("have %d answers and %v", answers, err)
+	}
+}
+
+// Libreswan 4 may never end its reply to an initiate.
+func TestOurOwnInitiateIsOneRequest(t *testing.T) {
+	for _, endsReply := range []bool{true, false} {
+		dir, err := os.MkdirTemp("", "whack")
+		if err != nil {
+			t.Fatal(err)
+		}
+		defer os.RemoveAll(dir)
+		client := &whack.Client{Protocol: whacktest.Version("4.10").Protocol, Socket: dir + "/ctl"}
+		listener, err := net.Listen(client.Protocol.Network(), client.Socket)
+		if err != nil {
+			t.Fatal(err)
+		}
+		defer listener.Close()
+		const word = "002 initiating\n"
+		go func() { // a second request would never get an answer
+			conn, err := listener.Accept()
+			if err != nil {
+				return
+			}
+			defer conn.Close()
+			_, _ = conn.Read(make([]byte, whack.MaxRequest))
+			if fmt.Fprint(conn, word); !endsReply {
+				<-t.Context().Done()
+			}
+		}()
+		ctx, cancel := context.WithTimeout(t.Context(), 10*time.Second)
+		defer cancel()
+		if reply, err := client.Submit(ctx, client.Protocol.Request(whack.Initiate, "c", "")); err != nil || reply != word {
+			t.Errorf("with a reply that ends: %v, have %q and %v", endsReply, reply, err)
+		}
 	}
 }

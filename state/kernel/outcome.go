@@ -62,4 +62,9 @@ func (c DeletePolicy) enter(e *edits)    { e.policies[c.Key] = nil }
 func (c DeleteStale) enter(e *edits)     { e.policies[c.Key] = nil }
 func (c deleteUnchanged) enter(e *edits) { e.policies[c.Key] = nil }
 func (c DeleteSA) enter(e *edits)        { e.sas[c.SAID] = nil }
-func (c LimitSA) enter(e *edits)         { e.sas[c.SAID] = &c.Lifetime }
+
+func (c LimitSA) enter(e *edits) {
+	if earlier, edited := e.sas[c.SAID]; !edited || earlier != nil {
+		e.sas[c.SAID] = &c.Lifetime
+	}
+}
