@@ -145,8 +145,8 @@ func TestDeployPods(t *testing.T) {
 	const pod, sidecar = "gateway-pluto", "controller-pluto"
 	converged(pod)
 	flow := p.flow(1)
-	wantText(t, inside(pod, "sh", "-c", "cat /proc/1/status; pluto-supervisor status; pluto-supervisor probe ready"),
-		"Name:\tpluto-superviso", "CapBnd:\t0000000020001400", "Seccomp:\t2", "preserve: veto")
+	wantText(t, inside(pod, "sh", "-c", "cat /proc/1/status; pluto-supervisor status --json; pluto-supervisor probe ready"),
+		"Name:\tpluto-superviso", "CapBnd:\t0000000020003400", "Seccomp:\t2", `"preserve": "veto"`)
 	p.a.Run("podman", "healthcheck", "run", pod)
 	replaced(pod, func() { inside(pod, "sh", "-c", "kill -9 $(cat /run/pluto/child/pluto.pid)") }, flow)
 	replaced(pod, killFromOutside(pod), flow)
