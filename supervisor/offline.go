@@ -74,8 +74,10 @@ func Cleanup(ctx context.Context, reaper *proc.Reaper, dir rundir.Dir, stateDir 
 	if health.HostIsShuttingDown(ctx) {
 		return keeper.Teardown(state.StayClosed)
 	}
-	_ = pluto.LiftCurtain(ctx, reaper) // there is one only if a supervisor was killed in the midst of a restore
 	removed, err := keeper.Teardown(state.Open)
+	if _, there := xfrm.LeftoverCurtain(); there { // a supervisor was killed in the midst of a restore
+		err = errors.Join(err, pluto.LiftCurtain(ctx, reaper))
+	}
 	if stateDir != "" {
 		err = errors.Join(err, intent.LastingIn(stateDir).Remove(), intent.RemoveApplied(stateDir))
 	}

@@ -75,10 +75,14 @@ func (r remnant) isTakenOverBy(in *asked) bool {
 func (s *simulation) reviseRemnants() {
 	for i := range s.remnants {
 		r, stillClosed := &s.remnants[i], false
-		for _, in := range s.intents {
-			if r.isTakenOverBy(in) {
-				r.covered, stillClosed = true, stillClosed || in.surelyInForce()
+		own := s.intents[r.name]
+		for name, in := range s.intents {
+			if !r.isTakenOverBy(in) {
+				continue
 			}
+			// What its own section takes back is closed by another only once that is known, which without its address it never is.
+			isKnown := in == own || s.loaded[name] || own == nil || !own.covers(r.selector)
+			r.covered, stillClosed = true, stillClosed || in.surelyInForce() && isKnown
 		}
 		r.certain = r.certain && (!r.covered || stillClosed)
 	}

@@ -353,3 +353,15 @@ func TestAListenForOneAddStartsWhatElseHasWaitedForTheAddress(t *testing.T) {
 		{verb: declare, role: hole},
 	}}, "4.10", "5.2")
 }
+
+// One of these steps is between the replay of a client's group and the listen that fills it.
+func TestAReplayThatIsCutShortStillFillsItsGroups(t *testing.T) {
+	for step := range 30 {
+		mustHold(t, history{moves: []move{
+			{verb: replace, role: group, pause: settleTime},
+			{verb: reloadAmid, role: site, variant: autoAdd, mishap: socketFails, step: step},
+			{verb: restart, pause: settleTime},
+			{verb: route, role: group, pause: settleTime},
+		}}, "4.10")
+	}
+}

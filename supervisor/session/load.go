@@ -6,6 +6,7 @@ import (
 	"errors"
 	"fmt"
 	"maps"
+	"slices"
 	"time"
 
 	"pluto-supervisor/health"
@@ -64,7 +65,8 @@ func (s *Session) Load(ctx context.Context) bool {
 
 func (s *Session) load(ctx context.Context) error {
 	globals := s.config.Store.Ledger.Globals()
-	for _, stage := range []func(context.Context) error{s.awaitConfig, s.loadTakenBack, s.replaySettings, s.loadDefinitions, s.loadContact, s.loadRoutes} {
+	stages := []func(context.Context) error{s.awaitConfig, s.loadTakenBack, s.replaySettings, s.loadDefinitions, s.fillReplayedGroups, s.loadContact, s.loadRoutes}
+	for _, stage := range stages {
 		if err := stage(ctx); err != nil {
 			return err
 		}
@@ -152,10 +154,13 @@ func (s *Session) loadDefinitions(ctx context.Context) error {
 		s.facts.Loaded = s.facts.Loaded.With(names)
 		return nil
 	}
-	if _, err := s.listAll(ctx); err != nil {
-		return err
-	}
-	return s.fillGroups(ctx, names...)
+	_, err = s.listAll(ctx)
+	return err
+}
+
+// fillReplayedGroups is a stage of its own, since a replay that is cut short doesn't load again what it has loaded.
+func (s *Session) fillReplayedGroups(ctx context.Context) error {
+	return s.fillGroups(ctx, slices.Sorted(maps.Keys(s.replayed))...)
 }
 
 // loadRoutes routes what is meant to be routed, and undoes what the config has done against clients' requests.
