@@ -59,11 +59,7 @@ func TestSuspendAndRenewTouchOneTunnel(t *testing.T) {
 			t.Error("a renewal has given the other tunnel new SAs")
 		}
 		p.a.Write(secretsPath, sharedKey)
-		// Among refused exchanges, Libreswan 4 may list one of lyon's under the other's IKE SA. The verb must then own up to renewing both.
-		if said := p.a.Run("pluto-supervisor", "renew", "lyon", "--wait", "60s"); strings.Contains(said, "shared its IKE SA: paris") {
-			p.a.awaitRest()
-			untouched = p.a.childSAs("paris")
-		}
+		p.a.Run("pluto-supervisor", "renew", "lyon", "--wait", "60s")
 		survived(t, lyon)
 
 		p.a.Run("pluto-supervisor", "suspend", "lyon")

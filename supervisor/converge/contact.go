@@ -46,9 +46,10 @@ func (f Facts) PlanRenewal(section string, connections []whack.Connection) Hando
 	hasStates := map[string]bool{}
 	for _, st := range f.States {
 		if hasStates[st.Name] = true; names[st.Name] {
-			parents[st.Serial], parents[st.Parent] = true, st.Parent != 0
+			parents[st.Serial], parents[st.Parent] = true, true
 		}
 	}
+	delete(parents, 0) // an IKE SA has no parent, and a Child SA that waits has no number
 	for _, st := range f.States {
 		names[st.Name] = names[st.Name] || parents[st.Serial] || parents[st.Parent]
 	}

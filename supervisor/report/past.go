@@ -123,6 +123,9 @@ func (p *past) noteState(line *status.Connection, facts converge.Facts, now time
 		} else if line.State == status.Up {
 			p.established = now
 		}
+		if p.state == status.Suspended { // what failed before says nothing of its next try
+			p.failure = status.Failure{}
+		}
 		p.state, p.stateSince = line.State, now
 	}
 	line.StateSince, line.Up, line.UpChanged = p.stateSince, p.up, p.upChanged
@@ -157,15 +160,21 @@ func (p *past) knowsBetter(f whack.Failure, state status.ConnectionState) bool {
 }
 
 // blameSharedPeers is for the connections that wait for another's IKE SA. Pluto logs what goes wrong with that under the other's name alone.
-func blameSharedPeers(lines []status.Connection) {
-	byPeer := map[status.List]status.Failure{}
-	for _, line := range lines {
+func blameSharedPeers(connections []*connection, lines []status.Connection) {
+	// Only those with the same identities can share one.
+	type ends struct {
+		peers         status.List
+		ownID, peerID string
+	}
+	endsOf := func(i int) ends { return ends{lines[i].Peers, connections[i].conn.OwnID, connections[i].conn.PeerID} }
+	failures := map[ends]status.Failure{}
+	for i, line := range lines {
 		if reason := line.Reason(); reason == whack.NoAnswer || reason == whack.NoAnswerOn4500 || reason == whack.Authentication {
-			byPeer[line.Peers] = line.LastError
+			failures[endsOf(i)] = line.LastError
 		}
 	}
 	for i, line := range lines {
-		if failure, failed := byPeer[line.Peers]; failed && line.Peers != "" && line.Wanted && line.State != status.Up && line.Reason() == "" {
+		if failure, failed := failures[endsOf(i)]; failed && line.Peers != "" && line.Wanted && line.State != status.Up && line.Reason() == "" {
 			lines[i].LastError = failure
 		}
 	}

@@ -112,3 +112,26 @@ func TestAFailureBesideAWorkingTunnelIsNoReasonForItsBridge(t *testing.T) {
 		t.Error("a failure of the handover doesn't show")
 	}
 }
+
+func TestAResumedConnectionBeginsWithoutAFailure(t *testing.T) {
+	p := past{failure: status.Failure{Reason: whack.Authentication, Time: time.Now()}}
+	for _, state := range []status.ConnectionState{status.Loaded, status.Suspended, status.Loaded} {
+		p.noteState(&status.Connection{State: state}, converge.Facts{}, time.Now())
+	}
+	if f := p.lastError(status.Loaded); f.Current {
+		t.Errorf("have %+v", f)
+	}
+}
+
+func TestAFailureIsSharedOnlyBetweenTheSameIdentities(t *testing.T) {
+	var connections []*connection
+	var lines []status.Connection
+	for _, id := range []string{"@lyon", "@lyon", "@paris"} {
+		connections = append(connections, &connection{conn: whack.Connection{PeerID: id}})
+		lines = append(lines, status.Connection{Peers: "192.0.2.2", Wanted: true})
+	}
+	lines[0].LastError = status.Failure{Reason: whack.Authentication, Current: true}
+	if blameSharedPeers(connections, lines); lines[1].Reason() != whack.Authentication || lines[2].Reason() != "" {
+		t.Errorf("have %+v", lines)
+	}
+}

@@ -208,7 +208,7 @@ func (r *Reporter) describeAll(connections []*connection, policies *policies, no
 		}
 		line.LastError, line.Failures = p.lastError(line.State), p.failures
 	}
-	blameSharedPeers(lines)
+	blameSharedPeers(connections, lines)
 	for i, c := range connections {
 		r.story.follow(&pasts[c.entry.Name].told, lines[i])
 	}

@@ -120,7 +120,7 @@ func (s *story) follow(last *told, c status.Connection) {
 
 func whyDown(before told, c status.Connection) string {
 	switch {
-	case c.Reason() != "":
+	case c.Reason() != "" && !c.Template: // a template's may be that of any caller
 		return string(c.Reason())
 	case c.State == status.Stuck, c.State == status.Fenced, c.State == status.Suspended:
 		return string(c.State)
