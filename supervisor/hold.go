@@ -29,7 +29,7 @@ func keepalives(wanted bool, pause time.Duration, log hclog.Logger) *natt.Keepal
 	if !wanted {
 		return nil
 	}
-	return &natt.Keepalives{Pause: pause, FirstAtOnce: pause == natt.SupervisorsPause, Send: xfrm.SendKeepalive, Denied: func(err error) {
+	return &natt.Keepalives{Pause: pause, StandsIn: pause == natt.HoldsPause, Send: xfrm.SendKeepalive, Denied: func(err error) {
 		log.Warn("can't keep idle tunnels alive, so a peer with liveness checks may give up on them: add the capability NET_RAW, or give --no-keepalives", "error", err)
 	}}
 }

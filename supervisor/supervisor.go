@@ -22,6 +22,7 @@ import (
 	"pluto-supervisor/state/guard"
 	"pluto-supervisor/state/intent"
 	"pluto-supervisor/state/kernel"
+	"pluto-supervisor/state/natt"
 	"pluto-supervisor/supervisor/reload"
 	"pluto-supervisor/supervisor/report"
 	"pluto-supervisor/supervisor/session"
@@ -144,6 +145,9 @@ func (s *supervisor) kernelEvent(event xfrm.Event) {
 	s.shared.Inbox.KernelChanged(event.Selector)
 }
 
+// restPerTunnel lengthens the rests of retire among very many tunnels, when pluto needs the CPU to replace them.
+const restPerTunnel = 8 * time.Millisecond
+
 // retire removes what was kept and has been replaced, on its own goroutine: neither a busy pluto nor a missing one may hold that up.
 func (s *supervisor) retire(ctx context.Context) {
 	keeper, inbox := s.host.store.Keeper, s.shared.Inbox
@@ -168,12 +172,17 @@ func (s *supervisor) retire(ctx context.Context) {
 		if changed {
 			s.shared.Report.Publish()
 		}
-		// Only counters show that a packet has come: look often after a change, then less and less.
-		took := time.Since(began)
-		idle = max(min(2*idle+10*time.Millisecond, 500*time.Millisecond), min(idle+took, 20*took))
-		// The pause leaves pluto the CPU. But a bridge that INITIAL_CONTACT has ended at the peer loses all that it takes until the next look.
-		if !slices.ContainsFunc(keeper.Kept(), func(k state.Kept) bool { return k.Bridged && k.Contact == kernel.ContactMade }) {
-			wait.Sleep(ctx, 3*took)
+		// However long a look has taken on a busy host, the next must come in time for the keepalives.
+		took, kept := time.Since(began), keeper.Kept()
+		longest := max(natt.SupervisorsPause, restPerTunnel*time.Duration(len(kept)))
+		// The rest leaves pluto the CPU. But a bridge that INITIAL_CONTACT has ended at the peer loses all that it takes until the next look.
+		rest := min(3*took, longest)
+		if slices.ContainsFunc(kept, func(k state.Kept) bool { return k.Bridged && k.Contact == kernel.ContactMade }) {
+			rest = 0
 		}
+		// Only counters show that a packet has come: look often after a change, then less and less.
+		idle = max(min(2*idle+10*time.Millisecond, 500*time.Millisecond), min(idle+took, 20*took))
+		idle = min(idle, longest-rest)
+		wait.Sleep(ctx, rest)
 	}
 }

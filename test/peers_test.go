@@ -88,7 +88,11 @@ func TestAWiderSubnetReplacesStrongSwansNarrowerOne(t *testing.T) {
 			p.a.Run("pluto-supervisor", "reload", "--wait", "60s")
 			p.a.awaitRest()
 			flows[1].Pause(false)
-			survived(t, flows...)
+			survived(t, flows[0], flows[1], flows[3])
+			// The contact ends the sibling's SAs at the peer, so it lacks them for the rest of that exchange and for its own.
+			if loss := flows[2].Measure(); loss.Cleartext > 0 || loss.Dark > 3*darkLimit {
+				t.Errorf("the sibling did not survive: %v", loss)
+			}
 		}
 		untouched := p.a.childSAs("other")
 		apply(whole)

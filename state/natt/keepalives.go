@@ -14,12 +14,8 @@ import (
 // This file keeps a peer with liveness checks from giving up on an idle tunnel that has no pluto to answer them.
 // A peer that counts traffic doesn't ask for as long as some comes.
 
-const (
-	// SupervisorsPause is how long a tunnel may send nothing. The hold's is longer, so that it sends only while the supervisor doesn't.
-	SupervisorsPause, HoldsPause = 3 * time.Second, 4 * time.Second
-	// pausePerTunnel lengthens that among very many, when pluto needs the CPU to replace them.
-	pausePerTunnel = 8 * time.Millisecond
-)
+// SupervisorsPause is how long a tunnel may send nothing. The hold's is longer, so that it sends only while the supervisor doesn't.
+const SupervisorsPause, HoldsPause = 3 * time.Second, 4 * time.Second
 
 // A Tunnel is an outbound policy, and the SAs that it may send on.
 type Tunnel struct {
@@ -41,8 +37,8 @@ func BridgesIn(kept map[kernel.Tag]*kernel.Kept) (tunnels []Tunnel) {
 type Keepalives struct {
 	Pause time.Duration
 	Send  func(p xfrm.Policy, local, peer netip.Addr) error
-	// FirstAtOnce is for the supervisor. A hold leaves it its turn, since only the supervisor can tell its own keepalives from traffic.
-	FirstAtOnce bool
+	// StandsIn is for a hold. It leaves a bridge's first keepalive to the supervisor, since only that can tell its own from traffic.
+	StandsIn bool
 	// Denied is told once if we may not send any.
 	Denied func(error)
 
@@ -62,7 +58,7 @@ func (k *Keepalives) Serve(tunnels []Tunnel, now time.Time) (sent []Tunnel) {
 	if k == nil || k.denied {
 		return nil
 	}
-	pause, next := max(k.Pause, time.Duration(len(tunnels))*pausePerTunnel*k.Pause/SupervisorsPause), make(map[xfrm.SAID]reading, len(tunnels))
+	next := make(map[xfrm.SAID]reading, len(tunnels))
 	for _, t := range tunnels {
 		carriers := kernel.Carriers(t.SAs)
 		if len(carriers) == 0 || !t.Policy.CanKeepAlive() {
@@ -80,7 +76,8 @@ func (k *Keepalives) Serve(tunnels []Tunnel, now time.Time) (sent []Tunnel) {
 			current = last
 		}
 		// A tunnel that is new to us may have been idle for long, so that its peer's check is about to come.
-		if !seen && k.FirstAtOnce || now.Sub(current.since) >= pause {
+		isSupervisors := k.StandsIn && t.Policy.User == kernel.BridgeUser
+		if !seen && !isSupervisors || now.Sub(current.since) >= k.Pause {
 			current.since = now
 			// Any other error is for want of a route, and then the tunnel's own traffic has none either.
 			switch err := k.Send(t.Policy, carriers[0].Src, carriers[0].Dst); {

@@ -10,6 +10,7 @@ import (
 	"golang.org/x/sys/unix"
 
 	"pluto-supervisor/internal/xfrm"
+	"pluto-supervisor/state/kernel"
 )
 
 func TestATunnelGetsAKeepaliveAtOnceAndThenWhenItHasSentNothing(t *testing.T) {
@@ -20,7 +21,7 @@ func TestATunnelGetsAKeepaliveAtOnceAndThenWhenItHasSentNothing(t *testing.T) {
 	idle, busy, onlyUDP := tunnel(1, 0), tunnel(2, 0), tunnel(3, unix.IPPROTO_UDP)
 	var sentAt []int
 	second := 0
-	k := &Keepalives{Pause: SupervisorsPause, FirstAtOnce: true, Send: func(p xfrm.Policy, _, _ netip.Addr) error {
+	k := &Keepalives{Pause: SupervisorsPause, Send: func(p xfrm.Policy, _, _ netip.Addr) error {
 		if spi := p.Templates[0].SPI; spi == 2 && second == 0 {
 			busy.SAs[0].Packets++
 			return nil
@@ -37,6 +38,17 @@ func TestATunnelGetsAKeepaliveAtOnceAndThenWhenItHasSentNothing(t *testing.T) {
 	}
 	if !slices.Equal(sentAt, []int{0, 3, 6, 9}) {
 		t.Errorf("have keepalives at the seconds %v", sentAt)
+	}
+}
+
+// A check that the peer sends before the first keepalive is never answered.
+func TestTheHoldWaitsOnlyForBridgesSinceThoseHaveHadASupervisor(t *testing.T) {
+	for user, want := range map[uint32]int{0: 1, kernel.BridgeUser: 0} {
+		k := &Keepalives{Pause: HoldsPause, StandsIn: true, Send: func(xfrm.Policy, netip.Addr, netip.Addr) error { return nil }}
+		policy := xfrm.Policy{Key: xfrm.Key{Selector: xfrm.Selector{User: user}}, Templates: []xfrm.Template{{}}}
+		if sent := k.Serve([]Tunnel{{policy, []xfrm.SA{{}}}}, time.Now()); len(sent) != want {
+			t.Errorf("with the user %x, the first look sends %d", user, len(sent))
+		}
 	}
 }
 

@@ -83,10 +83,21 @@ func (r *round) orderInitiates() {
 			i.danger.rank = Busy
 		}
 	}
+	// A contact cuts off the other tunnels with its peer, so those follow it at once.
+	contacted := map[netip.Addr]bool{}
+	for _, i := range r.initiates {
+		contacted[i.action.Addr] = contacted[i.action.Addr] || i.danger.rank == Contacting
+	}
+	place := func(i *initiate) Rank {
+		if contacted[i.action.Addr] && i.danger.rank == Stopped {
+			return Contacting
+		}
+		return i.danger.rank
+	}
 	// Bridges that began within the same second are as old as each other.
 	slices.SortFunc(r.initiates, func(a, b *initiate) int {
-		return cmp.Or(cmp.Compare(a.strikes, b.strikes), cmp.Compare(a.danger.rank, b.danger.rank), cmp.Compare(a.danger.since.Unix(), b.danger.since.Unix()),
-			a.action.Addr.Compare(b.action.Addr), cmp.Compare(a.action.Name, b.action.Name))
+		return cmp.Or(cmp.Compare(a.strikes, b.strikes), cmp.Compare(place(a), place(b)), cmp.Compare(a.danger.since.Unix(), b.danger.since.Unix()),
+			a.action.Addr.Compare(b.action.Addr), cmp.Compare(a.danger.rank, b.danger.rank), cmp.Compare(a.action.Name, b.action.Name))
 	})
 	r.plan.Actions = slices.Grow(r.plan.Actions, len(r.initiates))
 	othersInDoubt := len(r.planner.Suspects(r.facts.Time)) > 0

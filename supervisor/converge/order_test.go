@@ -40,3 +40,24 @@ func TestInitiatesGoInTheOrderOfDanger(t *testing.T) {
 		t.Errorf("have %q, want %q", have, want)
 	}
 }
+
+func TestTheTunnelsThatAContactCutsOffFollowItAtOnce(t *testing.T) {
+	facts := Facts{Contacting: map[string]bool{"first": true, "second": true}}
+	var initiates []*initiate
+	for name, peer := range map[string]byte{"first": 1, "a sibling": 1, "second": 2} {
+		addr := netip.AddrFrom4([4]byte{192, 0, 2, peer})
+		kept := state.Kept{Bridged: true, Contact: kernel.ContactMade}
+		kept.Name, kept.Peer = name, addr
+		facts.Kept, initiates = append(facts.Kept, kept), append(initiates, &initiate{action: Action{Name: name, Addr: addr}})
+	}
+	r := New(Options{}).newRound(Intent{}, facts, time.Now())
+	r.initiates = initiates
+	r.orderInitiates()
+	var have []string
+	for _, a := range r.plan.Actions {
+		have = append(have, a.Name)
+	}
+	if want := []string{"first", "a sibling", "second"}; !slices.Equal(have, want) {
+		t.Errorf("have %q, want %q", have, want)
+	}
+}
