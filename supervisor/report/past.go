@@ -45,7 +45,8 @@ func (p *past) noteEnds(c *connection, policies *policies, line *status.Connecti
 	}
 	if c.conn.Parsed {
 		defined := definitionOf(c.conn)
-		if p.defined.keys != nil && !slices.Equal(defined.keys, p.defined.keys) {
+		sameTraffic := func(a, b xfrm.Key) bool { return a.Selector == b.Selector }
+		if p.defined.keys != nil && !slices.EqualFunc(defined.keys, p.defined.keys, sameTraffic) {
 			p.redefined = time.Now()
 		}
 		p.defined = defined

@@ -1,6 +1,7 @@
 package report
 
 import (
+	"net/netip"
 	"strings"
 	"testing"
 	"time"
@@ -11,6 +12,8 @@ import (
 	"pluto-supervisor/internal/wait"
 	"pluto-supervisor/internal/whack"
 	"pluto-supervisor/state/chronicle"
+	"pluto-supervisor/state/guard"
+	"pluto-supervisor/state/intent"
 	"pluto-supervisor/supervisor/converge"
 )
 
@@ -133,5 +136,19 @@ func TestAFailureIsSharedOnlyBetweenTheSameIdentities(t *testing.T) {
 	lines[0].LastError = status.Failure{Reason: whack.Authentication, Current: true}
 	if blameSharedPeers(connections, lines); lines[1].Reason() != whack.Authentication || lines[2].Reason() != "" {
 		t.Errorf("have %+v", lines)
+	}
+}
+
+// Otherwise a refusal of the subnets that came before the first poll would not count for them.
+func TestTheFirstPollRedefinesNothing(t *testing.T) {
+	end := func(host string) whack.End { return whack.End{Host: netip.MustParseAddr(host)} }
+	listed := whack.Connection{Name: "c", Parsed: true, Local: end("192.0.2.1"), Remote: end("192.0.2.2")}
+	entry := intent.Entry{Name: "c", Traffic: guard.TrafficOf(listed)}
+	var p past
+	p.noteEnds(&connection{entry: entry}, indexRules(nil), &status.Connection{})
+	before := p.defined.keys
+	p.noteEnds(&connection{entry: entry, conn: listed}, indexRules(nil), &status.Connection{})
+	if len(before) == 0 || !p.redefined.IsZero() {
+		t.Errorf("from %v to %v, it counts as redefined at %v", before, p.defined.keys, p.redefined)
 	}
 }
