@@ -231,8 +231,9 @@ func sidecarStory(c *cluster, p pair) {
 		// The volume's own path is too long for a socket's address.
 		c.Remove(c.rundir)
 		lab.Must(t, os.Symlink(c.Path("/var/lib/kubelet/pods/"+uid+"/volumes/kubernetes.io~empty-dir/run"), c.Path(c.rundir)))
-		whack(tunnel.args(p.a, p.b)...)
-		whack("--initiate", "--name", tunnel.name())
+		// In one exec, or on a busy node the supervisor would stop waiting for the controller, and both would initiate.
+		script := fmt.Sprintf(`%s "$@" && %[1]s --initiate --name %s`, whackPath, tunnel.name())
+		c.Run(append([]string{"kubectl", "exec", "controller", "--container", "controller", "--", "sh", "-c", script, "sh"}, tunnel.args(p.a, p.b)...)...)
 	}
 	c.rundir, c.flows = "/run/sidecar", nil
 
