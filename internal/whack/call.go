@@ -28,39 +28,34 @@ type Call struct {
 
 // Begin implements Pluto.
 func (c *Client) Begin(ctx context.Context, r Request, sink io.Writer) (Exchange, error) {
-	call, err := c.begin(ctx, r, sink, true)
+	call, err := c.send(ctx, r, true)
+	if err == nil {
+		err = call.awaitAction(ctx, r, sink, false)
+	}
 	if err != nil {
 		return nil, err
 	}
 	return call, nil
 }
 
-func (c *Client) begin(ctx context.Context, r Request, sink io.Writer, byClient bool) (*Call, error) {
-	call, err := c.send(ctx, r, byClient)
-	if err != nil {
-		return nil, err
-	}
-	// An initiate of ours changes no intent, so it doesn't matter whether pluto outlives it. Any word shows that pluto has got to it.
-	// A probe for each would double the requests of a recovery.
-	isOurInitiate := !byClient && r.Ops == Initiate
-	if isOurInitiate {
-		call.patience.word = time.Second
-	}
-	switch err = call.note(call.socket.copyFlowing(ctx, call.hearing(sink), call.patience)); {
+// awaitAction copies the reply until pluto is known to have acted on the request, and to have been alive afterwards.
+// With anyReplyWillDo, a reply that has begun or ended is proof enough. After an error the call is closed.
+func (call *Call) awaitAction(ctx context.Context, r Request, sink io.Writer, anyReplyWillDo bool) error {
+	err := call.note(call.socket.copyFlowing(ctx, call.hearing(sink), call.patience))
+	switch {
 	case err != nil:
-	case isOurInitiate && call.spoke && !call.prompted:
+	case anyReplyWillDo && (call.spoke || call.ended) && !call.prompted:
 	case call.ended:
-		err = c.outlived(ctx, r)
+		err = call.client.outlived(ctx, r)
 	case call.prompted: // which proves as much as a probe would, and no probe gets past it
-		call.prompt.open(c, call.socket.file)
+		call.prompt.open(call.client, call.socket.file)
 	default:
 		err = call.copyUntilProbed(ctx, sink)
 	}
 	if err != nil {
 		call.Close()
-		return nil, err
 	}
-	return call, nil
+	return err
 }
 
 // outlived fails if it may have been pluto's own end that has just ended its reply to r.

@@ -131,12 +131,19 @@ func (c *Client) send(ctx context.Context, r Request, byClient bool) (*Call, err
 		return nil, fmt.Errorf("%w: %w", ErrUnsent, err)
 	}
 	c.note(r, byClient)
-	call := &Call{client: c, socket: socket, mayPrompt: !r.Ops.Has(listsStrangers), patience: patience{end: batch, word: lull}}
-	// These replies are a few lines, which are read together.
-	if !byClient && r.Ops.Has(Add|Route|Initiate) {
-		call.patience.end = lull
+	return &Call{client: c, socket: socket, mayPrompt: !r.Ops.Has(listsStrangers), patience: patienceFor(r, byClient)}, nil
+}
+
+func patienceFor(r Request, byClient bool) patience {
+	// The replies to these are a few lines, which are read together.
+	soon := time.Now().Add(lull)
+	switch {
+	case !byClient && r.Ops == Initiate:
+		return patience{end: soon, firstWord: time.Second} // Libreswan 4 may never end this one
+	case !byClient && r.Ops.Has(Add|Route|Initiate):
+		return patience{end: soon, firstWord: lull, nextWord: lull}
 	}
-	return call, nil
+	return patience{firstWord: lull, nextWord: lull}
 }
 
 // Do sends a request that pluto answers at once, and returns the reply.
@@ -172,7 +179,11 @@ func (c *Client) DoAll(ctx context.Context, requests []Request, answered func(i 
 			}
 			calls = append(calls, call)
 		}
-		reply, err := calls[0].reply(ctx)
+		read := calls[0].reply
+		if r := requests[i]; r.Ops == Initiate {
+			read = func(ctx context.Context) (Reply, error) { return calls[0].startOfReply(ctx, r) }
+		}
+		reply, err := read(ctx)
 		if calls = calls[1:]; err != nil {
 			return err
 		}
@@ -213,10 +224,24 @@ func (c *Client) List(ctx context.Context, op Op) (Listing, error) {
 
 // Submit implements Pluto.
 func (c *Client) Submit(ctx context.Context, r Request) (Reply, error) {
-	var reply strings.Builder
-	call, err := c.begin(ctx, r, &reply, false)
+	call, err := c.send(ctx, r, false)
 	if err != nil {
 		return "", err
+	}
+	return call.startOfReply(ctx, r)
+}
+
+// startOfReply returns once pluto has acted on a request of our own, and discards what it says later.
+func (call *Call) startOfReply(ctx context.Context, r Request) (Reply, error) {
+	var reply strings.Builder
+	// An initiate of ours changes no intent, so it doesn't matter whether pluto outlives it. Any reply shows that pluto has got to it.
+	// A probe for each would double the requests of a recovery.
+	if err := call.awaitAction(ctx, r, &reply, r.Ops == Initiate); err != nil {
+		return "", err
+	}
+	if call.ended {
+		call.Close()
+		return Reply(reply.String()), nil
 	}
 	go func() {
 		defer call.Close()

@@ -58,9 +58,13 @@ func TestPipelinedRequestsKeepTheirOrder(t *testing.T) {
 	}
 }
 
-// Libreswan 4 may never end its reply to an initiate.
+// Libreswan 4 may never end its reply to an initiate, and Libreswan 5 may end it without a word.
 func TestOurOwnInitiateIsOneRequest(t *testing.T) {
-	for _, endsReply := range []bool{true, false} {
+	const words = "002 initiating\n"
+	for _, tt := range []struct {
+		reply whack.Reply
+		ends  bool
+	}{{words, true}, {words, false}, {"", true}} {
 		dir, err := os.MkdirTemp("", "whack")
 		if err != nil {
 			t.Fatal(err)
@@ -72,7 +76,6 @@ func TestOurOwnInitiateIsOneRequest(t *testing.T) {
 			t.Fatal(err)
 		}
 		defer listener.Close()
-		const word = "002 initiating\n"
 		go func() { // a second request would never get an answer
 			conn, err := listener.Accept()
 			if err != nil {
@@ -80,14 +83,17 @@ func TestOurOwnInitiateIsOneRequest(t *testing.T) {
 			}
 			defer conn.Close()
 			_, _ = conn.Read(make([]byte, whack.MaxRequest))
-			if fmt.Fprint(conn, word); !endsReply {
+			if fmt.Fprint(conn, tt.reply); !tt.ends {
 				<-t.Context().Done()
 			}
 		}()
 		ctx, cancel := context.WithTimeout(t.Context(), 10*time.Second)
 		defer cancel()
-		if reply, err := client.Submit(ctx, client.Protocol.Request(whack.Initiate, "c", "")); err != nil || reply != word {
-			t.Errorf("with a reply that ends: %v, have %q and %v", endsReply, reply, err)
+		var replies []whack.Reply
+		requests := []whack.Request{client.Protocol.Request(whack.Initiate, "c", "")}
+		err = client.DoAll(ctx, requests, func(_ int, reply whack.Reply) { replies = append(replies, reply) })
+		if err != nil || len(replies) != 1 || replies[0] != tt.reply {
+			t.Errorf("%+v: have %q and %v", tt, replies, err)
 		}
 	}
 }

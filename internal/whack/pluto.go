@@ -14,6 +14,7 @@ type Pluto interface {
 	// Submit is Begin for a request of our own. It returns the start of the reply, and discards the rest.
 	Submit(ctx context.Context, r Request) (Reply, error)
 	// DoAll sends requests that pluto answers at once, in their order. A pluto that dies ends a reply like any other, so a Probe must follow.
+	// Of an initiate it gives the start of the reply, as Submit does.
 	DoAll(ctx context.Context, requests []Request, answered func(i int, reply Reply)) error
 	// Whack runs the installed whack, for the rare request that calibration doesn't cover.
 	Whack(ctx context.Context, args ...string) (string, error)

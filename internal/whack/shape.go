@@ -29,6 +29,8 @@ type Shape struct {
 	TakesLease, HasSourceIP bool
 	// OwnRoutes is set if the operator has a hand in its routes: by another updown script or none, or by metric=, which ranks them among others.
 	OwnRoutes bool
+	// NoUpdown is set if pluto runs no script for it.
+	NoUpdown bool
 	// RoutesToVTI is set for vti-routing=yes.
 	RoutesToVTI bool
 	// TCPPort is the peer's, if IKE may go over TCP.
@@ -54,6 +56,7 @@ func (s *Shape) addSourceIP(text string) {
 func (s *Shape) addUpdown(text string) {
 	_, command, found := strings.Cut(text, "my_updown=")
 	s.OwnRoutes = s.OwnRoutes || found && !strings.HasPrefix(command, "ipsec _updown")
+	s.NoUpdown = s.NoUpdown || strings.HasPrefix(command, "<disabled>;")
 }
 
 // parseTCPPort finds "iketcp:yes; iketcp-port:NUMBER;".

@@ -78,25 +78,28 @@ func drain(fd int, sink io.Writer) (copied bool, err error) {
 
 // A patience is how long we wait for the parts of a reply.
 type patience struct {
-	// end is for the reply's end, before the first read. Word is for its first word, after that.
-	end, word time.Duration
+	// end is until when the first read waits for the whole reply. As a time, it lets requests that are sent together share one wait.
+	end time.Time
+	// firstWord and nextWord are the longest pauses before and within the reply.
+	firstWord, nextWord time.Duration
 }
 
 // copyFlowing copies the reply until it ends, which gives io.EOF, or pauses, which gives nil.
-func (s *socket) copyFlowing(ctx context.Context, sink io.Writer, next patience) error {
+func (s *socket) copyFlowing(ctx context.Context, sink io.Writer, patience patience) error {
 	await := func(event int16, limit time.Duration) (int, error) {
 		timeout := unix.NsecToTimespec(limit.Nanoseconds())
 		return unix.Ppoll([]unix.PollFd{{Fd: int32(s.fd), Events: event}}, &timeout, nil)
 	}
-	for ; ctx.Err() == nil; next.end = batch {
-		_, _ = await(unix.POLLRDHUP, next.end) // whatever it says, the read tells
+	pause := patience.firstWord
+	for ctx.Err() == nil {
+		_, _ = await(unix.POLLRDHUP, max(batch, time.Until(patience.end))) // whatever it says, the read tells
 		copied, err := drain(s.fd, sink)
 		if err != nil {
 			return err
 		}
 		if copied {
-			next.word = lull
-		} else if n, err := await(unix.POLLIN, next.word); n == 0 && err == nil {
+			pause = patience.nextWord
+		} else if n, err := await(unix.POLLIN, pause); n == 0 && err == nil {
 			s.file = os.NewFile(uintptr(s.fd), "pluto")
 			s.detach = context.AfterFunc(ctx, func() { s.file.Close() })
 			return nil

@@ -22,6 +22,8 @@ type Turn struct {
 	// Deadline is when the peer's patience must no longer be counted on. Behind counts the initiates that come after this one.
 	Deadline time.Time
 	Behind   int
+	// NoUpdown is set if pluto runs no script for the connection, and so is done with each answer in a moment.
+	NoUpdown bool
 }
 
 // A Rank is what is at stake. The lowest goes first.
@@ -33,7 +35,7 @@ const (
 	Contacting Rank = iota + 1
 	// Stopped has no bridge, or one that is about to end. It waits for nothing.
 	Stopped
-	// Busy has a peer with traffic on some bridge. It takes its turn alone, for as long as there is time.
+	// Busy has a peer with traffic on some bridge. It takes its turn alone if it has a script, for as long as there is time.
 	Busy
 	// Idle has no packet to lose at its handover, and nobody would miss it if its peer gave up for a while. It overlaps with its like.
 	Idle
@@ -106,7 +108,10 @@ func (r *round) orderInitiates() {
 			r.postpone(r.planner.ladders[i.action.Name].attempts[i.action.step])
 			continue
 		}
-		i.action.Turn = Turn{Rank: i.danger.rank, Deadline: i.danger.since.Add(peersPatience), Behind: len(r.initiates) - 1 - at}
+		c, _ := r.facts.Loaded.Get(i.action.Name)
+		i.action.Turn = Turn{
+			Rank: i.danger.rank, Deadline: i.danger.since.Add(peersPatience), Behind: len(r.initiates) - 1 - at, NoUpdown: c.NoUpdown && i.strikes == 0,
+		}
 		r.plan.Actions = append(r.plan.Actions, i.action)
 		othersInDoubt = true
 	}

@@ -15,7 +15,8 @@ import (
 // A peer sends on the new SA from the moment it answers, and all of that is lost until pluto has read the answer.
 // Pluto runs updown scripts on its event loop, so with two things in hand it loses a script's time, and with a
 // hundred the time of a hundred. Bridged tunnels lose nothing by waiting, so those with traffic take turns,
-// unless the last would then come too late for an impatient peer.
+// unless the last would then come too late for an impatient peer. Without a script an answer waits for next to nothing,
+// so there a few go together, which hides the network's delay.
 //
 // The exchanges of quiet tunnels overlap, within a window. They have no packets to lose, and need only not to swamp pluto:
 // with all of them at once, its answers come so late that each is asked for several times, and 4.x's SPIs expire meanwhile.
@@ -89,10 +90,28 @@ func (p *Pace) Missed() (goOn bool) {
 // TookTurn enters how long an exchange has taken alone.
 func (p *Pace) TookTurn(took time.Duration) { p.turn = (3*cmp.Or(p.turn, took) + took) / 4 }
 
-// Overlaps reports whether an initiate goes into the window. A few take turns however late it is, since that delays none by much.
-func (p *Pace) Overlaps(t Turn, now time.Time) bool {
+// width is how many exchanges may be under way, with an initiate's own. A few take turns however late it is, since that delays none by much.
+func (p *Pace) width(t Turn, now time.Time) int {
 	isLate := t.Behind >= narrowestWindow && now.Add(time.Duration(t.Behind)*p.turn).After(t.Deadline)
-	return t.Rank == Idle || t.Rank == Busy && isLate
+	switch {
+	case t.Rank == Idle, t.Rank == Busy && isLate:
+		return narrowestWindow + p.widened
+	case t.Rank == Busy && t.NoUpdown:
+		return narrowestWindow
+	}
+	return 1
+}
+
+// Overlaps reports whether an initiate goes into the window.
+func (p *Pace) Overlaps(t Turn, now time.Time) bool { return p.width(t, now) > 1 }
+
+// Together is how many of the first initiates the window has room for. It is at least one, whose Wait must be over.
+func (p *Pace) Together(initiates []Action, now time.Time) int {
+	n := 1
+	for p.Overlaps(initiates[0].Turn, now) && n < len(initiates) && len(p.window)+n < p.width(initiates[n].Turn, now) {
+		n++
+	}
+	return n
 }
 
 // Began enters an exchange in the window.
@@ -123,11 +142,7 @@ func (p *Pace) Landed(peer netip.Addr, now time.Time) {
 // Wait is how long an initiate has to wait for the window, unless an SA comes first: one that overlaps for room, a busy one for all of it,
 // and any other not at all. When no exchange has ended for a while, it gives up on the oldest.
 func (p *Pace) Wait(t Turn, now time.Time) time.Duration {
-	room := 1
-	if p.Overlaps(t, now) {
-		room = narrowestWindow + p.widened
-	}
-	for t.Rank >= Busy && len(p.window) >= room {
+	for t.Rank >= Busy && len(p.window) >= p.width(t, now) {
 		if left := later(p.window[0].began, p.landed).Add(p.Patience()).Sub(now); left > 0 {
 			return left
 		}

@@ -2,12 +2,10 @@ package session
 
 import (
 	"context"
-	"fmt"
 	"slices"
 	"time"
 
 	"pluto-supervisor/internal/status"
-	"pluto-supervisor/internal/wait"
 	"pluto-supervisor/internal/whack"
 	"pluto-supervisor/supervisor/converge"
 )
@@ -27,7 +25,7 @@ func (s *Session) carryOut(ctx context.Context, actions []converge.Action, other
 		s.contact(ctx, actions[at])
 		return nil
 	}
-	var rereads, moves []converge.Action
+	var rereads, moves, initiates []converge.Action
 	holdInitiates := false
 	for _, a := range actions {
 		switch {
@@ -36,30 +34,22 @@ func (s *Session) carryOut(ctx context.Context, actions []converge.Action, other
 			moves = append(moves, a)
 		case a.Op == status.ActionLoad && a.Requests == nil:
 			rereads = append(rereads, a)
-		case a.Op == status.ActionInitiate && (holdInitiates || othersUnderWay && s.takesTurn(a)):
-		case time.Since(began) > longestTurn && a.Op != status.ActionRenegotiate:
-			if a.Op == status.ActionInitiate {
-				left = append(left, a)
-			}
 		case a.Op == status.ActionInitiate:
-			holdInitiates = !s.initiate(ctx, a)
-		default:
+			if !othersUnderWay || !s.takesTurn(a) {
+				initiates = append(initiates, a)
+			}
+		case time.Since(began) <= longestTurn || a.Op == status.ActionRenegotiate:
 			s.take(ctx, a)
 			// After these, the states that the initiates were planned by are out of date.
 			holdInitiates = holdInitiates || a.Op == status.ActionRenegotiate || a.Op == status.ActionListen
 		}
 	}
+	if !holdInitiates {
+		left = s.initiateUntil(ctx, initiates, began.Add(longestTurn))
+	}
 	s.rereadConfig(ctx, rereads)
 	s.followMoves(ctx, moves)
-	if holdInitiates {
-		return nil
-	}
 	return left
-}
-
-// takesTurn reports whether an initiate waits until no other exchange is under way.
-func (s *Session) takesTurn(a converge.Action) bool {
-	return a.Turn.Rank == converge.Busy && !s.pacer.Overlaps(a.Turn, time.Now())
 }
 
 var announcements = map[status.Action]string{
@@ -124,54 +114,6 @@ func (s *Session) whack(ctx context.Context, args ...string) error {
 	defer cancel()
 	_, err := s.pluto.Whack(ctx, args...)
 	return err
-}
-
-// initiate reports whether the next initiate may follow, without a look at pluto's states.
-func (s *Session) initiate(ctx context.Context, a converge.Action) bool {
-	s.pacer.awaitTurn(ctx, a.Turn)
-	s.announce(a)
-	tried := time.Now()
-	var reply whack.Reply
-	var err error
-	switch c, _ := s.facts.Loaded.Get(a.Name); {
-	case c.Opportunistic:
-		err = s.whack(ctx, opportunisticInitiate(a)...)
-	case c.Template():
-		reply, err = s.pluto.Submit(ctx, s.protocol.Request(whack.Initiate, a.Name, a.Addr.String()))
-	default:
-		reply, err = s.submit(ctx, whack.Initiate, a.Name)
-	}
-	if err != nil {
-		s.planner.Took(a, tried, err)
-		return false
-	}
-	// Whatever else goes wrong leaves pluto trying by its own rules.
-	var refusal error
-	if reply.HasCode(whack.CodeNotListening) || reply.HasCode(whack.CodeUnknownName) {
-		refusal = reply.Err()
-	}
-	s.planner.Took(a, tried, refusal)
-	if s.pacer.Overlaps(a.Turn, tried) {
-		s.pacer.Began(a.Addr, time.Now())
-		return true
-	}
-	if a.Turn.Rank == converge.Stopped {
-		return wait.Sleep(ctx, converge.LeastPace)
-	}
-	goOn := s.pacer.awaitSA(ctx, a.Addr)
-	s.pacer.TookTurn(time.Since(tried))
-	return goOn
-}
-
-// opportunisticInitiate gives whack's arguments for acting as if a packet had met the group's trap. Initiated by name,
-// the connection would ask the peer for its whole subnet.
-func opportunisticInitiate(a converge.Action) []string {
-	t := a.Traffic
-	args := []string{"--oppohere", t.Src.Addr().String(), "--oppothere", t.Dst.Addr().String(), "--asynchronous"}
-	if t.Proto != 0 {
-		args = append(args, "--oppoproto", fmt.Sprint(t.Proto), "--opposport", fmt.Sprint(t.SrcPort), "--oppodport", fmt.Sprint(t.DstPort))
-	}
-	return args
 }
 
 // listen is the only way in which we tell a pluto to listen again. It fails unless pluto has done so.

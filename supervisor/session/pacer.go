@@ -15,12 +15,17 @@ type pacer struct {
 	added <-chan netip.Addr
 }
 
+// takeNews enters the SAs that have come, and waits for none.
+func (p *pacer) takeNews() {
+	for len(p.added) > 0 {
+		p.Landed(<-p.added, time.Now())
+	}
+}
+
 // awaitTurn comes before an initiate.
 func (p *pacer) awaitTurn(ctx context.Context, turn converge.Turn) {
 	for ctx.Err() == nil {
-		for len(p.added) > 0 {
-			p.Landed(<-p.added, time.Now())
-		}
+		p.takeNews()
 		left := p.Wait(turn, time.Now())
 		if left == 0 {
 			return
