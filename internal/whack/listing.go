@@ -345,7 +345,7 @@ func splitState(line string) (_ stateLine, ok bool) {
 func parentIn(text string) int {
 	for _, label := range []string{"IKE SA #", "ISAKMP SA #", "isakmp#"} {
 		if _, behind, found := strings.Cut(text, label); found {
-			digits := strings.TrimSuffix(behind, strings.TrimLeft(behind, "0123456789"))
+			digits, _ := cutDigits(behind)
 			serial, _ := strconv.Atoi(digits)
 			return serial
 		}

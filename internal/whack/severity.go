@@ -42,7 +42,12 @@ var fatalPattern = regexp.MustCompile(`^(?:[^\s"']*pluto: )?(?:FATAL|ABORT:|ASSE
 // IsFatal reports whether pluto ends with this line.
 func IsFatal(line string) bool {
 	_, message := splitSubject(line)
-	return fatalPattern.MatchString(message)
+	return isFatal(message)
+}
+
+func isFatal(message string) bool {
+	mayBe := strings.Contains(message, "FATAL") || strings.Contains(message, "ABORT:") || strings.Contains(message, "ASSERTION")
+	return mayBe && fatalPattern.MatchString(message)
 }
 
 // Of takes the next line.
@@ -60,7 +65,7 @@ func (s *Severities) Of(line string) Severity {
 		return Warning
 	case isEcho, name != "" && listsProposals(words):
 		return Routine
-	case fatalPattern.MatchString(message), strings.HasPrefix(line, "ERROR"), strings.Contains(words, "ERROR:"), strings.Contains(words, "EXPECTATION FAILED"):
+	case isFatal(message), strings.HasPrefix(line, "ERROR"), strings.Contains(words, "ERROR:"), strings.Contains(words, "EXPECTATION FAILED"):
 		return Error
 	case strings.Contains(strings.ToLower(words), "warning:"), name != "" && (reasonIn(message) != "" || strings.Contains(words, "timeout exceeded")):
 		return Warning

@@ -18,20 +18,63 @@ type subject struct {
 	serial int
 }
 
-// The name ends at the first quote that fits, since what follows may quote a peer, who could then blame any connection.
-var subjectPattern = regexp.MustCompile(`^(?:ERROR: )?"(.*?)"(\[\d+\][^"#]*?)?(?: #(\d+))?: `)
-
-// splitSubject takes apart a line about a connection. The message of any other line is all of it.
+// splitSubject takes apart a line about a connection: `"NAME"[INSTANCE] #SERIAL: MESSAGE`, where the instance and the serial may be missing.
+// The message of any other line is all of it. Each line of the log comes here several times, which is why this is no regular expression.
 func splitSubject(line string) (about subject, message string) {
-	if !strings.HasPrefix(strings.TrimPrefix(line, "ERROR: "), `"`) {
+	text, isQuoted := strings.CutPrefix(strings.TrimPrefix(line, "ERROR: "), `"`)
+	if !isQuoted {
 		return subject{}, line
 	}
-	m := subjectPattern.FindStringSubmatch(line)
-	if m == nil {
-		return subject{}, line
+	// The name ends at the first quote that fits, since what follows may quote a peer, who could then blame any connection.
+	for end := 0; end < len(text) && text[end] != '\n'; end++ {
+		if text[end] != '"' {
+			continue
+		}
+		if about, message, fits := splitBehindName(text[end+1:]); fits {
+			about.name = text[:end]
+			return about, message
+		}
 	}
-	serial, _ := strconv.Atoi(m[3])
-	return subject{name: m[1], instance: m[2], serial: serial}, line[len(m[0]):]
+	return subject{}, line
+}
+
+// splitBehindName takes the shortest instance that a serial or a message follows. An instance begins with "[NUMBER]", and has no quote or #.
+func splitBehindName(text string) (about subject, message string, fits bool) {
+	inBrackets, isInstance := strings.CutPrefix(text, "[")
+	if !isInstance {
+		about.serial, message, fits = cutSerial(text)
+		return about, message, fits
+	}
+	number, rest := cutDigits(inBrackets)
+	if number == "" || !strings.HasPrefix(rest, "]") {
+		return subject{}, "", false
+	}
+	for rest = rest[1:]; rest != "" && rest[0] != '"' && rest[0] != '#'; rest = rest[1:] {
+		if about.serial, message, fits = cutSerial(rest); fits {
+			about.instance = strings.TrimSuffix(text, rest)
+			return about, message, true
+		}
+	}
+	return subject{}, "", false
+}
+
+// cutSerial takes " #SERIAL: " off a text, or only ": ".
+func cutSerial(text string) (serial int, message string, fits bool) {
+	if numbered, hasSerial := strings.CutPrefix(text, " #"); hasSerial {
+		digits, rest := cutDigits(numbered)
+		if digits == "" {
+			return 0, "", false
+		}
+		serial, _ = strconv.Atoi(digits)
+		text = rest
+	}
+	message, fits = strings.CutPrefix(text, ": ")
+	return serial, message, fits
+}
+
+func cutDigits(text string) (digits, rest string) {
+	rest = strings.TrimLeft(text, "0123456789")
+	return text[:len(text)-len(rest)], rest
 }
 
 // SubjectOf is how a line of the log begins that is about a connection or one of its instances, without the state. For other lines it is empty.
