@@ -17,15 +17,8 @@ func (k *Kernel) DeletePolicyIf(key Key, meant func(Policy) bool) error {
 }
 
 func (k *Kernel) deletePolicyIf(key Key, meant func(Policy) bool) error {
-	request, err := key.marshal()
-	if err != nil {
-		return err
-	}
-	replies, err := k.execute(msgGetPolicy, 0, request)
-	if err != nil || len(replies) == 0 {
-		return err
-	}
-	if present, _, err := parsePolicy(replies[0].Data); err != nil || !meant(present) {
+	present, err := k.getPolicy(key)
+	if err != nil || !meant(present) {
 		return err
 	}
 	witness, err := dial(groupPolicies)
@@ -33,11 +26,11 @@ func (k *Kernel) deletePolicyIf(key Key, meant func(Policy) bool) error {
 		return err
 	}
 	defer witness.Close()
-	acks, err := k.execute(msgDelPolicy, netlink.Acknowledge, request)
-	if err != nil || len(acks) == 0 {
+	ack, err := k.deletePolicy(present)
+	if err != nil {
 		return err
 	}
-	deleted, err := awaitDeleted(witness, acks[0].Header)
+	deleted, err := awaitDeleted(witness, ack)
 	if err != nil || meant(deleted) {
 		return err
 	}

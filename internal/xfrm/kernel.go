@@ -1,6 +1,7 @@
 package xfrm
 
 import (
+	"cmp"
 	"errors"
 	"fmt"
 	"net"
@@ -142,7 +143,40 @@ func (k *Kernel) Put(p Policy) error {
 
 // DeletePolicy removes a policy, if it is there.
 func (k *Kernel) DeletePolicy(key Key) error {
-	return deletionError(key, k.change(msgDelPolicy, key.marshal))
+	present, err := k.getPolicy(key)
+	if err == nil {
+		_, err = k.deletePolicy(present)
+	}
+	return deletionError(key, err)
+}
+
+func (k *Kernel) getPolicy(key Key) (Policy, error) {
+	request, err := key.marshal()
+	if err != nil {
+		return Policy{}, err
+	}
+	replies, err := k.execute(msgGetPolicy, 0, request)
+	if err != nil || len(replies) == 0 {
+		return Policy{}, cmp.Or[error](err, unix.ENOENT)
+	}
+	present, _, err := parsePolicy(replies[0].Data)
+	return present, err
+}
+
+// deletePolicy removes a policy that the kernel has listed, or the one that has replaced it, and returns the acknowledgement's header.
+//
+// It goes by the index. After each delete by selector the kernel walks over all policies for subnets, to tidy its search tree.
+// With thousands of those, that takes many times as long as asking for the index.
+func (k *Kernel) deletePolicy(p Policy) (netlink.Header, error) {
+	request, err := join(wirePolicyID{Selector: p.wire(), Index: p.Index, Dir: uint8(p.Dir)}, p.attributes())
+	if err != nil {
+		return netlink.Header{}, err
+	}
+	acks, err := k.execute(msgDelPolicy, netlink.Acknowledge, request)
+	if err != nil || len(acks) == 0 {
+		return netlink.Header{}, cmp.Or[error](err, unix.ENOENT)
+	}
+	return acks[0].Header, nil
 }
 
 func deletionError(key Key, err error) error {
