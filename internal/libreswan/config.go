@@ -41,6 +41,8 @@ type File struct {
 type Include struct {
 	Pattern string
 	Paths   []string
+	// Dir is where the pattern's wildcards begin, if it has any and that directory exists. Libreswan logs an error for one that is missing.
+	Dir string
 }
 
 // An Earlier is some sections, and the config that has their definitions or lacks them. That has no Earlier of its own.
@@ -157,7 +159,13 @@ func anyBytes(character string) string { return strings.Repeat("?", len(characte
 // CopyTo makes the directory, which must not have an earlier copy in it. It leaves out what is Earlier.
 func (c *Config) CopyTo(dir string) (Copy, error) {
 	prefix := oddCharacter.ReplaceAllStringFunc(dir, anyBytes)
-	for path, file := range c.Files {
+	files := maps.Clone(c.Files)
+	for _, include := range c.Includes {
+		if include.Dir != "" {
+			files[include.Dir] = File{IsDir: true}
+		}
+	}
+	for path, file := range files {
 		if err := c.copyFile(file, filepath.Join(dir, filepath.Join("/", path)), prefix); err != nil {
 			return Copy{}, fmt.Errorf("copying the config for Libreswan: %w: make %s writable, with room to spare", err, filepath.Dir(dir))
 		}

@@ -41,6 +41,18 @@ func TestACopySaysWhatTheFilesSaidAndLeadsToNoneOfThem(t *testing.T) {
 	}
 }
 
+func TestACopyHasTheDirectoriesThatIncludesFoundEmpty(t *testing.T) {
+	dir, into := t.TempDir(), t.TempDir()
+	writeFiles(t, map[string]string{dir + "/root": "include " + dir + "/empty/*.conf\ninclude " + dir + "/missing/*.conf\n", dir + "/empty/README": ""})
+	if _, err := configAt(t, ConfigTree(dir+"/root")).CopyTo(into); err != nil {
+		t.Fatal(err)
+	}
+	have, _ := filepath.Glob(into + dir + "/*")
+	if diff := cmp.Diff([]string{into + dir + "/empty", into + dir + "/root"}, have); diff != "" {
+		t.Error(diff)
+	}
+}
+
 func TestARelativeIncludeStartsFromPlutosDumpDirectory(t *testing.T) {
 	dir := t.TempDir()
 	writeFiles(t, map[string]string{dir + "/root": "config setup\n\tdumpdir=" + dir + "/dumps\ninclude a\n", dir + "/a": "conn beside\n", dir + "/dumps/a": "conn there\n"})

@@ -1,6 +1,7 @@
 package libreswan
 
 import (
+	"os"
 	"path/filepath"
 	"regexp"
 	"slices"
@@ -63,6 +64,19 @@ func absolutePattern(pattern, dir string) string {
 		}
 	}
 	return filepath.Clean(pattern)
+}
+
+// searchedDir is the directory in which the first wildcard of an absolute pattern applies. It is empty if there is no such directory.
+func searchedDir(pattern string) string {
+	wildcard := strings.IndexAny(pattern, `*?[{\`)
+	if wildcard < 0 {
+		return ""
+	}
+	dir, _ := filepath.Split(pattern[:wildcard])
+	if _, err := os.Stat(dir); err != nil { // its final slash fits only a directory
+		return ""
+	}
+	return dir
 }
 
 // alternatives lists what {a,b} stands for in a pattern.

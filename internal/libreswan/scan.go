@@ -108,7 +108,7 @@ func (s *scan) follow(path, line string) error {
 	if s.expandsBraces {
 		plain = alternatives(pattern)
 	}
-	include := Include{Pattern: pattern}
+	include := Include{Pattern: pattern, Dir: searchedDir(pattern)}
 	for _, pattern := range plain {
 		matches := matching(pattern)
 		if s.replacement != "" && fits(pattern, s.replaced) && !slices.Contains(matches, s.replaced) {
