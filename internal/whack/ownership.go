@@ -97,6 +97,18 @@ func (c Connection) Selectors() []xfrm.Selector {
 	return selectors
 }
 
+// Keys are those of its outbound policies.
+func (c Connection) Keys() (keys []xfrm.Key) {
+	for _, selector := range c.Selectors() {
+		key := xfrm.Key{Selector: selector, Dir: xfrm.Out, IfID: c.IfID}
+		if c.IfID == 0 { // on an XFRM interface pluto marks the SAs instead
+			key.Mark = c.Mark
+		}
+		keys = append(keys, key)
+	}
+	return keys
+}
+
 // Orientations gives the connection as pluto has oriented it, or else both ways round, since either end may turn out to be ours.
 func (c Connection) Orientations() []Connection {
 	if !c.Unoriented {

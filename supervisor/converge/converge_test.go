@@ -79,6 +79,16 @@ func TestARefusedActionIsRepeatedLessAndLess(t *testing.T) {
 	}
 }
 
+func TestAResumeGetsToLoadItsConnectionBeforeAnyRepair(t *testing.T) {
+	for resuming, want := range map[bool]string{false: "load after 0s", true: "load after 2s"} {
+		r := newRig(t, "5.2")
+		r.entry = intent.Entry{Name: "missing", Origin: intent.FromConfig, Auto: libreswan.AutoStart, Resuming: resuming}
+		if did := r.run(3 * time.Second); len(did) == 0 || did[0] != want {
+			t.Errorf("resuming: %v: did %q; want %q first", resuming, did, want)
+		}
+	}
+}
+
 func TestARouteIsRepeatedAsSoonAsAnotherConnectionLeavesItsSubnets(t *testing.T) {
 	for version, want := range map[libreswan.Version][]string{
 		"4.10": {"route after 0s", "route after 5s"},

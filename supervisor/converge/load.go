@@ -116,6 +116,10 @@ func (r *round) planReread(s subject) {
 	if away {
 		notBefore = later(notBefore, rr.awaySince.Add(ridesOut))
 	}
+	// The verb resume stores its wish first, and loads the connection in its next turn with pluto.
+	if missing && e.Resuming {
+		notBefore = later(notBefore, r.now.Add(declarerFirst))
+	}
 	why := cause{"the host's addresses have changed, and it has none of its own", true}
 	if missing {
 		why.reason = "the config asks for it, and pluto lacks it"
@@ -228,11 +232,7 @@ func (r *round) takeRoute(s subject, key step, a *attempt) {
 
 // isContested reports whether another connection has a policy where this one's trap would be.
 func (r *round) isContested(c whack.Connection) bool {
-	return slices.ContainsFunc(c.Selectors(), func(selector xfrm.Selector) bool {
-		key := xfrm.Key{Selector: selector, Dir: xfrm.Out, IfID: c.IfID}
-		if c.IfID == 0 { // on an XFRM interface pluto marks the SAs instead
-			key.Mark = c.Mark
-		}
+	return slices.ContainsFunc(c.Keys(), func(key xfrm.Key) bool {
 		_, taken := r.facts.Loaded.RoutedAt(key)
 		return taken
 	})
