@@ -45,8 +45,7 @@ func (p *past) noteEnds(c *connection, policies *policies, line *status.Connecti
 	}
 	if c.conn.Parsed {
 		defined := definitionOf(c.conn)
-		sameTraffic := func(a, b xfrm.Key) bool { return a.Selector == b.Selector }
-		if p.defined.keys != nil && !slices.EqualFunc(defined.keys, p.defined.keys, sameTraffic) {
+		if p.defined.keys != nil && !slices.Equal(defined.keys, p.defined.keys) {
 			p.redefined = time.Now()
 		}
 		p.defined = defined

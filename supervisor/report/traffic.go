@@ -20,15 +20,7 @@ type definition struct {
 }
 
 func definitionOf(c whack.Connection) definition {
-	d := definition{local: c.Local.Host, remote: c.Remote.Host}
-	for _, selector := range c.Selectors() {
-		key := xfrm.Key{Selector: selector, IfID: c.IfID}
-		if c.IfID == 0 { // on an XFRM interface pluto marks the SAs instead
-			key.Mark = c.Mark
-		}
-		d.keys = append(d.keys, key)
-	}
-	return d
+	return definition{local: c.Local.Host, remote: c.Remote.Host, keys: c.Keys()}
 }
 
 type subnets struct{ src, dst netip.Prefix }
