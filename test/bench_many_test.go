@@ -2,10 +2,11 @@ package test
 
 import (
 	"fmt"
-	"strconv"
 	"syscall"
 	"testing"
 	"time"
+
+	"github.com/prometheus/procfs"
 
 	"pluto-supervisor/test/lab"
 )
@@ -86,8 +87,9 @@ func (c *crowd) measure(times int, fault func() time.Duration) (r recoveries) {
 }
 
 func (c *crowd) crashStock() time.Duration {
+	pid := c.a.pluto()
 	began := time.Now()
-	c.a.killStock(c.sampled...)
+	lab.Must(c.t, syscall.Kill(pid, syscall.SIGKILL))
 	c.a.awaitTunnels(c.tunnels)
 	return time.Since(began)
 }
@@ -106,11 +108,16 @@ func (g *gateway) crashUntilConverged() time.Duration {
 	return r.Time.Sub(began) + time.Duration(r.ConvergedSeconds*float64(time.Second))
 }
 
-// crashCountingCPU is crashUntilConverged for the supervisor with that pid.
-func (g *gateway) crashCountingCPU(pid int, ours, plutos *samples) time.Duration {
-	before := cpuTime(g.t, pid)
+// crashCountingCPU is crashUntilConverged, and notes the CPU time of the supervisor and of the new pluto.
+func (g *gateway) crashCountingCPU(ours, plutos *samples) time.Duration {
+	pluto, err := procfs.NewProc(g.pluto())
+	lab.Must(g.t, err)
+	stat, err := pluto.Stat()
+	lab.Must(g.t, err)
+	supervisor := stat.PPID
+	before := cpuTime(g.t, supervisor)
 	took := g.crashUntilConverged()
-	ours.add(cpuTime(g.t, pid) - before)
+	ours.add(cpuTime(g.t, supervisor) - before)
 	plutos.add(cpuTime(g.t, g.pluto()))
 	return took
 }
@@ -121,9 +128,7 @@ func (c *crowd) compare(times int) (stock, ours recoveries) {
 	c.unmute()
 	c.a.switchToSupervisor()
 	var cpu, plutosCPU samples
-	pid, err := strconv.Atoi(c.a.unit("MainPID"))
-	lab.Must(c.t, err)
-	ours = c.measure(times, func() time.Duration { return c.a.crashCountingCPU(pid, &cpu, &plutosCPU) })
+	ours = c.measure(times, func() time.Duration { return c.a.crashCountingCPU(&cpu, &plutosCPU) })
 	ours.cpu, ours.plutosCPU = cpu, plutosCPU
 	if replaced := c.a.unit("NRestarts"); replaced != "0" {
 		c.t.Errorf("systemd has replaced the supervisor %s times", replaced)

@@ -302,7 +302,7 @@ func BenchmarkNativeRoutedGrowth(b *testing.B) {
 		measure := func(g *gateway, ours, plutos *samples) {
 			g.supervise()
 			g.awaitRest()
-			g.crashCountingCPU(g.daemon.Pid(), ours, plutos)
+			g.crashCountingCPU(ours, plutos)
 			g.daemon.Stop(syscall.SIGKILL) // or its polls would run beside the other's recovery
 		}
 		for range rounds {

@@ -49,8 +49,14 @@ func (g *gateway) awaitRest() {
 // In the rush of a thousand, 4.10 can give one up for good. Those are initiated again, once pluto has nothing under way.
 func (g *gateway) awaitTunnels(n int) {
 	g.t.Helper()
-	had := -1
+	had, lastCounts := -1, ""
 	lab.Eventually(g.t, func() error {
+		// A list of all tunnels would slow pluto down, so it is asked only for its counts while those move.
+		counts := g.tryWhack("--briefstatus").Output
+		if counts != lastCounts && !strings.Contains(counts, fmt.Sprintf("IPsec SAs: total(%d)", n)) {
+			lastCounts = counts
+			return fmt.Errorf("%s is still at work: %s", g.Name, counts)
+		}
 		traffic := g.tryWhack("--trafficstatus").Output
 		var missing []string
 		for i := range n {
@@ -72,18 +78,16 @@ func (g *gateway) awaitTunnels(n int) {
 	})
 }
 
-// killStock kills a pluto that has no supervisor, and waits until the next one carries the flows.
-func (g *gateway) killStock(flows ...*lab.Flow) {
+// killStock kills a pluto that has no supervisor, and waits until the next one carries the flow.
+func (g *gateway) killStock(flow *lab.Flow) {
 	g.t.Helper()
 	lab.Must(g.t, syscall.Kill(g.pluto(), syscall.SIGKILL))
-	for _, flow := range flows {
-		lab.Eventually(g.t, func() error {
-			if flow.Measure().Dark < darkLimit/10 {
-				return errors.New("the old SAs still carry the flow")
-			}
-			return nil
-		})
-	}
+	lab.Eventually(g.t, func() error {
+		if flow.Measure().Dark < darkLimit/10 {
+			return errors.New("the old SAs still carry the flow")
+		}
+		return nil
+	})
 }
 
 // rekey replaces the SAs of the only tunnel, and asks the supervisor nothing meanwhile.
