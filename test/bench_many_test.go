@@ -2,6 +2,7 @@ package test
 
 import (
 	"fmt"
+	"sync"
 	"syscall"
 	"testing"
 	"time"
@@ -68,13 +69,12 @@ type recoveries struct {
 
 func (c *crowd) measure(times int, fault func() time.Duration) (r recoveries) {
 	for range times {
-		for _, flow := range c.sampled {
-			flow.Begin()
-		}
+		c.atAllSampled(func(i int) { c.sampled[i].Begin() })
 		took := fault()
+		losses := make([]lab.Loss, len(c.sampled))
+		c.atAllSampled(func(i int) { losses[i] = c.sampled[i].Measure() })
 		var sum, darkest time.Duration
-		for _, flow := range c.sampled {
-			loss := flow.Measure()
+		for _, loss := range losses {
 			sum, r.leaked = sum+loss.Dark, r.leaked+loss.Cleartext
 			darkest = max(darkest, loss.Dark)
 		}
@@ -84,6 +84,18 @@ func (c *crowd) measure(times int, fault func() time.Duration) (r recoveries) {
 		c.t.Logf("dark for %v on average; all tunnels back after %v", sum/time.Duration(len(c.sampled)), took)
 	}
 	return r
+}
+
+// atAllSampled reads the meters together, since each waits for a second of traffic.
+func (c *crowd) atAllSampled(read func(i int)) {
+	var readers sync.WaitGroup
+	for i := range c.sampled {
+		readers.Go(func() { read(i) })
+	}
+	readers.Wait()
+	if c.t.Failed() {
+		c.t.FailNow()
+	}
 }
 
 func (c *crowd) crashStock() time.Duration {
