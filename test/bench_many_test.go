@@ -140,7 +140,14 @@ func (c *crowd) compare(times int) (stock, ours recoveries) {
 	c.unmute()
 	c.a.switchToSupervisor()
 	var cpu, plutosCPU samples
-	ours = c.measure(times, func() time.Duration { return c.a.crashCountingCPU(&cpu, &plutosCPU) })
+	var stable time.Time
+	ours = c.measure(times, func() time.Duration {
+		time.Sleep(time.Until(stable)) // a crash that follows another sooner would get a back-off
+		took := c.a.crashCountingCPU(&cpu, &plutosCPU)
+		last := lastRecovery(c.t, c.a.status())
+		stable = last.Time.Add(time.Duration(last.ReadySeconds*float64(time.Second)) + 30*time.Second)
+		return took
+	})
 	ours.cpu, ours.plutosCPU = cpu, plutosCPU
 	if replaced := c.a.unit("NRestarts"); replaced != "0" {
 		c.t.Errorf("systemd has replaced the supervisor %s times", replaced)
