@@ -164,6 +164,7 @@ func (s *supervisor) retire(ctx context.Context) {
 		case <-again:
 		}
 		began := time.Now()
+		inbox.Calm.Clear()
 		ignored, changed, err := keeper.Retire()
 		s.shared.Report.KernelError(err)
 		if changed || len(ignored) > 0 {
@@ -183,6 +184,10 @@ func (s *supervisor) retire(ctx context.Context) {
 		// Only counters show that a packet has come: look often after a change, then less and less.
 		idle = max(min(2*idle+10*time.Millisecond, 500*time.Millisecond), min(idle+took, 20*took))
 		idle = min(idle, longest-rest)
-		wait.Sleep(ctx, rest)
+		select {
+		case <-ctx.Done():
+		case <-inbox.Calm:
+		case <-time.After(rest):
+		}
 	}
 }

@@ -79,6 +79,8 @@ func (s *Session) converge(ctx context.Context) schedule {
 		initiates, next.due = s.carryOut(ctx, plan.Actions, othersUnderWay), plan.Next
 		if len(plan.Actions) > 0 {
 			next.due = time.Now() // only another poll shows what has come of them, and what is left
+		} else if !s.isNegotiating() {
+			s.config.Inbox.Calm.Send()
 		}
 		s.publish(plan)
 		if s.reviewProbation() && s.isAtRest() {
@@ -114,9 +116,12 @@ func (s *Session) initiateMore(ctx context.Context, initiates []converge.Action)
 	return left
 }
 
+func (s *Session) isNegotiating() bool {
+	return slices.ContainsFunc(s.facts.States, func(st whack.State) bool { return !st.Settled() })
+}
+
 func (s *Session) isAtRest() bool {
-	negotiating := slices.ContainsFunc(s.facts.States, func(st whack.State) bool { return !st.Settled() })
-	return !s.facts.Found.Unsure && !s.config.Store.Keeper.Busy() && !negotiating
+	return !s.facts.Found.Unsure && !s.config.Store.Keeper.Busy() && !s.isNegotiating()
 }
 
 // awaitChange returns true when it is time for the next poll.

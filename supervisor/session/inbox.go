@@ -19,6 +19,8 @@ import (
 type Inbox struct {
 	// Retire asks whoever retires what was kept to look at the kernel.
 	Retire wait.Nudge
+	// Calm tells them that pluto has nothing in hand, and so needs no CPU left to it.
+	Calm wait.Nudge
 	// Orders is the one way in on which the caller waits: for a session whose pluto is ready.
 	Orders chan Order
 
@@ -39,7 +41,10 @@ type Inbox struct {
 
 // NewInbox makes an empty one.
 func NewInbox() *Inbox {
-	return &Inbox{Retire: wait.NewNudge(), Orders: make(chan Order), poll: wait.NewNudge(), saAdded: make(chan netip.Addr, 4*converge.WidestWindow)}
+	return &Inbox{
+		Retire: wait.NewNudge(), Calm: wait.NewNudge(), Orders: make(chan Order),
+		poll: wait.NewNudge(), saAdded: make(chan netip.Addr, 4*converge.WidestWindow),
+	}
 }
 
 // reset comes before each pluto's start.
