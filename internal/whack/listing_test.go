@@ -178,3 +178,13 @@ func FuzzListing(f *testing.F) {
 		}
 	})
 }
+
+func TestOnlyADisabledUpdownRunsNoScript(t *testing.T) {
+	for command, want := range map[string]bool{"<disabled>": true, "ipsec _updown": false, "/usr/bin/true": false} {
+		reply := `"c": 192.0.2.1...192.0.2.2; unrouted; eroute owner: #0` + "\n" +
+			`"c":     oriented; my_ip=unset; their_ip=unset; my_updown=` + command + ";\n"
+		if have := ParseListing(Reply(reply)).Connections; len(have) != 1 || have[0].NoUpdown != want {
+			t.Errorf("%s: have %+v", command, have)
+		}
+	}
+}
