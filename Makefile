@@ -73,7 +73,7 @@ lint: $(LINT)
 
 unit:
 	@$(call need,gcc,gcc libc6-dev)
-	go test -race $(UNITS)
+	RAPID_SEED=$(SEED) go test -race $(UNITS)
 	cd packaging/tools && go test ./...
 
 # The histories' files go to memory, since most of their time would otherwise go to the disk.
