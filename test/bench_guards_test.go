@@ -67,12 +67,8 @@ func compareGuards(b *testing.B, setUp func() (*gateway, []pacedPath)) {
 		for both := range slices.Chunk(ratios[i], 2) {
 			percent = append(percent, 100*(math.Sqrt(both[0]*both[1])-1))
 		}
-		verdict := "met"
-		if percent.median() >= 2 {
-			verdict = "**missed**"
-		}
-		const row = "| added time for a forwarded packet %s | %s | %s | without the guards: %s | | 2%%: %s |\n"
-		reportRow(b, fmt.Sprintf(row, path.name, gateways[0].System.Name, percent.format("%"), baselines[i].format(" µs"), verdict))
+		measure, baseline := "added time for a forwarded packet "+path.name, "without the guards: "+baselines[i].format(" µs")
+		reportRow(b, tableRow(measure, gateways[0].System.Name, percent.format("%"), baseline, "", judge("2%", percent.median() < 2)))
 	}
 }
 

@@ -159,11 +159,7 @@ func TestGivenUpByStrongSwanCountsTimeoutsThatComeFirst(t *testing.T) {
 
 func reportGivenUp(b *testing.B, v lab.System, measure string, lost, took samples) {
 	b.Helper()
-	verdict := "met"
-	if slices.Max(lost) > 0 {
-		verdict = "**missed**"
-	}
-	reportRow(b, fmt.Sprintf("| %s | %s | %s | converged after %s | | none: %s |\n", measure, v.Name, lost.format(""), took.format(" s"), verdict))
+	reportRow(b, tableRow(measure, v.Name, lost.format(""), "converged after "+took.format(" s"), "", judge("none", slices.Max(lost) == 0)))
 }
 
 // BenchmarkGuestAbsentPeers has every tenth peer vanish without a word, just before a crash.

@@ -5,6 +5,7 @@ import (
 	"os"
 	"slices"
 	"strconv"
+	"strings"
 	"testing"
 	"time"
 
@@ -54,19 +55,30 @@ type figure struct {
 }
 
 func (f figure) row(version string) string {
-	ratios := f.ours.over(f.baseline.median())
-	value, unit := ratios.median(), "×"
-	if f.absolute {
-		value, unit = f.ours.median(), f.unit
+	baseline := f.baseline.median()
+	ratio := ""
+	if baseline != 0 {
+		ratio = f.ours.over(baseline).format("×")
 	}
-	verdict := fmt.Sprintf("%s%s: met", rounded(f.target), unit)
-	if f.target == 0 {
-		verdict = ""
-	} else if value > f.target {
-		verdict = fmt.Sprintf("%s%s: **missed**", rounded(f.target), unit)
+	var verdict string
+	switch {
+	case f.target == 0:
+	case f.absolute:
+		verdict = judge(rounded(f.target)+f.unit, f.ours.median() <= f.target)
+	default:
+		verdict = judge(rounded(f.target)+"×", f.ours.median() <= f.target*baseline)
 	}
-	return fmt.Sprintf("| %s | %s | %s | %s: %s | %s | %s |\n", f.measure, version, f.ours.format(f.unit), f.against, f.baseline.format(f.unit), ratios.format("×"), verdict)
+	return tableRow(f.measure, version, f.ours.format(f.unit), f.against+": "+f.baseline.format(f.unit), ratio, verdict)
 }
+
+func judge(target string, met bool) string {
+	if met {
+		return target + ": met"
+	}
+	return target + ": **missed**"
+}
+
+func tableRow(cells ...string) string { return "| " + strings.Join(cells, " | ") + " |\n" }
 
 // report prints a figure and adds it to the table. A missed target is a result, and no failure.
 func (f figure) report(b *testing.B, version string) {
@@ -108,4 +120,9 @@ func TestFiguresCanMissTheirTarget(t *testing.T) {
 	wantText(t, f.row("5.2"), "0.09×: **missed**")
 	f.target, f.absolute = 2, true
 	wantText(t, f.row("5.2"), "2 ms: **missed**")
+
+	f.baseline, f.absolute = samples{0, 0, 5}, false
+	wantText(t, f.row("5.2"), "| stock: 0 ms (0–5) |  | 2×: **missed** |")
+	f.ours = f.baseline
+	wantText(t, f.row("5.2"), "|  | 2×: met |")
 }
