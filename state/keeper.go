@@ -42,6 +42,8 @@ type KeeperConfig struct {
 	Hold *natt.Hold
 	// Keepalives, which may be nil, go through idle bridges.
 	Keepalives *natt.Keepalives
+	// Questions, which may be nil, hears which peers of bridges are waiting for an answer.
+	Questions *natt.Questions
 }
 
 // A Keeper looks after pluto's part of the kernel, with and without a pluto. Any goroutine may call it.
@@ -106,6 +108,8 @@ type Kept struct {
 	Added    uint64
 	// Since is when this supervisor began to keep it.
 	Since time.Time
+	// Asked is when its peer was first heard with a request that no pluto can answer, or zero.
+	Asked time.Time
 	// Ignored is set if its peer goes on sending on it long after there were new SAs.
 	Ignored bool
 	Contact kernel.Contact
@@ -210,6 +214,7 @@ func (k *Keeper) summarise(v *kernel.View) error {
 			k.kept, unmanaged = append(k.kept, summary), natt.AppendEncapsulated(unmanaged, group.OutSAs...)
 		}
 	}
+	k.noteQuestions()
 	for _, record := range k.snap.Selectors {
 		if len(record.SAs) > 0 {
 			managed = natt.AppendEncapsulated(managed, v.SAs[record.SAs[0]])

@@ -3,6 +3,7 @@ package state
 import (
 	"errors"
 	"fmt"
+	"net/netip"
 	"os"
 	"slices"
 	"time"
@@ -143,6 +144,20 @@ func (k *Keeper) keepAlive() {
 				k.keepaliveBytes[sa.SPI] += t.Policy.KeepaliveSize()
 			}
 		}
+	}
+}
+
+// noteQuestions adds to a new summary which of its peers have asked for an answer.
+func (k *Keeper) noteQuestions() {
+	bridged := map[netip.Addr]bool{}
+	for _, kept := range k.kept {
+		if kept.Bridged {
+			bridged[kept.Peer] = true
+		}
+	}
+	k.config.Questions.Hear(bridged, time.Now())
+	for i := range k.kept {
+		k.kept[i].Asked = k.config.Questions.First(k.kept[i].Peer)
 	}
 }
 

@@ -34,6 +34,21 @@ func keepalives(wanted bool, pause time.Duration, log hclog.Logger) *natt.Keepal
 	}}
 }
 
+// questions goes with the keepalives, since it needs the same capability.
+func questions(wanted bool, log hclog.Logger) *natt.Questions {
+	if !wanted {
+		return nil
+	}
+	return &natt.Questions{Open: func() natt.Tap {
+		tap, err := xfrm.OpenQuestionTap()
+		if err != nil {
+			log.Info("can't hear which peers are waiting for an answer, so their tunnels won't go first", "error", err)
+			return nil
+		}
+		return tap
+	}}
+}
+
 // Hold looks after a namespace's tunnels while their supervisor is away, until ctx ends.
 func Hold(ctx context.Context, config HoldConfig) error {
 	log, keepFor := config.Log, config.KeepFor

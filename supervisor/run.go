@@ -184,6 +184,7 @@ func (r *realHost) openStore(hold *natt.Hold) (state.Store, error) {
 	keeper, snapshotErr := state.NewKeeper(state.KeeperConfig{
 		Kernel: r.kernel, Dir: dir, Epoch: epoch, KeepFor: r.config.KeepFor, ClaimTimeout: r.config.ClaimTimeout, OtherIKE: xfrm.IKERunning,
 		Intent: ledger.Guarded, Hold: hold, Keepalives: keepalives(r.config.Keepalives, natt.SupervisorsPause, r.config.Log),
+		Questions: questions(r.config.Keepalives, r.config.Log),
 	})
 	applied, appliedErr := intent.OpenApplied(dir, r.config.StateDir, r.config.PlutoArgs.ConfigPath())
 	r.problem(status.ProblemDamaged, errors.Join(ledgerErr, snapshotErr, appliedErr))

@@ -2,6 +2,7 @@ package test
 
 import (
 	"fmt"
+	"regexp"
 	"slices"
 	"strings"
 	"syscall"
@@ -108,5 +109,33 @@ func TestWithoutKeepalivesAPeerWithLivenessChecksGivesUp(t *testing.T) {
 		p.a.keepPlutoFromStarting()
 		p.a.strike(syscall.SIGKILL)
 		p.b.awaitNoSAs()
+	})
+}
+
+// A keepalive comes too late for a peer that has asked already, so its tunnels must not wait for their turn.
+func TestAPeerThatWaitsForAnAnswerGoesFirst(t *testing.T) {
+	eachVersion(t, func(t *testing.T, v lab.System) {
+		p := newPair(t, v)
+		p.manyTunnels(6) // with three peers, of which c4's has the highest address
+		p.start().a.awaitRest()
+		mend := p.a.keepPlutoFromStarting()
+		p.a.strike(syscall.SIGKILL)
+		p.a.awaitState("c4", status.Bridged)
+		p.b.whack("--name", "c4", rekeyOption(v), "--asynchronous")
+		p.b.awaitLog(p.b.daemon, "retransmission; will wait 2 seconds")
+		logged := len(p.a.daemon.Output())
+
+		mend()
+		p.a.awaitRest()
+		first := regexp.MustCompile(`(c\d)\\?" #\d+: initiating`).FindStringSubmatch(p.a.daemon.Output()[logged:])
+		if first == nil || first[1] != "c4" {
+			t.Errorf("the first to be initiated is %q", first)
+		}
+		lab.Eventually(t, func() error {
+			if sockets := p.a.Run("cat", "/proc/net/packet"); strings.Count(strings.TrimSpace(sockets), "\n") > 0 {
+				return fmt.Errorf("packet sockets are still open:\n%s", sockets)
+			}
+			return nil
+		})
 	})
 }

@@ -46,6 +46,16 @@ type danger struct {
 	rank Rank
 	// since is when the oldest of its bridges began.
 	since time.Time
+	// asked is when it began to wait for an answer that will never come, or zero.
+	asked time.Time
+}
+
+// compareQuestions puts the peer first that will give up first. One that has asked nothing has not begun to count.
+func compareQuestions(a, b danger) int {
+	if a.asked.IsZero() || b.asked.IsZero() {
+		return b.asked.Compare(a.asked)
+	}
+	return a.asked.Compare(b.asked)
 }
 
 func dangerOfPeers(kept []state.Kept) map[netip.Addr]danger {
@@ -59,7 +69,7 @@ func dangerOfPeers(kept []state.Kept) map[netip.Addr]danger {
 			rank = Idle
 		}
 		last := peers[k.Peer]
-		peers[k.Peer] = danger{min(rank, cmp.Or(last.rank, rank)), sooner(last.since, k.Since)}
+		peers[k.Peer] = danger{rank: min(rank, cmp.Or(last.rank, rank)), since: sooner(last.since, k.Since), asked: k.Asked}
 	}
 	return peers
 }
@@ -98,7 +108,8 @@ func (r *round) orderInitiates() {
 	}
 	// Bridges that began within the same second are as old as each other.
 	slices.SortFunc(r.initiates, func(a, b *initiate) int {
-		return cmp.Or(cmp.Compare(a.strikes, b.strikes), cmp.Compare(place(a), place(b)), cmp.Compare(a.danger.since.Unix(), b.danger.since.Unix()),
+		return cmp.Or(cmp.Compare(a.strikes, b.strikes), cmp.Compare(place(a), place(b)),
+			compareQuestions(a.danger, b.danger), cmp.Compare(a.danger.since.Unix(), b.danger.since.Unix()),
 			a.action.Addr.Compare(b.action.Addr), cmp.Compare(a.danger.rank, b.danger.rank), cmp.Compare(a.action.Name, b.action.Name))
 	})
 	r.plan.Actions = slices.Grow(r.plan.Actions, len(r.initiates))

@@ -17,6 +17,8 @@ func TestInitiatesGoInTheOrderOfDanger(t *testing.T) {
 		kept state.Kept
 	}{
 		{"idle", state.Kept{Bridged: true, Quiet: true, Since: now.Add(-time.Hour)}},
+		{"idle and asking", state.Kept{Bridged: true, Quiet: true, Since: now, Asked: now}},
+		{"idle and asking for long", state.Kept{Bridged: true, Quiet: true, Since: now, Asked: now.Add(-time.Second)}},
 		{"busy", state.Kept{Bridged: true, Since: now}},
 		{"busy and old", state.Kept{Bridged: true, Since: now.Add(-time.Minute)}},
 		{"stopped", state.Kept{}},
@@ -36,7 +38,7 @@ func TestInitiatesGoInTheOrderOfDanger(t *testing.T) {
 	for _, a := range r.plan.Actions {
 		have = append(have, a.Name)
 	}
-	if want := []string{"contacting", "stopped", "busy and old", "busy", "idle"}; !slices.Equal(have, want) {
+	if want := []string{"contacting", "stopped", "busy and old", "busy", "idle and asking for long", "idle and asking", "idle"}; !slices.Equal(have, want) {
 		t.Errorf("have %q, want %q", have, want)
 	}
 }
