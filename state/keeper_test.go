@@ -451,3 +451,26 @@ func FuzzSnapshot(f *testing.F) {
 		}
 	})
 }
+
+// Among 1,000 tunnels the bridging takes ten times as long as the keepalives, and each peer that asks meanwhile is in danger.
+func TestTheFirstKeepalivesDoNotWaitForTheBridges(t *testing.T) {
+	m, conns := &model{}, []conn{{number: 0, priority: 100}, {number: 1, priority: 100}}
+	for i := range conns {
+		m.establish(&conns[i], 16389+4*uint32(i), 100+2*uint32(i))
+	}
+	k, sent := newKeeper(m, ""), 0
+	k.config.Keepalives = &natt.Keepalives{Pause: time.Hour, Send: func(xfrm.Policy, netip.Addr, netip.Addr) error {
+		sent++
+		if slices.ContainsFunc(m.Policies, func(p xfrm.Policy) bool { return p.User == kernel.BridgeUser }) {
+			t.Error("a keepalive has come after a bridge")
+		}
+		return nil
+	}}
+	_, err := poll(k, conns, conns)
+	must(t, err)
+	_, err = k.Bridge()
+	must(t, err)
+	if sent != len(conns) {
+		t.Errorf("%d keepalives for %d tunnels", sent, len(conns))
+	}
+}

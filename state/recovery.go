@@ -74,8 +74,13 @@ func (k *Keeper) tryBridge(last bool) (fenced []string, err error) {
 	k.news.Logged = bridge.Logged{Hints: map[uint32]whack.Established{}}
 	k.news.Unlock()
 	k.save() // first: only the file can tell a adopted tunnel's SAs from those that replace them
+	var after *kernel.View
 	if err == nil {
+		k.noteCounters(b.View)
+		after = b.View.After(b.Plan, k.snap)
 		err = k.withGuards(func() error {
+			// A keepalive needs only the SA, and costs a tenth of what its bridge does. Each second that it waits, more peers ask.
+			k.keepAlive(after.Kept)
 			refused, err := b.Plan.Try(k.config.Kernel)
 			if err != nil {
 				k.snap = b.After(refused)
@@ -88,8 +93,7 @@ func (k *Keeper) tryBridge(last bool) (fenced []string, err error) {
 		k.save()
 		return b.Fenced, fmt.Errorf("the kernel has refused a part of the bridging, which is tried again: %w", err)
 	}
-	k.noteCounters(b.View)
-	return b.Fenced, k.takeStock(b.View, b.Plan, nil)
+	return b.Fenced, k.summarise(after)
 }
 
 // UntilDistinct is how long the next pluto must wait. Only its age tells a policy without a tag from one that replaces it,
@@ -129,15 +133,15 @@ func (k *Keeper) Retire() (retry []bridge.Peering, changed bool, err error) {
 	before := len(k.kept)
 	err = errors.Join(unfinishedErr, k.finish(retired.View, retired.Plan))
 	if len(k.snap.Kept) > 0 {
-		k.keepAlive()
+		k.keepAlive(k.groups)
 	}
 	return retry, len(retired.Plan) > 0 || len(k.kept) != before || retired.HasNews, err
 }
 
 // keepAlive serves the bridges that are left after a look. A keepalive for an SA that has just been deleted would have the kernel
 // ask pluto for another. What it sends must not pass for their traffic at the next look.
-func (k *Keeper) keepAlive() {
-	for _, t := range k.config.Keepalives.Serve(natt.BridgesIn(k.groups), time.Now()) {
+func (k *Keeper) keepAlive(kept map[kernel.Tag]*kernel.Kept) {
+	for _, t := range k.config.Keepalives.Serve(natt.BridgesIn(kept), time.Now()) {
 		for _, sa := range kernel.Carriers(t.SAs) {
 			if slices.ContainsFunc(t.Policy.Templates, func(pinned xfrm.Template) bool { return pinned.SPI == sa.SPI }) {
 				k.packets[sa.SAID]++
