@@ -2,6 +2,7 @@ package test
 
 import (
 	"fmt"
+	"maps"
 	"net/netip"
 	"regexp"
 	"slices"
@@ -44,29 +45,35 @@ func (g *gateway) crashUntilUp(want int) time.Duration {
 	return last.Sub(began)
 }
 
-var peerVerdict = regexp.MustCompile(`"(c\d+)" #\d+: .*(timeout exceeded|established Child SA)`)
+var peerVerdict = regexp.MustCompile(`"(c\d+)" #(\d+): .*(?:timeout exceeded|established Child SA using #(\d+))`)
 
-// givenUp counts the connections that a peer's log has timing out before they were established again.
-func givenUp(log string) (n int) {
-	decided := map[string]bool{}
+// givenUp counts the IKE SAs that a peer's log has timing out while they bore some connection's newest Child SA.
+// Those that have been replaced time out as well, and at no cost. It also counts the connections that it has seen established.
+func givenUp(log string) (n, connections int) {
+	parents := map[string]string{}
 	for _, match := range peerVerdict.FindAllStringSubmatch(log, -1) {
-		if name := match[1]; !decided[name] {
-			decided[name] = true
-			if match[2] == "timeout exceeded" {
-				n++
-			}
+		name, state, parent := match[1], match[2], match[3]
+		if parent != "" {
+			parents[name] = parent
+		} else if slices.Contains(slices.Collect(maps.Values(parents)), state) {
+			n++
 		}
 	}
-	return n
+	return n, len(parents)
 }
 
 func TestGivenUpCountsTimeoutsThatComeFirst(t *testing.T) {
-	const log = `"c0" #1: ESTABLISHED_IKE_SA: 60 second timeout exceeded after 7 retransmits.  No response (or no acceptable response) to our IKEv2 message
-"c0" #9: responder established Child SA using #8
-"c2" #11: responder established Child SA using #10
-"c2" #3: ESTABLISHED_IKE_SA: 60 second timeout exceeded after 7 retransmits.  No response (or no acceptable response) to our IKEv2 message`
-	if n := givenUp(log); n != 1 {
-		t.Errorf("have %d", n)
+	withoutESP(t)
+	const timeout = ": ESTABLISHED_IKE_SA: 60 second timeout exceeded after 7 retransmits.  No response (or no acceptable response) to our IKEv2 message"
+	const log = `"c0" #2: responder established Child SA using #1
+"c1" #3: responder established Child SA using #1
+"c2" #5: responder established Child SA using #4
+"c0" #7: responder established Child SA using #6
+"c2" #9: responder established Child SA using #8
+"c0" #1` + timeout + `
+"c2" #4` + timeout
+	if n, connections := givenUp(log); n != 1 || connections != 3 {
+		t.Errorf("have %d among %d connections, want only the one that still bore c1", n, connections)
 	}
 }
 
@@ -77,9 +84,13 @@ func BenchmarkGuestWatchfulPeers(b *testing.B) {
 		p := idleTunnels(b, v, manyTunnels, "\tdpddelay=30\n\tdpdtimeout=60\n\tretransmit-timeout=60\n")
 		var lost, took samples
 		for range longRounds {
-			logged := len(p.b.daemon.Output())
+			before, _ := givenUp(p.b.daemon.Output())
 			took = append(took, p.a.crashUntilConverged().Seconds())
-			lost = append(lost, float64(givenUp(p.b.daemon.Output()[logged:])))
+			after, connections := givenUp(p.b.daemon.Output())
+			if connections < manyTunnels {
+				b.Fatalf("the peer's log tells of only %d tunnels", connections)
+			}
+			lost = append(lost, float64(after-before))
 		}
 		reportGivenUp(b, v, "peers with `dpddelay=30` that give up, of 500 with 1,000 idle tunnels", lost, took)
 	})
