@@ -5,6 +5,7 @@ import (
 	"testing"
 	"time"
 
+	"pluto-supervisor/internal/nss/nsstest"
 	"pluto-supervisor/internal/status"
 	"pluto-supervisor/test/lab"
 )
@@ -22,9 +23,10 @@ func TestCertificatesNearTheirEnd(t *testing.T) {
 	eachVersion(t, func(t *testing.T, v lab.System) {
 		p := newPair(t, v)
 		g := p.a
-		// It was issued for 13 months, 13 months ago less some hours at most. The CRL has ended.
-		g.Shell(makeCA + `new -n gateway -s CN=a -c ca -t u,u,u -m 2 -w -13 -v 13
-			printf 'update=20200101000000Z\nnextupdate=20200201000000Z\n' | crlutil -G -d sql:. -n ca >/dev/null`)
+		g.borrowOpenSSL()
+		// Ours has four hours left of its two days. The CRL has ended.
+		g.Shell(makeCA + `printf 'update=20200101000000Z\nnextupdate=20200201000000Z\n' | crlutil -G -d sql:. -n ca >/dev/null`)
+		g.importByHand(nsstest.Issue(t, nsstest.Request{Name: "a", Shift: -20 * time.Hour}))
 		g.Write(configPath, p.section("c", "authby=ecdsa", "leftcert=gateway", "leftid=CN=a"))
 		g.supervise()
 		s := g.awaitStatus("the problem", func(s status.Status) bool { return hasProblem(s, status.ProblemExpiry) })
@@ -33,10 +35,35 @@ func TestCertificatesNearTheirEnd(t *testing.T) {
 			t.Errorf("have %+v", s.Certificates)
 		}
 		for _, text := range []string{g.Run("pluto-supervisor", "status"), g.Try("pluto-supervisor", "doctor").Output} {
-			wantText(t, text, `our certificate "gateway"`, `the CRL of "ca" has expired`)
+			wantText(t, text, `our certificate "gateway" expires`, `the CRL of "ca" has expired`)
 			wantNoText(t, text, `the CA "ca"`)
 		}
 		wantText(t, g.metrics(), `certificate_expiry_timestamp_seconds{kind="own",name="gateway"}`, `certificate_renew_by_timestamp_seconds{kind="ca",name="ca"}`)
+	})
+}
+
+// Pluto refuses such a connection, and that must not end the alert for its certificate.
+func TestACertificatePastItsEnd(t *testing.T) {
+	withoutESP(t)
+	eachVersion(t, func(t *testing.T, v lab.System) {
+		p := newPair(t, v)
+		g := p.a
+		g.borrowOpenSSL()
+		g.importByHand(nsstest.Issue(t, nsstest.Request{Name: "a", Shift: -48 * time.Hour}))
+		g.Write(configPath, p.section("c", "authby=ecdsa", "leftcert=gateway", "leftid=CN=a"))
+		g.supervise()
+		g.awaitStatus("the problem", func(s status.Status) bool { return hasProblem(s, status.ProblemExpiry) })
+		wantText(t, g.Run("pluto-supervisor", "status"), `our certificate "gateway" has expired`)
+		wantText(t, g.metrics(), `certificate_expiry_timestamp_seconds{kind="own",name="gateway"}`)
+
+		g.Run("certutil", "-F", "-d", "sql:/var/lib/ipsec/nss", "-n", "gateway")
+		g.importByHand(nsstest.Issue(t, nsstest.Request{Name: "a"}))
+		g.Run("pluto-supervisor", "reload")
+		g.await("converged")
+		g.awaitNoProblem()
+		if s := g.status(); s.Restarts != 0 {
+			t.Errorf("pluto was restarted %d times for a certificate that it never had", s.Restarts)
+		}
 	})
 }
 

@@ -80,3 +80,13 @@ func (c *Connection) addCertificate(detail string) {
 		c.Certificate = strings.Clone(nickname)
 	}
 }
+
+var outdatedCertificate = regexp.MustCompile(`: (?:left|right) certificate '(.+)' is expired or not yet valid`)
+
+// OutdatedCertificate gives the nickname of the certificate for whose dates pluto has refused to load a connection, or "".
+func OutdatedCertificate(refusal string) string {
+	if match := outdatedCertificate.FindStringSubmatch(refusal); match != nil {
+		return match[1]
+	}
+	return ""
+}

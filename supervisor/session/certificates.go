@@ -16,6 +16,7 @@ import (
 	"pluto-supervisor/internal/wait"
 	"pluto-supervisor/internal/watch"
 	"pluto-supervisor/internal/whack"
+	"pluto-supervisor/supervisor/converge"
 )
 
 // This file follows pluto's NSS database: when its certificates end, and whether they are still those that pluto has.
@@ -25,10 +26,11 @@ import (
 type certificates struct {
 	changed wait.Nudge
 
-	// nicknames are those of the loaded connections, sorted. They have a lock of their own, since a reading takes long.
+	// nicknames are sorted. They have a lock of their own, since a reading takes long.
 	nicknames struct {
 		sync.Mutex
-		list []string
+		// inUse are those of the loaded connections. For the dates of the outdated ones, pluto has refused to load a connection.
+		inUse, outdated []string
 	}
 
 	mu    sync.Mutex
@@ -45,12 +47,30 @@ func (c *certificates) noteLoaded(conns *whack.Loaded) {
 			list = append(list, conn.Certificate)
 		}
 	}
+	c.replace(&c.nicknames.inUse, list)
+}
+
+// noteLacks keeps a certificate in view after its end, when no new pluto takes its connections any more.
+func (c *certificates) noteLacks(lacks map[string]converge.Lack) {
+	var list []string
+	for _, lack := range lacks {
+		if lack.Refusal == nil {
+			continue
+		}
+		if nickname := whack.OutdatedCertificate(lack.Refusal.Error()); nickname != "" {
+			list = append(list, nickname)
+		}
+	}
+	c.replace(&c.nicknames.outdated, list)
+}
+
+func (c *certificates) replace(nicknames *[]string, list []string) {
 	slices.Sort(list)
 	list = slices.Compact(list)
 	c.nicknames.Lock()
 	defer c.nicknames.Unlock()
-	if !slices.Equal(list, c.nicknames.list) {
-		c.nicknames.list = list
+	if !slices.Equal(list, *nicknames) {
+		*nicknames = list
 		c.changed.Send()
 	}
 }
@@ -73,13 +93,13 @@ func (t Turn) ReplacedCertificate(ctx context.Context) string { return t.s.lookA
 func (s *Session) lookAtCertificates(ctx context.Context) (replaced string) {
 	c, dir := &s.certificates, strings.TrimPrefix(s.nssDir, "sql:")
 	c.nicknames.Lock()
-	inUse := c.nicknames.list
+	inUse, outdated := c.nicknames.inUse, c.nicknames.outdated
 	c.nicknames.Unlock()
 	c.mu.Lock()
 	defer c.mu.Unlock()
 
 	var err error
-	if len(inUse) == 0 || s.config.Certificates == nil {
+	if len(inUse)+len(outdated) == 0 || s.config.Certificates == nil {
 		c.stamp, c.items = "", nil
 	} else if stamp := watch.Stamp([]string{filepath.Join(dir, "cert9.db")}); stamp != c.stamp {
 		var items []nss.Item
@@ -95,7 +115,7 @@ func (s *Session) lookAtCertificates(ctx context.Context) (replaced string) {
 		return ""
 	}
 
-	shown, replaced := c.compare(inUse)
+	shown, replaced := c.compare(inUse, outdated)
 	s.config.Board.Update(func(f *health.Facts) { f.Certificates = shown })
 	s.config.Report.Problem(status.ProblemExpiry, status.Expiring(shown, time.Now()))
 	if replaced != "" {
@@ -106,7 +126,7 @@ func (s *Session) lookAtCertificates(ctx context.Context) (replaced string) {
 }
 
 // compare returns those that matter to the connections, and the nickname of one that pluto lacks or has in another version.
-func (c *certificates) compare(inUse []string) (shown []status.Certificate, replaced string) {
+func (c *certificates) compare(inUse, outdated []string) (shown []status.Certificate, replaced string) {
 	if c.stamp == "" {
 		return nil, ""
 	}
@@ -115,7 +135,11 @@ func (c *certificates) compare(inUse []string) (shown []status.Certificate, repl
 		c.loaded = map[string][sha256.Size]byte{}
 	}
 	for _, item := range c.items {
-		if item.Kind == status.OwnCertificate && !slices.ContainsFunc(inUse, func(nickname string) bool { return status.Text(nickname) == item.Name }) {
+		isItem := func(nickname string) bool { return status.Text(nickname) == item.Name }
+		if item.Kind == status.OwnCertificate && !slices.ContainsFunc(inUse, isItem) {
+			if slices.ContainsFunc(outdated, isItem) {
+				shown = append(shown, item.Certificate) // pluto doesn't hold it, so it takes a new one without a restart
+			}
 			continue
 		}
 		if shown = append(shown, item.Certificate); item.Kind == status.CRL {
