@@ -164,8 +164,10 @@ type Secrets interface {
 	Reread(ctx context.Context) error
 	// Check fails if pluto would lose keys, or hang, by reading them now. A cause that won't pass by itself shows as a problem.
 	Check() error
-	// NoteReply takes the reply to a request that may have made pluto read them. It shows and returns what pluto has skipped.
+	// NoteReply takes the reply to a request of ours, after a Check, that may have made pluto read them. It shows and returns what pluto has skipped.
 	NoteReply(reply whack.Reply) (skipped []error)
+	// NoteClientsReply is that for a client's request, which means the files as they are.
+	NoteClientsReply(reply whack.Reply)
 }
 
 // An Ending is how a pluto has ended.

@@ -130,7 +130,21 @@ func (s *secretFiles) NoteReply(reply whack.Reply) (skipped []error) {
 	if !hasReadSecrets(reply) {
 		return nil
 	}
-	now := readingOf(s.tree)
+	checked, now := s.last.get(), readingOf(s.tree)
+	// An accident since the check must not pass for what pluto was meant to have, or the next check would find nothing wrong.
+	if now.emptiedSince(checked) != nil || checked.hasRoot && !now.hasRoot {
+		now = checked
+	}
+	return s.noteReading(now, reply)
+}
+
+func (s *secretFiles) NoteClientsReply(reply whack.Reply) {
+	if hasReadSecrets(reply) {
+		s.noteReading(readingOf(s.tree), reply)
+	}
+}
+
+func (s *secretFiles) noteReading(now secretsReading, reply whack.Reply) (skipped []error) {
 	skipped = append(garbledSecrets(s.tree), skippedSecrets(reply)...)
 	now.lost = errors.Join(skipped...)
 	s.last.set(now)

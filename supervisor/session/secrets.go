@@ -38,7 +38,7 @@ func (p clientsPluto) Begin(ctx context.Context, r whack.Request, sink io.Writer
 	var reply strings.Builder
 	exchange, err := p.Pluto.Begin(ctx, r, io.MultiWriter(sink, &reply))
 	if err == nil {
-		p.secrets.NoteReply(whack.Reply(reply.String()))
+		p.secrets.NoteClientsReply(whack.Reply(reply.String()))
 	}
 	return exchange, err
 }

@@ -222,6 +222,7 @@ func (p *process) Secrets() pluto.Secrets { return p }
 func (*process) AwaitChange(context.Context) bool { return false }
 func (*process) Reread(context.Context) error     { return nil }
 func (*process) NoteReply(whack.Reply) []error    { return nil }
+func (*process) NoteClientsReply(whack.Reply)     {}
 func (*process) Check() error                     { return nil }
 func (*process) BeforeLoad()                      {}
 func (*process) AfterLoad()                       {}
