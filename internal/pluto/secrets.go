@@ -48,6 +48,14 @@ func (r secretsReading) emptiedSince(before secretsReading) error {
 	return nil
 }
 
+// accidentSince fails if a file has been emptied, or the main one has gone.
+func (r secretsReading) accidentSince(before secretsReading) error {
+	if before.hasRoot && !r.hasRoot {
+		return fmt.Errorf("%s is missing: put it back", r.tree.Root)
+	}
+	return r.emptiedSince(before)
+}
+
 // lastSecrets has the last reading, from one pluto to the next. Any goroutine may call it.
 type lastSecrets struct {
 	mu      sync.Mutex
@@ -111,11 +119,7 @@ func (s *secretFiles) Check() error {
 	if watch.BeingWritten(s.tree) { // which will pass, and so is no problem
 		return fmt.Errorf("a process has %s, or a file that it includes, %w", s.tree.Root, errOpenForWriting)
 	}
-	err := errors.Join(s.tree.Check(), now.emptiedSince(before))
-	if before.hasRoot && !now.hasRoot {
-		err = fmt.Errorf("%s is missing: put it back", s.tree.Root)
-	}
-	if err != nil {
+	if err := errors.Join(s.tree.Check(), now.accidentSince(before)); err != nil {
 		s.problem(status.ProblemSecrets, fmt.Errorf("pluto keeps the secrets that it has, because %w", err))
 		return err
 	}
@@ -132,7 +136,7 @@ func (s *secretFiles) NoteReply(reply whack.Reply) (skipped []error) {
 	}
 	checked, now := s.last.get(), readingOf(s.tree)
 	// An accident since the check must not pass for what pluto was meant to have, or the next check would find nothing wrong.
-	if now.emptiedSince(checked) != nil || checked.hasRoot && !now.hasRoot {
+	if now.accidentSince(checked) != nil {
 		now = checked
 	}
 	return s.noteReading(now, reply)
