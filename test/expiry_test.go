@@ -2,6 +2,7 @@ package test
 
 import (
 	"slices"
+	"syscall"
 	"testing"
 	"time"
 
@@ -51,10 +52,15 @@ func TestACertificatePastItsEnd(t *testing.T) {
 		g.borrowOpenSSL()
 		g.importByHand(nsstest.Issue(t, nsstest.Request{Name: "a", Shift: -48 * time.Hour}))
 		g.Write(configPath, p.section("c", "authby=ecdsa", "leftcert=gateway", "leftid=CN=a"))
-		g.supervise()
-		g.awaitStatus("the problem", func(s status.Status) bool { return hasProblem(s, status.ProblemExpiry) })
-		wantText(t, g.Run("pluto-supervisor", "status"), `our certificate "gateway" has expired`)
-		wantText(t, g.metrics(), `certificate_expiry_timestamp_seconds{kind="own",name="gateway"}`)
+		wantAlert := func(flags ...string) {
+			g.supervise(flags...)
+			g.awaitStatus("the problem", func(s status.Status) bool { return hasProblem(s, status.ProblemExpiry) })
+			wantText(t, g.Run("pluto-supervisor", "status"), `our certificate "gateway" has expired`)
+			wantText(t, g.metrics(), `certificate_expiry_timestamp_seconds{kind="own",name="gateway"}`)
+		}
+		wantAlert("--no-repair")
+		g.daemon.Stop(syscall.SIGTERM)
+		wantAlert()
 
 		g.Run("certutil", "-F", "-d", "sql:/var/lib/ipsec/nss", "-n", "gateway")
 		g.importByHand(nsstest.Issue(t, nsstest.Request{Name: "a"}))

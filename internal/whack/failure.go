@@ -90,7 +90,8 @@ var tellingWords = []struct {
 	words  []string
 }{
 	{NameNotResolved, []string{"name lookup failed", "without resolved dynamic peer"}},
-	{Certificate, []string{"not found in the NSS database", "IPsec certificate", "certificate payload rejected", "CERT payload bogus", "no certificate matched", "X509: authentication failed"}},
+	{Certificate, []string{"not found in the NSS database", "is expired or not yet valid", "IPsec certificate", "certificate payload rejected",
+		"CERT payload bogus", "no certificate matched", "X509: authentication failed"}},
 	{RejectedAtLoad, []string{"failed to add connection", "failed to load connection"}},
 	{NoLocalAddress, []string{"cannot identify ourselves"}},
 	{Authentication, []string{"authentication failed", "AUTHENTICATION_FAILED", "probable authentication failure", "does not match expected '", "Can't authenticate",

@@ -33,6 +33,7 @@ func TestTheLineThatTellsTheMostCounts(t *testing.T) {
 		"a peer's odd identity":  {[]string{`"c" #1: responder established IKE SA; authenticated peer '@NO_PROPOSAL_CHOSEN'`}, ""},
 		"a peer picks a reason":  {[]string{`"c" #1: authentication failed: no PSK found for '@name lookup failed, established'`}, "c authentication;"},
 		"a quote of the config":  {[]string{`"c": failed to add connection: left certificate 'none' not found in the NSS database`}, "c certificate;"},
+		"a certificate's dates":  {[]string{`"c": failed to add connection: left certificate 'gateway' is expired or not yet valid`}, "c certificate;"},
 		"about no connection":    {[]string{`packet from 192.0.2.1:500: sending notification NO_PROPOSAL_CHOSEN`}, ""},
 		"an echo of the addconn": {[]string{`addconn: "c": failed to add connection: x`}, ""},
 	} {

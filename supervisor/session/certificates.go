@@ -16,7 +16,6 @@ import (
 	"pluto-supervisor/internal/wait"
 	"pluto-supervisor/internal/watch"
 	"pluto-supervisor/internal/whack"
-	"pluto-supervisor/supervisor/converge"
 )
 
 // This file follows pluto's NSS database: when its certificates end, and whether they are still those that pluto has.
@@ -26,11 +25,10 @@ import (
 type certificates struct {
 	changed wait.Nudge
 
-	// nicknames are sorted. They have a lock of their own, since a reading takes long.
-	nicknames struct {
+	// inUse has the nicknames of the loaded connections, sorted. It has a lock of its own, since a reading takes long.
+	inUse struct {
 		sync.Mutex
-		// inUse are those of the loaded connections. For the dates of the outdated ones, pluto has refused to load a connection.
-		inUse, outdated []string
+		nicknames []string
 	}
 
 	mu    sync.Mutex
@@ -47,32 +45,28 @@ func (c *certificates) noteLoaded(conns *whack.Loaded) {
 			list = append(list, conn.Certificate)
 		}
 	}
-	c.replace(&c.nicknames.inUse, list)
-}
-
-// noteLacks keeps a certificate in view after its end, when no new pluto takes its connections any more.
-func (c *certificates) noteLacks(lacks map[string]converge.Lack) {
-	var list []string
-	for _, lack := range lacks {
-		if lack.Refusal == nil {
-			continue
-		}
-		if nickname := whack.OutdatedCertificate(lack.Refusal.Error()); nickname != "" {
-			list = append(list, nickname)
-		}
-	}
-	c.replace(&c.nicknames.outdated, list)
-}
-
-func (c *certificates) replace(nicknames *[]string, list []string) {
 	slices.Sort(list)
 	list = slices.Compact(list)
-	c.nicknames.Lock()
-	defer c.nicknames.Unlock()
-	if !slices.Equal(list, *nicknames) {
-		*nicknames = list
+	c.inUse.Lock()
+	defer c.inUse.Unlock()
+	if !slices.Equal(list, c.inUse.nicknames) {
+		c.inUse.nicknames = list
 		c.changed.Send()
 	}
+}
+
+// outdatedIn has the nicknames of the certificates for whose dates pluto has refused to load a connection.
+// They must stay in view, although no connection uses them.
+func outdatedIn(connections []status.Connection) (nicknames []string) {
+	for _, c := range connections {
+		if !c.LastError.Current || c.LastError.Reason != whack.Certificate {
+			continue
+		}
+		if nickname := whack.OutdatedCertificate(c.LastError.Line); nickname != "" {
+			nicknames = append(nicknames, nickname)
+		}
+	}
+	return nicknames
 }
 
 // followCertificates returns when ctx ends. The clock alone can end a certificate, so it looks again even if nothing changes.
@@ -92,9 +86,10 @@ func (t Turn) ReplacedCertificate(ctx context.Context) string { return t.s.lookA
 
 func (s *Session) lookAtCertificates(ctx context.Context) (replaced string) {
 	c, dir := &s.certificates, strings.TrimPrefix(s.nssDir, "sql:")
-	c.nicknames.Lock()
-	inUse, outdated := c.nicknames.inUse, c.nicknames.outdated
-	c.nicknames.Unlock()
+	c.inUse.Lock()
+	inUse := c.inUse.nicknames
+	c.inUse.Unlock()
+	outdated := outdatedIn(s.config.Board.Shared().Connections)
 	c.mu.Lock()
 	defer c.mu.Unlock()
 
@@ -154,8 +149,8 @@ func (c *certificates) compare(inUse, outdated []string) (shown []status.Certifi
 		}
 	}
 	for nickname := range c.loaded {
-		isItem := slices.ContainsFunc(c.items, func(item nss.Item) bool { return item.Name == nickname && item.Kind != status.CRL })
-		if _, matters := now[nickname]; !isItem {
+		isStored := slices.ContainsFunc(c.items, func(item nss.Item) bool { return item.Name == nickname && item.Kind != status.CRL })
+		if _, matters := now[nickname]; !isStored {
 			replaced = nickname
 		} else if !matters {
 			delete(c.loaded, nickname)

@@ -150,7 +150,6 @@ func (s *Session) readAddresses(anew bool) {
 func (s *Session) publish(plan converge.Plan) {
 	c := s.config
 	c.Report.Problem(status.ProblemAddress, plan.HeldBack)
-	s.certificates.noteLacks(plan.Lacks)
 	c.Report.NotePoll(report.Poll{Facts: s.facts, Plan: plan, Build: s.protocol.Build, Refusals: maps.Clone(s.refusals)})
 	// In this order, there is no moment at which an old list of connections counts as polled.
 	unsure := s.facts.Found.Unsure || s.loadedStale
