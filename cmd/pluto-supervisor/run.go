@@ -82,7 +82,7 @@ func absolute(path string) (rundir.Dir, error) {
 
 type keepFlags struct {
 	KeepFor    duration `default:"8h" help:"How long an SA may live after its pluto has gone."`
-	Keepalives bool     `default:"true" negatable:"" help:"Send a small packet through each idle tunnel that has no pluto, so that a peer with liveness checks keeps it."`
+	Keepalives bool     `default:"true" negatable:"" help:"Send a small packet through each idle tunnel that has no pluto, so that a peer with liveness checks keeps it. Under 'run', also overhear which peers wait for an answer, so that their tunnels are negotiated first."`
 }
 
 // A duration is longer than zero.

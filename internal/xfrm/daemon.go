@@ -30,7 +30,7 @@ func awaitsAcquires(socket []string) bool {
 func IKEListening() bool {
 	const atState, listening = 3, "0A"
 	return len(ikeAddresses()) > 0 || slices.ContainsFunc(socketTable("tcp", "tcp6"), func(socket []string) bool {
-		_, onPort := localAddress(socket, 4500)
+		_, onPort := localAddress(socket, natTraversalPort)
 		return onPort && socket[atState] == listening
 	})
 }
@@ -43,7 +43,7 @@ func IKEOnWildcard() bool {
 // ikeAddresses lists the addresses of the sockets on UDP port 500.
 func ikeAddresses() (addresses []string) {
 	for _, socket := range socketTable("udp", "udp6") {
-		if address, onPort := localAddress(socket, 500); onPort {
+		if address, onPort := localAddress(socket, ikePort); onPort {
 			addresses = append(addresses, address)
 		}
 	}

@@ -138,7 +138,7 @@ func (t *QuestionTap) Senders() (senders []netip.Addr) {
 	return senders
 }
 
-// Close returns at once. The kernel takes tens of milliseconds to close a packet socket, which no handover should wait for.
+// Close returns at once. To close a packet socket the kernel waits for an RCU grace period, and no handover should wait with it.
 func (t *QuestionTap) Close() {
 	for _, fd := range t.sockets {
 		go unix.Close(fd)
