@@ -9,6 +9,7 @@ import (
 
 	"github.com/google/go-cmp/cmp"
 
+	"pluto-supervisor/internal/nss/nsstest"
 	"pluto-supervisor/internal/status"
 	"pluto-supervisor/test/lab"
 )
@@ -83,38 +84,59 @@ func TestClientsShuntEndsABridge(t *testing.T) {
 }
 
 func TestPeerReturnsFromAnotherAddress(t *testing.T) {
-	longOnly(t)
-	onVersion(t, lab.V5, func(t *testing.T, v lab.System) {
-		p := newPair(t, v)
-		p.a.Write(configPath, p.section("c", p.subnets(0, "right=%any")...))
-		p.b.Write(configPath, p.section("c", p.subnets(0, "auto=start")...))
-		p.a.supervise()
-		p.b.stock()
-		flow := p.flow(0)
-		p.a.awaitState("c", status.Up)
-		old := p.a.settled().SPIs()
-		p.b.daemon.Stop(syscall.SIGKILL)
-		p.a.crash()
+	onVersion(t, lab.V5, func(t *testing.T, v lab.System) { returnFromAnotherAddress(t, v, false) })
+}
 
-		p.b.Run("ip", "addr", "add", "192.0.2.22/24", "dev", "eth0")
-		p.b.Write(configPath, p.section("c", p.subnets(0, "right=192.0.2.22", "auto=start")...))
-		p.b.stock()
-		p.a.awaitKernel("only the new tunnel", func(k lab.Kernel) bool {
-			return len(k.SAs) == 2 && k.Matching(old[0]).Empty() && len(k.Matching("192.0.2.22").Policies) == 3 && len(k.Policies) == 4
-		})
-		flow.Begin()
+func TestPeerReturnsFromAnotherAddressAfterOurCall(t *testing.T) {
+	longOnly(t)
+	eachVersion(t, func(t *testing.T, v lab.System) { returnFromAnotherAddress(t, v, true) })
+}
+
+func returnFromAnotherAddress(t *testing.T, v lab.System, afterOurCall bool) {
+	p := newPair(t, v)
+	p.a.Write(configPath, p.section("c", p.subnets(0, "right=%any")...))
+	p.b.Write(configPath, p.section("c", p.subnets(0, "auto=start")...))
+	p.a.supervise()
+	p.b.stock()
+	flow := p.flow(0)
+	p.a.awaitState("c", status.Up)
+	old := p.a.settled().SPIs()
+	p.b.daemon.Stop(syscall.SIGKILL)
+	p.b.Run("ip", "addr", "add", "192.0.2.22/24", "dev", "eth0")
+	p.b.Write(configPath, p.section("c", p.subnets(0, "right=192.0.2.22", "auto=start")...))
+	p.a.crash()
+	if afterOurCall {
+		p.a.awaitInitiate("c")
+	}
+
+	p.b.stock()
+	p.a.awaitKernel("only the new tunnel and its guards", func(k lab.Kernel) bool {
+		return len(k.SAs) == 2 && k.Matching(old[0]).Empty() && len(k.Matching("192.0.2.22").Policies) == 3 && len(k.Policies) == 6
 	})
+	flow.Begin()
+	// Bare pluto would call nobody, and the old address may be a stranger's by now.
+	callsNobody := func() error {
+		if states := p.a.whack("--showstates"); strings.Contains(states, p.b.Addr.String()+":") || len(p.a.Kernel().SAs) != 2 {
+			return fmt.Errorf("pluto calls the peer:\n%s", states)
+		}
+		return nil
+	}
+	lab.Eventually(t, callsNobody)
+	lab.Throughout(t, 4*time.Second, callsNobody)
 }
 
 func TestKeepForEndsInAClosedSelector(t *testing.T) {
 	longOnly(t)
 	onVersion(t, lab.V4, func(t *testing.T, v lab.System) {
 		p := newPair(t, v)
-		unloadable := p.subnets(1, "auto=start")
-		p.configure("start", unloadable...).start("--keep-for", "20s", "--claim-timeout", "1s").a.await("converged")
+		p.a.borrowOpenSSL()
+		p.a.importByHand(nsstest.Issue(t, nsstest.Request{Name: "a"}))
+		p.configure("start", p.subnets(1)...)
+		p.a.Write(configPath, p.section("c", p.subnets(1, "auto=start", "leftcert=gateway")...))
+		p.start("--keep-for", "20s", "--claim-timeout", "1s").a.await("converged")
 		flows := []*lab.Flow{p.connect(cable{}), p.flow(1)}
-		// The config still has it, and passes the check, but pluto rejects it.
-		p.a.Write(configPath, p.section("c", append(unloadable, "esp=nonsense")...))
+		// The config still has it, but without its certificate the next pluto rejects it.
+		p.a.Run("certutil", "-F", "-d", "sql:/var/lib/ipsec/nss", "-n", "gateway")
 		lift := p.stayBridged()
 		p.a.awaitStatus("c bridged, and why", func(s status.Status) bool {
 			return connection(s, "c").State == status.Bridged && strings.Contains(connection(s, "c").Detail, "not loaded")

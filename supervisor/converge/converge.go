@@ -259,6 +259,7 @@ func (r *round) planConnection(s subject) {
 		return
 	}
 	r.planRoute(s)
+	r.noteBridgedSubnets(s)
 	if r.loading() || s.conn.Unoriented {
 		return
 	}

@@ -12,6 +12,7 @@ import (
 // This file is for a tunnel that nobody has asked to be up, and that we have initiated only to replace the one that there was.
 // Pluto takes any initiate for a wish that it stay up, and no request withdraws that wish and leaves the tunnel. So when the tunnel
 // ends, pluto calls the peer again and for good, where bare pluto would have left the connection loaded. We take it down then.
+// The same goes for a peer of a template that never answers.
 
 // hangUpVariant is that of the down and the unroute which do so.
 const hangUpVariant = 3
@@ -21,6 +22,8 @@ type loan struct {
 	// tunnel is the ID of the one that has come of it, and over is set once that has ended.
 	tunnel uint32
 	over   bool
+	// unanswered is set until the first has come.
+	unanswered bool
 	// down is set once pluto has been told so.
 	down bool
 }
@@ -68,7 +71,7 @@ func (r *round) planHangUps(s subject) {
 		isWithThePeer := func(st whack.State) bool { return !s.conn.Template() || st.Instance == peer }
 		states := slices.DeleteFunc(slices.Clone(r.states[s.entry.Name]), func(st whack.State) bool { return !isWithThePeer(st) })
 		if r.isNew {
-			r.followLoan(s.entry.Name, peer, l, states)
+			r.followLoan(s, peer, l, states)
 		}
 		// A down would end the peer's call too.
 		if l.over && !slices.ContainsFunc(states, whack.State.Answering) {
@@ -99,7 +102,8 @@ func (r *round) planHangUp(s subject, peer netip.Addr, l *loan, states []whack.S
 }
 
 // followLoan finds out whether the tunnel has ended. Pluto calls again so quickly that a poll may find the next one in its place.
-func (r *round) followLoan(name string, peer netip.Addr, l *loan, states []whack.State) {
+func (r *round) followLoan(s subject, peer netip.Addr, l *loan, states []whack.State) {
+	name := s.entry.Name
 	var tunnel bridge.Tunnel
 	if o := r.facts.Found.Connections[name]; o != nil {
 		tunnel = o.Tunnels[peer]
@@ -111,8 +115,9 @@ func (r *round) followLoan(name string, peer netip.Addr, l *loan, states []whack
 		*l = loan{} // it was not the peer that ended it
 	case tunnel.ID == 0:
 		hasSAs := slices.ContainsFunc(states, func(st whack.State) bool { return len(st.SAs) > 0 })
-		l.over = l.over || l.tunnel != 0 && !hasSAs
-	case tunnel.Answered, *l == loan{}:
+		neverComes := l.unanswered && s.hasLeft(peer)
+		l.over = l.over || !hasSAs && (l.tunnel != 0 || neverComes)
+	case tunnel.Answered, l.tunnel == 0 && !l.over:
 		*l = loan{tunnel: tunnel.ID}
 	case tunnel.ID != l.tunnel:
 		l.over = true
@@ -126,7 +131,7 @@ func (l *ladder) tookForLoans(action Action) {
 		if l.loans == nil {
 			l.loans = loans{}
 		}
-		l.loans[action.Addr] = &loan{}
+		l.loans[action.Addr] = &loan{unanswered: true}
 	case action.Op == status.ActionDown && action.step.variant == hangUpVariant && l.loans[action.Addr] != nil:
 		l.loans[action.Addr].down = true
 	case action.Op == status.ActionUnroute && action.step.variant == hangUpVariant:

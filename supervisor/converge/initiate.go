@@ -68,6 +68,7 @@ func (r *round) planInitiates(s subject) {
 	r.beginStart(s)
 	r.beginUntilTold(s)
 	kept := r.beginForKept(s)
+	r.callOffReturned(s)
 	r.notePart(s)
 	r.beginForDropped(s)
 	for key, a := range s.ladder.attempts {

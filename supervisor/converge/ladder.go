@@ -31,6 +31,8 @@ type ladder struct {
 	rereads     rereads
 	rekey       awaitedRekey
 	loans       loans
+	// bridgedSubnets has the subnet that each peer of a template has had on a bridge, for as long as we may call that peer.
+	bridgedSubnets map[netip.Addr]netip.Prefix
 }
 
 // A cause is why an action is needed. The zero one is for no need.
@@ -92,7 +94,7 @@ func (p *Planner) keepIfInUse(name string, l *ladder, now time.Time) {
 }
 
 func (l *ladder) inUse() bool {
-	awaitsSomething := l.toStart != cause{} || l.toTell != cause{} || l.rekey != awaitedRekey{} || len(l.loans) > 0
+	awaitsSomething := l.toStart != cause{} || l.toTell != cause{} || l.rekey != awaitedRekey{} || len(l.loans)+len(l.bridgedSubnets) > 0
 	return len(l.attempts) > 0 || awaitsSomething || l.part != 0 || l.rereads != rereads{}
 }
 
