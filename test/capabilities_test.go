@@ -66,6 +66,7 @@ func TestAMissingCapabilityAndItsCrashLoopAreNamed(t *testing.T) {
 
 	// The other remedy. The loop's problem ends once a pluto has lasted.
 	p.a.setup("audit-log=no")
+	p.a.Run("pluto-supervisor", "reload")
 	lab.Within(t, 5*time.Minute, func() error {
 		if hasProblem(p.a.status(), status.ProblemCrashLoop) {
 			return errors.New("the crash loop is still a problem")

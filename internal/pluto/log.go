@@ -129,8 +129,8 @@ func (log *plutoLog) ending(exit proc.Exit) Ending {
 	log.mu.Lock()
 	defer log.mu.Unlock()
 	e := Ending{Exit: exit, Log: slices.Clone(log.lines)}
-	// After a fatal line pluto exits or aborts. An end by any other signal has another cause.
-	if exit.Signal == 0 || exit.Signal == unix.SIGABRT {
+	// After a fatal line pluto exits, aborts, or crashes in its teardown. An end by any other signal has another cause.
+	if exit.Signal == 0 || exit.Signal == unix.SIGABRT || exit.Signal == unix.SIGSEGV {
 		e.Fatal, e.LastWords = log.fatal, log.fatal
 	}
 	if e.Fatal == "" {

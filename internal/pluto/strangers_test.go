@@ -161,9 +161,9 @@ func TestWhatAForgedTimestampGains(t *testing.T) {
 	}
 }
 
-func TestAFatalLineExplainsOnlyAnEndThatPlutoChose(t *testing.T) {
+func TestAFatalLineExplainsNoKillFromOutside(t *testing.T) {
 	const fatal = "FATAL ERROR: x"
-	for exit, want := range map[proc.Exit]string{{Code: 1}: fatal, {Signal: unix.SIGABRT}: fatal, {Signal: unix.SIGKILL}: "", {Signal: unix.SIGSEGV}: ""} {
+	for exit, want := range map[proc.Exit]string{{Code: 1}: fatal, {Signal: unix.SIGABRT}: fatal, {Signal: unix.SIGSEGV}: fatal, {Signal: unix.SIGKILL}: ""} {
 		log := newPlutoLog(hclog.NewNullLogger(), &witness{}, false)
 		overThePipe(libcPiece)(t, []string{fatal}, log)
 		if have := log.ending(exit).Fatal; have != want {
