@@ -205,7 +205,7 @@ func TestWidenedSubnetsCarryAllTheirTraffic(t *testing.T) {
 	})
 }
 
-func TestNarrowedSubnetsLetTheRestGo(t *testing.T) {
+func TestNarrowedSubnetsLetTheRestGoOnceItIsOpened(t *testing.T) {
 	longOnly(t)
 	eachVersion(t, func(t *testing.T, v lab.System) {
 		p := newPair(t, v)
@@ -214,7 +214,10 @@ func TestNarrowedSubnetsLetTheRestGo(t *testing.T) {
 
 		p.configure("start", p.subnets(0)...).b.rebootStock()
 		p.a.Run("pluto-supervisor", "restart")
-		wantOpen(t, p.outbound(1))
+		rest := p.outbound(1)
+		staysSealed(t, time.Second, rest)
+		p.a.Run("pluto-supervisor", "open", "c")
+		wantOpen(t, rest)
 		p.flow(0)
 		p.a.awaitStatus("convergence, and no SA bridged", func(s status.Status) bool { return s.Converged.OK && s.BridgedSAs == 0 })
 		p.a.awaitKernel("nothing of the old subnets", func(k lab.Kernel) bool { return k.Matching("/24").Empty() })
