@@ -246,12 +246,15 @@ func TestIncludesAndNamesAreThoseThatAddconnFinds(t *testing.T) {
 		g.supervise()
 
 		compared := 0
-		for range sized(20, 100) {
+		for i := range sized(20, 100) {
 			line := fmt.Sprintf(pick(random, "include /etc/conns/%s\n", "include\t/etc/conns/%s\n", "include ../conns/%s\n", "include ../../etc/conns/%s\n"), pick(random, patterns...))
+			if i == 0 {
+				line = "include /etc/conns/*.conf\ninclude /etc/conns/1.conf\n"
+			}
 			g.Write(configPath, line)
 			// That is where pluto's own addconn runs.
 			found := g.Shell("cd /run/pluto; " + addconnPath + " --config /etc/ipsec.conf --listall 2>/run/said")
-			want := slices.Sorted(strings.FieldsSeq(found))
+			want := slices.Compact(slices.Sorted(strings.FieldsSeq(found))) // a file can be included twice
 			result, code := g.tryReload()
 			if said := g.Read("/run/said"); code != 0 && said != "" {
 				continue

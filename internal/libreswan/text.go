@@ -27,7 +27,7 @@ type Text struct {
 	Blank []string
 	// Oddities say what Libreswan may trip over that no editor shows, each with its remedy.
 	Oddities []string
-	// Repeats has the place of the second section, for each name that has several.
+	// Repeats has the place of the second section, for each name that has several which differ.
 	Repeats map[string]string
 
 	// tooDeep has the places of the include lines that Libreswan doesn't follow.
@@ -74,10 +74,13 @@ func readText(config *Config) *Text {
 	var setup []setting
 	byName := make(map[string][]*rawSection, len(r.sections))
 	for _, section := range r.sections {
-		if section.isSetup {
+		switch same := byName[section.name]; {
+		case section.isSetup:
 			setup = append(setup, section.lines...)
-		} else {
-			byName[section.name] = append(byName[section.name], section)
+		case len(same) == 1 && slices.Equal(same[0].lines, section.lines):
+			// A file that two include lines match is read twice. Whichever copy Libreswan takes, the connection is the same.
+		default:
+			byName[section.name] = append(same, section)
 		}
 	}
 	text.Setup, text.Blank, text.Oddities = settingsOf(setup), r.blank, r.oddities
@@ -86,13 +89,16 @@ func readText(config *Config) *Text {
 	for _, section := range byName["%default"] {
 		defaults = append(defaults, withAlso(section, byName, map[*rawSection]bool{})...)
 	}
-	for _, section := range r.sections {
-		if !section.isSetup && section.name != "%default" {
-			text.Sections[section.name] += settingsOf(withDefaults(withAlso(section, byName, map[*rawSection]bool{}), defaults))
-			text.Places[section.name] = byName[section.name][0].place
-			if same := byName[section.name]; len(same) > 1 {
-				text.Repeats[section.name] = same[1].place
-			}
+	for name, same := range byName {
+		if name == "%default" {
+			continue
+		}
+		for _, section := range same {
+			text.Sections[name] += settingsOf(withDefaults(withAlso(section, byName, map[*rawSection]bool{}), defaults))
+		}
+		text.Places[name] = same[0].place
+		if len(same) > 1 {
+			text.Repeats[name] = same[1].place
 		}
 	}
 	for _, earlier := range config.Earlier {
@@ -125,7 +131,7 @@ func longest(pattern string) *regexp.Regexp {
 }
 
 func (r *textReader) read(path string, depth int) {
-	// Libreswan reads a file as often as it is included. Twice is enough to show that its sections repeat, and keeps a loop short.
+	// Libreswan reads a file as often as it is included. Twice is enough to show where its sections repeat, and keeps a loop short.
 	const mostReads = 2
 	if r.reads[path]++; r.reads[path] > mostReads {
 		return

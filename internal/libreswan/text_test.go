@@ -36,6 +36,7 @@ func TestFormIsNoEdit(t *testing.T) {
 		"default":    {"conn c\n\tleft=192.0.2.1\n" + subnets + "conn %default\n\tleftid=@a\n"},
 		"overridden": {"conn %default\n\tleftid=@other\n" + plainSection},
 		"included":   {"include DIR/[b-z].conf\n", plainSection},
+		"twice":      {"include DIR/[b-z].conf\ninclude DIR/b.conf\n", plainSection},
 	} {
 		if have := textOf(t, files...).Sections["c"]; have != want {
 			t.Errorf("%s: have\n%swant\n%s", name, have, want)
@@ -54,7 +55,7 @@ func TestAnythingElseIsAnEdit(t *testing.T) {
 		"a default's subnets":  {"conn %default\n\tleftsubnets=a\n" + plainSection, "conn %default\n\tleftsubnets=b\n" + plainSection},
 		"a default's also":     {"conn %default\n\talso=x\nconn x\n\tesp=a\nconn c\n", "conn %default\n\talso=x\nconn x\n\tesp=b\nconn c\n"},
 		"a missing also":       {"conn c\n", "conn c\n\talso=x\n"},
-		"a second section":     {plainSection, plainSection + plainSection},
+		"a second section":     {plainSection, plainSection + plainSection + "\tesp=a\n"},
 	} {
 		before, after := textOf(t, pair[0]).Of("c"), textOf(t, pair[1]).Of("c")
 		if len(before.Differences(after)) == 0 {
