@@ -14,12 +14,13 @@ import (
 	"pluto-supervisor/test/lab"
 )
 
-// capabilitiesOf lists what a shipped manifest gives its first container.
+// capabilitiesOf lists what a shipped manifest gives pluto's container. That is the last which adds any.
 func capabilitiesOf(t *testing.T, manifest string) []string {
 	t.Helper()
 	text, err := os.ReadFile(lab.Files + "/packaging/kubernetes/" + manifest)
 	lab.Must(t, err)
-	return strings.Split(string(regexp.MustCompile(`add: \[(.*)\]`).FindSubmatch(text)[1]), ", ")
+	lists := regexp.MustCompile(`add: \[(.*)\]`).FindAllSubmatch(text, -1)
+	return strings.Split(string(lists[len(lists)-1][1]), ", ")
 }
 
 // confined runs a command with those capabilities alone, and with no runtime's seccomp profile that could hide a lack.
