@@ -107,3 +107,35 @@ func TestALateAddressLeavesAnEditedGroupItsOtherNetworks(t *testing.T) {
 		sealed(t, flows...)
 	})
 }
+
+// A dead pluto's passthrough would go on letting its network pass in the clear, and its trap would keep that from being opened.
+func TestANetworkThatLeavesItsGroupAtARestartLosesItsPolicies(t *testing.T) {
+	withoutESP(t)
+	eachVersion(t, func(t *testing.T, v lab.System) {
+		p := newPair(t, v)
+		g := p.a
+		p.writeGroup("clear", 0, 1)
+		p.writeGroup("private", 2, 3)
+		g.Write(configPath, g.groupSection("private")+
+			section("clear", "type=passthrough", "authby=never", fmt.Sprint("left=", g.Addr), "right=%group", "auto=ondemand"))
+		g.supervise()
+		p.wantTraps(2, 3)
+		policiesFor := func(k lab.Kernel, subnet int) lab.Kernel { return k.Matching(p.b.Subnet(subnet).String()) }
+		if policiesFor(g.Kernel(), 1).Empty() {
+			t.Fatal("the passthrough is missing from the start")
+		}
+
+		p.writeGroup("clear", 0)
+		p.writeGroup("private", 2)
+		flow := p.Flow(g.At(g.Addr), p.b.Client(3), 200)
+		flow.OutOnly()
+		g.Run("pluto-supervisor", "restart")
+		g.awaitKernel("only the guard of the networks that have left", func(k lab.Kernel) bool {
+			return policiesFor(k, 1).Empty() && len(policiesFor(k, 3).Policies) == 1 && !policiesFor(k, 0).Empty()
+		})
+		p.wantTraps(2)
+		sealed(t, flow)
+		g.Run("pluto-supervisor", "open", fmt.Sprint("private#", p.b.Subnet(3)))
+		wantOpen(t, flow)
+	})
+}

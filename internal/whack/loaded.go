@@ -86,6 +86,12 @@ func (r *Loaded) Has(name string) bool {
 	return ok || r != nil && r.aliases[name]
 }
 
+// HasLeftItsGroup reports whether name is that of a network which a policy group no longer has.
+func (r *Loaded) HasLeftItsGroup(name string) bool {
+	group, _ := r.Get(Section(name))
+	return group.Group && !r.Has(name)
+}
+
 // MadeOf lists the connections that pluto has made of a section.
 func (r *Loaded) MadeOf(section string) []Connection {
 	if r == nil {

@@ -75,14 +75,10 @@ func (e Entry) autoIn(autos map[string]libreswan.Auto) libreswan.Auto {
 
 // Observe notes which connections are up, and with whom. Those that returning names keep what they had: they are on their way back.
 func (l *Ledger) Observe(found bridge.Findings, conns *whack.Loaded, returning map[string]bool) {
-	hasLeftItsGroup := func(name string) bool {
-		group, _ := conns.Get(whack.Section(name))
-		return group.Group && !conns.Has(name)
-	}
-	l.KeepClosed(hasLeftItsGroup)
+	l.KeepClosed(conns.HasLeftItsGroup)
 	l.Revise(func(e *Entry) bool {
 		c, loaded := conns.Get(e.Name)
-		if hasLeftItsGroup(e.Name) {
+		if conns.HasLeftItsGroup(e.Name) {
 			return e.Deleted
 		}
 		e.Pending = e.Pending && !loaded
