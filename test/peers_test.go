@@ -195,6 +195,7 @@ func TestAPairOfRouteBasedTunnelsAsCloudsAskFor(t *testing.T) {
 func TestStrongSwanAsARoadWarrior(t *testing.T) {
 	longOnly(t)
 	eachStrongSwan(t, lab.V5, func(t *testing.T, p swanPair) {
+		p.a.borrowOpenSSL()
 		ca := nsstest.Issue(t, nsstest.Request{Name: "ca", CA: true})
 		ours, theirs := nsstest.Issue(t, nsstest.Request{Name: "a", Issuer: ca}), nsstest.Issue(t, nsstest.Request{Name: "b", Issuer: ca})
 		for path, text := range map[string]string{"/etc/tls/ca.crt": ca.Cert, "/etc/tls/tls.crt": ours.Cert, "/etc/tls/tls.key": ours.Key} {
