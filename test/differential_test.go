@@ -43,19 +43,24 @@ func (g *gateway) listing() (lines []string) {
 	return lines
 }
 
+var subnetPattern = regexp.MustCompile(`[\d.]+/\d+`)
+
+// subnetsIn gives the source and the destination of a selector or a policy, without its ports.
+func subnetsIn(text string) string { return strings.Join(subnetPattern.FindAllString(text, 2), " to ") }
+
 // plutosPolicies leaves out the guards and their gaps. And it leaves out the traps of the connections that the status has as
-// being called: one that had a trap keeps it until its tunnel is up, which drops the same packets as its guard.
+// being called or as templates: with auto=start, one that had a trap keeps it until its tunnel is up, which drops the same packets as its guard.
 func (g *gateway) plutosPolicies(shown status.Status) (policies []string) {
 	g.t.Helper()
 	called := map[string]bool{}
 	for _, c := range shown.Connections {
 		for _, selector := range c.Selectors.Items() {
-			called[selector] = called[selector] || c.Wanted
+			subnets := subnetsIn(selector)
+			called[subnets] = called[subnets] || c.Wanted || c.Template
 		}
 	}
 	for _, policy := range g.Kernel().Policies {
-		words := strings.Fields(policy)
-		if !strings.Contains(policy, "priority 429") && !called[words[1]+" to "+words[3]] {
+		if !strings.Contains(policy, "priority 429") && !called[subnetsIn(policy)] {
 			policies = append(policies, serialPattern.ReplaceAllString(policy, ""))
 		}
 	}
