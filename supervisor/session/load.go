@@ -202,7 +202,9 @@ var operations = map[status.Action]whack.Op{
 
 func (s *Session) requestsFor(a converge.Action) []whack.Request {
 	if a.Op == status.ActionDown && a.Child.Serial != 0 {
-		return []whack.Request{s.protocol.Request(whack.Down, fmt.Sprint("#", a.Child.Serial), "")}
+		// Libreswan 5.2 goes on using an instance that a down has freed along with its last state, and may crash over that.
+		// An unroute takes it down too, and holds on to it meanwhile.
+		return []whack.Request{s.protocol.Request(whack.Unroute, fmt.Sprint("#", a.Child.Serial), "")}
 	}
 	if a.Op != status.ActionLoad {
 		return []whack.Request{s.protocol.Request(operations[a.Op], a.Name, "")}

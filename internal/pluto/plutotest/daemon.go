@@ -317,7 +317,7 @@ func (d *Daemon) Down(name string) whack.Reply {
 	return ""
 }
 
-// downInstance is Down for the instance of a template that has the state "#N".
+// downInstance ends the instance of a template that has the state "#N".
 func (d *Daemon) downInstance(state string) whack.Reply {
 	for _, st := range d.states() {
 		if fmt.Sprint("#", st.Serial) != state {

@@ -115,7 +115,7 @@ func (p *process) carryOut(d *Daemon, r whack.Request) whack.Reply {
 	if r.Ops.Has(whack.Replace) {
 		r.Ops &^= whack.Delete
 	}
-	if r.Ops == whack.Down && strings.HasPrefix(r.Name, "#") {
+	if r.Ops == whack.Unroute && strings.HasPrefix(r.Name, "#") {
 		return d.downInstance(r.Name)
 	}
 	switch r.Ops.Main() {
