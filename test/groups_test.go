@@ -109,7 +109,7 @@ func TestALateAddressLeavesAnEditedGroupItsOtherNetworks(t *testing.T) {
 }
 
 // A dead pluto's passthrough would go on letting its network pass in the clear, and its trap would keep that from being opened.
-func TestANetworkThatLeavesItsGroupAtARestartLosesItsPolicies(t *testing.T) {
+func TestANetworkThatLeavesItsGroupAtACrashLosesItsPolicies(t *testing.T) {
 	withoutESP(t)
 	eachVersion(t, func(t *testing.T, v lab.System) {
 		p := newPair(t, v)
@@ -129,7 +129,7 @@ func TestANetworkThatLeavesItsGroupAtARestartLosesItsPolicies(t *testing.T) {
 		p.writeGroup("private", 2)
 		flow := p.Flow(g.At(g.Addr), p.b.Client(3), 200)
 		flow.OutOnly()
-		g.Run("pluto-supervisor", "restart")
+		g.crash() // the next pluto reads the groups' files as they are
 		g.awaitKernel("only the guard of the networks that have left", func(k lab.Kernel) bool {
 			return policiesFor(k, 1).Empty() && len(policiesFor(k, 3).Policies) == 1 && !policiesFor(k, 0).Empty()
 		})
