@@ -142,11 +142,17 @@ func (k *Keeper) NoteLoaded(conns *whack.Loaded) {
 func (k *Keeper) read() (xfrm.Dump, error) {
 	k.looks++
 	dump, err := kernel.Read(k.config.Kernel)
-	if err == nil {
-		k.guards.note(dump.Policies)
-		k.inferFlush(dump) // now, since any guard that we put again would hide it
+	if err != nil {
+		return dump, err
 	}
-	return dump, err
+	hadGuards := len(k.guards.inKernel) > 0
+	k.guards.note(dump.Policies)
+	// A flush is inferred now, since any guard that we put again would hide it.
+	// A poll that is under way has a dump from before it, and would take back its explanation.
+	if k.inferFlush(dump) && hadGuards {
+		k.outdated++
+	}
+	return dump, nil
 }
 
 // view is for a caller that is about to change what is kept.

@@ -58,10 +58,12 @@ func (k *Keeper) losses() int {
 }
 
 // inferFlush takes a kernel without any guard for flushed, if the event that would have said so may have been lost. A fence needs proof.
-func (k *Keeper) inferFlush(dump xfrm.Dump) {
-	if k.losses() != k.lossesSeen && !slices.ContainsFunc(dump.Policies, func(p xfrm.Policy) bool { return p.User == guard.User }) {
+func (k *Keeper) inferFlush(dump xfrm.Dump) (flushed bool) {
+	flushed = k.losses() != k.lossesSeen && !slices.ContainsFunc(dump.Policies, func(p xfrm.Policy) bool { return p.User == guard.User })
+	if flushed {
 		k.explainLosses()
 	}
+	return flushed
 }
 
 // takeNews enters a flush in the snapshot, and returns a copy of what was logged.

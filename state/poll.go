@@ -24,9 +24,9 @@ type Lister func(unexplained bool) (*whack.Loaded, []whack.State, error)
 // Pluto may take long, so the keeper goes on retiring meanwhile.
 func (k *Keeper) Poll(list Lister, asked func(string) bridge.Intent) (bridge.Findings, error) {
 	k.mu.Lock()
-	earlierHints, outdated, losses := k.takeNews().Hints, k.outdated, k.losses()
+	earlierHints, losses := k.takeNews().Hints, k.losses()
 	dump, err := k.read()
-	looks := k.looks
+	looks, outdated := k.looks, k.outdated
 	unexplained := slices.ContainsFunc(dump.Policies, k.isUnexplained)
 	k.mu.Unlock()
 	if err != nil {
