@@ -98,7 +98,7 @@ type Action struct {
 	Requests [][]byte
 	// Traffic is what an opportunistic connection is initiated for.
 	Traffic xfrm.Selector
-	// Child is the Child SA to demote, or for a down of one instance of a template, a state of that.
+	// Child is the Child SA to demote, or for an unroute of one instance of a template, a state of that.
 	Child whack.State
 	// Cause is that of a restart.
 	Cause status.Cause

@@ -93,7 +93,9 @@ func (r *round) planHangUp(s subject, peer netip.Addr, l *loan, states []whack.S
 		key.op = status.ActionUnroute
 	case !s.conn.Template():
 	case r.options.Quirks.NamesByState && len(states) > 0:
-		action.Child = states[0]
+		// Libreswan 5.2 goes on using an instance that a down has freed along with its last state, and may crash over that.
+		// An unroute takes it down too, and holds on to it meanwhile.
+		key.op, action.Child = status.ActionUnroute, states[0]
 	case len(states) == 0 || slices.ContainsFunc(r.states[e.Name], func(st whack.State) bool { return st.Instance.IsValid() && st.Instance != peer }):
 		return // only the whole template can be named, and that must wait until pluto calls this peer and has no other
 	}

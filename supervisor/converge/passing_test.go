@@ -56,7 +56,7 @@ func TestAPeerThatIsBackFromAnotherAddressIsNotCalledAtItsOldOne(t *testing.T) {
 	r.want("while it is away", r.run(3*time.Second), "initiate after 2s")
 	r.callPeer()
 	r.takeCall(callersSubnet)
-	r.want("when it is back after our call", r.run(time.Hour), "down after 1s")
+	r.want("when it is back after our call", r.run(time.Hour), "unroute after 1s")
 }
 
 func TestPlutoIsNotLeftCallingAPeerOfATemplateThatHasGone(t *testing.T) {
@@ -66,11 +66,11 @@ func TestPlutoIsNotLeftCallingAPeerOfATemplateThatHasGone(t *testing.T) {
 	r.callPeer()
 	r.want("while it has a bridge", r.run(time.Hour))
 	r.facts.Kept = nil
-	r.want("after that", r.run(time.Hour), "down after 1s")
+	r.want("after that", r.run(time.Hour), "unroute after 1s")
 
 	r = newTemplateRig(t)
 	r.facts.Kept = nil
 	r.want("without a bridge", r.run(3*time.Second), "initiate after 2s")
 	r.callPeer()
-	r.want("once pluto has had its own tries", r.run(time.Hour), "down after 5m0s")
+	r.want("once pluto has had its own tries", r.run(time.Hour), "unroute after 5m0s")
 }

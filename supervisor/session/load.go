@@ -201,13 +201,12 @@ var operations = map[status.Action]whack.Op{
 }
 
 func (s *Session) requestsFor(a converge.Action) []whack.Request {
-	if a.Op == status.ActionDown && a.Child.Serial != 0 {
-		// Libreswan 5.2 goes on using an instance that a down has freed along with its last state, and may crash over that.
-		// An unroute takes it down too, and holds on to it meanwhile.
-		return []whack.Request{s.protocol.Request(whack.Unroute, fmt.Sprint("#", a.Child.Serial), "")}
-	}
 	if a.Op != status.ActionLoad {
-		return []whack.Request{s.protocol.Request(operations[a.Op], a.Name, "")}
+		name := a.Name
+		if a.Child.Serial != 0 {
+			name = fmt.Sprint("#", a.Child.Serial) // one instance of the template
+		}
+		return []whack.Request{s.protocol.Request(operations[a.Op], name, "")}
 	}
 	requests := []whack.Request{{Ops: whack.Add, Name: a.Name, Bytes: a.Requests[0]}}
 	for _, key := range a.Requests[1:] {
