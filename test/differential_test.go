@@ -17,6 +17,7 @@ import (
 	"github.com/google/go-cmp/cmp"
 
 	"pluto-supervisor/internal/status"
+	"pluto-supervisor/internal/whack"
 	"pluto-supervisor/test/lab"
 )
 
@@ -48,17 +49,24 @@ var subnetPattern = regexp.MustCompile(`[\d.]+/\d+`)
 // subnetsIn gives the source and the destination of a selector or a policy, without its ports.
 func subnetsIn(text string) string { return strings.Join(subnetPattern.FindAllString(text, 2), " to ") }
 
-// plutosPolicies leaves out the guards and their gaps. And it leaves out the traps of the connections that the status has as
-// being called or as templates: with auto=start, one that had a trap keeps it until its tunnel is up, which drops the same packets as its guard.
-func (g *gateway) plutosPolicies(shown status.Status) (policies []string) {
-	g.t.Helper()
+// calledSubnets are those of the connections with auto=start. One that had a trap before the edit keeps it until its tunnel is up,
+// where a fresh pluto has none. That trap drops the same packets as the connection's guard.
+func (d *draft) calledSubnets(shown status.Status) map[string]bool {
 	called := map[string]bool{}
 	for _, c := range shown.Connections {
+		if d.settings[whack.Section(c.Name)]["auto"] != "start" {
+			continue
+		}
 		for _, selector := range c.Selectors.Items() {
-			subnets := subnetsIn(selector)
-			called[subnets] = called[subnets] || c.Wanted || c.Template
+			called[subnetsIn(selector)] = true
 		}
 	}
+	return called
+}
+
+// plutosPolicies leaves out the guards and their gaps, and the policies for the called subnets.
+func (g *gateway) plutosPolicies(called map[string]bool) (policies []string) {
+	g.t.Helper()
 	for _, policy := range g.Kernel().Policies {
 		if !strings.Contains(policy, "priority 429") && !called[subnetsIn(policy)] {
 			policies = append(policies, serialPattern.ReplaceAllString(policy, ""))
@@ -222,7 +230,8 @@ func TestAReloadEndsAsAStartWould(t *testing.T) {
 				if !shown.Ready.OK {
 					return errors.New(shown.Ready.Reason)
 				}
-				if diff := cmp.Diff(slices.Concat(bare.listing(), bare.plutosPolicies(shown)), slices.Concat(g.listing(), g.plutosPolicies(shown))); diff != "" {
+				called := applied.calledSubnets(shown)
+				if diff := cmp.Diff(slices.Concat(bare.listing(), bare.plutosPolicies(called)), slices.Concat(g.listing(), g.plutosPolicies(called))); diff != "" {
 					return fmt.Errorf("round %d of seed %d, after\n%s\nbare (-) and supervised (+) differ over %v:\n%s", round, *seed, result.Output, applied.settings, diff)
 				}
 				return nil
