@@ -148,8 +148,6 @@ func hangUpOnALoadedConnection(p pair, r runner, right string) {
 	lab.Throughout(p.t, 7*time.Second, onlyLoaded)
 	if r.supervised {
 		p.a.await("converged")
-		if s := p.a.status(); s.Restarts != 1 {
-			p.t.Errorf("pluto has ended again: %+v", s.Recoveries)
-		}
+		p.a.wantRestarts(1)
 	}
 }

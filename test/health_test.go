@@ -24,8 +24,13 @@ func lastRecovery(t testing.TB, s status.Status) status.Recovery {
 
 func (g *gateway) wantNoRestart() {
 	g.t.Helper()
-	if status := g.status(); status.Restarts != 0 {
-		g.t.Errorf("pluto was restarted: %v", status.Recoveries)
+	g.wantRestarts(0)
+}
+
+func (g *gateway) wantRestarts(want int) {
+	g.t.Helper()
+	if status := g.status(); status.Restarts != want {
+		g.t.Errorf("pluto was restarted %d times, not %d: %+v", status.Restarts, want, status.Recoveries)
 	}
 }
 

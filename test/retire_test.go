@@ -124,9 +124,7 @@ func returnFromAnotherAddress(t *testing.T, v lab.System, afterOurCall bool) {
 	lab.Eventually(t, callsNobody)
 	lab.Throughout(t, 4*time.Second, callsNobody)
 	survived(t, flow)
-	if s := p.a.status(); s.Restarts != 1 {
-		t.Errorf("pluto has ended again: %+v", s.Recoveries)
-	}
+	p.a.wantRestarts(1)
 }
 
 func TestKeepForEndsInAClosedSelector(t *testing.T) {
