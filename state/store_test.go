@@ -41,7 +41,7 @@ func TestAFenceOpensAClientsConnectionAndNotTheConfigs(t *testing.T) {
 	if fenced := s.Fence(both); !slices.Equal(fenced, both[1:]) {
 		t.Errorf("fenced %v", fenced)
 	}
-	if len(m.openWays(ofClient)) != 3 || len(m.openWays(ofConfig)) != 0 || s.Ledger.IntentOf(ofClient.name()).Routed {
+	if len(m.openWays(ofClient)) != 3 || len(m.openWays(ofConfig)) != 0 || s.Ledger.IntentOf(ofClient.name(), nil).Routed {
 		t.Errorf("after the fence, the kernel has %v", m.Policies)
 	}
 	if again := s.Fence(both); again != nil {

@@ -142,6 +142,60 @@ func TestARestartAndAReloadAgree(t *testing.T) {
 	})
 }
 
+// Each subnet of a list is a connection of its own, which goes while its section stays. Its passthrough must go with it.
+func TestASubnetThatLeavesItsListLosesItsPolicies(t *testing.T) {
+	withoutESP(t)
+	replace := func(g *gateway) {
+		for _, name := range []string{"pass", "private"} {
+			g.ipsec("replace", name)
+			g.ipsec("route", name)
+		}
+	}
+	// What a reload takes out stays closed, by one guard. What a client takes out is open, as on bare pluto.
+	for _, way := range []struct {
+		name   string
+		apply  func(g *gateway)
+		guards int
+	}{
+		{"reload", func(g *gateway) { g.Run("pluto-supervisor", "reload") }, 1},
+		{"restart", func(g *gateway) { g.Run("pluto-supervisor", "restart") }, 1},
+		{"client", replace, 0},
+		{"client and crash", func(g *gateway) { replace(g); g.crash() }, 0},
+	} {
+		t.Run(way.name, func(t *testing.T) {
+			eachVersion(t, func(t *testing.T, v lab.System) {
+				p := newPair(t, v)
+				g := p.a
+				subnets := func(numbers ...int) string {
+					var list []string
+					for _, i := range numbers {
+						list = append(list, p.b.Subnet(i).String())
+					}
+					return "rightsubnets=" + strings.Join(list, ",")
+				}
+				write := func(passed, protected string) {
+					g.Write(configPath, p.apart("private", 0, "auto=ondemand", "rightsubnet=", protected)+
+						p.apart("pass", 0, "auto=ondemand", "type=passthrough", "authby=never", "leftid=", "rightid=", "rightsubnet=", passed))
+				}
+				policiesFor := func(k lab.Kernel, subnet int) lab.Kernel { return k.Matching(p.b.Subnet(subnet).String()) }
+				outbound := func(k lab.Kernel, subnet int) int { return len(policiesFor(k, subnet).Matching("dir out").Policies) }
+				write(subnets(0, 1, 2), subnets(3, 4, 5))
+				g.supervise()
+				if k := g.settled(); outbound(k, 2) != 1 || outbound(k, 5) != 2 {
+					t.Fatalf("the passthrough, the trap or its guard is missing from the start: %v", k)
+				}
+
+				write(subnets(0, 1), subnets(3, 4))
+				way.apply(g)
+				g.awaitKernel("no policy of pluto's for the subnets that have left", func(k lab.Kernel) bool {
+					return policiesFor(k, 2).Empty() && outbound(k, 5) == way.guards && outbound(k, 1) == 1 && outbound(k, 4) == 2
+				})
+				g.await("converged")
+			})
+		})
+	}
+}
+
 func TestAnEditOfTheSetupRestartsPluto(t *testing.T) {
 	withoutESP(t)
 	eachVersion(t, func(t *testing.T, v lab.System) {

@@ -86,6 +86,11 @@ func (r *Loaded) Has(name string) bool {
 	return ok || r != nil && r.aliases[name]
 }
 
+// HasSectionWithout reports whether pluto has made connections of name's section, and name is none of them.
+func (r *Loaded) HasSectionWithout(name string) bool {
+	return !r.Has(name) && len(r.MadeOf(Section(name))) > 0
+}
+
 // HasLeftItsGroup reports whether name is that of a network which a policy group no longer has.
 func (r *Loaded) HasLeftItsGroup(name string) bool {
 	group, _ := r.Get(Section(name))

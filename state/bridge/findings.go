@@ -99,8 +99,10 @@ type Peering struct {
 
 // An Intent is a connection's intent, as far as its guards and what is kept for it depend on that.
 type Intent struct {
-	// Known is false for a connection that was deleted or never declared, and so is all else then.
+	// Known is false for a connection that was deleted or never declared.
 	Known, FromConfig bool
+	// LeftItsSection is set, and nothing else is, for a subnet or a group's network that its section no longer has.
+	LeftItsSection bool
 	// Routed and Up are what it is meant to be. Both are false while it is Fenced.
 	Routed, Up, Fenced bool
 	// Automatic is set if its auto= has each new pluto do more than load it.

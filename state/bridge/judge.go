@@ -146,7 +146,7 @@ func (s *poller) fateOf(at *kernel.Selector, k *kernel.Kept, record *kernel.Kept
 		}
 	}
 	switch {
-	case record.Discarded, at.Bridge != nil && s.isShunted(at), s.Loaded.HasLeftItsGroup(record.Name):
+	case record.Discarded, at.Bridge != nil && s.isShunted(at), asked.LeftItsSection:
 		return goes
 	case at.Stale != nil && at.Stale.Lifetime.HardAdd != 0:
 		return stays // it is an opportunistic shunt, which the kernel ends when pluto would have

@@ -191,7 +191,7 @@ func (s *poller) closedParts(key xfrm.Key, name string) (parts []xfrm.Key) {
 	switch {
 	case addressIsAway && (unknownSubnets || c.Spans(key)):
 		return []xfrm.Key{key}
-	case !asked.closed(), s.Loaded.HasLeftItsGroup(name): // for the second, the ledger says what stays closed
+	case !asked.closed():
 		return nil
 	case unknownSubnets, c.Owns(key):
 		return []xfrm.Key{key}

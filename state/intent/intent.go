@@ -51,9 +51,13 @@ func (e Entry) Replayable(build string) bool {
 	return len(e.Requests) > 0 && e.Build == build && !e.SetAside()
 }
 
-// IntentOf is that of a connection, or else of the section that it was made from.
-func (l *Ledger) IntentOf(name string) bridge.Intent {
+// IntentOf is that of a connection. One that has no entry yet has that of the section that it is made from,
+// unless pluto has made the section's connections and this is not among them.
+func (l *Ledger) IntentOf(name string, conns *whack.Loaded) bridge.Intent {
 	e, ok := l.Get(name)
+	if conns.HasLeftItsGroup(name) || !ok && conns.HasSectionWithout(name) {
+		return bridge.Intent{LeftItsSection: true}
+	}
 	if !ok {
 		e, ok = l.Get(whack.Section(name))
 	}

@@ -74,6 +74,28 @@ func TestOnlyASupersedingAddKeepsTheWishes(t *testing.T) {
 	}
 }
 
+func TestAPartHasItsSectionsIntentUntilPlutoHasMadeTheSectionWithoutIt(t *testing.T) {
+	l := open(t, t.TempDir())
+	add(l, "c")
+	l.Record(Request{Ops: whack.Route, Name: "c"})
+	add(l, "c/0x4")
+	made := whack.NewLoaded([]whack.Connection{{Name: "c/0x1"}})
+	for _, tt := range []struct {
+		why, name string
+		conns     *whack.Loaded
+		want      bridge.Intent
+	}{
+		{"the section is yet to be loaded", "c/0x2", nil, bridge.Intent{Known: true, Routed: true}},
+		{"it is loaded", "c/0x1", made, bridge.Intent{Known: true, Routed: true}},
+		{"only others are loaded", "c/0x2", made, bridge.Intent{LeftItsSection: true}},
+		{"it has a definition of its own", "c/0x4", made, bridge.Intent{Known: true}},
+	} {
+		if have := l.IntentOf(tt.name, tt.conns); have != tt.want {
+			t.Errorf("%s: have %+v, want %+v", tt.why, have, tt.want)
+		}
+	}
+}
+
 func TestLedgerSizeFollowsTheConnections(t *testing.T) {
 	dir := t.TempDir()
 	l := open(t, dir)

@@ -26,7 +26,7 @@ func (s *Session) poll(ctx context.Context) (converge.Plan, error) {
 	var listing whack.Listing
 	var listErr error
 	intentOf := func(name string) bridge.Intent {
-		return s.planner.IntentOf(name, store.Ledger.IntentOf(name), s.facts.Poll == 0, !s.protocol.Calibrated())
+		return s.planner.IntentOf(name, store.Ledger.IntentOf(name, s.facts.Loaded), s.facts.Poll == 0, !s.protocol.Calibrated())
 	}
 	takenForUp := map[string]bool{}
 	found, err := store.Keeper.Poll(func(unexplained bool) (*whack.Loaded, []whack.State, error) {
