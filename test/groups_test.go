@@ -139,3 +139,17 @@ func TestANetworkThatLeavesItsGroupAtACrashLosesItsPolicies(t *testing.T) {
 		wantOpen(t, flow)
 	})
 }
+
+func TestAnEditedGroupIsListedBesideAnEditOfTheSetup(t *testing.T) {
+	withoutESP(t)
+	eachVersion(t, func(t *testing.T, v lab.System) {
+		p, flows := withPrivateGroup(t, v, "")
+
+		p.writeGroup("private", 0, 1)
+		p.a.Write(configPath, "config setup\n\tuniqueids=no\n"+p.a.groupSection("private"))
+		p.a.reload(edit{Changed: []string{"private"}})
+		p.wantTraps(0, 1)
+		p.a.wantOneRestartForAReload()
+		sealed(t, flows...)
+	})
+}
