@@ -86,7 +86,7 @@ lab:
 
 OUTAGES := StaysAway|NewContainer|RealNAT|Liveness|AbsentPeer|BothEnds
 test-long:
-	$(LAB) -timeout 2h -v -long -skip '$(OUTAGES)' | $(QUIET)
+	$(LAB) -timeout 2h -v -long -split -skip '$(OUTAGES)' | $(QUIET)
 	$(LAB) -timeout 2h -v -long -run '$(OUTAGES)' -parallel 12 -patience 5m | $(QUIET)
 	$(LAB) -timeout 1h -v -native -run BeyondTheLimit -parallel 1 -patience 5m | $(QUIET)
 	$(LAB) -v -tags lockdown -run Lockdown | $(QUIET)
@@ -94,7 +94,7 @@ test-long:
 # The detector makes the supervisor several times slower, so fewer scenarios run at once.
 test-race:
 	@$(call need,gcc,gcc libc6-dev)
-	$(LAB) -timeout 3h -v -race-supervisor -parallel 3 -patience 5m -skip '^TestDemo$$' | $(QUIET)
+	$(LAB) -timeout 3h -v -race-supervisor -split -parallel 3 -patience 5m -skip '^TestDemo$$' | $(QUIET)
 
 KUBERNETES_VERSION := 1.34
 KUBERNETES := $(CACHE)/kubernetes-$(KUBERNETES_VERSION)/bin
