@@ -210,7 +210,9 @@ func (t Turn) Finish(ctx context.Context, applied *libreswan.Config, autos map[s
 	s.settleEdit(edit, true)
 	s.noteSections(edit)
 	starts := definitions.Of(edited).Starts
-	maps.DeleteFunc(starts, func(name string, _ whack.Request) bool { return !s.config.Store.Ledger.IntentOf(name, s.facts.Loaded).Up })
+	maps.DeleteFunc(starts, func(name string, _ whack.Request) bool {
+		return !s.config.Store.Ledger.IntentOf(name, s.facts.Loaded).Up
+	})
 	for _, start := range converge.StartsForPluto(s.facts.Loaded, starts) {
 		if _, err := s.pluto.Submit(ctx, start); err != nil {
 			return err
