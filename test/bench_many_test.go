@@ -7,8 +7,6 @@ import (
 	"testing"
 	"time"
 
-	"github.com/prometheus/procfs"
-
 	"pluto-supervisor/test/lab"
 )
 
@@ -122,11 +120,7 @@ func (g *gateway) crashUntilConverged() time.Duration {
 
 // crashCountingCPU is crashUntilConverged, and notes the CPU time of the supervisor and of the new pluto.
 func (g *gateway) crashCountingCPU(ours, plutos *samples) time.Duration {
-	pluto, err := procfs.NewProc(g.pluto())
-	lab.Must(g.t, err)
-	stat, err := pluto.Stat()
-	lab.Must(g.t, err)
-	supervisor := stat.PPID
+	supervisor := g.supervisorPid()
 	before := cpuTime(g.t, supervisor)
 	took := g.crashUntilConverged()
 	ours.add(cpuTime(g.t, supervisor) - before)

@@ -14,6 +14,8 @@ import (
 	"testing"
 	"time"
 
+	"github.com/prometheus/procfs"
+
 	"pluto-supervisor/health"
 	"pluto-supervisor/internal/rundir"
 	"pluto-supervisor/internal/status"
@@ -310,4 +312,28 @@ func (g *gateway) metrics() string {
 	g.t.Helper()
 	_, body := g.request("", http.MethodGet, "/metrics")
 	return body
+}
+
+func (g *gateway) supervisorPid() int {
+	g.t.Helper()
+	pluto, err := procfs.NewProc(g.pluto())
+	lab.Must(g.t, err)
+	stat, err := pluto.Stat()
+	lab.Must(g.t, err)
+	return stat.PPID
+}
+
+// awaitIdle waits until the supervisor has worked off all that it had to do, such as a backlog of pluto's log.
+func (g *gateway) awaitIdle() {
+	g.t.Helper()
+	const period = time.Second
+	pid := g.supervisorPid()
+	lab.Eventually(g.t, func() error {
+		before := cpuTime(g.t, pid)
+		time.Sleep(period)
+		if used := cpuTime(g.t, pid) - before; used > period/10 {
+			return fmt.Errorf("%s: the supervisor has used %v of CPU in %v", g.Name, used, period)
+		}
+		return nil
+	})
 }

@@ -106,15 +106,16 @@ func TestSpinningPlutoIsReplacedAtTheHardCap(t *testing.T) {
 	longOnly(t)
 	t.Parallel()
 	g := alone(t, lab.V5)
-	g.supervise(g.wrapPluto("if [ -e /run/spin ]; then rm /run/spin; while :; do :; done; fi")...)
+	g.supervise(g.wrapPluto("if [ -e /run/spin ]; then rm /run/spin; renice 19 $$; while :; do :; done; fi")...)
 	g.Write("/run/spin", "")
+	// The supervisor shares this twentieth, and doesn't count the time that it waits for the CPU against pluto. So it goes first, and is seldom asked.
 	g.LimitCPU(5)
 	g.strike(syscall.SIGKILL)
 	began := time.Now()
 	var status status.Status
 	lab.Within(t, 2*pluto.SilenceLimit, func() error {
 		if status = g.status(); status.Restarts < 2 {
-			time.Sleep(time.Second) // the supervisor shares the twentieth
+			time.Sleep(10 * time.Second)
 			return fmt.Errorf("not replaced: %v", status.Ready)
 		}
 		return nil

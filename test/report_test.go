@@ -50,6 +50,7 @@ func TestAReportHasAllButTheSecrets(t *testing.T) {
 			p.start(flags...)
 		}
 		keys := p.a.settled().Keys()
+		p.a.awaitIdle() // a recovery doesn't wait for the rest of so long a log to be read
 		p.a.Favour(false)
 		p.a.strike(syscall.SIGSEGV)
 		p.a.awaitRest()
