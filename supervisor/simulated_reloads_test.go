@@ -168,6 +168,8 @@ func (s *simulation) prepareMishap(r role, m move, others *sync.WaitGroup) {
 		s.locked(func() { s.fuse, s.fault = 1+steps, func() { s.world.Unreachable = 1 } })
 	case netlinkFails:
 		s.locked(func() { s.fuse, s.fault = 1+steps, func() { s.netlinkErrors = 1 } })
+	case flush:
+		s.locked(func() { s.fuse, s.fault = 1+steps, func() { s.flushNow(true, false, false) } })
 	default:
 		s.locked(func() {
 			s.happen(r, move{verb: m.mishap, variant: 1}) // which arms the fault, and leaves it to come

@@ -80,3 +80,22 @@ func TestAReloadThatCannotBeFinishedHasItsOwnCause(t *testing.T) {
 		t.Errorf("have the causes %v", causes)
 	}
 }
+
+// A flush outdates a poll that is under way, as does a tunnel that comes up or is rekeyed while the kernel is read.
+func TestAnOutdatedPollCostsAReloadNoRestart(t *testing.T) {
+	for step := range stepsOfAReload {
+		dir := t.TempDir()
+		synctest.Test(t, func(t *testing.T) {
+			s := newSimulation("5.2", dir, history{sections: []section{{site, autoStart}}})
+			s.startSupervisor(dir)
+			s.play(move{verb: reloadAmid, role: site, variant: secondSubnet, mishap: flush, step: step})
+			s.awaitCalm()
+			if recoveries := s.status().Recoveries; len(recoveries) > 0 {
+				t.Errorf("a flush at step %d restarts pluto: %s", step, recoveries[0].Detail)
+			}
+			if s.shutDown(); s.failure != "" {
+				t.Errorf("at step %d: %s", step, s.failure)
+			}
+		})
+	}
+}

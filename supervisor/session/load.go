@@ -82,7 +82,7 @@ func (s *Session) load(ctx context.Context) error {
 	s.config.Board.Update(func(f *health.Facts) { f.Deaf = globals.Deaf })
 	// An operator who has edited the config must find what it no longer covers gone when the restart returns.
 	if s.start.Purpose.Edit && s.config.Store.Keeper.Busy() {
-		if _, err := s.poll(ctx); err != nil {
+		if _, err := s.pollNow(ctx); err != nil {
 			// If pluto is ending, the order is left to the next one. An error of the kernel must not keep a sound one from its clients.
 			return cmp.Or(ctx.Err(), s.pluto.Probe(ctx))
 		}

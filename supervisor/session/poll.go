@@ -10,6 +10,7 @@ import (
 
 	"pluto-supervisor/health"
 	"pluto-supervisor/internal/status"
+	"pluto-supervisor/internal/wait"
 	"pluto-supervisor/internal/whack"
 	"pluto-supervisor/state"
 	"pluto-supervisor/state/bridge"
@@ -80,6 +81,20 @@ func (s *Session) poll(ctx context.Context) (converge.Plan, error) {
 		}
 	}
 	return plan, nil
+}
+
+// pollAttempts bounds how long clients wait for pollNow.
+const pollAttempts = 10
+
+// pollNow is poll for work that can't wait for the next one. A poll fails for passing reasons, such as a tunnel that comes up
+// while the kernel is read. It changes nothing in pluto, so it is tried again.
+func (s *Session) pollNow(ctx context.Context) (converge.Plan, error) {
+	for attempt := 1; ; attempt++ {
+		plan, err := s.poll(ctx)
+		if err == nil || attempt == pollAttempts || !wait.Sleep(ctx, pollLull) {
+			return plan, err
+		}
+	}
 }
 
 // someNameHasResolved reports whether pluto talks to a peer whose address it didn't know when it last listed its connections.

@@ -45,7 +45,7 @@ func (s *Session) Prepare(ctx context.Context, r whack.Request) (whack.Reply, er
 		return refusal, nil
 	}
 	if r.Ops.Has(whack.Delete|whack.Down|whack.Dismissals) && !r.Ops.Has(whack.Add) && s.mayHaveUnclaimed() {
-		_, _ = s.poll(ctx) // if pluto has died, the request finds that out
+		_, _ = s.pollNow(ctx) // if pluto has died, the request finds that out
 	}
 	if r.Ops.Has(whack.Dismissals) {
 		if reply, err := s.dismiss(ctx, r); reply != "" || err != nil {

@@ -83,7 +83,7 @@ func (t Turn) Read(ctx context.Context, config *libreswan.Config, sections []str
 
 // Poll returns fresh facts, and changes nothing in pluto.
 func (t Turn) Poll(ctx context.Context) (converge.Facts, error) {
-	_, err := t.s.poll(ctx)
+	_, err := t.s.pollNow(ctx)
 	t.s.facts.Groups.Files = t.s.start.Setup.GroupFiles()
 	return t.s.facts, err
 }
@@ -228,7 +228,7 @@ func (s *Session) resume(ctx context.Context, names []string) error {
 			news.Reloaded[whack.Section(name)] = true
 		}
 	})
-	plan, err := s.poll(ctx)
+	plan, err := s.pollNow(ctx)
 	if err != nil {
 		return err
 	}
@@ -239,7 +239,7 @@ func (s *Session) resume(ctx context.Context, names []string) error {
 		return err
 	}
 	if len(routes) > 0 { // their guards come with a poll
-		if plan, err = s.poll(ctx); err != nil {
+		if plan, err = s.pollNow(ctx); err != nil {
 			return err
 		}
 	}
