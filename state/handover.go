@@ -55,6 +55,9 @@ func (k *Keeper) HandOver(names map[string]bool, letGo func() error) error {
 type handedOver struct {
 	byID   map[xfrm.SAID]xfrm.Lifetime
 	byFlow map[kernel.Flow]xfrm.Lifetime
+	// newer says for each SA how many newer ones its flow had at the start. Overtaken has the flows that have got another since.
+	newer     map[xfrm.SAID]int
+	overtaken map[kernel.Flow]bool
 	// senders has the outbound bridges, by the SPIs that they send on.
 	senders map[uint32][]xfrm.Policy
 }
@@ -67,11 +70,19 @@ func (h handedOver) termsOf(sa xfrm.SA) (xfrm.Terms, bool) {
 // lifetimeOf also covers an SA that pluto has added to such a tunnel since. The peer may have moved to that already, as when both ends
 // are reloaded together.
 func (h handedOver) lifetimeOf(sa xfrm.SA) (xfrm.Lifetime, bool) {
-	lifetime, ok := h.byID[sa.SAID]
-	if !ok {
-		lifetime, ok = h.byFlow[kernel.FlowOf(sa)]
+	flow := kernel.FlowOf(sa)
+	lifetime, known := h.byID[sa.SAID]
+	if !known {
+		h.overtaken[flow] = true
+		lifetime, ours := h.byFlow[flow]
+		return lifetime, ours
 	}
-	return lifetime, ok
+	newer := h.newer[sa.SAID]
+	if h.overtaken[flow] {
+		newer++
+	}
+	lifetime.SoftUse = uint64(kernel.TagOf(lifetime).WithGeneration(newer))
+	return lifetime, true
 }
 
 // beginHandOver puts the bridges, and has the kernel queue the outbound packets that come while their SA is away.
@@ -91,11 +102,15 @@ func (k *Keeper) beginHandOver(names map[string]bool) (handedOver, error) {
 
 	// Pluto removes its policies itself. And the SAs get their tags only once it has let go: it would take their soft expiry for a reason to rekey.
 	var bridging kernel.Plan
-	tagged := handedOver{map[xfrm.SAID]xfrm.Lifetime{}, map[kernel.Flow]xfrm.Lifetime{}, map[uint32][]xfrm.Policy{}}
+	tagged := handedOver{
+		byID: map[xfrm.SAID]xfrm.Lifetime{}, byFlow: map[kernel.Flow]xfrm.Lifetime{},
+		newer: map[xfrm.SAID]int{}, overtaken: map[kernel.Flow]bool{}, senders: map[uint32][]xfrm.Policy{},
+	}
 	for _, c := range slices.Concat(b.Plan...) {
 		if limit, ok := c.(kernel.LimitSA); ok {
-			tagged.byID[limit.SAID] = limit.Lifetime
-			tagged.byFlow[kernel.FlowOf(b.View.SAs[kernel.Unmarked(limit.SAID)])] = limit.Lifetime
+			flow := kernel.FlowOf(b.View.SAs[kernel.Unmarked(limit.SAID)])
+			tagged.byID[limit.SAID], tagged.byFlow[flow] = limit.Lifetime, limit.Lifetime
+			tagged.newer[limit.SAID] = max(0, slices.Index(kernel.IDs(b.View.Flows[flow]), limit.SAID))
 		} else if !bridge.TouchesPlutosPolicy(c) {
 			bridging.Add(c)
 		}

@@ -2,6 +2,9 @@ package state
 
 import (
 	"errors"
+	"fmt"
+	"math/rand/v2"
+	"slices"
 	"testing"
 
 	"pluto-supervisor/internal/xfrm"
@@ -20,5 +23,50 @@ func TestNoHandoverOfAnSAThatCannotBePutBack(t *testing.T) {
 	must(t, k.CheckHandOver(map[string]bool{"a": true}))
 	if err := k.CheckHandOver(map[string]bool{"a": true, "b": true}); !errors.Is(err, xfrm.ErrOffloaded) {
 		t.Errorf("have %v", err)
+	}
+}
+
+// Pluto keeps the SAs that a restarted peer has forgotten beside the new ones, so a tunnel may have several generations.
+// They come back from its deletes in any order.
+func TestAHandoverStaysOnTheSAsThatThePeerUses(t *testing.T) {
+	const forgotten, used, unused = 100, 200, 300
+	for name, tt := range map[string]struct{ before, meanwhile []uint32 }{
+		"they are the newest":           {before: []uint32{forgotten, used}},
+		"they come after the bridge":    {before: []uint32{forgotten}, meanwhile: []uint32{used}},
+		"the peer never got the newest": {before: []uint32{forgotten, used, unused}},
+	} {
+		for seed := range uint64(20) {
+			t.Run(fmt.Sprint(name, ", seed ", seed), func(t *testing.T) {
+				m, c := &model{}, conn{priority: 100}
+				var generations []conn
+				establish := func(spis []uint32) {
+					for _, spi := range spis {
+						m.establish(&c, 16389, spi)
+						generations = append(generations, c)
+					}
+					m.SA(forgotten + 1).Packets = 1
+				}
+				establish(tt.before)
+				k := newKeeper(m, "")
+				_, err := poll(k, []conn{c}, generations)
+				must(t, err)
+
+				must(t, k.HandOver(map[string]bool{c.name(): true}, func() error {
+					establish(tt.meanwhile)
+					m.Policies = slices.DeleteFunc(m.Policies, func(p xfrm.Policy) bool { return p.User == 0 })
+					sas := slices.Clone(m.SAs)
+					for _, i := range rand.New(rand.NewPCG(seed, 0)).Perm(len(sas)) {
+						must(t, m.DeleteForPluto(sas[i].SAID))
+					}
+					return nil
+				}))
+				tend(t, k, 0)
+				m.SA(used+1).Packets++
+				tend(t, k, 0)
+				if have := m.Send(c.selector()); have != used {
+					t.Errorf("sends on %d", have)
+				}
+			})
+		}
 	}
 }

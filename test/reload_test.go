@@ -221,6 +221,45 @@ func TestWhatBothDefinitionsCoverGoesOn(t *testing.T) {
 	})
 }
 
+// Pluto keeps the SAs that a restarted peer has forgotten. The order in which they are put back depends on timing, so this takes
+// several tunnels. Their bridges have to last, since the peer hears no IKE after the edit.
+func TestAChangedTunnelStaysOnItsNewestSAs(t *testing.T) {
+	eachVersion(t, func(t *testing.T, v lab.System) {
+		p := newPair(t, v)
+		names := []string{"c0", "c1", "c2", "c3"}
+		config := func(more ...string) (text string) {
+			for i, name := range names {
+				text += p.apart(name, i, more...)
+			}
+			return text
+		}
+		p.b.Write(configPath, started(config()))
+		p.a.Write(configPath, config())
+		p.a.supervise()
+		p.b.stock()
+		var flows []*lab.Flow
+		for i := range names {
+			flows = append(flows, p.flow(i))
+		}
+		p.b.daemon.Stop(syscall.SIGKILL)
+		p.b.stock()
+		p.a.awaitKernel("two generations of SAs", func(k lab.Kernel) bool { return len(k.SAs) == 4*len(names) })
+		for _, flow := range flows {
+			flow.Begin()
+		}
+		p.a.settled()
+
+		lift := p.b.dropIKE("")
+		p.a.Write(configPath, config("salifetime=2h"))
+		p.a.reload(edit{Changed: names})
+		p.a.awaitLog(p.a.daemon, "retransmission")
+		survived(t, flows...)
+		lift()
+		p.a.awaitRest()
+		survived(t, flows...)
+	})
+}
+
 func TestAChangedIdentityEndsTheOldSAs(t *testing.T) {
 	longOnly(t)
 	t.Parallel()

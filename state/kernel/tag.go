@@ -30,6 +30,10 @@ const (
 	TagTunnel Tag = 1 << 41
 	// TagAdopted is for a tunnel that only looks like pluto's. Its own SAs and policies are never changed.
 	TagAdopted Tag = 1 << 42
+
+	// The five bits from here have an SA's generation.
+	generationShift = 43
+	lastGeneration  = 1<<5 - 1
 )
 
 func NewTag(key xfrm.Key) Tag {
@@ -52,6 +56,14 @@ func TagOf(l xfrm.Lifetime) Tag {
 func (t Tag) ID() Tag { return t & (magicMask | idMask) }
 
 func (t Tag) Has(flag Tag) bool { return t&flag != 0 }
+
+// WithGeneration is the tag of an SA that has so many newer ones. The kernel lists first the SA that was installed last,
+// so only those need it that may be deleted and put back, in whatever order.
+func (t Tag) WithGeneration(newer int) Tag {
+	return t | Tag(min(newer, lastGeneration))<<generationShift
+}
+
+func (t Tag) generation() int { return int(t >> generationShift & lastGeneration) }
 
 func (t Tag) Lifetime() xfrm.Lifetime {
 	l := xfrm.Unlimited

@@ -47,9 +47,10 @@ type Selector struct {
 type Kept struct {
 	id Tag
 	// Selectors have an outbound bridge or a stale policy of this tunnel.
-	Selectors       []*Selector
-	InBridges       []*xfrm.Policy
-	StaleIn         []*xfrm.Policy
+	Selectors []*Selector
+	InBridges []*xfrm.Policy
+	StaleIn   []*xfrm.Policy
+	// OutSAs and InSAs begin with the newest.
 	OutSAs, InSAs   []xfrm.SA
 	Tunnel, Adopted bool
 }
@@ -67,6 +68,11 @@ func NewView(dump xfrm.Dump, snap *Snapshot) *View {
 			sa.Lifetime.SoftUse = uint64(t)
 		}
 		v.addSA(sa, snap.Foreign[Unmarked(sa.SAID)])
+	}
+	newestFirst := func(a, b xfrm.SA) int { return TagOf(a.Lifetime).generation() - TagOf(b.Lifetime).generation() }
+	for _, k := range v.Kept {
+		slices.SortStableFunc(k.OutSAs, newestFirst)
+		slices.SortStableFunc(k.InSAs, newestFirst)
 	}
 	for i := range v.Policies {
 		p := &v.Policies[i]

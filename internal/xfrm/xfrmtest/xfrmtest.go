@@ -11,7 +11,7 @@ import (
 
 // A Kernel is for one goroutine at a time. Its zero value is empty.
 type Kernel struct {
-	// Policies are in their order of precedence among equals, and SAs newest first.
+	// Policies are in their order of precedence among equals, and SAs with the last to be installed first.
 	Policies []xfrm.Policy
 	SAs      []xfrm.SA
 
@@ -99,11 +99,17 @@ func (k *Kernel) DeleteSA(id xfrm.SAID) error {
 	return k.change(func() { k.SAs = slices.DeleteFunc(k.SAs, func(sa xfrm.SA) bool { return sa.SAID == id }) })
 }
 
-// DeleteForPluto is DeleteSA, unless the SA is spared. The real kernel lacks such an SA for a moment, which the model leaves out.
+// DeleteForPluto is DeleteSA, unless the SA is spared. It then comes back ahead of all others.
+// The real kernel lacks such an SA for a moment, which the model leaves out.
 func (k *Kernel) DeleteForPluto(id xfrm.SAID) error {
 	if k.Spared != nil {
 		if terms, spared := k.Spared(*k.SA(id.SPI)); spared {
-			err := k.SetLifetime(id, terms.Lifetime)
+			err := k.change(func() {
+				back := *k.SA(id.SPI)
+				back.Lifetime = terms.Lifetime
+				k.SAs = slices.DeleteFunc(k.SAs, func(sa xfrm.SA) bool { return sa.SAID == id })
+				k.SAs = slices.Insert(k.SAs, 0, back)
+			})
 			for _, sender := range terms.Senders {
 				err = errors.Join(err, k.Put(sender))
 			}
