@@ -73,8 +73,10 @@ func (h handedOver) lifetimeOf(sa xfrm.SA) (xfrm.Lifetime, bool) {
 	flow := kernel.FlowOf(sa)
 	lifetime, known := h.byID[sa.SAID]
 	if !known {
-		h.overtaken[flow] = true
 		lifetime, ours := h.byFlow[flow]
+		if ours {
+			h.overtaken[flow] = true
+		}
 		return lifetime, ours
 	}
 	newer := h.newer[sa.SAID]

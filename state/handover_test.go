@@ -8,6 +8,7 @@ import (
 	"testing"
 
 	"pluto-supervisor/internal/xfrm"
+	"pluto-supervisor/internal/xfrm/xfrmtest"
 )
 
 func TestNoHandoverOfAnSAThatCannotBePutBack(t *testing.T) {
@@ -23,6 +24,23 @@ func TestNoHandoverOfAnSAThatCannotBePutBack(t *testing.T) {
 	must(t, k.CheckHandOver(map[string]bool{"a": true}))
 	if err := k.CheckHandOver(map[string]bool{"a": true, "b": true}); !errors.Is(err, xfrm.ErrOffloaded) {
 		t.Errorf("have %v", err)
+	}
+}
+
+func TestPlutoLetsGoOfNothingWithoutItsBridge(t *testing.T) {
+	m, c := &model{}, conn{priority: 100}
+	m.establish(&c, 16389, 100)
+	k := newKeeper(m, "")
+	_, err := poll(k, []conn{c}, []conn{c})
+	must(t, err)
+
+	m.Before = func() error { return xfrmtest.ErrRefused }
+	err = k.HandOver(map[string]bool{c.name(): true}, func() error {
+		t.Error("pluto is told to let go")
+		return nil
+	})
+	if !errors.Is(err, xfrmtest.ErrRefused) || m.Send(c.selector()) != c.out {
+		t.Errorf("have %v, and the traffic goes to %d", err, m.Send(c.selector()))
 	}
 }
 
