@@ -275,7 +275,7 @@ func TestDriftAndMetrics(t *testing.T) {
 		p := newPair(t, v).start("--no-repair")
 		p.connect(cable{})
 		p.a.crash()
-		p.a.await("converged")
+		p.a.awaitRest() // ip fails if an old SA goes between its listing and its delete
 		p.a.Run("ip", "xfrm", "state", "deleteall", "dst", p.a.Addr.String())
 		p.a.Run("ip", "xfrm", "policy", "flush")
 		shown := p.a.awaitStatus("two drifts", func(s status.Status) bool { return len(s.Drift) == 2 })
