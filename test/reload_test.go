@@ -7,6 +7,7 @@ import (
 	"strings"
 	"syscall"
 	"testing"
+	"time"
 
 	"github.com/google/go-cmp/cmp"
 	"github.com/google/go-cmp/cmp/cmpopts"
@@ -302,22 +303,45 @@ func TestAConnectionWithRoutesOfItsOwnIsChangedByARestart(t *testing.T) {
 	})
 }
 
-// A road warrior can't be called, and would stay on its old SAs until they end.
+// A road warrior can't be called, and would stay on its old SAs until they end. It calls again at once, which may be while
+// another tunnel of the same edit is handed over in silence.
 func TestARoadWarriorIsToldOfAnEdit(t *testing.T) {
 	longOnly(t)
-	eachVersion(t, func(t *testing.T, v lab.System) {
-		p := newPair(t, v)
-		leased := p.configureAddressPool()
-		p.a.supervise()
-		p.b.stock()
-		p.a.awaitState("c", status.Up)
-		old := p.a.settled().SPIs()
+	t.Parallel()
+	for name, changed := range map[string][]string{"alone": {"c"}, "beside a handover": {"c", "site"}} {
+		t.Run(name, func(t *testing.T) {
+			eachVersion(t, func(t *testing.T, v lab.System) {
+				p := newPair(t, v)
+				leased := p.configureAddressPool()
+				pool, site := p.a.Read(configPath), p.apart("site", 1)
+				p.a.Write(configPath, pool+site)
+				p.b.Write(configPath, p.b.Read(configPath)+site)
+				p.a.supervise()
+				p.b.stock()
+				p.a.awaitState("c", status.Up)
+				p.a.whack("--name", "site", "--initiate")
+				flow := p.flow(1)
+				p.a.settled()
+				old := p.a.childSAs("c")
 
-		p.a.Write(configPath, p.a.Read(configPath)+"\tsalifetime=2h\n")
-		p.a.reload(edit{Changed: []string{"c"}})
-		p.a.awaitKernel("new SAs alone", func(k lab.Kernel) bool { return len(k.SAs) == 2 && k.Matching(old[0]).Empty() })
-		p.Flow(p.a.Client(0), p.b.At(leased), rate).Begin()
-	})
+				const longer = "\tsalifetime=2h\n"
+				if slices.Contains(changed, "site") {
+					site += longer
+				}
+				p.a.Write(configPath, pool+longer+site)
+				p.a.reload(edit{Changed: changed})
+				// A peer whose exchange is cut off takes a minute to give that up.
+				lab.Within(t, 45*time.Second, func() error {
+					if now := p.a.childSAs("c"); len(now) != 2 || slices.Contains(old, now[0]) {
+						return fmt.Errorf("had the SAs %v, and have %v", old, now)
+					}
+					return nil
+				})
+				p.Flow(p.a.Client(0), p.b.At(leased), rate).Begin()
+				survived(t, flow)
+			})
+		})
+	}
 }
 
 func TestABadEditLosesNoTunnel(t *testing.T) {

@@ -2,6 +2,7 @@ package converge
 
 import (
 	"net/netip"
+	"slices"
 	"testing"
 
 	"github.com/google/go-cmp/cmp"
@@ -86,9 +87,13 @@ func TestPlanHandover(t *testing.T) {
 	have.Interrupted = nil
 	want := Handover{
 		Ending: []string{"changed", "natted", "pool", "removed", "renamed"}, Told: []string{"natted", "pool", "removed"},
+		Apart:   map[string]bool{"natted": true, "pool": true},
 		Bridged: map[string]bool{"changed": true, "renamed": true, "sibling": true}, Siblings: []string{"sibling"},
 	}
 	if diff := cmp.Diff(want, have, cmp.Comparer(func(a, b netip.Addr) bool { return a == b })); diff != "" {
 		t.Error(diff)
+	}
+	if running, ending := have.ToTakeDown(false), have.ToTakeDown(true); !slices.Equal(running, []string{"removed"}) || !slices.Equal(ending, want.Told) {
+		t.Errorf("a pluto that runs on takes down %v, and one that ends %v", running, ending)
 	}
 }

@@ -9,8 +9,10 @@ import (
 
 // A Handover is how a running pluto gets rid of the definitions that an edit has ended.
 type Handover struct {
-	// Ending are the sections to delete. Told are those of them that are taken down first, which tells their peers.
+	// Ending are the sections to delete. Told are those of them whose peers are to hear of the end.
 	Ending, Told []string
+	// Apart has those of Told that share no IKE SA with another section. Their delete is enough to tell their peers.
+	Apart map[string]bool
 	// Bridged has the connections whose SAs stay in use. Their peers must hear of no delete.
 	Bridged map[string]bool
 	// Siblings are those of them that are not edited. Their IKE SA is one that pluto deletes along with an edited connection.
@@ -21,8 +23,8 @@ type Handover struct {
 
 // PlanHandover asks successorOf whether a removed section's traffic goes on under another name.
 func PlanHandover(edit Edit, facts Facts, successorOf func(whack.Connection) string) Handover {
-	h := Handover{Bridged: map[string]bool{}}
-	edited, knownToPeer := edit.Sections(), map[string]bool{}
+	h := Handover{Apart: map[string]bool{}, Bridged: map[string]bool{}}
+	edited, knownToPeer, sharing := edit.Sections(), map[string]bool{}, sectionsSharingAnIKESA(facts.States)
 	for _, st := range facts.States {
 		knownToPeer[whack.Section(st.Name)] = true
 	}
@@ -49,10 +51,35 @@ func PlanHandover(edit Edit, facts Facts, successorOf func(whack.Connection) str
 		h.Ending = append(h.Ending, section)
 		if knownToPeer[section] && !carried {
 			h.Told = append(h.Told, section)
+			if !sharing[section] {
+				h.Apart[section] = true
+			}
 		}
 	}
 	h.addSiblings(edited, facts)
 	return h
+}
+
+// sectionsSharingAnIKESA also has those with a Child SA whose IKE SA is not listed.
+func sectionsSharingAnIKESA(states []whack.State) map[string]bool {
+	owners, sharing := map[int]string{}, map[string]bool{}
+	for _, st := range states {
+		if st.IsIKE() {
+			owners[st.Serial] = whack.Section(st.Name)
+		}
+	}
+	for _, st := range states {
+		if section, owner := whack.Section(st.Name), owners[st.Parent]; len(st.SAs) > 0 && section != owner {
+			sharing[section], sharing[owner] = true, true
+		}
+	}
+	return sharing
+}
+
+// ToTakeDown lists the sections whose peers only a down can tell. If pluto is to be killed, it gets no delete, so that is all of Told.
+// The others get no down: a peer that calls again at once would reach the old definition, and the delete would cut that exchange off.
+func (h Handover) ToTakeDown(plutoEnds bool) []string {
+	return slices.DeleteFunc(slices.Clone(h.Told), func(section string) bool { return h.Apart[section] && !plutoEnds })
 }
 
 // addSiblings leaves out IKEv1, whose Child SAs outlive their IKE SA.

@@ -78,7 +78,7 @@ func (a *application) carryOut(ctx context.Context) error {
 	if err != nil {
 		return err
 	}
-	if err := turn.Begin(ctx, a.handover); err != nil {
+	if err := turn.Begin(ctx, a.handover.ToTakeDown(a.restart != "")); err != nil {
 		return err
 	}
 	if a.again = a.restart != ""; a.again {

@@ -38,7 +38,7 @@ func (t Turn) Unload(ctx context.Context, section string) error {
 	obstacle, _ := t.Obstacle(handover)
 	s.loadedStale, s.toldSincePlan = true, true
 	s.config.Report.KernelError(s.config.Store.Keeper.Release([]string{section}, false))
-	if err := s.submitEach(ctx, whack.Down, handover.Told); err != nil {
+	if err := s.submitEach(ctx, whack.Down, handover.ToTakeDown(obstacle != "")); err != nil {
 		return err
 	}
 	if obstacle != "" {

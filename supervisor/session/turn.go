@@ -123,13 +123,13 @@ func (t Turn) RereadSecrets(ctx context.Context) (faults []error, err error) {
 	return t.Secrets().NoteReply(reply), nil
 }
 
-// Begin is the first step that changes pluto's connections. It takes down those whose peers are to be told.
-func (t Turn) Begin(ctx context.Context, handover converge.Handover) error {
+// Begin is the first step that changes pluto's connections. It takes those sections down.
+func (t Turn) Begin(ctx context.Context, takeDown []string) error {
 	s := t.s
 	s.config.Report.BeforeEdit()
 	s.loadedStale, s.toldSincePlan = true, true
 	s.config.Board.Update(func(f *health.Facts) { f.Unpolled = true })
-	return s.submitEach(ctx, whack.Down, handover.Told)
+	return s.submitEach(ctx, whack.Down, takeDown)
 }
 
 // ReplacePluto ends this pluto, and with it the turn.
@@ -148,17 +148,25 @@ func (s *Session) submitEach(ctx context.Context, op whack.Op, names []string) e
 
 // LetGo has pluto forget the old definitions, and leaves the tunnels that are to go on with their SAs at both ends.
 func (t Turn) LetGo(ctx context.Context, handover converge.Handover) error {
-	s := t.s
 	if len(handover.Bridged) == 0 {
-		return s.submitEach(ctx, whack.Delete, handover.Ending)
+		return t.s.submitEach(ctx, whack.Delete, handover.Ending)
 	}
+	if err := t.s.letGoInSilence(ctx, handover); err != nil {
+		return err
+	}
+	return t.s.submitEach(ctx, whack.Delete, slices.Sorted(maps.Keys(handover.Apart)))
+}
+
+// letGoInSilence leaves out the sections whose delete is to tell their peers.
+func (s *Session) letGoInSilence(ctx context.Context, handover converge.Handover) error {
+	ending := slices.DeleteFunc(slices.Clone(handover.Ending), func(section string) bool { return handover.Apart[section] })
 	// This is the only way to keep pluto from telling the peers, and every version has it.
 	const silence = "send-no-delete"
 	if _, err := s.pluto.Whack(ctx, "--impair", silence); err != nil {
 		return err
 	}
 	err := s.config.Store.Keeper.HandOver(handover.Bridged, func() error {
-		if err := s.submitEach(ctx, whack.Delete, handover.Ending); err != nil {
+		if err := s.submitEach(ctx, whack.Delete, ending); err != nil {
 			return err
 		}
 		// Libreswan 4 goes on listing their Child SAs. Libreswan 5 would revive them all at once.
