@@ -141,7 +141,13 @@ func TestSlowPlutoIsNotRestarted(t *testing.T) {
 
 		p.a.LimitCPU(10)
 		p.a.Start("sh", "-c", "for i in 1 2 3 4 5 6; do while :; do :; done & done; wait")
-		lab.Throughout(t, 12*time.Second, func() error { return p.a.probe("live") })
+		// The supervisor is as starved as pluto, so it gets longer to answer than a probe would give it.
+		lab.Throughout(t, 12*time.Second, func() error {
+			if code, body := p.a.request("", http.MethodGet, "/livez"); code != http.StatusOK {
+				return fmt.Errorf("not live: %s", body)
+			}
+			return nil
+		})
 		p.a.wantNoRestart()
 		survived(t, flow)
 	})
