@@ -319,6 +319,7 @@ func TestARoadWarriorIsToldOfAnEdit(t *testing.T) {
 				p.a.supervise()
 				p.b.stock()
 				p.a.awaitState("c", status.Up)
+				oldSPIs := p.a.Kernel().SPIs()
 				p.a.whack("--name", "site", "--initiate")
 				flow := p.flow(1)
 				p.a.settled()
@@ -336,6 +337,9 @@ func TestARoadWarriorIsToldOfAnEdit(t *testing.T) {
 						return fmt.Errorf("had the SAs %v, and have %v", old, now)
 					}
 					return nil
+				})
+				p.a.awaitKernel("its new SAs alone, beside the site's", func(k lab.Kernel) bool {
+					return len(k.SAs) == 4 && k.Matching(oldSPIs[0]).Empty()
 				})
 				p.Flow(p.a.Client(0), p.b.At(leased), rate).Begin()
 				survived(t, flow)
