@@ -68,7 +68,7 @@ func (h handedOver) termsOf(sa xfrm.SA) (xfrm.Terms, bool) {
 }
 
 // lifetimeOf also covers an SA that pluto has added to such a tunnel since. The peer may have moved to that already, as when both ends
-// are reloaded together.
+// are reloaded together. It notes such an SA, since the others of its flow are a generation older from then on.
 func (h handedOver) lifetimeOf(sa xfrm.SA) (xfrm.Lifetime, bool) {
 	flow := kernel.FlowOf(sa)
 	lifetime, known := h.byID[sa.SAID]
