@@ -2,7 +2,6 @@ package converge
 
 import (
 	"net/netip"
-	"slices"
 	"testing"
 
 	"github.com/google/go-cmp/cmp"
@@ -86,14 +85,10 @@ func TestPlanHandover(t *testing.T) {
 	have := PlanHandover(edit, facts, func(c whack.Connection) string { return map[string]string{"renamed": "new"}[c.Name] })
 	have.Interrupted = nil
 	want := Handover{
-		Ending: []string{"changed", "natted", "pool", "removed", "renamed"}, Told: []string{"natted", "pool", "removed"},
-		Apart:   map[string]bool{"natted": true, "pool": true},
+		Ending: []string{"changed", "natted", "pool", "removed", "renamed"}, Told: []string{"natted", "pool"}, TakenDown: []string{"removed"},
 		Bridged: map[string]bool{"changed": true, "renamed": true, "sibling": true}, Siblings: []string{"sibling"},
 	}
 	if diff := cmp.Diff(want, have, cmp.Comparer(func(a, b netip.Addr) bool { return a == b })); diff != "" {
 		t.Error(diff)
-	}
-	if running, ending := have.ToTakeDown(false), have.ToTakeDown(true); !slices.Equal(running, []string{"removed"}) || !slices.Equal(ending, want.Told) {
-		t.Errorf("a pluto that runs on takes down %v, and one that ends %v", running, ending)
 	}
 }

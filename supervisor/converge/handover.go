@@ -9,10 +9,13 @@ import (
 
 // A Handover is how a running pluto gets rid of the definitions that an edit has ended.
 type Handover struct {
-	// Ending are the sections to delete. Told are those of them whose peers are to hear of the end.
-	Ending, Told []string
-	// Apart has those of Told that share no IKE SA with another section. Their delete is enough to tell their peers.
-	Apart map[string]bool
+	// Ending are the sections to delete. Like Told, they are sorted.
+	Ending []string
+	// Told are those of them whose delete is to tell their peers. A peer that calls again at once then finds no old definition,
+	// where it would get a tunnel that ends a moment later without its knowledge.
+	Told []string
+	// TakenDown are those whose peers are told by a down instead, because a delete would take along another section's IKE SA.
+	TakenDown []string
 	// Bridged has the connections whose SAs stay in use. Their peers must hear of no delete.
 	Bridged map[string]bool
 	// Siblings are those of them that are not edited. Their IKE SA is one that pluto deletes along with an edited connection.
@@ -23,7 +26,7 @@ type Handover struct {
 
 // PlanHandover asks successorOf whether a removed section's traffic goes on under another name.
 func PlanHandover(edit Edit, facts Facts, successorOf func(whack.Connection) string) Handover {
-	h := Handover{Apart: map[string]bool{}, Bridged: map[string]bool{}}
+	h := Handover{Bridged: map[string]bool{}}
 	edited, knownToPeer, sharing := edit.Sections(), map[string]bool{}, sectionsSharingAnIKESA(facts.States)
 	for _, st := range facts.States {
 		knownToPeer[whack.Section(st.Name)] = true
@@ -49,11 +52,13 @@ func PlanHandover(edit Edit, facts Facts, successorOf func(whack.Connection) str
 			knownToPeer[section] = knownToPeer[section] || up
 		}
 		h.Ending = append(h.Ending, section)
-		if knownToPeer[section] && !carried {
+		if !knownToPeer[section] || carried {
+			continue
+		}
+		if sharing[section] {
+			h.TakenDown = append(h.TakenDown, section)
+		} else {
 			h.Told = append(h.Told, section)
-			if !sharing[section] {
-				h.Apart[section] = true
-			}
 		}
 	}
 	h.addSiblings(edited, facts)
@@ -76,10 +81,29 @@ func sectionsSharingAnIKESA(states []whack.State) map[string]bool {
 	return sharing
 }
 
-// ToTakeDown lists the sections whose peers only a down can tell. If pluto is to be killed, it gets no delete, so that is all of Told.
-// The others get no down: a peer that calls again at once would reach the old definition, and the delete would cut that exchange off.
-func (h Handover) ToTakeDown(plutoEnds bool) []string {
-	return slices.DeleteFunc(slices.Clone(h.Told), func(section string) bool { return h.Apart[section] && !plutoEnds })
+// PrepareRestart is for a pluto that ends once it has told the peers. What a delete removed would be missing until the next one has loaded
+// the section. Guards stand in for most traps, but nothing does for routes or the trap of a connection that fails open, so those get a down.
+// That may remove routes too, so their owners get none unless a peer has a tunnel to be told of.
+func (h *Handover) PrepareRestart(routeOwners []string, facts Facts) {
+	has := func(section string, matches func(whack.Connection) bool) bool {
+		return slices.ContainsFunc(facts.Loaded.MadeOf(section), matches)
+	}
+	ownsRoutes := func(c whack.Connection) bool { return slices.Contains(routeOwners, c.Name) }
+	mustStay := func(c whack.Connection) bool { return ownsRoutes(c) || c.Opportunistic || c.FailsOpen && c.Routed }
+	isUp := func(c whack.Connection) bool {
+		observed := facts.Found.Connections[c.Name]
+		return observed != nil && len(observed.Peers) > 0
+	}
+	var told []string
+	for _, section := range h.Told {
+		if has(section, mustStay) {
+			h.TakenDown = append(h.TakenDown, section)
+		} else {
+			told = append(told, section)
+		}
+	}
+	h.Told = told
+	h.TakenDown = slices.DeleteFunc(h.TakenDown, func(section string) bool { return has(section, ownsRoutes) && !has(section, isUp) })
 }
 
 // addSiblings leaves out IKEv1, whose Child SAs outlive their IKE SA.

@@ -39,17 +39,3 @@ func remoteSubnets(c whack.Connection, facts Facts) (subnets []netip.Prefix) {
 	}
 	return subnets
 }
-
-// KeepRoutesOf leaves out of Told the sections of these connections, unless a peer has a tunnel to be told of. To take a connection down
-// may remove its routes, before the restart that is meant to keep them.
-func (h *Handover) KeepRoutesOf(owners []string, facts Facts) {
-	isOwner := func(c whack.Connection) bool { return slices.Contains(owners, c.Name) }
-	isUp := func(c whack.Connection) bool {
-		observed := facts.Found.Connections[c.Name]
-		return observed != nil && len(observed.Peers) > 0
-	}
-	h.Told = slices.DeleteFunc(h.Told, func(section string) bool {
-		connections := facts.Loaded.MadeOf(section)
-		return slices.ContainsFunc(connections, isOwner) && !slices.ContainsFunc(connections, isUp)
-	})
-}

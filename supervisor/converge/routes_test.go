@@ -50,12 +50,15 @@ func TestWhichRoutesMayGoWithAConnection(t *testing.T) {
 	}
 }
 
-func TestAConnectionWithRoutesIsTakenDownOnlyForAPeersSake(t *testing.T) {
+func TestNoDeleteBeforeARestartRemovesWhatNoGuardStandsInFor(t *testing.T) {
 	facts := factsWithPeerOf("up")
-	facts.Loaded = whack.NewLoaded([]whack.Connection{connectionTo("up", ""), connectionTo("calling", ""), connectionTo("plain", "")})
-	h := Handover{Told: []string{"calling", "plain", "up"}}
-	h.KeepRoutesOf([]string{"calling", "up"}, facts)
-	if want := []string{"plain", "up"}; !slices.Equal(h.Told, want) {
-		t.Errorf("have %v, want %v", h.Told, want)
+	group, open := connectionTo("group", ""), connectionTo("open", "")
+	group.Opportunistic = true
+	open.FailsOpen, open.Routed = true, true
+	facts.Loaded = whack.NewLoaded([]whack.Connection{connectionTo("up", ""), connectionTo("calling", ""), connectionTo("plain", ""), group, open})
+	h := Handover{Told: []string{"calling", "group", "open", "plain", "up"}}
+	h.PrepareRestart([]string{"calling", "up"}, facts)
+	if !slices.Equal(h.Told, []string{"plain"}) || !slices.Equal(h.TakenDown, []string{"group", "open", "up"}) {
+		t.Errorf("a delete tells %v, and a down %v", h.Told, h.TakenDown)
 	}
 }

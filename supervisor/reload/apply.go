@@ -27,6 +27,8 @@ type application struct {
 	facts    converge.Facts
 	edit     converge.Edit
 	handover converge.Handover
+	// routeOwners are the connections whose routes may go with their old definitions.
+	routeOwners []string
 	// groups has the policy groups whose file has other networks than pluto, and restart says why it takes a new pluto.
 	groups  []string
 	restart string
@@ -78,10 +80,13 @@ func (a *application) carryOut(ctx context.Context) error {
 	if err != nil {
 		return err
 	}
-	if err := turn.Begin(ctx, a.handover.ToTakeDown(a.restart != "")); err != nil {
-		return err
-	}
-	if a.again = a.restart != ""; a.again {
+	turn.Begin()
+	if a.restart != "" {
+		a.handover.PrepareRestart(a.routeOwners, a.facts)
+		if err := turn.TellPeers(ctx, a.handover); err != nil {
+			return err
+		}
+		a.again = true
 		turn.ReplacePluto(ctx, a.restart)
 		return nil
 	}

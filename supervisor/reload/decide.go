@@ -34,8 +34,8 @@ func (a *application) decide() {
 	a.handover = converge.PlanHandover(a.edit, a.facts, a.successorOf())
 	a.groups = a.facts.EditedGroups(a.edit, review.Rehearsed)
 
-	obstacle, routeOwners := a.turn.Obstacle(a.handover)
-	a.handover.KeepRoutesOf(routeOwners, a.facts)
+	var obstacle string
+	obstacle, a.routeOwners = a.turn.Obstacle(a.handover)
 	switch {
 	case a.edit.Setup:
 		a.restart = `"config setup" has changed`

@@ -38,10 +38,10 @@ func (t Turn) Unload(ctx context.Context, section string) error {
 	obstacle, _ := t.Obstacle(handover)
 	s.loadedStale, s.toldSincePlan = true, true
 	s.config.Report.KernelError(s.config.Store.Keeper.Release([]string{section}, false))
-	if err := s.submitEach(ctx, whack.Down, handover.ToTakeDown(obstacle != "")); err != nil {
-		return err
-	}
 	if obstacle != "" {
+		if err := t.TellPeers(ctx, handover); err != nil {
+			return err
+		}
 		s.replacePluto(ctx, status.CauseOperator, "a suspension needs a new pluto, because "+obstacle)
 		return ctx.Err()
 	}

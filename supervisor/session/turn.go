@@ -123,13 +123,21 @@ func (t Turn) RereadSecrets(ctx context.Context) (faults []error, err error) {
 	return t.Secrets().NoteReply(reply), nil
 }
 
-// Begin is the first step that changes pluto's connections. It takes those sections down.
-func (t Turn) Begin(ctx context.Context, takeDown []string) error {
+// Begin comes before the first step that changes pluto's connections.
+func (t Turn) Begin() {
 	s := t.s
 	s.config.Report.BeforeEdit()
 	s.loadedStale, s.toldSincePlan = true, true
 	s.config.Board.Update(func(f *health.Facts) { f.Unpolled = true })
-	return s.submitEach(ctx, whack.Down, takeDown)
+}
+
+// TellPeers is all that a pluto which is about to be replaced does of a handover.
+// The downs come last, since they leave the old definitions for a peer to call until pluto ends.
+func (t Turn) TellPeers(ctx context.Context, handover converge.Handover) error {
+	if err := t.s.submitEach(ctx, whack.Delete, handover.Told); err != nil {
+		return err
+	}
+	return t.s.submitEach(ctx, whack.Down, handover.TakenDown)
 }
 
 // ReplacePluto ends this pluto, and with it the turn.
@@ -148,18 +156,24 @@ func (s *Session) submitEach(ctx context.Context, op whack.Op, names []string) e
 
 // LetGo has pluto forget the old definitions, and leaves the tunnels that are to go on with their SAs at both ends.
 func (t Turn) LetGo(ctx context.Context, handover converge.Handover) error {
+	if err := t.s.submitEach(ctx, whack.Down, handover.TakenDown); err != nil {
+		return err
+	}
 	if len(handover.Bridged) == 0 {
 		return t.s.submitEach(ctx, whack.Delete, handover.Ending)
 	}
 	if err := t.s.letGoInSilence(ctx, handover); err != nil {
 		return err
 	}
-	return t.s.submitEach(ctx, whack.Delete, slices.Sorted(maps.Keys(handover.Apart)))
+	return t.s.submitEach(ctx, whack.Delete, handover.Told)
 }
 
 // letGoInSilence leaves out the sections whose delete is to tell their peers.
 func (s *Session) letGoInSilence(ctx context.Context, handover converge.Handover) error {
-	ending := slices.DeleteFunc(slices.Clone(handover.Ending), func(section string) bool { return handover.Apart[section] })
+	ending := slices.DeleteFunc(slices.Clone(handover.Ending), func(section string) bool {
+		_, isTold := slices.BinarySearch(handover.Told, section)
+		return isTold
+	})
 	// This is the only way to keep pluto from telling the peers, and every version has it.
 	const silence = "send-no-delete"
 	if _, err := s.pluto.Whack(ctx, "--impair", silence); err != nil {
