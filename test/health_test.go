@@ -1,6 +1,7 @@
 package test
 
 import (
+	"errors"
 	"fmt"
 	"net/http"
 	"regexp"
@@ -108,10 +109,16 @@ func TestSpinningPlutoIsReplacedAtTheHardCap(t *testing.T) {
 	g := alone(t, lab.V5)
 	g.supervise(g.wrapPluto("if [ -e /run/spin ]; then rm /run/spin; renice 19 $$; while :; do :; done; fi")...)
 	g.Write("/run/spin", "")
+	began := g.strike(syscall.SIGKILL)
+	// The limit comes only now: under it, the checks before a start take minutes of the time that is meant for the spinning.
+	lab.Eventually(t, func() error {
+		if g.Exists("/run/spin") {
+			return errors.New("the stand-in has yet to start")
+		}
+		return nil
+	})
 	// The supervisor shares this twentieth, and doesn't count the time that it waits for the CPU against pluto. So it goes first, and is seldom asked.
 	g.LimitCPU(5)
-	g.strike(syscall.SIGKILL)
-	began := time.Now()
 	var status status.Status
 	lab.Within(t, 2*pluto.SilenceLimit, func() error {
 		if status = g.status(); status.Restarts < 2 {
