@@ -9,8 +9,6 @@ import (
 	"testing"
 	"time"
 
-	"golang.org/x/sys/unix"
-
 	"pluto-supervisor/internal/status"
 	"pluto-supervisor/test/lab"
 )
@@ -155,15 +153,6 @@ func megabytes(t testing.TB, pid int, field string) (mb float64) {
 func resetPeak(t testing.TB, pid int) {
 	t.Helper()
 	lab.Must(t, os.WriteFile(fmt.Sprintf("/proc/%d/clear_refs", pid), []byte("5"), 0))
-}
-
-// cpuTime is that of all a process's threads, without its children's.
-func cpuTime(t testing.TB, pid int) time.Duration {
-	t.Helper()
-	const schedulerClock = 2
-	var spent unix.Timespec
-	lab.Must(t, unix.ClockGettime(int32(^pid<<3|schedulerClock), &spent))
-	return time.Duration(spent.Nano())
 }
 
 // BenchmarkNativeIdle has a supervisor for each round, 20 in all, and watches them all at once.

@@ -9,7 +9,6 @@ import (
 	"testing"
 	"time"
 
-	"pluto-supervisor/internal/status"
 	"pluto-supervisor/test/lab"
 )
 
@@ -36,13 +35,6 @@ func (g *gateway) switchToSupervisor() {
 	g.installDropIn()
 	g.Shell("systemctl daemon-reload; systemctl restart ipsec")
 	g.awaitRest()
-}
-
-// awaitRest waits until no handover is under way.
-func (g *gateway) awaitRest() {
-	g.t.Helper()
-	g.await("converged")
-	g.awaitStatus("no SA bridged", func(s status.Status) bool { return s.Converged.OK && s.BridgedSAs == 0 })
 }
 
 // awaitTunnels waits until a stock pluto has the n tunnels of manyTunnels.

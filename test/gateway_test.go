@@ -15,6 +15,7 @@ import (
 	"time"
 
 	"github.com/prometheus/procfs"
+	"golang.org/x/sys/unix"
 
 	"pluto-supervisor/health"
 	"pluto-supervisor/internal/rundir"
@@ -323,6 +324,13 @@ func (g *gateway) supervisorPid() int {
 	return stat.PPID
 }
 
+// awaitRest waits until no handover is under way.
+func (g *gateway) awaitRest() {
+	g.t.Helper()
+	g.await("converged")
+	g.awaitStatus("no SA bridged", func(s status.Status) bool { return s.Converged.OK && s.BridgedSAs == 0 })
+}
+
 // awaitIdle waits until the supervisor has worked off all that it had to do, such as a backlog of pluto's log.
 func (g *gateway) awaitIdle() {
 	g.t.Helper()
@@ -336,4 +344,13 @@ func (g *gateway) awaitIdle() {
 		}
 		return nil
 	})
+}
+
+// cpuTime is that of all a process's threads, without its children's.
+func cpuTime(t testing.TB, pid int) time.Duration {
+	t.Helper()
+	const schedulerClock = 2
+	var spent unix.Timespec
+	lab.Must(t, unix.ClockGettime(int32(^pid<<3|schedulerClock), &spent))
+	return time.Duration(spent.Nano())
 }
