@@ -55,6 +55,8 @@ func TestStrongSwanThroughEachFault(t *testing.T) {
 			p.a.setup("ikev1-policy=accept", "nhelpers=1")
 			p.a.Run("pluto-supervisor", "reload")
 		})
+		// ESP in UDP needs a socket, so between two pods it is lost unless this runs beside them.
+		p.a.awaitLog(p.a.Start("pluto-supervisor", "hold"), "udp4-4500")
 		p.survives("a new pod, which is an upgrade for 4.10", flows, func() {
 			p.a.killContainer()
 			if p.a.System == lab.Debian4 {
