@@ -198,3 +198,26 @@ func TestHarmlessCrossingCostsARekey(t *testing.T) {
 		wantNoText(t, p.a.daemon.Output(), renegotiating)
 	})
 }
+
+// This is why a template's peer is not called once it may have called itself.
+func TestLibreswan5BreaksATemplatesTunnelByCallingItsPeer(t *testing.T) {
+	longOnly(t)
+	eachVersion(t, func(t *testing.T, v lab.System) {
+		p := newPair(t, v)
+		p.a.Write(configPath, p.section("c", p.subnets(0, "right=%any")...))
+		p.b.Write(configPath, p.section("c", p.subnets(0, "auto=start")...))
+		runner{}.start(p.a)
+		p.b.stock()
+		flow := p.flow(0)
+
+		// Despite its last flag, Libreswan 5's whack stays for as long as pluto tries.
+		p.a.Start(whackPath, "--name", "c", "--initiate", "--remote-host", p.b.Addr.String(), "--asynchronous")
+		if v == lab.V4 { // it only adds a Child SA to the instance that it has
+			p.a.awaitLog(p.a.daemon, "initiator established Child SA")
+			flow.Begin()
+			return
+		}
+		p.a.awaitLog(p.a.daemon, `in use by established Child SA "c"[1]`)
+		flow.AwaitDark()
+	})
+}

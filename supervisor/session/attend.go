@@ -69,6 +69,7 @@ func (s *Session) converge(ctx context.Context) schedule {
 	_ = s.config.Exclusive(ctx, func() error { // a poll that fails is tried again after the longest wait
 		polled = time.Now()
 		s.start.Process.AfterLoad() // in case the request that BeforeLoad was for has failed
+		s.pacer.beforePoll()
 		plan, err := s.poll(ctx)
 		next.took = time.Since(polled)
 		if err != nil {

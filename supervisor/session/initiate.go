@@ -23,8 +23,15 @@ func (s *Session) initiateUntil(ctx context.Context, initiates []converge.Action
 	for len(initiates) > 0 && time.Now().Before(end) {
 		first := initiates[0]
 		s.pacer.awaitTurn(ctx, first.Turn)
+		if s.mayHaveCalled(first) {
+			initiates = initiates[1:]
+			continue
+		}
 		began := time.Now()
 		overlaps, n := s.pacer.Overlaps(first.Turn, began), s.pacer.Together(initiates, began)
+		if at := slices.IndexFunc(initiates[:n], s.mayHaveCalled); at >= 0 {
+			n = at
+		}
 		if at := slices.IndexFunc(initiates[:n], s.isOpportunistic); at >= 0 {
 			n = max(at, 1) // such a one takes a run of whack, and goes alone
 		}
@@ -83,6 +90,13 @@ func (s *Session) sendInitiates(ctx context.Context, initiates []converge.Action
 		s.planner.Took(initiates[answered], tried, err)
 	}
 	return err
+}
+
+// mayHaveCalled reports whether an initiate is left to the next poll, because a template's peer may have brought its tunnel up since the last.
+// Pluto would make a second instance for the same traffic. Libreswan 5 revives that for good, and each try removes policies of the first.
+func (s *Session) mayHaveCalled(a converge.Action) bool {
+	c, _ := s.facts.Loaded.Get(a.Name)
+	return c.Template() && s.pacer.sincePoll[a.Addr]
 }
 
 func (s *Session) isOpportunistic(a converge.Action) bool {

@@ -13,12 +13,29 @@ type pacer struct {
 	converge.Pace
 	// added has the peers of new SAs.
 	added <-chan netip.Addr
+	// sincePoll has those whose SAs the last poll may not have seen.
+	sincePoll map[netip.Addr]bool
+}
+
+// beforePoll comes before the kernel is read.
+func (p *pacer) beforePoll() {
+	p.takeNews()
+	p.sincePoll = nil
+}
+
+// enter takes in a new SA towards a peer.
+func (p *pacer) enter(peer netip.Addr) {
+	if p.sincePoll == nil {
+		p.sincePoll = map[netip.Addr]bool{}
+	}
+	p.sincePoll[peer] = true
+	p.Landed(peer, time.Now())
 }
 
 // takeNews enters the SAs that have come, and waits for none.
 func (p *pacer) takeNews() {
 	for len(p.added) > 0 {
-		p.Landed(<-p.added, time.Now())
+		p.enter(<-p.added)
 	}
 }
 
@@ -32,7 +49,7 @@ func (p *pacer) awaitTurn(ctx context.Context, turn converge.Turn) {
 		}
 		select {
 		case peer := <-p.added:
-			p.Landed(peer, time.Now())
+			p.enter(peer)
 		case <-time.After(left):
 		case <-ctx.Done():
 		}
@@ -45,7 +62,8 @@ func (p *pacer) awaitSA(ctx context.Context, peer netip.Addr) bool {
 	for timeout := time.After(p.Patience()); ; {
 		select {
 		case dst := <-p.added:
-			if p.Landed(dst, time.Now()); dst == peer {
+			p.enter(dst)
+			if dst == peer {
 				return true
 			}
 		case <-timeout:
