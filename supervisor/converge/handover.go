@@ -24,6 +24,12 @@ type Handover struct {
 	Interrupted []whack.Connection
 }
 
+// IsEstablished reports whether the poll has found a tunnel of the connection with some peer.
+func (f Facts) IsEstablished(c whack.Connection) bool {
+	observed := f.Found.Connections[c.Name]
+	return observed != nil && len(observed.Peers) > 0
+}
+
 // PlanHandover asks successorOf whether a removed section's traffic goes on under another name.
 func PlanHandover(edit Edit, facts Facts, successorOf func(whack.Connection) string) Handover {
 	h := Handover{Bridged: map[string]bool{}}
@@ -40,13 +46,12 @@ func PlanHandover(edit Edit, facts Facts, successorOf func(whack.Connection) str
 		carried := false
 		for _, c := range connections {
 			goesOn := !removed || successorOf(c) != ""
-			observed := facts.Found.Connections[c.Name]
-			up := observed != nil && len(observed.Peers) > 0
+			up := facts.IsEstablished(c)
 			if goesOn && (up || c.Routed) {
 				h.Interrupted = append(h.Interrupted, c)
 			}
 			// A peer that we can't call would stay on the old SAs until they end. If it is told, it calls again.
-			if goesOn && up && !c.Leases && !c.Opportunistic && !observed.BehindNAT {
+			if goesOn && up && !c.Leases && !c.Opportunistic && !facts.Found.Connections[c.Name].BehindNAT {
 				h.Bridged[c.Name], carried = true, true
 			}
 			knownToPeer[section] = knownToPeer[section] || up
@@ -90,10 +95,6 @@ func (h *Handover) PrepareRestart(routeOwners []string, facts Facts) {
 	}
 	ownsRoutes := func(c whack.Connection) bool { return slices.Contains(routeOwners, c.Name) }
 	mustStay := func(c whack.Connection) bool { return ownsRoutes(c) || c.Opportunistic || c.FailsOpen && c.Routed }
-	isUp := func(c whack.Connection) bool {
-		observed := facts.Found.Connections[c.Name]
-		return observed != nil && len(observed.Peers) > 0
-	}
 	var told []string
 	for _, section := range h.Told {
 		if has(section, mustStay) {
@@ -103,7 +104,7 @@ func (h *Handover) PrepareRestart(routeOwners []string, facts Facts) {
 		}
 	}
 	h.Told = told
-	h.TakenDown = slices.DeleteFunc(h.TakenDown, func(section string) bool { return has(section, ownsRoutes) && !has(section, isUp) })
+	h.TakenDown = slices.DeleteFunc(h.TakenDown, func(section string) bool { return has(section, ownsRoutes) && !has(section, facts.IsEstablished) })
 }
 
 // addSiblings leaves out IKEv1, whose Child SAs outlive their IKE SA.

@@ -119,16 +119,12 @@ func (t Turn) Renew(ctx context.Context, section string, renewal *Renewal) error
 		return err
 	}
 	connections := facts.Loaded.MadeOf(section)
-	isUp := func(c whack.Connection) bool {
-		observed := facts.Found.Connections[c.Name]
-		return observed != nil && len(observed.Peers) > 0
-	}
 	// One that an earlier renewal has left on its bridge is renewed again, which tries a mended key at once.
 	hasTunnel := func(c whack.Connection) bool {
-		return isUp(c) || slices.ContainsFunc(facts.Kept, func(k state.Kept) bool { return k.Name == c.Name && k.Bridged })
+		return facts.IsEstablished(c) || slices.ContainsFunc(facts.Kept, func(k state.Kept) bool { return k.Name == c.Name && k.Bridged })
 	}
 	cannotCall := func(c whack.Connection) bool {
-		return !converge.IsCallable(c) || isUp(c) && facts.Found.Connections[c.Name].BehindNAT
+		return !converge.IsCallable(c) || facts.IsEstablished(c) && facts.Found.Connections[c.Name].BehindNAT
 	}
 	switch {
 	case !slices.ContainsFunc(connections, hasTunnel):
